@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+
+from testing.ranks import RankPools
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_configure(config):
+    # Processes that tests start must find the source tree too, when nothing is installed.
+    paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n, function, *args)` runs the function on n real gloo ranks and returns their results."""
+    pools = RankPools()
+    yield pools
+    pools.close()

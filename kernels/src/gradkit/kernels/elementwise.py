@@ -1,0 +1,70 @@
+"""Cast, scale and add, over many tensors a launch."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from gradkit.kernels.backend import Scalar
+from gradkit.kernels.checks import (
+    FLOATS_AND_COMPLEX,
+    check_aligned,
+    check_writable,
+    checked_scalar,
+    tensor_list,
+)
+from gradkit.kernels.launches import launches
+from gradkit.kernels.selection import backend_of
+
+Tensors = Tensor | Iterable[Tensor]
+
+
+def cast_scale_accumulate_(
+    dst: Tensors, src: Tensors, scale: Scalar = 1.0, *, overwrite: bool = False
+) -> None:
+    """`dst += src * scale`, computed in fp32 or wider. With `overwrite`, `dst` is not read.
+
+    `dst` and `src` are tensors, or equally long lists, of any floating-point dtypes and any strides.
+
+    >>> total = torch.ones(2)
+    >>> cast_scale_accumulate_(total, torch.tensor([2.0, 4.0], dtype=torch.bfloat16), 0.5)
+    >>> total
+    tensor([2., 3.])
+    """
+    dst, src = tensor_list("dst", dst), tensor_list("src", src)
+    check_aligned({"dst": dst, "src": src})
+    check_writable("dst", dst)
+    scale = checked_scalar("scale", scale, dst)
+    for (targets, sources), _ in launches([dst, src], written=1):
+        backend_of(targets[0]).accumulate(targets, sources, scale, overwrite)
+
+
+def add_cast_(dst: Tensors, first: Tensors, second: Tensors, scale: Scalar = 1.0) -> None:
+    """`dst = (first + second) * scale`, with one rounding to the dtype of `dst`.
+
+    It takes an accumulator and the last gradient to the wire format without writing the accumulator.
+    """
+    dst, first, second = tensor_list("dst", dst), tensor_list("first", first), tensor_list("second", second)
+    check_aligned({"dst": dst, "first": first, "second": second})
+    check_writable("dst", dst)
+    scale = checked_scalar("scale", scale, dst)
+    for (targets, firsts, seconds), _ in launches([dst, first, second], written=1):
+        backend_of(targets[0]).add_cast(targets, firsts, seconds, scale)
+
+
+def scale_(tensors: Tensors, factor: Scalar) -> None:
+    """`tensor *= factor`, in fp32 or wider. A factor of 1 touches no memory, even one on the device."""
+    tensors = tensor_list("tensors", tensors, FLOATS_AND_COMPLEX)
+    check_writable("tensors", tensors)
+    factor = checked_scalar("factor", factor, tensors)
+    if any(map(Tensor.is_complex, tensors)):
+        tensors = [stored_parts(tensor) for tensor in tensors]
+    for (targets,), _ in launches([tensors], written=1):
+        backend_of(targets[0]).scale(targets, factor)
+
+
+def stored_parts(tensor: Tensor) -> Tensor:
+    """A real view of a complex tensor's memory, whose imaginary parts may have the opposite sign."""
+    if not tensor.is_complex():
+        return tensor
+    return torch.view_as_real(tensor.detach().conj() if tensor.is_conj() else tensor.detach())

@@ -1,0 +1,145 @@
+"""Turns tensors of any strides, dtypes and devices into the uniform launches that back ends take.
+
+An operation has *columns* (its lists: dst, src, ...) and *entries* (the tensors at one index). The result is
+as if the entries ran in order, each reading its operands before it writes.
+"""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from gradkit.kernels.torch_private import is_fake
+
+# Tensors whose strides leave gaps, or disagree, pass through contiguous copies of at most this many elements.
+STAGE_ELEMENTS = 1 << 20
+
+Columns = Sequence[Sequence[Tensor]]
+
+
+class Launch(NamedTuple):
+    columns: Columns
+    entries: Sequence[int]  # where each tensor stood in the caller's lists
+
+
+def launches(columns: Columns, written: int) -> Iterator[Launch]:
+    """The launches of an operation that writes its first `written` columns. Run each before the next."""
+    entries = [index for index, numel in enumerate(map(Tensor.numel, columns[0])) if numel]
+    if not entries:
+        return
+    live = columns if len(entries) == len(columns[0]) else [[c[i] for i in entries] for c in columns]
+    contiguous = all(all(map(Tensor.is_contiguous, column)) for column in live)
+    if _writes_collide(live, written, contiguous):
+        for index in entries:
+            yield from _launch_alone([column[index] for column in columns], written, index)
+    elif contiguous and _uniform(live):
+        yield Launch(live, entries)
+    else:
+        yield from _launch_by_kind(live, written, entries)
+    for column in live[:written]:
+        increment_version(column)  # a kernel that writes through an address leaves no other trace
+
+
+def in_memory_order(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Views with the dimensions of all tensors ordered as the first one's lie in memory."""
+    strides = tensors[0].stride()
+    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+    return [tensor.detach().permute(order) for tensor in tensors]
+
+
+def stages(tensor: Tensor, limit: int = STAGE_ELEMENTS) -> Iterator[Tensor]:
+    """Views of at most `limit` elements that cover the tensor. Equal shapes are cut alike."""
+    if tensor.numel() <= limit:
+        yield tensor
+    elif len(tensor) == 1:
+        yield from stages(tensor[0], limit)
+    else:
+        for part in tensor.split(max(1, limit // (tensor.numel() // len(tensor)))):
+            yield from stages(part, limit)
+
+
+def _uniform(columns: Columns) -> bool:
+    return len({tensor.device for tensor in columns[0]}) == 1 and all(
+        len({tensor.dtype for tensor in column}) == 1 and not any(map(Tensor.is_neg, column))
+        for column in columns
+    )
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.is_neg()
+
+
+def _launch_by_kind(columns: Columns, written: int, entries: Sequence[int]) -> Iterator[Launch]:
+    kinds: dict[object, list[tuple[int, Sequence[Tensor]]]] = {}
+    for index, entry in zip(entries, zip(*columns, strict=True), strict=True):
+        tensors = entry if all(map(_is_plain, entry)) else in_memory_order(entry)
+        if all(map(_is_plain, tensors)):
+            kind = (tensors[0].device, *(tensor.dtype for tensor in tensors))
+            kinds.setdefault(kind, []).append((index, tensors))
+        else:
+            yield from _launch_staged(tensors, written, index)
+    for members in kinds.values():
+        indices, rows = zip(*members, strict=True)
+        yield Launch(list(zip(*rows, strict=True)), indices)
+
+
+def _launch_staged(tensors: Sequence[Tensor], written: int, index: int) -> Iterator[Launch]:
+    for parts in zip(*map(stages, tensors), strict=True):
+        copies = [part.resolve_neg().contiguous() for part in parts]
+        yield Launch([[copy] for copy in copies], [index])
+        for part, copy in zip(parts[:written], copies, strict=False):
+            if copy is not part:
+                part.copy_(copy)
+
+
+def _launch_alone(tensors: Sequence[Tensor], written: int, index: int) -> Iterator[Launch]:
+    outputs = tensors[:written]
+    inputs = [
+        tensor.detach().clone() if any(_partly_overlap(tensor, output) for output in outputs) else tensor
+        for tensor in tensors[written:]
+    ]
+    yield from _launch_by_kind([[tensor] for tensor in (*outputs, *inputs)], written, [index])
+
+
+def _partly_overlap(first: Tensor, second: Tensor) -> bool:
+    same_view = (first.data_ptr(), first.stride(), first.dtype) == (
+        second.data_ptr(),
+        second.stride(),
+        second.dtype,
+    )
+    return not same_view and overlap(first, second)
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether the address ranges of two tensors meet."""
+    if first.is_meta or is_fake(first) or not (first.numel() and second.numel()):
+        return False
+    start, other_start = first.data_ptr(), second.data_ptr()
+    return start < other_start + _extent(second) and other_start < start + _extent(first)
+
+
+def _extent(tensor: Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def _writes_collide(columns: Columns, written: int, contiguous: bool) -> bool:
+    if columns[0][0].is_meta or is_fake(columns[0][0]):
+        return False
+    tensors = [tensor for column in columns for tensor in column]
+    starts = list(map(Tensor.data_ptr, tensors))
+    extents = [tensor.nbytes for tensor in tensors] if contiguous else map(_extent, tensors)
+    ends = list(map(operator.add, starts, extents))
+    if all(map(operator.le, sorted(ends), sorted(starts)[1:])):
+        return False  # nothing overlaps at all, which is the usual case and much quicker to show
+    outputs = written * len(columns[0])
+    reach = written_reach = 0
+    for position in sorted(range(len(tensors)), key=starts.__getitem__):
+        if starts[position] < (reach if position < outputs else written_reach):
+            return True
+        reach = max(reach, ends[position])
+        if position < outputs:
+            written_reach = max(written_reach, ends[position])
+    return False

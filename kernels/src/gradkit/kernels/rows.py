@@ -1,0 +1,114 @@
+"""The two ends of a wire: packing values, and summing the rows that arrive."""
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from gradkit.kernels.backend import int8_bytes
+from gradkit.kernels.checks import FLOATS, tensor_list
+from gradkit.kernels.errors import ArgumentError, DtypeError
+from gradkit.kernels.launches import overlap
+from gradkit.kernels.selection import backend_of
+
+_BYTES = frozenset({torch.uint8})
+_UP_TO_FP32 = FLOATS - {torch.float64}
+
+
+def sum_rows_(
+    dst: Tensor, rows: Tensor, scale: float = 1.0, *, own: Tensor | None = None, overwrite: bool = False
+) -> Tensor:
+    """`dst += (own + rows[0] + rows[1] + ...) * scale`, summed in that order in fp32 or wider.
+
+    `own` is one more row that lies elsewhere, as the one that a rank does not send to itself. Returns the
+    fp64 sum of squares of `dst` as stored.
+
+    >>> dst = torch.empty(2)
+    >>> sum_rows_(dst, torch.tensor([[1.0, 2.0], [2.0, 2.0]], dtype=torch.bfloat16), overwrite=True)
+    tensor(25., dtype=torch.float64)
+    """
+    _check_vector("dst", dst, FLOATS, dst, dst.numel())
+    _check_rows(dst, rows, own, FLOATS, dst.numel())
+    if not dst.numel():
+        return dst.new_zeros((), dtype=torch.float64)
+    squares = backend_of(dst).sum_rows(dst, rows, own, float(scale), overwrite)
+    increment_version(dst)
+    return squares
+
+
+def sum_int8_(
+    dst: Tensor, rows: Tensor, scale: float = 1.0, *, own: Tensor | None = None, overwrite: bool = False
+) -> Tensor:
+    """As `sum_rows_`, for rows of bytes that `pack_int8_` wrote."""
+    _check_vector("dst", dst, _UP_TO_FP32, dst, dst.numel())
+    _check_rows(dst, rows, own, _BYTES, int8_bytes(dst.numel()))
+    if not dst.numel():
+        return dst.new_zeros((), dtype=torch.float64)
+    _check_frames_aligned(rows, own)
+    squares = backend_of(dst).sum_int8(dst, rows, own, float(scale), overwrite)
+    increment_version(dst)
+    return squares
+
+
+def pack_int8_(
+    payload: Tensor, values: Tensor, scale: float = 1.0, *, residual: Tensor | None = None
+) -> None:
+    """Writes `values * scale + residual` into `int8_bytes(len(values))` bytes, and what was lost to `residual`.
+
+    Each block of 256 values is stored as multiples of `max|x| / 127`, rounded to nearest even. A block with a
+    NaN or inf unpacks as non-finite throughout, and leaves a residual of zero.
+    """
+    _check_vector("values", values, _UP_TO_FP32, values, values.numel())
+    _check_vector("payload", payload, _BYTES, values, int8_bytes(values.numel()))
+    _check_apart("payload", payload, values)
+    if residual is not None:
+        _check_vector("residual", residual, frozenset({torch.float32}), values, values.numel())
+        _check_apart("residual", residual, values, payload)
+    if values.numel():
+        _check_frames_aligned(payload)
+        backend_of(values).pack_int8(payload, values, float(scale), residual)
+        increment_version([payload] if residual is None else [payload, residual])
+
+
+def _check_vector(
+    name: str, tensor: Tensor, dtypes: frozenset[torch.dtype], lead: Tensor, length: int
+) -> None:
+    tensor_list(name, [tensor], dtypes)
+    if (
+        tensor.shape != (length,)
+        or not tensor.is_contiguous()
+        or tensor.is_neg()
+        or tensor.device != lead.device
+    ):
+        raise ArgumentError(
+            f"{name} must be a contiguous vector of {length} elements on {lead.device}, but has shape "
+            f"{tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}."
+        )
+
+
+def _check_rows(
+    dst: Tensor, rows: Tensor, own: Tensor | None, dtypes: frozenset[torch.dtype], length: int
+) -> None:
+    if rows.dim() != 2 or len(rows) == 0:
+        raise ArgumentError(f"rows must be a matrix of one row or more, not of shape {tuple(rows.shape)}.")
+    _check_vector("each of rows", rows[0], dtypes, dst, length)
+    _check_apart("dst", dst, rows)
+    if own is not None:
+        _check_vector("own", own, dtypes, dst, length)
+        _check_apart("dst", dst, own)
+        if own.dtype != rows.dtype:
+            raise DtypeError(f"own is {own.dtype} and rows are {rows.dtype}. Give them one dtype.")
+
+
+def _check_apart(name: str, output: Tensor, *others: Tensor) -> None:
+    if any(overlap(output, other) for other in others):
+        raise ArgumentError(f"{name} shares memory with another argument. Give it memory of its own.")
+
+
+def _check_frames_aligned(*payloads: Tensor | None) -> None:
+    for payload in payloads:
+        if payload is not None and any(
+            n % 4 for n in (int(payload.storage_offset()), *payload.stride()[:-1])
+        ):
+            raise ArgumentError(
+                "An int8 payload holds fp32 steps, so it must start at a multiple of 4 bytes."
+            )

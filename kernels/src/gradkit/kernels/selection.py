@@ -1,0 +1,99 @@
+"""Which back end runs."""
+
+import functools
+import importlib
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from gradkit.kernels.backend import Backend
+from gradkit.kernels.errors import ArgumentError
+from gradkit.kernels.reference import ReferenceBackend
+from gradkit.kernels.torch_private import is_fake
+
+_DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
+_CLASSES = {"cpu": "CpuBackend", "triton": "TritonBackend"}
+_LIBRARIES = {"cpu": "numba", "triton": "triton"}
+_REFERENCE = ReferenceBackend()
+
+# Not per thread: autograd hooks and reductions run on threads that the caller never sees.
+_chosen: Backend | None = None
+
+
+@contextmanager
+def use_backend(backend: str | Backend) -> Iterator[Backend]:
+    """Runs all kernels of this process on "triton", "cpu", "reference" or a `Backend` of your own.
+
+    >>> with use_backend("reference"):
+    ...     backend_for("cpu").name
+    'reference'
+    """
+    global _chosen
+    previous, _chosen = _chosen, _resolve(backend)
+    try:
+        yield _chosen
+    finally:
+        _chosen = previous
+
+
+def backend_for(device: torch.device | str) -> Backend:
+    """The back end that would run on `device` now."""
+    device = torch.device(device)
+    if _chosen is None:
+        return _default(device.type)
+    serves = getattr(_chosen, "serves", None)
+    if serves is not None and not serves(device):
+        raise ArgumentError(
+            f"The {_chosen.name!r} back end cannot run on {device} tensors. Leave use_backend() out, and the "
+            "back end follows the device. (Triton runs on the CPU only with TRITON_INTERPRET=1.)"
+        )
+    return _chosen
+
+
+def backend_of(tensor: torch.Tensor) -> Backend:
+    # A fake tensor names a real device but has no memory for a compiled kernel to touch.
+    return _REFERENCE if is_fake(tensor) else backend_for(tensor.device)
+
+
+def _resolve(backend: str | Backend) -> Backend:
+    if not isinstance(backend, str):
+        missing = [name for name in vars(Backend) if not name.startswith("_") and not hasattr(backend, name)]
+        if missing or isinstance(backend, type):
+            raise ArgumentError(
+                f"{backend!r} is not a back end. Pass an instance of a subclass of ReferenceBackend, "
+                "which supplies the kernels that you do not replace."
+            )
+        return backend
+    if backend == "reference":
+        return _REFERENCE
+    if backend not in _CLASSES:
+        raise ArgumentError(f"Unknown back end {backend!r}. Choose 'triton', 'cpu' or 'reference'.")
+    try:
+        return _load(backend)
+    except ImportError as error:
+        raise ArgumentError(_how_to_install(backend, error)) from error
+
+
+@functools.cache
+def _load(name: str) -> Backend:
+    backend: Backend = getattr(importlib.import_module(f"gradkit.kernels.{name}"), _CLASSES[name])()
+    return backend
+
+
+@functools.cache
+def _default(device_type: str) -> Backend:
+    if device_type not in _DEFAULTS:
+        return _REFERENCE
+    try:
+        return _load(_DEFAULTS[device_type])
+    except ImportError as error:
+        advice = _how_to_install(_DEFAULTS[device_type], error)
+        warnings.warn(f"{advice} Until then gradkit uses its slower reference kernels.", stacklevel=2)
+        return _REFERENCE
+
+
+def _how_to_install(name: str, error: ImportError) -> str:
+    library = _LIBRARIES[name]
+    return f"The {name!r} back end needs {library} ({error}). Run `pip install {library}`."

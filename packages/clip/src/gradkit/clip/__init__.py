@@ -1,0 +1,1 @@
+"""Gradient clipping that is right on any PyTorch layout."""

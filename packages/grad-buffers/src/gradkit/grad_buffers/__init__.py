@@ -1,0 +1,1 @@
+"""Flat fp32 gradient buffers with overlapped reduction for PyTorch."""

@@ -1,0 +1,1 @@
+"""Gradient norms that are right on any PyTorch layout, in one collective."""

@@ -1,0 +1,1 @@
+"""A composed, sharded optimizer step for PyTorch."""

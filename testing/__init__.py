@@ -1,0 +1,1 @@
+"""Support code that the test suites of all parts share."""
