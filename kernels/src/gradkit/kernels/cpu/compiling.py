@@ -1,0 +1,119 @@
+"""Compiles a loop for given dtypes, or finds it on disk.
+
+A *loop* is a plain function `loop(span, *pointers, *arguments)` that handles one `Span` of one entry's
+tensors. What is compiled is `_run_spans` around it, which any number of threads may enter at once.
+"""
+
+import functools
+import hashlib
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar
+
+import numba
+import torch
+from llvmlite import binding
+
+from gradkit.kernels.cpu.formats import ELEMENT_TYPES
+from gradkit.kernels.cpu.intrinsics import data_of, pointer_reader, take_number
+
+# Reductions keep one result a span, so a fixed size makes them independent of the number of threads. It is a
+# whole number of int8 frames, and small enough for a second pass to find it in the cache.
+SPAN_ELEMENTS = 1 << 15
+
+Loop = Callable[..., None]
+Dtypes = tuple[torch.dtype | None, ...]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}  # no test for zero before each division
+_compiled: dict[object, Loop] = {}
+
+# A child that is forked in the middle of a compilation would wait for Numba's lock for ever.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class Span(NamedTuple):
+    number: int  # counted over all entries of the launch
+    start: int
+    stop: int
+
+
+def helper(function: _Function) -> _Function:
+    """Lets loops call a function."""
+    jitted: _Function = numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    return jitted
+
+
+def compiled(loop: Loop, dtypes: Dtypes, call: tuple[Any, int, tuple[Any, ...]]) -> Loop:
+    """`_run_spans` for this loop, these dtypes of its pointers, and the argument types of this call."""
+    key = (loop, dtypes, *map(type, call[2]))
+    if key not in _compiled:
+        with _lock:
+            if key not in _compiled:
+                _compiled[key] = _compile(loop, dtypes, tuple(map(numba.typeof, call)))
+    return _compiled[key]
+
+
+# Each compiled copy of _run_spans has its own values for these two.
+_loop: Any = None
+_read_pointers: Any = None
+
+
+def _run_spans(table: Any, entries: int, arguments: tuple[Any, ...]) -> None:
+    """Takes spans until none is left. `table` holds a counter, the lengths, then each column's addresses."""
+    counter = data_of(table)
+    number, first = take_number(counter), 0
+    for entry in range(entries):
+        length = table[1 + entry]
+        end = first + (length + SPAN_ELEMENTS - 1) // SPAN_ELEMENTS
+        pointers = _read_pointers(counter, 1 + entries + entry, entries)
+        while number < end:
+            start = (number - first) * SPAN_ELEMENTS
+            span = Span(number, start, min(start + SPAN_ELEMENTS, length))
+            _loop(*((span,) + pointers + arguments))  # noqa: RUF005 (Numba takes one starred argument)
+            number = take_number(counter)
+        first = end
+
+
+def _compile(loop: Loop, dtypes: Dtypes, signature: tuple[Any, ...]) -> Loop:
+    reader = pointer_reader([None if dtype is None else ELEMENT_TYPES[dtype] for dtype in dtypes])
+    scope = {**globals(), "_loop": _as_helper(loop), "_read_pointers": reader}
+    function = FunctionType(_run_spans.__code__, scope)
+    # Numba names cache files after the function. A name for each variant keeps ranks that compile at once
+    # from swapping their code, and the digest catches edits to other files than this, which Numba misses.
+    variant = repr((dtypes, signature, _sources_and_processor())).encode()
+    function.__qualname__ = f"{loop.__name__}_{hashlib.sha256(variant).hexdigest()[:16]}"
+    jit = functools.partial(numba.njit, signature, nogil=True, **_OPTIONS)
+    try:
+        dispatcher: Loop = jit(cache=True)(function)
+    except (OSError, RuntimeError):
+        dispatcher = jit()(function)
+        _warn_of_no_cache()
+    return dispatcher
+
+
+_as_helper = functools.cache(helper)
+
+
+@functools.cache
+def _sources_and_processor() -> str:
+    folder = Path(__file__).parent
+    sources = b"".join(
+        path.read_bytes() for path in [*sorted(folder.glob("*.py")), folder.parent / "backend.py"]
+    )
+    return f"{hashlib.sha256(sources).hexdigest()} {numba.__version__} {binding.get_host_cpu_name()}"
+
+
+@functools.cache
+def _warn_of_no_cache() -> None:
+    warnings.warn(
+        "gradkit cannot keep its CPU kernels on disk, so every process compiles them again. "
+        "Set NUMBA_CACHE_DIR to a folder that you can write.",
+        stacklevel=1,
+    )

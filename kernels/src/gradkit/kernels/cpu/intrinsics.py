@@ -1,0 +1,137 @@
+"""The operations that the loops need and Numba lacks."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+
+# Each function gets the Numba types of its arguments, and returns a signature and what emits its code.
+Emitter = tuple[Any, Callable[..., Any]]
+intrinsic: Callable[[Callable[..., Emitter]], Callable[..., Any]] = extending.intrinsic
+
+SCRATCH_ELEMENTS = 256
+
+
+@intrinsic
+def take_number(_: Any, counter: Any) -> Emitter:
+    """`counter[0]`, which is advanced atomically."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), emit
+
+
+@intrinsic
+def data_of(_: Any, array: Any) -> Emitter:
+    """A pointer to the first element of an array."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return context.make_array(array)(context, builder, args[0]).data
+
+    return types.CPointer(array.dtype)(array), emit
+
+
+def pointer_reader(elements: list[Any]) -> Callable[..., Any]:
+    """`read(table, first, stride)`: a tuple of pointers to these element types, from `table[first::stride]`.
+
+    An element type of None takes no place in the table, and gives None.
+    """
+    kinds = [types.none if element is None else types.CPointer(element) for element in elements]
+    result = types.Tuple(kinds)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        table, position, stride = args
+        pointers = []
+        for kind in kinds:
+            if kind == types.none:
+                pointers.append(context.get_dummy_value())
+            else:
+                address = builder.load(builder.gep(table, [position]))
+                pointers.append(builder.inttoptr(address, context.get_value_type(kind)))
+                position = builder.add(position, stride)
+        return context.make_tuple(builder, result, pointers)
+
+    def read(_: Any, table: Any, first: Any, stride: Any) -> Emitter:
+        return result(table, types.int64, types.int64), emit
+
+    return intrinsic(read)
+
+
+@intrinsic
+def floats_at(_: Any, pointer: Any, index: Any) -> Emitter:
+    """The address of `pointer[index]`, as a pointer to fp32."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.gep(args[0], [args[1]])
+        return builder.bitcast(address, context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.float32)(pointer, types.int64), emit
+
+
+@intrinsic
+def scratch_like(_: Any, model: Any) -> Emitter:
+    """A pointer to SCRATCH_ELEMENTS values of the type of `model`, on the stack."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        memory = cgutils.alloca_once(builder, context.get_value_type(model), size=SCRATCH_ELEMENTS)
+        memory.align = 64
+        return memory
+
+    return types.CPointer(model)(model), emit
+
+
+@intrinsic
+def like(_: Any, model: Any, value: Any) -> Emitter:
+    """`value` converted to the type of `model`."""
+    return model(model, model), lambda context, builder, _, args: args[1]
+
+
+@intrinsic
+def add_in_any_order(_: Any, total: Any, value: Any) -> Emitter:
+    """An fp64 addition that LLVM may spread over vector lanes. `fastmath` would loosen the whole function."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.fadd(*args, flags=("reassoc",))
+
+    return types.float64(types.float64, types.float64), emit
+
+
+@intrinsic
+def size_bits(_: Any, value: Any) -> Emitter:
+    """The bits of `abs(value)`. They sort as the sizes do with NaN last, and their maximum vectorises."""
+    integer = ir.IntType(value.bitwidth)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.and_(builder.bitcast(args[0], integer), integer((1 << value.bitwidth - 1) - 1))
+
+    return types.Integer.from_bitwidth(value.bitwidth)(value), emit
+
+
+@intrinsic
+def from_bits(_: Any, bits: Any) -> Emitter:
+    """The float of the same width that has these bits."""
+    result = types.float64 if bits.bitwidth == 64 else types.float32
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(result))
+
+    return result(bits), emit
+
+
+@intrinsic
+def polynomial(_: Any, x: Any, coefficients: Any) -> Emitter:
+    """`coefficients[0] + coefficients[1] * x + ...` in fp64, unrolled, with fused multiply-adds."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        double = ir.DoubleType()
+        kind = ir.FunctionType(double, [double] * 3)
+        multiply_add = cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.f64")
+        *lower, total = cgutils.unpack_tuple(builder, args[1])
+        for coefficient in reversed(lower):
+            total = builder.call(multiply_add, [total, args[0], coefficient])
+        return total
+
+    return types.float64(types.float64, coefficients), emit

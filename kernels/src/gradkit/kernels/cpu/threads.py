@@ -1,0 +1,64 @@
+"""Runs a loop over lists of tensors, on as many threads as torch uses.
+
+Numba's own threading layers would not do: one aborts when two threads enter it, and another after a fork.
+"""
+
+import contextlib
+import os
+from array import array
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradkit.kernels.cpu.compiling import Loop, compiled
+
+# Waking a thread takes about as long as this many elements do.
+_ELEMENTS_PER_THREAD = 1 << 18
+
+Columns = Sequence[Sequence[Tensor] | None]
+
+_pool: ThreadPoolExecutor
+
+
+def _start_pool() -> None:
+    global _pool
+    _pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="gradkit")  # threads start when needed
+
+
+_start_pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_pool)
+
+
+def run(loop: Loop, lead: Sequence[Tensor], others: Columns, *arguments: Any) -> None:
+    """Calls `loop(span, lead[i], *(column[i] for column in others), *arguments)` on every span of `lead`.
+
+    The loop gets a pointer for each tensor, and None for a column that is None.
+    """
+    columns = (lead, *others)
+    numbers = [0, *map(Tensor.numel, lead)]
+    wanted = sum(numbers) // _ELEMENTS_PER_THREAD
+    for column in filter(None, columns):
+        numbers += map(Tensor.data_ptr, column)
+    call = (np.frombuffer(array("q", numbers), np.int64), len(lead), arguments)
+    kernel = compiled(loop, tuple([column[0].dtype if column else None for column in columns]), call)
+    if wanted < 2:
+        kernel(*call)
+        return
+    helpers: list[Future[None]] = []
+    with contextlib.suppress(RuntimeError):  # no thread can start, as at exit: this one takes every span
+        for _ in range(min(wanted, torch.get_num_threads()) - 1):
+            helpers.append(_pool.submit(_help, kernel, call, columns))
+    kernel(*call)
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+
+
+def _help(kernel: Loop, call: tuple[Any, ...], columns: Columns) -> None:
+    """Holding `columns` keeps their memory alive if Ctrl-C takes the caller away."""
+    kernel(*call)
