@@ -1,0 +1,78 @@
+"""Declares and launches kernels.
+
+Every run-time argument is an int64 that Triton is told not to specialise: a count, an address, or the bits of
+an fp64 number. So no length, alignment or value compiles anything new, and no float is cut to fp32 on the way.
+"""
+
+import inspect
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gradkit.kernels.backend import Scalar
+from gradkit.kernels.errors import StateError
+
+# Triton decides when a kernel is declared, so a later change of TRITON_INTERPRET does not count.
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+# bf16 is handled as its bits, because the interpreter's casts to and from it are wrong.
+DTYPES = {
+    torch.bfloat16: tl.uint16,
+    torch.float16: tl.float16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+    torch.uint8: tl.int8,
+}
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Declares a kernel, whose parameters are each a `tl.int64` or a `tl.constexpr`."""
+    parameters = inspect.signature(function).parameters.values()
+    words = [parameter.name for parameter in parameters if parameter.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=words)
+
+
+def device_function(function: Callable[..., Any]) -> Any:
+    """`triton.jit`, with a signature for the type checker."""
+    return triton.jit(function)
+
+
+def float_bits(value: float) -> int:
+    bits: int = struct.unpack("q", struct.pack("d", value))[0]
+    return bits
+
+
+def scalar_arguments(scalar: Scalar) -> tuple[Tensor | int, int]:
+    """What `read_scalar` takes: a device scalar and its size in bytes, or a float's bits and 0."""
+    return (scalar, scalar.element_size()) if isinstance(scalar, Tensor) else (float_bits(scalar), 0)
+
+
+def launch(
+    function: Any, device: torch.device, programs: int, *arguments: Tensor | int, **constants: object
+) -> None:
+    """Queues a kernel on the device's current stream. Tensors are passed as their addresses."""
+    words = [argument.data_ptr() if isinstance(argument, Tensor) else argument for argument in arguments]
+    if INTERPRETED:
+        _interpret(function, device, programs, words, constants)
+    else:
+        # Triton launches on the current device, which is per thread and need not be that of the tensors.
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            function[(programs,)](*words, **constants, enable_fp_fusion=False)
+
+
+def _interpret(
+    function: Any, device: torch.device, programs: int, words: list[int], constants: dict[str, object]
+) -> None:
+    if device.type != "cpu":
+        raise StateError(
+            f"Triton's interpreter cannot follow addresses on {device}. Unset TRITON_INTERPRET, or run "
+            'under use_backend("reference").'
+        )
+    from gradkit.kernels.triton.interpreter import interpret  # needs NumPy, which a GPU run does not
+
+    interpret(function, programs, words, constants)

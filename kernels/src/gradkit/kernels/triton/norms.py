@@ -1,0 +1,233 @@
+"""Power sums in two stages: a part for each tile, then one program a group that merges them in a fixed order.
+
+`ORDER` is "0", "1", "2", "inf", "-inf", or "p" for any other. A tile leaves a total, an extreme, or, if its
+powers could leave the range of fp64 (`SCALED`), its largest size and the total relative to that.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from gradkit.kernels.backend import compute_dtype
+from gradkit.kernels.triton.launch import DTYPES, device_function, float_bits, kernel, launch
+from gradkit.kernels.triton.tables import Table, address_of, locate
+from gradkit.kernels.triton.tiles import is_fast, is_finite, load, size_bits
+
+_ORDERS = {0.0: "0", 1.0: "1", 2.0: "2", math.inf: "inf", -math.inf: "-inf"}
+
+# (elements, warps). Large tiles leave few parts to merge, but fp64 values and powers need more registers.
+_TILING = (8192, 8)
+_WIDE_TILING = (1024, 4)
+MERGE_TILE, MERGE_WARPS = 4096, 16
+_SCALED_MERGE_TILE = 1024
+
+_INF_BITS = tl.constexpr(float_bits(math.inf))
+# A NaN that is also the least of the sizes' bits, so that a minimum keeps it.
+_NAN_BITS = tl.constexpr(-1)
+
+
+@device_function
+def _power(sizes: tl.tensor, p: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+    if ORDER == "1":
+        powers = sizes
+    elif ORDER == "2":
+        powers = sizes * sizes
+    else:
+        powers = tl.exp(p * tl.log(sizes))
+    return powers
+
+
+@device_function
+def _size_from_bits(bits: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
+    return bits.to(WIDE, bitcast=True).to(tl.float64)
+
+
+@device_function
+def _nan_unless(condition: tl.tensor, value: tl.tensor) -> tl.tensor:
+    return tl.where(condition, value.to(tl.int64, bitcast=True), _NAN_BITS).to(tl.float64, bitcast=True)
+
+
+@device_function
+def _measure_tile(
+    part: tl.tensor,
+    address: tl.tensor,
+    count: tl.tensor,
+    p: tl.tensor,
+    DTYPE: tl.constexpr,
+    WIDE: tl.constexpr,
+    ORDER: tl.constexpr,
+    SCALED: tl.constexpr,
+    TILE: tl.constexpr,
+    FAST: tl.constexpr,
+) -> None:
+    offsets = tl.arange(0, TILE)
+    values = load(address, offsets, count, DTYPE, WIDE, FAST)
+    bits = size_bits(values)
+    top = tl.max(bits, 0)  # compiled away for the orders that do not use it
+    largest = _size_from_bits(top, WIDE)
+    if SCALED:
+        scale = tl.where(is_finite(largest), largest, 1.0)
+        ratios = _size_from_bits(bits, WIDE) / tl.where(scale == 0, 1.0, scale)
+        tl.store(part + 1, tl.sum(_power(ratios, p, ORDER), 0))
+        result = scale
+    elif ORDER == "inf":
+        result = largest
+    elif ORDER == "-inf":
+        smallest = _size_from_bits(tl.min(tl.where(offsets < count, bits, top), 0), WIDE)
+        result = _nan_unless(is_finite(largest), smallest)
+    elif ORDER == "0":
+        result = _nan_unless(is_finite(largest), tl.sum((bits != 0).to(tl.int32), 0).to(tl.float64))
+    elif ORDER == "1":
+        result = tl.sum(_size_from_bits(bits, WIDE), 0)
+    else:
+        result = tl.sum(_power(values.to(tl.float64), p, ORDER), 0)
+    tl.store(part, result)
+
+
+@kernel
+def measure_kernel(
+    parts: tl.int64,
+    table: tl.int64,
+    entries: tl.int64,
+    p_bits: tl.int64,
+    DTYPE: tl.constexpr,
+    WIDE: tl.constexpr,
+    ORDER: tl.constexpr,
+    SCALED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    p = p_bits.to(tl.float64, bitcast=True)
+    part = parts.to(tl.pointer_type(tl.float64)) + tl.program_id(0) * (2 if SCALED else 1)
+    entry, start, count = locate(table, entries, TILE)
+    address = address_of(table, entries, entry, start, 0, DTYPE)
+    if is_fast(address, count, TILE):
+        _measure_tile(part, address, count, p, DTYPE, WIDE, ORDER, SCALED, TILE, True)
+    else:
+        _measure_tile(part, address, count, p, DTYPE, WIDE, ORDER, SCALED, TILE, False)
+
+
+@device_function
+def sum_of_parts(parts: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    totals = tl.full((TILE,), 0, tl.float64)
+    done = count * 0
+    while done < count:
+        offsets = done + tl.arange(0, TILE)
+        totals += tl.load(parts + offsets, offsets < count, other=0.0)
+        done += TILE
+    return tl.sum(totals, 0)
+
+
+@device_function
+def _extreme_of_parts(
+    parts: tl.tensor, count: tl.tensor, STRIDE: tl.constexpr, LEAST: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    NEUTRAL: tl.constexpr = _INF_BITS if LEAST else 0
+    extremes = tl.full((TILE,), NEUTRAL, tl.int64)
+    done = count * 0
+    while done < count:
+        offsets = done + tl.arange(0, TILE)
+        bits = tl.load(parts.to(tl.pointer_type(tl.int64)) + offsets * STRIDE, offsets < count, other=NEUTRAL)
+        if LEAST:
+            extremes = tl.minimum(extremes, bits)
+        else:
+            extremes = tl.maximum(extremes, bits & 0x7FFFFFFFFFFFFFFF)  # a cast may give a NaN either sign
+        done += TILE
+    extreme = tl.min(extremes, 0) if LEAST else tl.max(extremes, 0)
+    return extreme.to(tl.float64, bitcast=True)
+
+
+@device_function
+def _rescaled_sum_of_parts(
+    parts: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    p: tl.tensor,
+    ORDER: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    totals = tl.full((TILE,), 0, tl.float64)
+    done = count * 0
+    while done < count:
+        offsets = done + tl.arange(0, TILE)
+        weights = _power(tl.load(parts + 2 * offsets, offsets < count, other=0.0) / scale, p, ORDER)
+        found = tl.load(parts + 2 * offsets + 1, offsets < count, other=0.0)
+        totals += tl.where(is_finite(found), found * weights, found)  # an inf stays one at a weight of 0
+        done += TILE
+    return tl.sum(totals, 0)
+
+
+@kernel
+def merge_kernel(
+    sums: tl.int64,
+    parts: tl.int64,
+    table: tl.int64,
+    bounds_index: tl.int64,
+    p_bits: tl.int64,
+    ORDER: tl.constexpr,
+    SCALED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    group = tl.program_id(0)
+    bounds = table.to(tl.pointer_type(tl.int64)) + bounds_index + group
+    first = tl.load(bounds)
+    count = (tl.load(bounds + 1) - first).to(tl.int32)
+    own = parts.to(tl.pointer_type(tl.float64)) + first * (2 if SCALED else 1)
+    scale = tl.full((), 1, tl.float64)
+    total = tl.full((), 1, tl.float64)
+    if SCALED:
+        largest = _extreme_of_parts(own, count, 2, False, TILE)
+        scale = tl.where(largest == 0, scale, largest)
+        total = _rescaled_sum_of_parts(own, count, scale, p_bits.to(tl.float64, bitcast=True), ORDER, TILE)
+    elif ORDER == "inf" or ORDER == "-inf":
+        scale = _extreme_of_parts(own, count, 1, ORDER == "-inf", TILE)
+    else:
+        total = sum_of_parts(own, count, TILE)
+    pair = sums.to(tl.pointer_type(tl.float64)) + 2 * group
+    tl.store(pair, scale)
+    tl.store(pair + 1, total)
+
+
+def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
+    tensors = [tensor for group in groups for tensor in group]
+    wide, order = compute_dtype(tensors[0]), _ORDERS.get(p, "p")
+    scaled = order == "p" or (wide == torch.float64 and order in ("1", "2"))
+    tile, warps = _WIDE_TILING if scaled or wide == torch.float64 else _TILING
+    table = Table([tensors], tile)
+    bounds_index = table.append([table.first_tiles[i] for i in accumulate(map(len, groups), initial=0)])
+    words = table.upload()
+    parts = torch.empty(table.tiles * (2 if scaled else 1), dtype=torch.float64, device=table.device)
+    sums = parts.new_empty((len(groups), 2))
+    launch(
+        measure_kernel,
+        table.device,
+        table.tiles,
+        parts,
+        words,
+        table.entries,
+        float_bits(p),
+        DTYPE=DTYPES[tensors[0].dtype],
+        WIDE=DTYPES[wide],
+        ORDER=order,
+        SCALED=scaled,
+        TILE=tile,
+        num_warps=warps,
+    )
+    launch(
+        merge_kernel,
+        table.device,
+        len(groups),
+        sums,
+        parts,
+        words,
+        bounds_index,
+        float_bits(p),
+        ORDER=order,
+        SCALED=scaled,
+        TILE=_SCALED_MERGE_TILE if scaled else MERGE_TILE,
+        num_warps=MERGE_WARPS,
+    )
+    return sums

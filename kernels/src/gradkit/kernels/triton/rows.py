@@ -1,0 +1,237 @@
+"""The two ends of a wire. A tile is a matrix with one int8 block to a line, so that a step is a line's."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES, compute_dtype
+from gradkit.kernels.triton.launch import DTYPES, device_function, float_bits, kernel, launch
+from gradkit.kernels.triton.norms import MERGE_TILE, MERGE_WARPS, sum_of_parts
+from gradkit.kernels.triton.tiles import is_fast, is_finite, load, narrow, size_bits, store, widen
+
+# 16 values a thread, which is one 128-bit access of int8.
+_TILE = 2 * INT8_FRAME
+
+_BLOCK = tl.constexpr(INT8_BLOCK)
+_FRAME = tl.constexpr(INT8_FRAME)
+_FRAME_BYTES = tl.constexpr(INT8_FRAME_BYTES)
+_FRAME_BLOCKS = tl.constexpr(INT8_FRAME // INT8_BLOCK)
+
+# Adding this to a small fp32 value rounds it to the nearest even integer, and leaves that in the low bits.
+_ROUNDER = tl.constexpr(1.5 * 2**23)
+
+
+@device_function
+def _span(length: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The element at which this program's tile starts, and how many it holds."""
+    start = tl.program_id(0).to(tl.int64) * TILE
+    return start, tl.minimum(length - start, TILE).to(tl.int32)
+
+
+@device_function
+def _bytes_in(count: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The size of `count` values. int8 is counted in whole frames."""
+    if tl.int8 == DTYPE:
+        size = (count + (_FRAME - 1)) // _FRAME * _FRAME_BYTES
+    else:
+        size = count * (DTYPE.primitive_bitwidth // 8)
+    return size
+
+
+@device_function
+def _offsets(TILE: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, TILE // _BLOCK)[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+
+
+@device_function
+def _frame_offsets(TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Where a tile's levels lie in its frames, in bytes, and where its steps do, in fp32 values."""
+    lines = tl.arange(0, TILE // _BLOCK)
+    frames = lines // _FRAME_BLOCKS * _FRAME_BYTES
+    blocks = lines % _FRAME_BLOCKS
+    return (frames + blocks * _BLOCK)[:, None] + tl.arange(0, _BLOCK)[None, :], (
+        frames + _FRAME
+    ) // 4 + blocks
+
+
+@device_function
+def _load_row(
+    address: tl.tensor,
+    count: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDE: tl.constexpr,
+    TILE: tl.constexpr,
+    FAST: tl.constexpr,
+) -> tl.tensor:
+    if tl.int8 == ROWS:
+        level_offsets, step_offsets = _frame_offsets(TILE)
+        size = _bytes_in(count, ROWS)
+        steps = load(address, step_offsets, size // 4, tl.float32, WIDE, False)
+        values = load(address, level_offsets, size, ROWS, WIDE, FAST) * steps[:, None]
+    else:
+        values = load(address, _offsets(TILE), count, ROWS, WIDE, FAST)
+    return values
+
+
+@device_function
+def _sum_tile(
+    dst: tl.tensor,
+    first: tl.tensor,
+    row: tl.tensor,
+    stride: tl.tensor,
+    rows_left: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    DST: tl.constexpr,
+    ROWS: tl.constexpr,
+    OVERWRITE: tl.constexpr,
+    TILE: tl.constexpr,
+    FAST: tl.constexpr,
+) -> tl.tensor:
+    offsets = _offsets(TILE)
+    total = _load_row(first, count, ROWS, scale.dtype, TILE, FAST)
+    while rows_left > 0:
+        total += _load_row(row, count, ROWS, scale.dtype, TILE, FAST)
+        row += stride
+        rows_left -= 1
+    total *= scale
+    if not OVERWRITE:
+        total = load(dst, offsets, count, DST, scale.dtype, FAST) + total
+    stored = narrow(total, DST)
+    store(dst, offsets, count, stored, FAST)
+    values = widen(stored, tl.float64)
+    if not FAST:
+        values = tl.where(offsets < count, values, 0.0)
+    return tl.sum(values * values)
+
+
+@kernel
+def sum_rows_kernel(
+    parts: tl.int64,
+    dst: tl.int64,
+    length: tl.int64,
+    first: tl.int64,
+    others: tl.int64,
+    stride: tl.int64,
+    other_count: tl.int64,
+    scale_bits: tl.int64,
+    DST: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDE: tl.constexpr,
+    OVERWRITE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    scale = scale_bits.to(tl.float64, bitcast=True).to(WIDE)
+    start, count = _span(length, TILE)
+    dst += _bytes_in(start, DST)
+    first += _bytes_in(start, ROWS)
+    others += _bytes_in(start, ROWS)
+    left = other_count.to(tl.int32)
+    if is_fast(dst | first | others | stride, count, TILE):
+        squares = _sum_tile(dst, first, others, stride, left, count, scale, DST, ROWS, OVERWRITE, TILE, True)
+    else:
+        squares = _sum_tile(dst, first, others, stride, left, count, scale, DST, ROWS, OVERWRITE, TILE, False)
+    tl.store(parts.to(tl.pointer_type(tl.float64)) + tl.program_id(0), squares)
+
+
+@kernel
+def total_kernel(total: tl.int64, parts: tl.int64, count: tl.int64, TILE: tl.constexpr) -> None:
+    found = sum_of_parts(parts.to(tl.pointer_type(tl.float64)), count.to(tl.int32), TILE)
+    tl.store(total.to(tl.pointer_type(tl.float64)), found)
+
+
+def sum_rows(dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool) -> Tensor:
+    """Sums rows of floats, or of int8 frames if they are bytes."""
+    tiles = -(-dst.numel() // _TILE)
+    parts = torch.empty(tiles, dtype=torch.float64, device=dst.device)
+    squares = parts.new_empty(())
+    first, others = (rows[0], rows[1:]) if own is None else (own, rows)
+    launch(
+        sum_rows_kernel,
+        dst.device,
+        tiles,
+        parts,
+        dst,
+        dst.numel(),
+        first,
+        others if len(others) else first,
+        others.stride(0) * others.element_size() if len(others) > 1 else 0,  # if unused, it must not misalign
+        len(others),
+        float_bits(scale),
+        DST=DTYPES[dst.dtype],
+        ROWS=DTYPES[rows.dtype],
+        WIDE=DTYPES[compute_dtype(dst, rows)],
+        OVERWRITE=bool(overwrite),
+        TILE=_TILE,
+    )
+    launch(total_kernel, dst.device, 1, squares, parts, tiles, TILE=MERGE_TILE, num_warps=MERGE_WARPS)
+    return squares
+
+
+@device_function
+def _pack_tile(
+    payload: tl.tensor,
+    values: tl.tensor,
+    residual: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    VALUES: tl.constexpr,
+    RESIDUAL: tl.constexpr,
+    TILE: tl.constexpr,
+    FAST: tl.constexpr,
+) -> None:
+    offsets = _offsets(TILE)
+    exact = load(values, offsets, count, VALUES, tl.float32, FAST) * scale
+    if RESIDUAL:
+        exact += load(residual, offsets, count, tl.float32, tl.float32, FAST)
+    if not FAST:
+        exact = tl.where(offsets < count, exact, 0.0)  # padding is zero even under an infinite scale
+    steps = tl.div_rn(tl.max(size_bits(exact), 1).to(tl.float32, bitcast=True), 127.0)
+    finite = is_finite(steps)[:, None]
+    ratios = tl.div_rn(exact, tl.where(steps == 0, 1.0, steps)[:, None])
+    rounded = tl.where(finite, tl.minimum(tl.maximum(ratios, -127.0), 127.0), 1.0) + _ROUNDER
+    level_offsets, step_offsets = _frame_offsets(TILE)
+    size = _bytes_in(count, tl.int8)
+    store(payload, level_offsets, size, rounded.to(tl.int32, bitcast=True).to(tl.int8), FAST)
+    store(payload, step_offsets, size // 4, steps, False)
+    if RESIDUAL:
+        lost = exact - (rounded - _ROUNDER) * steps[:, None] + 0.0  # the reference never leaves -0
+        store(residual, offsets, count, tl.where(finite, lost, 0.0), FAST)
+
+
+@kernel
+def pack_int8_kernel(
+    payload: tl.int64,
+    values: tl.int64,
+    residual: tl.int64,
+    length: tl.int64,
+    scale_bits: tl.int64,
+    VALUES: tl.constexpr,
+    RESIDUAL: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    scale = scale_bits.to(tl.float64, bitcast=True).to(tl.float32)
+    start, count = _span(length, TILE)
+    payload += _bytes_in(start, tl.int8)
+    values += _bytes_in(start, VALUES)
+    residual += _bytes_in(start, tl.float32)
+    if is_fast(payload | values | residual, count, TILE):
+        _pack_tile(payload, values, residual, count, scale, VALUES, RESIDUAL, TILE, True)
+    else:
+        _pack_tile(payload, values, residual, count, scale, VALUES, RESIDUAL, TILE, False)
+
+
+def pack_int8(payload: Tensor, values: Tensor, scale: float, residual: Tensor | None) -> None:
+    launch(
+        pack_int8_kernel,
+        values.device,
+        -(-values.numel() // _TILE),
+        payload,
+        values,
+        0 if residual is None else residual,
+        values.numel(),
+        float_bits(scale),
+        VALUES=DTYPES[values.dtype],
+        RESIDUAL=residual is not None,
+        TILE=_TILE,
+    )

@@ -1,0 +1,102 @@
+"""The table through which one launch reaches many tensors.
+
+For n entries it is one int64 vector: each entry's first tile, each entry's length, then n addresses for each
+column, then whatever else the launcher appends.
+"""
+
+import functools
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from gradkit.kernels.triton.launch import device_function
+
+# Every replay of a CUDA graph copies from the host again, and nothing tells us when the graph is gone.
+_captured: list[Tensor] = []
+
+
+class Table:
+    """Equally long columns of tensors, cut into tiles by the lengths in the first."""
+
+    def __init__(self, columns: Sequence[Sequence[Tensor]], tile: int) -> None:
+        lengths = list(map(Tensor.numel, columns[0]))
+        self.device = columns[0][0].device
+        self.entries = len(lengths)
+        self.first_tiles = list(accumulate((-(-length // tile) for length in lengths), initial=0))
+        self.tiles = self.first_tiles[-1]
+        self._words = array("q", self.first_tiles[:-1] + lengths)
+        for column in columns:
+            self._words.extend(map(Tensor.data_ptr, column))
+
+    def append(self, words: Sequence[int]) -> int:
+        """Adds words at the end, and returns the index of the first."""
+        self._words.extend(words)
+        return len(self._words) - len(words)
+
+    def upload(self) -> Tensor:
+        """The table on the device, for kernels on the current stream."""
+        content = self._words.tobytes()
+        if self.device.type != "cuda":
+            return _on_host(content)
+        with torch.cuda.device(self.device):
+            if not torch.cuda.is_current_stream_capturing():
+                return _upload_once(content, self.device, torch.cuda.current_stream().cuda_stream)
+            # A graph gets its own copy: a cached table may be evicted, and this one is empty until a replay.
+            pinned = _pinned(content)
+            _captured.append(pinned)
+            return pinned.to(self.device, non_blocking=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _upload_once(content: bytes, device: torch.device, stream: int) -> Tensor:
+    """Addresses mostly repeat from step to step, and then no copy stands between two kernels.
+
+    The key is the whole content, so a hit is never stale. It includes the stream, so a table is read only
+    after its copy, and its memory is reused only after its readers. torch's host allocator keeps the pinned
+    block until the copy has run.
+    """
+    return _pinned(content).to(device, non_blocking=True)
+
+
+def _on_host(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.int64)
+
+
+def _pinned(content: bytes) -> Tensor:
+    words = _on_host(content)
+    return torch.empty_like(words, pin_memory=True).copy_(words)
+
+
+@device_function
+def locate(table: tl.tensor, entries: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's entry, the element at which its tile starts, and how many elements the tile holds."""
+    words = table.to(tl.pointer_type(tl.int64))
+    tile = tl.program_id(0)
+    entry = tl.full((), 0, tl.int32)
+    end = entries.to(tl.int32)
+    while end - entry > 1:
+        middle = (entry + end) >> 1
+        reached = tl.load(words + middle) <= tile
+        entry = tl.where(reached, middle, entry)
+        end = tl.where(reached, end, middle)
+    start = (tile.to(tl.int64) - tl.load(words + entry)) * TILE
+    count = tl.minimum(tl.load(words + entries + entry) - start, TILE)
+    return entry, start, count.to(tl.int32)
+
+
+@device_function
+def address_of(
+    table: tl.tensor,
+    entries: tl.tensor,
+    entry: tl.tensor,
+    start: tl.tensor,
+    COLUMN: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Where element `start` of an entry's tensor in a column lies."""
+    base = tl.load(table.to(tl.pointer_type(tl.int64)) + (2 + COLUMN) * entries + entry)
+    return base + start * (DTYPE.primitive_bitwidth // 8)
