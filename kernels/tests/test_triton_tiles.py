@@ -1,4 +1,4 @@
-"""What the table of cases cannot know about: the edges of tiles, both paths, and memory that must stay untouched."""
+"""What the table of cases cannot know: the edges of tiles, both paths, and memory left untouched."""
 
 import math
 import mmap
@@ -16,7 +16,7 @@ from gradkit.kernels.triton import TritonBackend, launch, norms
 DEVICE = "cpu" if launch.INTERPRETED else "cuda"
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 TRITON, REFERENCE = TritonBackend(), ReferenceBackend()
-# (length, elements past an aligned address): whole tiles, a tail, and an unaligned tensor between aligned ones.
+# (length, elements past an aligned address): whole tiles, tails, and an unaligned tensor among the rest.
 SPANS = [(4096, 0), (1, 0), (4097, 1), (2047, 0), (8193, 0)]
 
 interpreted = pytest.mark.skipif(not launch.INTERPRETED, reason="steers the interpreter")
@@ -82,8 +82,8 @@ def test_a_float_arrives_with_all_its_bits(scale):
 @pytest.mark.parametrize("p", [0, 0.5, 1, 2, 3, math.inf, -math.inf])
 @pytest.mark.parametrize("dtype", [BF16, FP64], ids=str)
 def test_power_sums_across_tiles_and_rounds_of_merging(dtype, p, monkeypatch):
-    monkeypatch.setattr(norms, "MERGE_TILE", 2)
-    monkeypatch.setattr(norms, "_SCALED_MERGE_TILE", 2)
+    monkeypatch.setattr(norms, "MERGE_TILING", (2, 1))
+    monkeypatch.setattr(norms, "_WIDE_TILING", (128, 1))
 
     def run(backend, memory):
         odd = [memory.tensor(dtype, 3) for _ in range(5)]

@@ -17,7 +17,7 @@ from gradkit.kernels.triton.launch import (
     scalar_arguments,
 )
 from gradkit.kernels.triton.tables import Table, address_of, locate
-from gradkit.kernels.triton.tiles import is_fast, load, narrow, read_scalar, store, widen
+from gradkit.kernels.triton.tiles import PIECES, is_fast, load, narrow, piece, read_scalar, store, widen
 
 # 8 values a thread: one 128-bit access of a 16-bit tensor, with up to six tensors in registers.
 _TILE = 1024
@@ -79,17 +79,16 @@ def _change(mean: tl.tensor, variance: tl.tensor, own: tl.tensor) -> tl.tensor:
 @device_function
 def _update_tile(
     addresses: tl.tuple,
+    offsets: tl.tensor,
     count: tl.tensor,
     own: tl.tensor,
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
     WIDE: tl.constexpr,
     AMSGRAD: tl.constexpr,
-    TILE: tl.constexpr,
     FAST: tl.constexpr,
 ) -> None:
     weights, grads, means, variances, masters, peaks = addresses
-    offsets = tl.arange(0, TILE)
     # All loads come first: the compiler cannot move one above a store that might alias it.
     value = load(weights, offsets, count, WEIGHT, WIDE, FAST)
     grad = load(grads, offsets, count, GRAD, WIDE, FAST)
@@ -140,9 +139,12 @@ def adamw_kernel(
     addresses = (weights, grads, means, variances, masters, peaks)
     own = coefficients.to(tl.pointer_type(WIDE)) + entry * _COEFFICIENTS
     if is_fast(weights | grads | means | variances | masters | peaks, count, TILE):
-        _update_tile(addresses, count, own, WEIGHT, GRAD, WIDE, AMSGRAD, TILE, True)
+        _update_tile(addresses, tl.arange(0, TILE), count, own, WEIGHT, GRAD, WIDE, AMSGRAD, True)
     else:
-        _update_tile(addresses, count, own, WEIGHT, GRAD, WIDE, AMSGRAD, TILE, False)
+        done = count * 0
+        while done < count:
+            _update_tile(addresses, piece(done, TILE), count, own, WEIGHT, GRAD, WIDE, AMSGRAD, False)
+            done += TILE // PIECES
 
 
 def adamw(tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip: Tensor | None) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from gradkit.kernels.backend import Scalar, compute_dtype
 from gradkit.kernels.triton.launch import DTYPES, device_function, kernel, launch, scalar_arguments
 from gradkit.kernels.triton.tables import Table, address_of, locate
-from gradkit.kernels.triton.tiles import is_fast, load, narrow, read_scalar, store
+from gradkit.kernels.triton.tiles import PIECES, is_fast, load, narrow, piece, read_scalar, store
 
 # Two 128-bit accesses a thread to each 16-bit tensor. `scale` reads one tensor only, so it takes twice that.
 _TILE = 2048
@@ -19,15 +19,14 @@ _SCALE_TILE = 4096
 def _accumulate_tile(
     dst: tl.tensor,
     src: tl.tensor,
+    offsets: tl.tensor,
     count: tl.tensor,
     factor: tl.tensor,
     DST: tl.constexpr,
     SRC: tl.constexpr,
     OVERWRITE: tl.constexpr,
-    TILE: tl.constexpr,
     FAST: tl.constexpr,
 ) -> None:
-    offsets = tl.arange(0, TILE)
     values = load(src, offsets, count, SRC, factor.dtype, FAST) * factor
     if not OVERWRITE:
         values = load(dst, offsets, count, DST, factor.dtype, FAST) + values
@@ -51,9 +50,12 @@ def accumulate_kernel(
     dst = address_of(table, entries, entry, start, 0, DST)
     src = address_of(table, entries, entry, start, 1, SRC)
     if is_fast(dst | src, count, TILE):
-        _accumulate_tile(dst, src, count, factor, DST, SRC, OVERWRITE, TILE, True)
+        _accumulate_tile(dst, src, tl.arange(0, TILE), count, factor, DST, SRC, OVERWRITE, True)
     else:
-        _accumulate_tile(dst, src, count, factor, DST, SRC, OVERWRITE, TILE, False)
+        done = count * 0
+        while done < count:
+            _accumulate_tile(dst, src, piece(done, TILE), count, factor, DST, SRC, OVERWRITE, False)
+            done += TILE // PIECES
 
 
 def accumulate(dst: Sequence[Tensor], src: Sequence[Tensor], scale: Scalar, overwrite: bool) -> None:
@@ -78,15 +80,14 @@ def _add_cast_tile(
     dst: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
+    offsets: tl.tensor,
     count: tl.tensor,
     factor: tl.tensor,
     DST: tl.constexpr,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
-    TILE: tl.constexpr,
     FAST: tl.constexpr,
 ) -> None:
-    offsets = tl.arange(0, TILE)
     left = load(first, offsets, count, FIRST, factor.dtype, FAST)
     right = load(second, offsets, count, SECOND, factor.dtype, FAST)
     store(dst, offsets, count, narrow((left + right) * factor, DST), FAST)
@@ -110,9 +111,12 @@ def add_cast_kernel(
     first = address_of(table, entries, entry, start, 1, FIRST)
     second = address_of(table, entries, entry, start, 2, SECOND)
     if is_fast(dst | first | second, count, TILE):
-        _add_cast_tile(dst, first, second, count, factor, DST, FIRST, SECOND, TILE, True)
+        _add_cast_tile(dst, first, second, tl.arange(0, TILE), count, factor, DST, FIRST, SECOND, True)
     else:
-        _add_cast_tile(dst, first, second, count, factor, DST, FIRST, SECOND, TILE, False)
+        done = count * 0
+        while done < count:
+            _add_cast_tile(dst, first, second, piece(done, TILE), count, factor, DST, FIRST, SECOND, False)
+            done += TILE // PIECES
 
 
 def add_cast(dst: Sequence[Tensor], first: Sequence[Tensor], second: Sequence[Tensor], scale: Scalar) -> None:
@@ -148,9 +152,12 @@ def scale_kernel(
     entry, start, count = locate(table, entries, TILE)
     values = address_of(table, entries, entry, start, 0, DTYPE)
     if is_fast(values, count, TILE):
-        _accumulate_tile(values, values, count, factor, DTYPE, DTYPE, True, TILE, True)
+        _accumulate_tile(values, values, tl.arange(0, TILE), count, factor, DTYPE, DTYPE, True, True)
     else:
-        _accumulate_tile(values, values, count, factor, DTYPE, DTYPE, True, TILE, False)
+        done = count * 0
+        while done < count:
+            _accumulate_tile(values, values, piece(done, TILE), count, factor, DTYPE, DTYPE, True, False)
+            done += TILE // PIECES
 
 
 def scale(tensors: Sequence[Tensor], factor: Scalar) -> None:

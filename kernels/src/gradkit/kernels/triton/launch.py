@@ -1,7 +1,7 @@
 """Declares and launches kernels.
 
 Every run-time argument is an int64 that Triton is told not to specialise: a count, an address, or the bits of
-an fp64 number. So no length, alignment or value compiles anything new, and no float is cut to fp32 on the way.
+an fp64 number. So no length, alignment or value compiles anything new, and no float is cut to fp32.
 """
 
 import inspect

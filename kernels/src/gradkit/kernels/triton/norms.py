@@ -22,8 +22,7 @@ _ORDERS = {0.0: "0", 1.0: "1", 2.0: "2", math.inf: "inf", -math.inf: "-inf"}
 # (elements, warps). Large tiles leave few parts to merge, but fp64 values and powers need more registers.
 _TILING = (8192, 8)
 _WIDE_TILING = (1024, 4)
-MERGE_TILE, MERGE_WARPS = 4096, 16
-_SCALED_MERGE_TILE = 1024
+MERGE_TILING = (4096, 16)
 
 _INF_BITS = tl.constexpr(float_bits(math.inf))
 # A NaN that is also the least of the sizes' bits, so that a minimum keeps it.
@@ -131,10 +130,8 @@ def _extreme_of_parts(
     while done < count:
         offsets = done + tl.arange(0, TILE)
         bits = tl.load(parts.to(tl.pointer_type(tl.int64)) + offsets * STRIDE, offsets < count, other=NEUTRAL)
-        if LEAST:
-            extremes = tl.minimum(extremes, bits)
-        else:
-            extremes = tl.maximum(extremes, bits & 0x7FFFFFFFFFFFFFFF)  # a cast may give a NaN either sign
+        # A cast may have given a NaN either sign.
+        extremes = tl.minimum(extremes, bits) if LEAST else tl.maximum(extremes, bits & 0x7FFFFFFFFFFFFFFF)
         done += TILE
     extreme = tl.min(extremes, 0) if LEAST else tl.max(extremes, 0)
     return extreme.to(tl.float64, bitcast=True)
@@ -196,6 +193,7 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
     wide, order = compute_dtype(tensors[0]), _ORDERS.get(p, "p")
     scaled = order == "p" or (wide == torch.float64 and order in ("1", "2"))
     tile, warps = _WIDE_TILING if scaled or wide == torch.float64 else _TILING
+    merge_tile, merge_warps = _WIDE_TILING if scaled else MERGE_TILING
     table = Table([tensors], tile)
     bounds_index = table.append([table.first_tiles[i] for i in accumulate(map(len, groups), initial=0)])
     words = table.upload()
@@ -227,7 +225,7 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
         float_bits(p),
         ORDER=order,
         SCALED=scaled,
-        TILE=_SCALED_MERGE_TILE if scaled else MERGE_TILE,
-        num_warps=MERGE_WARPS,
+        TILE=merge_tile,
+        num_warps=merge_warps,
     )
     return sums

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES, compute_dtype
 from gradkit.kernels.triton.launch import DTYPES, device_function, float_bits, kernel, launch
-from gradkit.kernels.triton.norms import MERGE_TILE, MERGE_WARPS, sum_of_parts
-from gradkit.kernels.triton.tiles import is_fast, is_finite, load, narrow, size_bits, store, widen
+from gradkit.kernels.triton.norms import MERGE_TILING, sum_of_parts
+from gradkit.kernels.triton.tiles import PIECES, is_fast, is_finite, load, narrow, size_bits, store, widen
 
-# 16 values a thread, which is one 128-bit access of int8.
-_TILE = 2 * INT8_FRAME
+# 16 values a thread, which is one 128-bit access of int8. The masked path takes a frame at a time.
+_TILE, _WARPS = PIECES.value * INT8_FRAME, 8
 
 _BLOCK = tl.constexpr(INT8_BLOCK)
 _FRAME = tl.constexpr(INT8_FRAME)
@@ -89,6 +89,8 @@ def _sum_tile(
     FAST: tl.constexpr,
 ) -> tl.tensor:
     offsets = _offsets(TILE)
+    if not OVERWRITE:
+        before = load(dst, offsets, count, DST, scale.dtype, FAST)  # early, to travel with the first row
     total = _load_row(first, count, ROWS, scale.dtype, TILE, FAST)
     while rows_left > 0:
         total += _load_row(row, count, ROWS, scale.dtype, TILE, FAST)
@@ -96,7 +98,7 @@ def _sum_tile(
         rows_left -= 1
     total *= scale
     if not OVERWRITE:
-        total = load(dst, offsets, count, DST, scale.dtype, FAST) + total
+        total = before + total
     stored = narrow(total, DST)
     store(dst, offsets, count, stored, FAST)
     values = widen(stored, tl.float64)
@@ -130,7 +132,15 @@ def sum_rows_kernel(
     if is_fast(dst | first | others | stride, count, TILE):
         squares = _sum_tile(dst, first, others, stride, left, count, scale, DST, ROWS, OVERWRITE, TILE, True)
     else:
-        squares = _sum_tile(dst, first, others, stride, left, count, scale, DST, ROWS, OVERWRITE, TILE, False)
+        squares = tl.full((), 0, tl.float64)
+        while count > 0:
+            squares += _sum_tile(
+                dst, first, others, stride, left, count, scale, DST, ROWS, OVERWRITE, _FRAME, False
+            )
+            dst += _bytes_in(_FRAME, DST)
+            first += _bytes_in(_FRAME, ROWS)
+            others += _bytes_in(_FRAME, ROWS)
+            count -= _FRAME
     tl.store(parts.to(tl.pointer_type(tl.float64)) + tl.program_id(0), squares)
 
 
@@ -163,8 +173,10 @@ def sum_rows(dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwr
         WIDE=DTYPES[compute_dtype(dst, rows)],
         OVERWRITE=bool(overwrite),
         TILE=_TILE,
+        num_warps=_WARPS,
     )
-    launch(total_kernel, dst.device, 1, squares, parts, tiles, TILE=MERGE_TILE, num_warps=MERGE_WARPS)
+    merge_tile, merge_warps = MERGE_TILING
+    launch(total_kernel, dst.device, 1, squares, parts, tiles, TILE=merge_tile, num_warps=merge_warps)
     return squares
 
 
@@ -218,7 +230,12 @@ def pack_int8_kernel(
     if is_fast(payload | values | residual, count, TILE):
         _pack_tile(payload, values, residual, count, scale, VALUES, RESIDUAL, TILE, True)
     else:
-        _pack_tile(payload, values, residual, count, scale, VALUES, RESIDUAL, TILE, False)
+        while count > 0:
+            _pack_tile(payload, values, residual, count, scale, VALUES, RESIDUAL, _FRAME, False)
+            payload += _bytes_in(_FRAME, tl.int8)
+            values += _bytes_in(_FRAME, VALUES)
+            residual += _bytes_in(_FRAME, tl.float32)
+            count -= _FRAME
 
 
 def pack_int8(payload: Tensor, values: Tensor, scale: float, residual: Tensor | None) -> None:
@@ -234,4 +251,5 @@ def pack_int8(payload: Tensor, values: Tensor, scale: float, residual: Tensor | 
         VALUES=DTYPES[values.dtype],
         RESIDUAL=residual is not None,
         TILE=_TILE,
+        num_warps=_WARPS,
     )

@@ -8,11 +8,20 @@ import triton.language as tl
 
 from gradkit.kernels.triton.launch import device_function
 
+# A kernel gets the registers of its hungrier path. Taking a whole tile at once, the masked path would need up
+# to twice those of the fast one, and so halve the programs in flight. So it takes a tile in pieces.
+PIECES = tl.constexpr(4)
+
 
 @device_function
 def is_fast(addresses: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """Whether a tile is whole and aligned. `addresses` is the bitwise or of all that it uses."""
     return ((addresses & 15) == 0) & (count == TILE)
+
+
+@device_function
+def piece(start: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    return start + tl.arange(0, TILE // PIECES)
 
 
 @device_function
@@ -64,8 +73,12 @@ def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         bits = single.to(tl.uint32, bitcast=True)
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         stored = tl.where(single == single, rounded, 0x7FC0).to(tl.uint16)
+    elif tl.float16 == DTYPE:
+        single = values.to(tl.float32)
+        # The choice keeps AMD's compiler from fusing the cast with a multiply, even with fusion turned off.
+        stored = tl.where(single == single, single, float("nan")).to(tl.float16)
     else:
-        stored = values.to(tl.float32).to(DTYPE)
+        stored = values.to(tl.float32)
     return stored
 
 
