@@ -90,7 +90,7 @@ def test_dtypes(device, dtype, grad_dtype, amsgrad):
 
 @pytest.mark.parametrize(
     "settings",
-    [AdamWSettings(), replace(SETTINGS, maximize=True), replace(SETTINGS, beta1=0, beta2=0, weight_decay=0)],
+    [AdamWSettings(), replace(SETTINGS, maximize=True), replace(SETTINGS, beta1=0.0, beta2=0.0, eps=0.1)],
     ids=["defaults", "maximize", "no-memory"],
 )
 def test_settings(device, settings):

@@ -88,7 +88,8 @@ def test_one_call_takes_mixed_dtypes_expanded_sources_and_parameters(device):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=label)
-def test_every_16_bit_value_widens_exactly_and_every_tie_rounds_to_even(device, dtype):
+def test_all_16_bit_values_and_ties(device, dtype):
+    """Each value widens exactly, each tie rounds to even, and its neighbours to the nearer side."""
     narrow = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     wide = torch.empty(2**16, device=device)
     cast_scale_accumulate_(wide, narrow.to(device), overwrite=True)

@@ -1,5 +1,6 @@
 """The AdamW update: one pass that scales the gradient, updates, and writes the model's weight."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -35,6 +36,7 @@ def adamw_(
     for name, column in written.items():
         check_writable(name, column)
     _check_state_dtypes(written)
+    _check_settings(settings)
     _check_device_scalars(weights, steps, skip)
     settings = replace(settings, lr=checked_scalar("lr", settings.lr, weights))
     factor = checked_scalar("factor", factor, weights)
@@ -46,6 +48,14 @@ def adamw_(
         batch = AdamWTensors(**named, steps=[steps[index] for index in launch.entries])
         backend_of(batch.weights[0]).adamw(batch, settings, factor, skip)
     add_to_each_(steps, 1.0 if skip is None else (~skip).float())
+
+
+def _check_settings(settings: AdamWSettings) -> None:
+    for name, limit in (("beta1", 1), ("beta2", 1), ("eps", math.inf), ("weight_decay", math.inf)):
+        if not 0 <= getattr(settings, name) < limit:
+            raise ArgumentError(
+                f"{name} must be at least 0 and below {limit}, not {getattr(settings, name)}."
+            )
 
 
 def _check_state_dtypes(written: dict[str, list[Tensor]]) -> None:
@@ -61,9 +71,10 @@ def _check_state_dtypes(written: dict[str, list[Tensor]]) -> None:
 
 
 def _check_device_scalars(weights: Sequence[Tensor], steps: Sequence[Tensor], skip: Tensor | None) -> None:
-    if [(step.numel(), step.device) for step in steps] != [(1, weight.device) for weight in weights]:
+    devices = [weight.device for weight in weights]
+    if [step.device for step in steps] != devices or set(map(Tensor.numel, steps)) - {1}:
         raise ArgumentError("steps must hold one 0-d tensor for each weight, on that weight's device.")
-    if skip is not None and (
-        skip.dtype != torch.bool or skip.dim() or any(weight.device != skip.device for weight in weights)
-    ):
+    if skip is None:
+        return
+    if not isinstance(skip, Tensor) or skip.dtype != torch.bool or skip.dim() or set(devices) - {skip.device}:
         raise ArgumentError("skip must be a 0-d bool tensor on the device of the weights.")

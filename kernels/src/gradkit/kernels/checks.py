@@ -6,46 +6,51 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from gradkit.kernels.backend import Scalar
+from gradkit.kernels.backend import Scalar, compute_dtype
 from gradkit.kernels.errors import ArgumentError, DtypeError
-from gradkit.kernels.torch_private import holds_own_elements
+from gradkit.kernels.selection import check_served
+from gradkit.kernels.torch_private import holds_own_elements, is_fake
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 FLOATS_AND_COMPLEX = FLOATS | {torch.complex32, torch.complex64, torch.complex128}
+_USUAL_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
 def tensor_list(
     name: str, tensors: Tensor | Iterable[Tensor], dtypes: frozenset[torch.dtype] = FLOATS
 ) -> list[Tensor]:
     """The argument as a list of dense tensors of the given dtypes."""
-    listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    for kind in set(map(type, listed)):
+    if isinstance(tensors, Tensor):
+        listed = [tensors]
+    elif isinstance(tensors, Iterable):
+        listed = list(tensors)
+    else:
+        raise DtypeError(f"{name} must be a tensor or a list of tensors, not {type(tensors).__name__}.")
+    kinds = set(map(type, listed))
+    for kind in kinds - _USUAL_TYPES:
         if not issubclass(kind, Tensor) or not holds_own_elements(kind):
             raise DtypeError(
                 f"{name} holds a {kind.__name__}, but kernels take plain tensors. "
                 "For a DTensor, pass its to_local()."
             )
-    for index, tensor in enumerate(listed):
-        if tensor.dtype not in dtypes:
-            accepted = ", ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
-            raise DtypeError(f"{name}[{index}] is {tensor.dtype}. Convert it to one of: {accepted}.")
-        if tensor.layout is not torch.strided:
-            raise DtypeError(f"{name}[{index}] is {tensor.layout}. Pass its to_dense() or its values.")
+    # Each attribute of a tensor costs as much as a hundred of its elements, so the usual case reads few.
+    if not (kinds <= _USUAL_TYPES and {t.dtype for t in listed} <= dtypes and _have_addresses(listed)):
+        for index, tensor in enumerate(listed):
+            _check_tensor(f"{name}[{index}]", tensor, dtypes)
     return listed
 
 
 def check_aligned(lists: Mapping[str, Sequence[Tensor]]) -> None:
     """The lists are equally long, and corresponding tensors share shape and device."""
     (lead_name, lead), *others = lists.items()
-    expected = [(tensor.shape, tensor.device) for tensor in lead]
+    shapes, devices = [tensor.shape for tensor in lead], [tensor.device for tensor in lead]
     for name, tensors in others:
         if len(tensors) != len(lead):
             raise ArgumentError(
                 f"{lead_name} has {len(lead)} tensors and {name} has {len(tensors)}. Pass equally many."
             )
-        found = [(tensor.shape, tensor.device) for tensor in tensors]
-        if found != expected:
-            index = next(i for i in range(len(lead)) if found[i] != expected[i])
+        if [tensor.shape for tensor in tensors] != shapes or [tensor.device for tensor in tensors] != devices:
+            index = next(i for i, t in enumerate(tensors) if (t.shape, t.device) != (shapes[i], devices[i]))
             raise ArgumentError(
                 f"{lead_name}[{index}] is {_describe(lead[index])} and {name}[{index}] is "
                 f"{_describe(tensors[index])}. Kernels neither broadcast nor move tensors: make them match."
@@ -53,7 +58,8 @@ def check_aligned(lists: Mapping[str, Sequence[Tensor]]) -> None:
 
 
 def check_writable(name: str, tensors: Sequence[Tensor]) -> None:
-    """No tensor holds one element in several places, as the result of `expand` does."""
+    """No tensor holds one element in several places, as the result of `expand` does, or lacks a back end."""
+    check_served(tensors)
     if all(map(Tensor.is_contiguous, tensors)):
         return
     for index, tensor in enumerate(tensors):
@@ -72,13 +78,31 @@ def checked_scalar(name: str, value: Scalar, tensors: Sequence[Tensor]) -> Scala
         return float(value)
     if value.numel() != 1 or value.is_complex() or not holds_own_elements(type(value)):
         raise ArgumentError(f"{name} must be a float or a plain, real 0-d tensor, not {_describe(value)}.")
-    value = value.detach().reshape(())
-    stranger = next((tensor for tensor in tensors if tensor.device != value.device), None)
+    device = value.device
+    stranger = next((tensor for tensor in tensors if tensor.device != device), None)
     if stranger is None:
-        return value if value.dtype == torch.float64 else value.float()
+        # A copy, since the scalar may be an element of a tensor that is about to be written.
+        return value.detach().reshape(()).to(compute_dtype(value), copy=True)
     if value.is_cpu:
-        return float(value)  # already on the host, so nothing waits
+        return float(value.detach())  # already on the host, so nothing waits
     raise ArgumentError(f"{name} is on {value.device}, but a tensor is on {stranger.device}. Move {name}.")
+
+
+def _have_addresses(tensors: Sequence[Tensor]) -> bool:
+    try:
+        return all(map(Tensor.data_ptr, tensors))
+    except RuntimeError:  # as for a sparse tensor
+        return False
+
+
+def _check_tensor(name: str, tensor: Tensor, dtypes: frozenset[torch.dtype]) -> None:
+    if tensor.dtype not in dtypes:
+        accepted = ", ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
+        raise DtypeError(f"{name} is {tensor.dtype}. Convert it to one of: {accepted}.")
+    if tensor.layout is not torch.strided:
+        raise DtypeError(f"{name} is {tensor.layout}. Pass its to_dense() or its values.")
+    if (tensor.is_cpu or tensor.is_cuda) and not is_fake(tensor) and tensor.numel() and not tensor.data_ptr():
+        raise ArgumentError(f"{name} has no memory: its storage was freed. Pass a tensor that holds values.")
 
 
 def _repeats_elements(tensor: Tensor) -> bool:

@@ -53,7 +53,7 @@ def add_cast_(dst: Tensors, first: Tensors, second: Tensors, scale: Scalar = 1.0
 
 
 def scale_(tensors: Tensors, factor: Scalar) -> None:
-    """`tensor *= factor`, in fp32 or wider. A factor of 1 touches no memory, even one on the device."""
+    """`tensor *= factor`, in fp32 or wider. For a factor of 1, the fused back ends touch no memory."""
     tensors = tensor_list("tensors", tensors, FLOATS_AND_COMPLEX)
     check_writable("tensors", tensors)
     factor = checked_scalar("factor", factor, tensors)

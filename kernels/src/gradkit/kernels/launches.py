@@ -4,6 +4,7 @@ An operation has *columns* (its lists: dst, src, ...) and *entries* (the tensors
 as if the entries ran in order, each reading its operands before it writes.
 """
 
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from gradkit.kernels.errors import ArgumentError
 from gradkit.kernels.torch_private import is_fake
 
 # Tensors whose strides leave gaps, or disagree, pass through contiguous copies of at most this many elements.
@@ -26,12 +28,15 @@ class Launch(NamedTuple):
 
 def launches(columns: Columns, written: int) -> Iterator[Launch]:
     """The launches of an operation that writes its first `written` columns. Run each before the next."""
-    entries = [index for index, numel in enumerate(map(Tensor.numel, columns[0])) if numel]
+    lengths = list(map(Tensor.numel, columns[0]))
+    entries = range(len(lengths)) if all(lengths) else [i for i, length in enumerate(lengths) if length]
     if not entries:
         return
     live = columns if len(entries) == len(columns[0]) else [[c[i] for i in entries] for c in columns]
     contiguous = all(all(map(Tensor.is_contiguous, column)) for column in live)
     if _writes_collide(live, written, contiguous):
+        for outputs in zip(*live[:written], strict=True):
+            _check_outputs_apart(outputs)
         for index in entries:
             yield from _launch_alone([column[index] for column in columns], written, index)
     elif contiguous and _uniform(live):
@@ -51,7 +56,7 @@ def in_memory_order(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def stages(tensor: Tensor, limit: int = STAGE_ELEMENTS) -> Iterator[Tensor]:
     """Views of at most `limit` elements that cover the tensor. Equal shapes are cut alike."""
-    if tensor.numel() <= limit:
+    if tensor.numel() <= limit or tensor.is_meta:  # a meta copy costs nothing, and each cut costs time
         yield tensor
     elif len(tensor) == 1:
         yield from stages(tensor[0], limit)
@@ -103,12 +108,17 @@ def _launch_alone(tensors: Sequence[Tensor], written: int, index: int) -> Iterat
     yield from _launch_by_kind([[tensor] for tensor in (*outputs, *inputs)], written, [index])
 
 
+def _check_outputs_apart(outputs: Sequence[Tensor]) -> None:
+    for first, second in itertools.combinations(outputs, 2):
+        # Tensors with gaps may interleave without sharing an element.
+        gapless = _extent(first) == first.nbytes and _extent(second) == second.nbytes
+        if overlap(first, second) and (gapless or first.data_ptr() == second.data_ptr()):
+            raise ArgumentError("Two tensors that one update writes share memory. Give each its own.")
+
+
 def _partly_overlap(first: Tensor, second: Tensor) -> bool:
-    same_view = (first.data_ptr(), first.stride(), first.dtype) == (
-        second.data_ptr(),
-        second.stride(),
-        second.dtype,
-    )
+    same_start = first.data_ptr() == second.data_ptr()
+    same_view = same_start and first.stride() == second.stride() and first.dtype == second.dtype
     return not same_view and overlap(first, second)
 
 
@@ -121,6 +131,8 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def _extent(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
 
@@ -129,6 +141,8 @@ def _writes_collide(columns: Columns, written: int, contiguous: bool) -> bool:
     if columns[0][0].is_meta or is_fake(columns[0][0]):
         return False
     tensors = [tensor for column in columns for tensor in column]
+    if len(tensors) == 1:
+        return False
     starts = list(map(Tensor.data_ptr, tensors))
     extents = [tensor.nbytes for tensor in tensors] if contiguous else map(_extent, tensors)
     ends = list(map(operator.add, starts, extents))

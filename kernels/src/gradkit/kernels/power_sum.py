@@ -44,4 +44,7 @@ def norm_from_power_sums(sums: Tensor, p: float) -> Tensor:
     scale, total = sums.unbind(-1)
     if math.isinf(p):
         return scale.masked_fill(total == 0, 0.0)
+    if 0 < p < 1:
+        half_root = total ** (0.5 / p)  # the whole root can overflow where a small scale brings it back
+        return scale * half_root * half_root
     return total.round() if p == 0 else scale * total ** (1 / p)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradkit.kernels.checks import FLOATS_AND_COMPLEX, tensor_list
+from gradkit.kernels.checks import FLOATS, FLOATS_AND_COMPLEX, tensor_list
 from gradkit.kernels.elementwise import stored_parts
 from gradkit.kernels.errors import ArgumentError
 from gradkit.kernels.launches import in_memory_order, stages
@@ -20,7 +20,7 @@ def sum_of_squares(tensors: Tensor | Iterable[Tensor]) -> Tensor:
     >>> sum_of_squares([torch.tensor([3.0]), torch.tensor([4.0], dtype=torch.bfloat16)])
     tensor(25., dtype=torch.float64)
     """
-    scale, total = power_sums([tensor_list("tensors", tensors, FLOATS_AND_COMPLEX)], 2.0)[0]
+    scale, total = power_sums([tensor_list("tensors", tensors, FLOATS_AND_COMPLEX)], 2.0)[0].unbind()
     return total * scale * scale
 
 
@@ -29,6 +29,7 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
 
     `merge_power_sums` combines pairs and `norm_from_power_sums` finishes them.
     """
+    p = float(p)
     if not (p >= 0 or p == -math.inf):
         raise ArgumentError(f"The norm's order must be above 0, or 0, inf or -inf, not {p}.")
     groups = [tensor_list(f"groups[{i}]", group, FLOATS_AND_COMPLEX) for i, group in enumerate(groups)]
@@ -40,27 +41,38 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
     by_dtype: dict[torch.dtype, dict[int, list[Tensor]]] = {}
     layers = []
     for index, group in enumerate(groups):
-        staged = []
-        for tensor in filter(Tensor.numel, group):
-            if p == 2:
-                tensor = stored_parts(tensor)
-            if not tensor.is_contiguous():
-                (tensor,) = in_memory_order([tensor])
-            if tensor.is_contiguous() and not tensor.is_complex():
-                by_dtype.setdefault(tensor.dtype, {}).setdefault(index, []).append(tensor)
-            else:
-                staged += [backend_of(copy).power_sums([[copy]], p) for copy in _real_copies(tensor)]
-        if staged:
-            layers.append(([index], merge_power_sums(torch.stack(staged), p)))
+        dtypes = {tensor.dtype for tensor in group}
+        ready = list(filter(Tensor.numel, group))
+        if not (dtypes <= FLOATS and all(map(Tensor.is_contiguous, ready))):
+            ready, staged = _split_off_staged(ready, p)
+            dtypes = {tensor.dtype for tensor in ready}
+            if staged:
+                sums = [backend_of(copy).power_sums([[copy]], p) for copy in _real_copies(staged)]
+                layers.append(([index], merge_power_sums(torch.stack(sums), p)))
+        # Sorted, because the order of a set, and so of the sum, may differ between ranks.
+        for dtype in sorted(dtypes, key=str):
+            if alike := ready if len(dtypes) == 1 else [t for t in ready if t.dtype == dtype]:
+                by_dtype.setdefault(dtype, {})[index] = alike
     for members in by_dtype.values():
         launch = list(members.values())
         layers.append((list(members), backend_of(launch[0][0]).power_sums(launch, p)))
     return _merge_layers(layers, len(groups), p, device)
 
 
-def _real_copies(tensor: Tensor) -> Iterator[Tensor]:
-    for part in stages(tensor.detach()):
-        yield (part.to(torch.complex128).abs() if part.is_complex() else part).contiguous()
+def _split_off_staged(tensors: list[Tensor], p: float) -> tuple[list[Tensor], list[Tensor]]:
+    """Real, contiguous views of the tensors that have one, and the tensors that must be copied."""
+    ready: list[Tensor] = []
+    staged: list[Tensor] = []
+    for tensor in map(stored_parts, tensors) if p == 2 else tensors:
+        view = tensor if tensor.is_contiguous() else in_memory_order([tensor])[0]
+        (ready if view.is_contiguous() and not view.is_complex() else staged).append(view)
+    return ready, staged
+
+
+def _real_copies(tensors: list[Tensor]) -> Iterator[Tensor]:
+    for tensor in tensors:
+        for part in stages(tensor.detach()):
+            yield (part.to(torch.complex128).abs() if part.is_complex() else part).contiguous()
 
 
 def _merge_layers(

@@ -137,9 +137,8 @@ def _as(scalar: Scalar, dtype: torch.dtype) -> Scalar:
 
 def _ranges(tensor: Tensor) -> Iterator[tuple[int, int]]:
     numel = tensor.numel()
-    length = (
-        numel if tensor.is_meta else STAGE_ELEMENTS
-    )  # meta temporaries cost nothing, and slices cost time
+    # Meta temporaries cost nothing, and slices cost time.
+    length = numel if tensor.is_meta else STAGE_ELEMENTS
     return ((start, min(start + length, numel)) for start in range(0, numel, length))
 
 

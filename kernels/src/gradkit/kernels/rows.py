@@ -52,10 +52,11 @@ def sum_int8_(
 def pack_int8_(
     payload: Tensor, values: Tensor, scale: float = 1.0, *, residual: Tensor | None = None
 ) -> None:
-    """Writes `values * scale + residual` into `int8_bytes(len(values))` bytes, and what was lost to `residual`.
+    """Writes `values * scale + residual` to `payload`, and what rounding lost to `residual`.
 
-    Each block of 256 values is stored as multiples of `max|x| / 127`, rounded to nearest even. A block with a
-    NaN or inf unpacks as non-finite throughout, and leaves a residual of zero.
+    `payload` has `int8_bytes(len(values))` bytes. Each block of 256 values is stored as multiples of
+    `max|x| / 127`, rounded to nearest even. A block with a NaN or inf unpacks as non-finite throughout, and
+    leaves a residual of zero.
     """
     _check_vector("values", values, _UP_TO_FP32, values, values.numel())
     _check_vector("payload", payload, _BYTES, values, int8_bytes(values.numel()))

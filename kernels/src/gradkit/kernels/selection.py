@@ -3,7 +3,7 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -55,6 +55,13 @@ def backend_for(device: torch.device | str) -> Backend:
 def backend_of(tensor: torch.Tensor) -> Backend:
     # A fake tensor names a real device but has no memory for a compiled kernel to touch.
     return _REFERENCE if is_fake(tensor) else backend_for(tensor.device)
+
+
+def check_served(tensors: Sequence[torch.Tensor]) -> None:
+    """Raises now, not after the launches for other devices, if the chosen back end refuses a tensor."""
+    if _chosen is not None:
+        for tensor in {tensor.device: tensor for tensor in tensors}.values():
+            backend_of(tensor)
 
 
 def _resolve(backend: str | Backend) -> Backend:

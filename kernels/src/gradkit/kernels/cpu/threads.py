@@ -5,7 +5,6 @@ Numba's own threading layers would not do: one aborts when two threads enter it,
 
 import contextlib
 import os
-from array import array
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -44,7 +43,7 @@ def run(loop: Loop, lead: Sequence[Tensor], others: Columns, *arguments: Any) ->
     wanted = sum(numbers) // _ELEMENTS_PER_THREAD
     for column in filter(None, columns):
         numbers += map(Tensor.data_ptr, column)
-    call = (np.frombuffer(array("q", numbers), np.int64), len(lead), arguments)
+    call = (np.fromiter(numbers, np.int64, len(numbers)), len(lead), arguments)
     kernel = compiled(loop, tuple([column[0].dtype if column else None for column in columns]), call)
     if wanted < 2:
         kernel(*call)
