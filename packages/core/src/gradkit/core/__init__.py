@@ -1,1 +1,9 @@
 """Meshes, gradient layouts and a transport with fp32 sums for PyTorch."""
+
+from gradkit.core.layout import set_layout
+from gradkit.core.mesh import Mesh
+from gradkit.core.transport.transport import Transport
+from gradkit.core.transport.wires import CastWire, Int8Wire, Residuals, Wire
+from gradkit.kernels.errors import GradkitError
+
+__all__ = ["CastWire", "GradkitError", "Int8Wire", "Mesh", "Residuals", "Transport", "Wire", "set_layout"]

@@ -1,0 +1,116 @@
+"""Clipping by a global norm (Pascanu et al., 2013)."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from gradkit.clip.scaling import checked_limit, clip_factor, scale_gradients_
+from gradkit.core.gradients import Parameters, check_floating, distinct_tensors, finished_gradients
+from gradkit.core.mesh import MeshLike
+from gradkit.core.participants import Pipeline
+from gradkit.core.torch_private import is_dtensor
+from gradkit.kernels.errors import ArgumentError
+from gradkit.norms.functions import listed_groups
+from gradkit.norms.measurement import TOTAL, measure
+
+
+def clip_grad_norm_(
+    parameters: Parameters,
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+    *,
+    mesh: MeshLike | None = None,
+    pipeline: Pipeline | None = None,
+) -> Tensor:
+    """Multiplies the gradients by `min(1, max_norm / (norm + 1e-6))`, and returns their norm before that.
+
+    The other arguments are those of `gradkit.norms.total_norm`.
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> weight.grad = torch.tensor([3.0, 4.0])
+    >>> clip_grad_norm_(weight, 1.0), weight.grad
+    (tensor(5.), tensor([0.6000, 0.8000]))
+    """
+    limit = checked_limit("max_norm", max_norm)
+    return clip_to_threshold_(parameters, lambda _: limit, norm_type, error_if_nonfinite, mesh, pipeline)
+
+
+@torch.no_grad()
+def clip_to_threshold_(
+    parameters: Parameters,
+    threshold: Callable[[Tensor], float | Tensor],
+    norm_type: float | str,
+    error_if_nonfinite: bool,
+    mesh: MeshLike | None,
+    pipeline: Pipeline | None,
+) -> Tensor:
+    measured = measure(
+        {TOTAL: distinct_tensors(parameters)}, finished_gradients, norm_type, [TOTAL], mesh, pipeline
+    )
+    if error_if_nonfinite:
+        measured.check_finite()
+    norm = measured.exact[TOTAL]
+    scale_gradients_(measured.gradients[TOTAL], clip_factor(norm, threshold(norm)))
+    return measured.norms()[TOTAL]
+
+
+@torch.no_grad()
+def clip_grads_with_norm_(
+    parameters: Parameters, max_norm: float, total_norm: Tensor | float, foreach: bool | None = None
+) -> None:
+    """As `clip_grad_norm_`, for a global norm that is already known."""
+    limit = checked_limit("max_norm", max_norm)
+    norm = total_norm if isinstance(total_norm, Tensor) else torch.tensor(total_norm, dtype=torch.float64)
+    if norm.numel() != 1:
+        raise ArgumentError(f"total_norm must be one number, not a tensor of shape {tuple(norm.shape)}.")
+    gradients = finished_gradients(distinct_tensors(parameters))
+    check_floating(gradients)
+    scale_gradients_(gradients, clip_factor(norm.full_tensor() if is_dtensor(norm) else norm, limit))
+
+
+@torch.no_grad()
+def clip_grad_norms_(
+    groups: Mapping[str, Parameters],
+    max_norm: float | Mapping[str, float],
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    *,
+    names: Iterable[str] | None = None,
+    mesh: MeshLike | None = None,
+    pipeline: Pipeline | None = None,
+) -> dict[str, Tensor]:
+    """Clips each group by its own norm, with one collective for all. Returns the norms before clipping.
+
+    `max_norm` is one limit for every group, or a limit for each. The rest is as for `grad_norms`.
+    """
+    listed = listed_groups(groups)
+    limits = _limits(listed, max_norm)
+    _check_disjoint(listed)
+    measured = measure(listed, finished_gradients, norm_type, names, mesh, pipeline)
+    if error_if_nonfinite:
+        measured.check_finite()
+    for name, gradients in measured.gradients.items():
+        scale_gradients_(gradients, clip_factor(measured.exact[name], limits[name]))
+    return measured.norms()
+
+
+def _limits(names: Iterable[str], max_norm: float | Mapping[str, float]) -> dict[str, float]:
+    if not isinstance(max_norm, Mapping):
+        return dict.fromkeys(names, checked_limit("max_norm", max_norm))
+    if missing := [name for name in names if name not in max_norm]:
+        raise ArgumentError(f"max_norm has no limit for {missing}. Pass inf to leave a group unclipped.")
+    return {name: checked_limit(f"max_norm[{name!r}]", limit) for name, limit in max_norm.items()}
+
+
+def _check_disjoint(groups: Mapping[str, list[Tensor]]) -> None:
+    homes: dict[int, str] = {}
+    for name, group in groups.items():
+        for parameter in group:
+            if homes.setdefault(id(parameter), name) != name:
+                raise ArgumentError(
+                    f"A parameter of shape {tuple(parameter.shape)} is in both {homes[id(parameter)]!r} and "
+                    f"{name!r}, and would be clipped twice. Keep it in one group."
+                )

@@ -1,0 +1,119 @@
+"""Thresholds that follow the history of the gradient norm."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradkit.clip.by_norm import clip_to_threshold_
+from gradkit.core.gradients import Parameters
+from gradkit.core.mesh import MeshLike
+from gradkit.core.participants import Pipeline
+from gradkit.kernels.errors import ArgumentError
+
+_FORMAT = 1
+
+
+class HistoryRule(ABC):
+    """The history stays on the norm's device, and a NaN or inf never enters it."""
+
+    _state: dict[str, Tensor]
+
+    def clip_(
+        self,
+        parameters: Parameters,
+        norm_type: float | str = 2.0,
+        error_if_nonfinite: bool = False,
+        *,
+        mesh: MeshLike | None = None,
+        pipeline: Pipeline | None = None,
+    ) -> Tensor:
+        """As `clip_grad_norm_`, with this step's threshold for `max_norm`."""
+        return clip_to_threshold_(parameters, self.threshold, norm_type, error_if_nonfinite, mesh, pipeline)
+
+    @torch.no_grad()
+    def threshold(self, norm: Tensor) -> Tensor:
+        """Records one step's norm, and returns what that step is to be clipped to."""
+        self._state = {name: value.to(norm.device) for name, value in self._state.items()}
+        return self._observe(norm.double().reshape(()))
+
+    @abstractmethod
+    def _observe(self, norm: Tensor) -> Tensor: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        tensors = {name: value.clone() for name, value in self._state.items()}
+        return {"format": _FORMAT, "rule": type(self).__name__, **tensors}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("format") != _FORMAT or not self._state.keys() <= state.keys():
+            raise ArgumentError(
+                f"This is the state of {state.get('rule')} in format {state.get('format')}, and "
+                f"{type(self).__name__} reads its own in format {_FORMAT}. Use the rule and release that saved it."
+            )
+        self._state = {name: state[name].clone() for name in self._state}
+
+
+class AutoClip(HistoryRule):
+    """Clips to a percentile of all norms so far, this step's included (Seetharaman et al., 2020).
+
+    With `window`, only that many of the latest finite norms count.
+
+    >>> rule = AutoClip(percentile=50)
+    >>> [rule.threshold(torch.tensor(norm)).item() for norm in (1.0, 3.0, 100.0)]
+    [1.0, 2.0, 3.0]
+    """
+
+    def __init__(self, percentile: float = 10.0, *, window: int | None = None) -> None:
+        if not 0 <= percentile <= 100 or (window is not None and window < 1):
+            raise ArgumentError(
+                f"Pass a percentile from 0 to 100 and a window of 1 or more, not {percentile}, {window}."
+            )
+        self._fraction, self._window = percentile / 100, window
+        self._state = {"norms": torch.empty(0, dtype=torch.float64)}
+
+    def _observe(self, norm: Tensor) -> Tensor:
+        # The host cannot know whether the norm counts, so the history grows either way: by the norm at its
+        # end, or by an inf at its start. Infs sort last, and leave a window first.
+        old, unused = self._state["norms"], norm.new_full((1,), math.inf)
+        norms = torch.where(norm.isfinite(), torch.cat([old, norm[None]]), torch.cat([unused, old]))
+        self._state["norms"] = norms = norms[-self._window :] if self._window else norms
+        position = (norms.isfinite().sum() - 1).clamp(min=0).double() * self._fraction
+        below, above = norms.sort().values[torch.stack([position.floor(), position.ceil()]).long()]
+        return torch.where(below == above, below, below.lerp(above, position.frac()))
+
+
+class ZClip(HistoryRule):
+    """Clips spikes by their z-score against a moving mean and variance (Kumar et al., 2025).
+
+    The first `warmup_steps` finite norms start the statistics, unclipped. After that, a norm with a z-score
+    above `z_threshold` is clipped to `mean + z_threshold ** 2 / z * deviation`, and enters the statistics so.
+    """
+
+    def __init__(
+        self, alpha: float = 0.97, z_threshold: float = 2.5, *, warmup_steps: int = 25, eps: float = 1e-6
+    ) -> None:
+        if not (0 <= alpha < 1 and z_threshold > 0 and warmup_steps >= 1 and eps >= 0):
+            raise ArgumentError(
+                "ZClip needs 0 <= alpha < 1, z_threshold > 0, warmup_steps >= 1 and eps >= 0."
+            )
+        self._alpha, self._z_threshold, self._warmup_steps, self._eps = alpha, z_threshold, warmup_steps, eps
+        self._state = {name: torch.zeros((), dtype=torch.float64) for name in ("count", "mean", "variance")}
+
+    def _observe(self, norm: Tensor) -> Tensor:
+        count, mean, variance = self._state["count"] + 1, self._state["mean"], self._state["variance"]
+        warming = count <= self._warmup_steps
+        z = (norm - mean) / (variance.sqrt() + self._eps)
+        spike = ~warming & (z > self._z_threshold)
+        clipped = torch.where(spike, mean + self._z_threshold**2 / z * variance.sqrt(), norm)
+        # Warming up, these are Welford's running mean and variance. Later they are moving averages.
+        weight = torch.where(warming, 1 / count, 1 - self._alpha)
+        new_mean = mean.lerp(clipped, weight)
+        spread = (clipped - new_mean) * (clipped - torch.where(warming, mean, new_mean))
+        new = {"count": count, "mean": new_mean, "variance": variance.lerp(spread, weight)}
+        self._state = {
+            name: torch.where(norm.isfinite(), new[name], old) for name, old in self._state.items()
+        }
+        return torch.where(spike, clipped, math.inf)

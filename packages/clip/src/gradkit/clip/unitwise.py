@@ -1,0 +1,119 @@
+"""Adaptive gradient clipping: each unit against the norm of its weights (Brock et al., 2021)."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from gradkit.clip.scaling import checked_limit
+from gradkit.clip.torch_private import stored_indices, stored_values
+from gradkit.core.agreement import sum_in_place_
+from gradkit.core.boxes import boxes_of
+from gradkit.core.gradients import Gradient, Parameters, check_floating, distinct_tensors, finished_gradients
+from gradkit.core.layout import Layout, layout_of
+from gradkit.core.partial_sums import sum_copies
+from gradkit.core.team import Team
+from gradkit.core.torch_private import local_tensor
+from gradkit.kernels.errors import ArgumentError, DtypeError
+from gradkit.kernels.launches import STAGE_ELEMENTS, stages
+
+
+def clip_grad_unitwise_(parameters: Parameters, clipping: float = 0.01, eps: float = 1e-3) -> None:
+    """AGC: limits each unit's gradient norm to `clipping * max(weight norm, eps)`.
+
+    A unit is one index of the first dimension, as a row of a linear layer or a filter of a convolution. A
+    vector or scalar is one unit. The paper leaves out the final classifier.
+    """
+    limits = checked_limit("clipping", clipping), checked_limit("eps", eps)
+    clip_units_(finished_gradients(distinct_tensors(parameters)), *limits)
+
+
+@torch.no_grad()
+def clip_units_(gradients: Sequence[Gradient], clipping: float, eps: float) -> None:
+    _check(gradients)
+    summed = sum_copies(gradients)
+    weights = [Gradient(g.owner, local_tensor(g.owner), layout_of(g.owner)) for g in gradients]
+    squares = _global_unit_squares([*summed, *weights])
+    for gradient, grad_squares, weight_squares in zip(
+        gradients, squares, squares[len(summed) :], strict=False
+    ):
+        norms, limits = grad_squares.sqrt(), clipping * weight_squares.sqrt().clamp(min=eps)
+        _scale_units_(gradient, torch.where(norms > limits, limits / norms, 1.0))
+
+
+def _check(gradients: Sequence[Gradient]) -> None:
+    check_floating(gradients)
+    for index, (owner, local, _, _) in enumerate(gradients):
+        if owner.dim() > 1 and any(cut.dim is None for cut in layout_of(owner).cuts):
+            raise ArgumentError(
+                f"Parameter {index}, of shape {tuple(owner.shape)}, is sharded along an unknown dimension, so "
+                "its units are unknown. Name it: set_layout(..., sharded={axis: dimension})."
+            )
+        if local is not None and local.layout not in (torch.strided, torch.sparse_coo):
+            raise DtypeError(f"The gradient of parameter {index} is {local.layout}. Make it dense or COO.")
+
+
+def _global_unit_squares(parts: Sequence[Gradient]) -> list[Tensor]:
+    """Each unit's sum of squares over all ranks that hold some of it, at one collective a set of ranks."""
+    squares = list(map(_unit_squares, parts))
+    by_team: dict[Team, list[Tensor]] = {}
+    for part, vector in zip(parts, squares, strict=True):
+        for team in _teams_within_units(part.layout, part.owner):
+            by_team.setdefault(team, []).append(vector)
+    # A global order, so that ranks with several teams do not wait for each other in a ring.
+    for team, vectors in sorted(by_team.items(), key=lambda item: item[0].ranks):
+        flat = torch.cat([vector.to(vectors[0].device) for vector in vectors])
+        sum_in_place_(team, flat)
+        for vector, total in zip(vectors, flat.split([len(vector) for vector in vectors]), strict=True):
+            vector.copy_(total)
+    return squares
+
+
+def _teams_within_units(layout: Layout, owner: Tensor) -> list[Team]:
+    return [cut.team for cut in layout.cuts if cut.dim != 0 or owner.dim() < 2]
+
+
+def _unit_squares(part: Gradient) -> Tensor:
+    whole = local_tensor(part.owner)
+    squares = torch.zeros(len(whole) if whole.dim() > 1 else 1, dtype=torch.float64, device=whole.device)
+    wide = torch.complex128 if whole.is_complex() else torch.float64
+    if part.local is not None and part.local.is_sparse:
+        merged = part.local.to(wide).coalesce()
+        entries = merged.values().abs().square()
+        squares.index_add_(
+            0, _sparse_units(merged), entries.flatten(1).sum(1) if entries.dim() > 1 else entries
+        )
+    for units, values in _dense_runs(part):
+        squares[units] += (
+            torch.linalg.vector_norm(values.flatten(1), dim=1, dtype=wide).square().to(whole.device)
+        )
+    return squares
+
+
+def _scale_units_(gradient: Gradient, factors: Tensor) -> None:
+    if gradient.local is None:
+        return
+    factors = factors.to(gradient.local.device, torch.promote_types(gradient.local.dtype, torch.float32))
+    runs: list[tuple[slice | Tensor, Tensor]] = list(_dense_runs(gradient))
+    if gradient.local.is_sparse:
+        runs.append((_sparse_units(gradient.local), stored_values(gradient.local)))
+    for units, values in runs:
+        values.mul_(factors[units].view(-1, *[1] * (values.dim() - 1)))
+
+
+def _dense_runs(part: Gradient) -> Iterator[tuple[slice, Tensor]]:
+    """Views of bounded size, each with the units that its first dimension runs over."""
+    if part.local is None or part.local.is_sparse:
+        return
+    for offsets, values in boxes_of(part.local, local_tensor(part.owner), part.start):
+        first, values = (offsets[0], values) if values.dim() > 1 else (0, values.reshape(1, -1))
+        count = max(1, STAGE_ELEMENTS // values[0].numel())
+        for index, rows in enumerate(values.split(count)):
+            start = first + index * count
+            for run in [rows] if len(rows) > 1 else (stage[None] for stage in stages(rows[0])):
+                yield slice(start, start + len(rows)), run
+
+
+def _sparse_units(tensor: Tensor) -> Tensor:
+    rows = stored_indices(tensor)[0]
+    return rows if tensor.dim() > 1 else torch.zeros_like(rows)

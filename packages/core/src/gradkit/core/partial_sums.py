@@ -1,0 +1,78 @@
+"""Adding up gradients that each rank holds only a part of."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from gradkit.core.agreement import any_rank, sum_in_place_
+from gradkit.core.gradients import Gradient
+from gradkit.core.layout import Layout
+from gradkit.core.team import Team, world_cache
+from gradkit.core.torch_private import local_tensor
+from gradkit.kernels import cast_scale_accumulate_
+
+
+def sum_copies(
+    gradients: Sequence[Gradient],
+    team_of: Callable[[Layout], Team | None] = lambda layout: layout.partial,
+    *,
+    reuse: str = "partial",
+    find_missing: bool = False,
+) -> list[Gradient]:
+    """The gradients, with each partial one replaced by its sum in fp32 or wider, at one collective a team.
+
+    The originals stay as they are. The sums are valid until the next call with the same `reuse`. A gradient
+    that no rank has becomes zeros, unless `find_missing` has the hosts agree that it stays None.
+    """
+    by_team: dict[Team, list[int]] = {}
+    for index, gradient in enumerate(gradients):
+        if (team := team_of(gradient.layout)) is not None:
+            by_team.setdefault(team, []).append(index)
+    summed = list(gradients)
+    for team in sorted(by_team, key=lambda team: team.ranks):  # one order for all, so no two ranks cross
+        members = [gradients[index] for index in by_team[team]]
+        present = [member.local is not None or not find_missing for member in members]
+        if find_missing:
+            present = any_rank(team.host_group, present)
+        for index, total, exists in zip(by_team[team], _sum_over(team, members, reuse), present, strict=True):
+            owner, _, layout, _ = gradients[index]
+            summed[index] = Gradient(owner, total if exists else None, layout.summed)
+    return summed
+
+
+def _sum_over(team: Team, gradients: Sequence[Gradient], reuse: str) -> list[Tensor]:
+    # Sizes and dtypes come from the parameters, which every rank has even where it has no gradient.
+    models = [local_tensor(gradient.owner) for gradient in gradients]
+    double = any(model.dtype in (torch.float64, torch.complex128) for model in models)
+    lengths = [-(-model.numel() * (1 + model.is_complex()) // 4) * 4 for model in models]
+    flat = _scratch((reuse, team), sum(lengths), torch.float64 if double else torch.float32, models[0].device)
+    totals = [_shaped_like(model, part) for model, part in zip(models, flat.split(lengths), strict=True)]
+    copies: dict[float, tuple[list[Tensor], list[Tensor]]] = {}
+    for (_, local, layout, _), total in zip(gradients, totals, strict=True):
+        if local is None:
+            total.zero_()
+        elif local.layout is torch.strided and not local.is_complex() and local.device == flat.device:
+            targets, sources = copies.setdefault(layout.partial_scale, ([], []))
+            targets.append(total)
+            sources.append(local)
+        else:
+            total.copy_(local.detach().to(total.dtype).to_dense()).mul_(layout.partial_scale)
+    for scale, (targets, sources) in copies.items():
+        cast_scale_accumulate_(targets, sources, scale, overwrite=True)
+    sum_in_place_(team, flat)
+    return [total.to(model.device) for model, total in zip(models, totals, strict=True)]
+
+
+def _shaped_like(model: Tensor, flat: Tensor) -> Tensor:
+    elements = torch.view_as_complex(flat.view(-1, 2)) if model.is_complex() else flat
+    return elements[: model.numel()].view(model.shape)
+
+
+def _scratch(key: object, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    cache, key = world_cache(), ("partial sums", key, dtype, device)
+    if key not in cache or len(cache[key]) < numel:
+        with torch.inference_mode(False):
+            cache[key] = torch.zeros(numel, dtype=dtype, device=device)
+    scratch: Tensor = cache[key][:numel]
+    return scratch

@@ -1,0 +1,138 @@
+"""Sets of ranks, and the process groups that serve them."""
+
+import functools
+import hashlib
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradkit.core.torch_private import create_group
+from gradkit.kernels.errors import ArgumentError
+
+CPU = torch.device("cpu")
+
+_per_world: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+
+
+def world_cache() -> dict[Any, Any]:
+    """A dictionary that ends with the default process group."""
+    assert dist.group.WORLD is not None
+    return _per_world.setdefault(dist.group.WORLD, {})
+
+
+def world_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+class Team:
+    """Some ranks, this one among them. Teams of the same ranks are equal, whatever mesh they come from."""
+
+    def __init__(self, ranks: Iterable[int], group: dist.ProcessGroup | None = None) -> None:
+        self.ranks = tuple(ranks)  # global ranks, in the order of the group's own
+        self.members = frozenset(self.ranks)
+        self.size = len(self.ranks)
+        self.index = self.ranks.index(world_rank())
+        self._given = group
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup | None) -> "Team":
+        """The ranks of a process group. None is the world, or this process if there is no world."""
+        if group is None and not dist.is_initialized():
+            return cls.alone()
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise ArgumentError(f"Expected a process group that rank {world_rank()} is in, not {group!r}.")
+        return cls(dist.get_process_group_ranks(group), group)
+
+    @classmethod
+    def alone(cls) -> "Team":
+        return cls([world_rank()])
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        """The team's process group. If it has to be created, every member must ask for it."""
+        if self._given is None:
+            world = self._parent
+            is_world = self.ranks == tuple(range(world.size()))
+            self._given = world if is_world else self.named_group("shared", dist.get_backend(world))
+        return self._given
+
+    @property
+    def host_group(self) -> dist.ProcessGroup:
+        """A group for CPU tensors, so that hosts can agree without waiting for their devices."""
+        return self.group if "cpu" in self._backends else self.named_group("host", "gloo")
+
+    def named_group(self, purpose: str, backend: str) -> dist.ProcessGroup:
+        """The process group that these ranks keep for one purpose, created on first use."""
+        digest = hashlib.sha256(repr(self.ranks).encode()).hexdigest()[:16]
+        name, groups = f"gradkit-{purpose}-{digest}", world_cache()
+        if name not in groups:
+            groups[name] = create_group(self.ranks, backend, name, like=self._parent)
+        group: dist.ProcessGroup = groups[name]
+        return group
+
+    def backend(self, device: torch.device) -> str:
+        """The back end that carries tensors of `device` between these ranks."""
+        if device.type in self._backends:
+            return self._backends[device.type]
+        if device.type == "cpu":
+            return "gloo"
+        if "fake" in self._backends.values():
+            return "fake"
+        raise ArgumentError(
+            f"The process group serves {sorted(self._backends)} tensors, not {device.type} ones. "
+            "Move the model, or start the group with a back end for its device."
+        )
+
+    def carrier(self, device: torch.device) -> torch.device:
+        """The device on which small values from `device` travel.
+
+        It leads every rank to the same back end, even one that holds nothing or has offloaded to the CPU.
+        """
+        backends = self._backends
+        if device.type == "meta" or (device.type in backends and len(set(backends.values())) == 1):
+            return device
+        if device.type != "cpu" and device.type in backends:
+            return device
+        for kind in backends:
+            module = torch.get_device_module(kind)
+            if kind != "cpu" and (module.is_available() or "cpu" not in backends):
+                return torch.device(kind, module.current_device())
+        return CPU
+
+    @property
+    def _parent(self) -> dist.ProcessGroup:
+        parent = self._given or dist.group.WORLD
+        if parent is None:
+            raise ArgumentError("There is no process group. Call torch.distributed.init_process_group first.")
+        return parent
+
+    @functools.cached_property
+    def _backends(self) -> dict[str, str]:
+        return dict(pair.split(":") for pair in dist.get_backend_config(self._parent).split(","))
+
+    def __le__(self, other: "Team") -> bool:
+        return self is other or self.members <= other.members
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Team) and self.members == other.members)
+
+    def __hash__(self) -> int:
+        return hash(self.members)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_given": None}  # a layout is pickled with its tensor, and a group cannot be
+
+    def __repr__(self) -> str:
+        shown = ", ".join(map(str, self.ranks[:8]))
+        return f"ranks [{shown}{', ...' if self.size > 8 else ''}]"
+
+
+def are_orthogonal(teams: Iterable[Team]) -> bool:
+    """Whether the teams meet only at this rank, as different axes of one mesh do."""
+    teams = list(teams)
+    everyone = frozenset[int]().union(*(team.members for team in teams))
+    return not teams or len(everyone) - 1 == sum(team.size - 1 for team in teams)

@@ -1,0 +1,90 @@
+"""The private and version-dependent names of torch that this package uses."""
+
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+# What torch.compile, checkpoint_wrapper and FSDP1 call the module that they wrap.
+WRAPPED_MODULE_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+
+
+def is_dtensor(tensor: Tensor) -> "TypeGuard[DTensor]":
+    if type(tensor) in _ORDINARY:
+        return False
+    # Importing DTensor takes most of a second, and whoever holds one has already paid.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor (itself, with no autograd node as `to_local` adds), or a plain tensor."""
+    if not is_dtensor(tensor):
+        return tensor
+    local = tensor._local_tensor
+    if type(local) is not Tensor and hasattr(local, "trigger_wait"):
+        finished: Tensor = local.trigger_wait()  # the result of a collective that may still be running
+        return finished
+    return local
+
+
+def sharded_dimension(placement: Any) -> int | None:
+    """The dimension that a DTensor placement cuts, if it is a shard or a strided shard."""
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+    return placement.dim if isinstance(placement, Shard | _StridedShard) else None
+
+
+def write_count(tensor: Tensor) -> int:
+    """Grows with every in-place operation on the tensor or its views, except through `.data` or NumPy."""
+    return int(tensor._version)
+
+
+def reduce_scatter_single(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> None:
+    # torch 2.13 renamed both of these, and warns about the old names.
+    (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(output, source, group=group)
+
+
+def all_gather_single(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> None:
+    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, source, group=group)
+
+
+def create_group(ranks: Sequence[int], backend: str, name: str, like: dist.ProcessGroup) -> dist.ProcessGroup:
+    """A process group that only its members take part in creating, with the timeout of `like`.
+
+    `new_group` cannot do this: it names a group after how many the process already has, so members that have
+    made different groups before never find each other.
+    """
+    world = c10d._get_default_group()
+    # With a bound device, torch splits the world's communicator, which every rank would have to join.
+    bound_device, world.bound_device_id = world.bound_device_id, None
+    try:
+        group: dist.ProcessGroup = c10d._new_process_group_helper(
+            len(ranks),
+            ranks.index(dist.get_rank()),
+            list(ranks),
+            dist.Backend(backend),
+            c10d._get_default_store(),
+            group_name=name,
+            timeout=_timeout(like) or c10d._get_default_timeout(dist.Backend(backend)),
+            group_desc="gradkit",
+        )[0]
+    finally:
+        world.bound_device_id = bound_device
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
+
+
+def _timeout(group: dist.ProcessGroup) -> timedelta | None:
+    options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
+    return next((option._timeout for option in options if hasattr(option, "_timeout")), None)

@@ -1,0 +1,32 @@
+"""Bounds cut a flat tensor into one row a rank: row `r` is `bounds[r]:bounds[r + 1]`.
+
+Equal rows are a `range`, which costs nothing at thousands of ranks and lets a back end use its even collectives.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import Tensor
+
+from gradkit.core.transport.wires import Wire, payload_bytes
+
+Bounds = Sequence[int]
+
+
+def even_bounds(row_length: int, ranks: int) -> Bounds:
+    return range(0, row_length * ranks + 1, row_length) if row_length else (0,) * (ranks + 1)
+
+
+def row_lengths(bounds: Bounds) -> list[int]:
+    return [stop - start for start, stop in pairwise(bounds)]
+
+
+def row_of(tensor: Tensor, bounds: Bounds, rank: int) -> Tensor:
+    return tensor[bounds[rank] : bounds[rank + 1]]
+
+
+def in_bytes(bounds: Bounds, wire: Wire) -> Bounds:
+    """The bounds of the payload. Each of `bounds` must fall between the wire's blocks."""
+    if isinstance(bounds, range):
+        return even_bounds(payload_bytes(wire, bounds.step), len(bounds) - 1)
+    return [payload_bytes(wire, bound) for bound in bounds]

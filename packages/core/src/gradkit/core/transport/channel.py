@@ -1,0 +1,76 @@
+"""Communicators that carry nothing but one owner's traffic."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from gradkit.core.agreement import fingerprint, gather_integers
+from gradkit.core.team import Team, world_cache
+from gradkit.core.transport.lanes import Pending, lane_for
+
+T = TypeVar("T")
+
+_UNAVAILABLE = -1
+
+
+class Channel:
+    """A lane and process groups of its own, so that its collectives cannot cross those of the model."""
+
+    def __init__(self, team: Team, device: torch.device, name: str) -> None:
+        self.device, self.backend = device, team.backend(device)
+        self._name = name
+        self._lane = lane_for(device)
+        self._owner: Callable[[], object] = lambda: None
+        self._jobs = 0
+        self._last: Pending[Any] | None = None
+        self.group = self.group_of(team)
+
+    def group_of(self, team: Team) -> dist.ProcessGroup:
+        """The channel's own process group for some of its ranks."""
+        return team.named_group(self._name, self.backend)
+
+    def submit(self, job: Callable[[], T]) -> Pending[T]:
+        self._jobs += 1
+        self._last = pending = self._lane.submit(job)
+        return pending
+
+    def lend_to(self, owner: object) -> None:
+        self._owner = weakref.ref(owner)
+
+    def release(self) -> None:
+        self._owner = lambda: None
+
+    def reuse_token(self) -> int:
+        """Equal on all ranks only if the channel is free and they left it in step."""
+        if self._owner() is not None:
+            return _UNAVAILABLE
+        try:
+            if self._last is not None:
+                if not self._last.ends_within(0):
+                    return _UNAVAILABLE
+                self._last.wait()
+        except Exception:  # its owner was told
+            return _UNAVAILABLE
+        return self._jobs
+
+
+def open_channel(team: Team, device: torch.device, owner: object) -> Channel:
+    """A channel for as long as `owner` lives. All ranks of the team must call it.
+
+    Channels are reused, never destroyed: ranks collect their garbage at different times, and destroying a
+    communicator is itself a collective.
+    """
+    kind = (team.ranks, device.type, team.backend(device))
+    channels: list[Channel] = world_cache().setdefault(("channels", kind), [])
+    ours = [channel.reuse_token() if channel.device == device else _UNAVAILABLE for channel in channels]
+    tokens = zip(*gather_integers(team, ours), strict=True)
+    free = (c for c, seen in zip(channels, tokens, strict=True) if len(set(seen)) == 1 and seen[0] >= 0)
+    channel = next(free, None)
+    if channel is None:
+        channel = Channel(team, device, f"{fingerprint(kind):x}-{len(channels)}")
+        channels.append(channel)
+    channel.lend_to(owner)
+    return channel

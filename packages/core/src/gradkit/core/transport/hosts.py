@@ -1,0 +1,36 @@
+"""Which ranks share a host."""
+
+import os
+import socket
+from collections.abc import Hashable, Sequence
+
+import torch.distributed as dist
+
+from gradkit.core.agreement import fingerprint, gather_integers
+from gradkit.core.team import Team
+from gradkit.kernels.errors import ArgumentError
+
+# How many consecutive ranks each host has, or a label for each rank of the world.
+Hosts = int | Sequence[Hashable]
+
+
+def ranks_by_host(team: Team, hosts: Hosts | None) -> list[list[int]]:
+    """For each host, the places in `team` of its ranks. Without `hosts`, the ranks ask each other."""
+    labels: Sequence[Hashable]
+    if hosts is None:
+        # torchrun's node number tells apart containers and network namespaces that share a name.
+        ours = fingerprint((socket.gethostname(), os.environ.get("GROUP_RANK")))
+        labels = [label for (label,) in gather_integers(team, [ours])]
+    elif isinstance(hosts, int) and hosts > 0:
+        labels = [rank // hosts for rank in team.ranks]
+    elif not isinstance(hosts, int) and len(hosts) == dist.get_world_size():
+        labels = [hosts[rank] for rank in team.ranks]
+    else:
+        raise ArgumentError(
+            f"hosts must be the number of ranks on each host, or one label for each of the "
+            f"{dist.get_world_size()} ranks of the world, not {hosts!r}."
+        )
+    places: dict[Hashable, list[int]] = {}
+    for place, label in enumerate(labels):
+        places.setdefault(label, []).append(place)
+    return list(places.values())

@@ -1,0 +1,91 @@
+"""Staging memory that is reused from bucket to bucket."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradkit.core.transport.lanes import Pending
+
+# Enough for one bucket to be packed while another travels, with one to spare for an uneven backward.
+BUCKETS_IN_FLIGHT = 3
+PATIENCE_SECONDS = 5.0
+
+
+class Scratch:
+    """Named areas for jobs on one lane. Jobs run in turn, so each finds the areas free."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._areas: dict[str, Tensor] = {}
+
+    def take(self, name: str, numel: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        nbytes = numel * dtype.itemsize
+        if name not in self._areas or len(self._areas[name]) < nbytes:
+            self._areas.pop(name, None)
+            self._areas[name] = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+        return self._areas[name][:nbytes].view(dtype)
+
+
+class Pool:
+    """Byte tensors to borrow. `trim` frees those that no one has borrowed since the last `trim`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._free: list[Tensor] = []
+        self._idle: set[int] = set()
+
+    def take(self, nbytes: int) -> Tensor:
+        """At least `nbytes` bytes, to be given back whole."""
+        self._free.sort(key=len)
+        fit = next((index for index, tensor in enumerate(self._free) if len(tensor) >= nbytes), None)
+        if fit is None:
+            del self._free[-1:]  # replaced by a larger one, so that their number does not grow
+            return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+        return self._free.pop(fit)
+
+    def give(self, tensor: Tensor) -> None:
+        self._idle.discard(id(tensor))
+        self._free.append(tensor)
+
+    def trim(self) -> None:
+        self._free = [tensor for tensor in self._free if id(tensor) not in self._idle]
+        self._idle = set(map(id, self._free))
+
+
+class Outbox:
+    """Payloads that the caller packs and a lane sends, a few at a time.
+
+    When the lane falls behind, a CPU caller waits for it. But a peer may be holding a bucket back until this
+    rank joins one of the model's own collectives, so after a long wait it takes more memory instead. A device
+    is never waited for.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._pool = Pool(device)
+        self._in_flight: deque[tuple[Tensor, Pending[Any]]] = deque()
+        self._patience = PATIENCE_SECONDS
+        self._overflowed = False
+
+    def take(self, nbytes: int) -> Tensor:
+        while len(self._in_flight) >= BUCKETS_IN_FLIGHT:
+            if not self._in_flight[0][1].ends_within(self._patience):
+                self._patience, self._overflowed = 0.0, True
+                break
+            self._pool.give(self._in_flight.popleft()[0])
+        return self._pool.take(nbytes)
+
+    def sent(self, memory: Tensor, pending: Pending[Any]) -> None:
+        self._in_flight.append((memory, pending))
+
+    def reclaim(self) -> None:
+        """Waits for all payloads, at the end of a step."""
+        while self._in_flight:
+            memory, pending = self._in_flight.popleft()
+            pending.wait()
+            self._pool.give(memory)
+        if not self._overflowed:
+            self._patience = PATIENCE_SECONDS
+            self._pool.trim()
+        self._overflowed = False

@@ -1,0 +1,102 @@
+"""This rank's contribution to a set of norms, from one pass over its tensors."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradkit import kernels
+from gradkit.core.gradients import Gradient, store_of, stores_of
+from gradkit.core.participants import Participants
+from gradkit.kernels.errors import ArgumentError
+from gradkit.kernels.reductions import merge_ragged_power_sums
+
+
+class _Class(NamedTuple):
+    """Tensors that can be measured together, because they count alike."""
+
+    groups: tuple[int, ...]
+    share: float
+    device: torch.device
+
+
+def local_power_sums(
+    groups: Sequence[Sequence[Gradient]], p: float, participants: Participants, device: torch.device
+) -> Tensor:
+    """One power sum for each group, weighted so that merging over all participants counts each element once."""
+    classes = _classify(groups, participants)
+    rows: list[list[Tensor]] = [[] for _ in groups]
+    for key, sums in _measure(classes, p):
+        sums = weighted(sums, key.share).to(device)
+        for group in key.groups:
+            rows[group].append(sums)
+    if len(rows) == 1 and len(rows[0]) == 1:
+        return rows[0][0][None]
+    return merge_ragged_power_sums(rows, p, device)
+
+
+def weighted(sums: Tensor, share: float) -> Tensor:
+    if share != 1:
+        sums = sums.clone()
+        sums[..., 1].mul_(share)
+    return sums
+
+
+def dense_values(tensor: Tensor) -> list[Tensor]:
+    """Dense tensors that have the same norms as this one."""
+    if tensor.layout is torch.strided:
+        return [tensor]
+    # Entries with one index are one element, and adding them in 16 bits would round.
+    wide = tensor.detach().to_sparse_coo().to(torch.promote_types(tensor.dtype, torch.float32))
+    values = wide.coalesce().values()
+    return [values] if values.numel() == tensor.numel() else [values, values.new_zeros(1)]
+
+
+def checked_order(norm_type: float | str) -> float:
+    p = float(norm_type)
+    if not (p >= 0 or p == -math.inf):
+        raise ArgumentError(f"norm_type must be above 0, or 0, inf or -inf, not {norm_type}.")
+    return p
+
+
+def _classify(
+    groups: Sequence[Sequence[Gradient]], participants: Participants
+) -> dict[_Class, list[Gradient]]:
+    memberships: dict[int, tuple[Gradient, list[int]]] = {}
+    for index, group in enumerate(groups):
+        for gradient in group:
+            memberships.setdefault(id(gradient), (gradient, []))[1].append(index)
+    shares = {layout: participants.share(layout) for layout in {g.layout for g, _ in memberships.values()}}
+    classes: dict[_Class, list[Gradient]] = {}
+    for gradient, indices in memberships.values():
+        device = (gradient.owner if gradient.local is None else gradient.local).device
+        classes.setdefault(_Class(tuple(indices), shares[gradient.layout], device), []).append(gradient)
+    return classes
+
+
+def _measure(classes: dict[_Class, list[Gradient]], p: float) -> Iterator[tuple[_Class, Tensor]]:
+    by_device: dict[torch.device, dict[_Class, list[Tensor]]] = {}
+    for key, gradients in classes.items():
+        if p == 2:
+            squares, gradients = _take_kept_squares(gradients)
+            if squares:
+                total = torch.stack(squares).sum()
+                yield key, torch.stack([torch.ones_like(total), total])
+        tensors = [dense for g in gradients if g.local is not None for dense in dense_values(g.local)]
+        if tensors:
+            by_device.setdefault(key.device, {})[key] = tensors
+    for members in by_device.values():
+        yield from zip(members, kernels.power_sums(list(members.values()), p).unbind(), strict=True)
+
+
+def _take_kept_squares(gradients: list[Gradient]) -> tuple[list[Tensor], list[Gradient]]:
+    """The sums of squares that reductions left behind, and the gradients that must still be read."""
+    squares: list[Tensor] = []
+    covered: set[int] = set()
+    for store in stores_of(gradient.owner for gradient in gradients):
+        for kept in store.kept_squares([g for g in gradients if store_of(g.owner) is store]):
+            squares.append(kept.squares)
+            covered.update(map(id, kept.gradients))
+    return squares, [gradient for gradient in gradients if id(gradient) not in covered]

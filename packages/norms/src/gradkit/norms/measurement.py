@@ -1,0 +1,86 @@
+"""From lists of tensors or parameters to their global norms."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradkit.core.gradients import Gradient, check_floating
+from gradkit.core.mesh import MeshLike
+from gradkit.core.partial_sums import sum_copies
+from gradkit.core.participants import Participants, Pipeline
+from gradkit.kernels.errors import GradkitError
+from gradkit.norms.across_ranks import DOUBLE, Sums, agreed_names, merge_with_dtype, wire_order
+from gradkit.norms.local import checked_order, local_power_sums
+
+TOTAL = "total"
+
+
+class NonFiniteNormError(GradkitError, RuntimeError):
+    """The norm is NaN or inf, and `error_if_nonfinite` is set. All ranks raise it together."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Global norms by name, and the local gradients that they were taken of."""
+
+    exact: dict[str, Tensor]  # fp64
+    dtype: torch.dtype  # what callers are given
+    gradients: dict[str, list[Gradient]]
+
+    def norms(self) -> dict[str, Tensor]:
+        return {name: norm.to(self.dtype) for name, norm in self.exact.items()}
+
+    def check_finite(self) -> None:
+        if not all(norm.isfinite() for norm in self.exact.values()):
+            raise NonFiniteNormError(
+                "The total norm is non-finite, so it cannot be clipped. Skip this step, or pass "
+                "error_if_nonfinite=False to go on regardless."
+            )
+
+
+def measure(
+    groups: Mapping[str, Sequence[Tensor]],
+    find: Callable[[Sequence[Tensor]], list[Gradient]],
+    norm_type: float | str,
+    names: Iterable[str] | None,
+    mesh: MeshLike | None,
+    pipeline: Pipeline | None,
+) -> Measurement:
+    """The norm of each group, where `find` gives what is to be measured for each of its tensors."""
+    p = checked_order(norm_type)
+    if mesh is not None:
+        Participants.find((), mesh, pipeline)  # bad axes raise before `find` sends anything
+    owners = list({id(tensor): tensor for group in groups.values() for tensor in group}.values())
+    found = find(owners)
+    check_floating(found)
+    layouts = dict.fromkeys(gradient.layout for gradient in found)
+    participants = Participants.find(layouts, mesh, pipeline)
+    for layout in layouts:
+        participants.share(layout)
+    names = agreed_names(groups, names, participants)
+
+    summed = found
+    if any(layout.partial for layout in layouts):
+        summed = sum_copies(found, find_missing=p == -math.inf)  # no other norm tells zeros from nothing
+    order, by_name = wire_order(names), _by_name(groups, summed)
+    local = local_power_sums([by_name.get(name, []) for name in order], p, participants, _device(found))
+    double = any((g.owner if g.local is None else g.local).dtype in DOUBLE for g in found)
+    sums, dtype = merge_with_dtype(Sums(local, p), participants, double)
+    exact = dict(zip(order, sums.norms().unbind(), strict=True))
+    originals = by_name if summed is found else _by_name(groups, found)
+    return Measurement({name: exact[name] for name in names}, dtype, originals)
+
+
+def _by_name(groups: Mapping[str, Sequence[Tensor]], gradients: list[Gradient]) -> dict[str, list[Gradient]]:
+    if len(groups) == 1:
+        return dict.fromkeys(groups, gradients)
+    by_owner = {id(gradient.owner): gradient for gradient in gradients}
+    return {name: [by_owner[id(tensor)] for tensor in group] for name, group in groups.items()}
+
+
+def _device(gradients: Sequence[Gradient]) -> torch.device:
+    tensors = [g.local for g in gradients if g.local is not None] or [g.owner for g in gradients]
+    return tensors[0].device if tensors else torch.device("cpu")
