@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from gradkit.kernels import AdamWSettings, AdamWTensors, adamw_
-from kernels.tests.cases import BF16, FP16, FP32, FP64, LAYOUTS, LENGTHS, exact, label, random
+
+from .cases import BF16, FP16, FP32, FP64, LAYOUTS, LENGTHS, exact, label, random
 
 SETTINGS = AdamWSettings(lr=0.05, beta1=0.8, beta2=0.6, eps=1e-3, weight_decay=0.1)
 

@@ -20,7 +20,8 @@ from gradkit.kernels import (
     sum_rows_,
     use_backend,
 )
-from kernels.tests.cases import BF16, FP32, FP64
+
+from .cases import BF16, FP32, FP64
 
 
 class Operands:

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader
 
 import gradkit.kernels
 from gradkit.kernels import cast_scale_accumulate_, power_sums, sum_of_squares, sum_rows_
-from kernels.tests.cases import BF16, FP32
+
+from .cases import BF16, FP32
 
 LENGTH = 2**20 + 3  # enough for four threads
 

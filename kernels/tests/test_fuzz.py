@@ -18,7 +18,8 @@ from gradkit.kernels import (
     sum_rows_,
     use_backend,
 )
-from kernels.tests.cases import BF16, ELEMENTWISE, FLOATS, FP32, LONG, exact, random, stepwise
+
+from .cases import BF16, ELEMENTWISE, FLOATS, FP32, LONG, exact, random, stepwise
 
 SEEDS = range(400 if LONG else 4)
 GUARD = 64

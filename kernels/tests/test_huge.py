@@ -17,7 +17,8 @@ from gradkit.kernels import (
     sum_of_squares,
     sum_rows_,
 )
-from kernels.tests.cases import BF16, FP32, LONG
+
+from .cases import BF16, FP32, LONG
 
 LENGTH = 2**31 + 8
 MARKS = [0, 2**31 - 1, 2**31, LENGTH - 1]

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from gradkit.kernels import int8_bytes, pack_int8_, sum_int8_, use_backend
-from kernels.tests.cases import BF16, FP16, FP32, LENGTHS, assert_same_bits, exact, label, random
+
+from .cases import BF16, FP16, FP32, LENGTHS, assert_same_bits, exact, label, random
 
 
 def packed(values, scale=1.0, residual=None):

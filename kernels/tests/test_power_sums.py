@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from gradkit.kernels import merge_power_sums, norm_from_power_sums, power_sums, sum_of_squares
-from kernels.tests.cases import BF16, FLOATS, FP16, FP32, FP64, LAYOUTS, LENGTHS, exact, label, random
+
+from .cases import BF16, FLOATS, FP16, FP32, FP64, LAYOUTS, LENGTHS, exact, label, random
 
 ORDERS = [2.0, 1.0, 0.0, math.inf, -math.inf, 0.5, 3.0, 40.5]
 POWERS = [p for p in ORDERS if 0 < p < math.inf]

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from gradkit.kernels import cast_scale_accumulate_, scale_, sum_rows_
-from kernels.tests.cases import (
+
+from .cases import (
     BF16,
     CASES,
     FLOATS,
