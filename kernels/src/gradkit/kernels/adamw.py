@@ -1,14 +1,14 @@
 """The AdamW update: one pass that scales the gradient, updates, and writes the model's weight."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar
+from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute_dtype
 from gradkit.kernels.checks import check_aligned, check_writable, checked_scalar, tensor_list
+from gradkit.kernels.column import Column
 from gradkit.kernels.errors import ArgumentError, DtypeError
 from gradkit.kernels.launches import launches
 from gradkit.kernels.selection import backend_of
@@ -58,21 +58,22 @@ def _check_settings(settings: AdamWSettings) -> None:
             )
 
 
-def _check_state_dtypes(written: dict[str, list[Tensor]]) -> None:
-    narrow = {weight.element_size() == 2 for weight in written["weights"]}
-    if narrow - {"masters" in written}:
+def _check_state_dtypes(written: dict[str, Column]) -> None:
+    weights = written["weights"]
+    if {dtype.itemsize == 2 for dtype in weights.dtypes} - {"masters" in written}:
         raise DtypeError(
             "16-bit weights need masters, and wider ones take none. Make one call for each kind."
         )
-    expected = [torch.float64 if w.dtype == torch.float64 else torch.float32 for w in written["weights"]]
-    for name in _STATE:
-        if name in written and [tensor.dtype for tensor in written[name]] != expected:
+    for name in filter(written.__contains__, _STATE):
+        if (written[name].dtypes != {torch.float32} or torch.float64 in weights.dtypes) and any(
+            state.dtype != compute_dtype(weight) for state, weight in zip(written[name], weights, strict=True)
+        ):
             raise DtypeError(f"{name} must be float32, or float64 for float64 weights.")
 
 
-def _check_device_scalars(weights: Sequence[Tensor], steps: Sequence[Tensor], skip: Tensor | None) -> None:
-    devices = [weight.device for weight in weights]
-    if [step.device for step in steps] != devices or set(map(Tensor.numel, steps)) - {1}:
+def _check_device_scalars(weights: Column, steps: Column, skip: Tensor | None) -> None:
+    devices = weights.devices
+    if steps.devices != devices or set(map(Tensor.numel, steps)) - {1}:
         raise ArgumentError("steps must hold one 0-d tensor for each weight, on that weight's device.")
     if skip is None:
         return

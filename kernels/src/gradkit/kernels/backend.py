@@ -99,7 +99,7 @@ class Backend(Protocol):
 
 def compute_dtype(*tensors: Tensor) -> torch.dtype:
     """The dtype of arithmetic on these tensors."""
-    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+    return torch.float64 if torch.float64 in [tensor.dtype for tensor in tensors] else torch.float32
 
 
 def int8_bytes(numel: int) -> int:

@@ -1,12 +1,13 @@
 """Argument checks. They all run before a kernel writes anything."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from numbers import Real
 
 import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import Scalar, compute_dtype
+from gradkit.kernels.column import Column
 from gradkit.kernels.errors import ArgumentError, DtypeError
 from gradkit.kernels.selection import check_served
 from gradkit.kernels.torch_private import holds_own_elements, is_fake
@@ -18,7 +19,7 @@ _USUAL_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 def tensor_list(
     name: str, tensors: Tensor | Iterable[Tensor], dtypes: frozenset[torch.dtype] = FLOATS
-) -> list[Tensor]:
+) -> Column:
     """The argument as a list of dense tensors of the given dtypes."""
     if isinstance(tensors, Tensor):
         listed = [tensors]
@@ -26,30 +27,26 @@ def tensor_list(
         listed = list(tensors)
     else:
         raise DtypeError(f"{name} must be a tensor or a list of tensors, not {type(tensors).__name__}.")
-    kinds = set(map(type, listed))
-    for kind in kinds - _USUAL_TYPES:
-        if not issubclass(kind, Tensor) or not holds_own_elements(kind):
-            raise DtypeError(
-                f"{name} holds a {kind.__name__}, but kernels take plain tensors. "
-                "For a DTensor, pass its to_local()."
-            )
-    # Each attribute of a tensor costs as much as a hundred of its elements, so the usual case reads few.
-    if not (kinds <= _USUAL_TYPES and {t.dtype for t in listed} <= dtypes and _have_addresses(listed)):
-        for index, tensor in enumerate(listed):
-            _check_tensor(f"{name}[{index}]", tensor, dtypes)
-    return listed
+    unusual = set(map(type, listed)) - _USUAL_TYPES
+    for kind in unusual:
+        _check_type(name, kind)
+    column = Column(listed, maybe_fake=bool(unusual))
+    if not (column.dtypes <= dtypes and all(column.addresses)):
+        for index, tensor in enumerate(column):
+            check_tensor(f"{name}[{index}]", tensor, dtypes)
+    return column
 
 
-def check_aligned(lists: Mapping[str, Sequence[Tensor]]) -> None:
+def check_aligned(lists: Mapping[str, Column]) -> None:
     """The lists are equally long, and corresponding tensors share shape and device."""
     (lead_name, lead), *others = lists.items()
-    shapes, devices = [tensor.shape for tensor in lead], [tensor.device for tensor in lead]
+    shapes, devices = [tensor.shape for tensor in lead], lead.devices
     for name, tensors in others:
         if len(tensors) != len(lead):
             raise ArgumentError(
                 f"{lead_name} has {len(lead)} tensors and {name} has {len(tensors)}. Pass equally many."
             )
-        if [tensor.shape for tensor in tensors] != shapes or [tensor.device for tensor in tensors] != devices:
+        if [tensor.shape for tensor in tensors] != shapes or tensors.devices != devices:
             index = next(i for i, t in enumerate(tensors) if (t.shape, t.device) != (shapes[i], devices[i]))
             raise ArgumentError(
                 f"{lead_name}[{index}] is {_describe(lead[index])} and {name}[{index}] is "
@@ -57,10 +54,10 @@ def check_aligned(lists: Mapping[str, Sequence[Tensor]]) -> None:
             )
 
 
-def check_writable(name: str, tensors: Sequence[Tensor]) -> None:
+def check_writable(name: str, tensors: Column) -> None:
     """No tensor holds one element in several places, as the result of `expand` does, or lacks a back end."""
     check_served(tensors)
-    if all(map(Tensor.is_contiguous, tensors)):
+    if tensors.contiguous:
         return
     for index, tensor in enumerate(tensors):
         if tensor.numel() and _repeats_elements(tensor):
@@ -70,7 +67,7 @@ def check_writable(name: str, tensors: Sequence[Tensor]) -> None:
             )
 
 
-def checked_scalar(name: str, value: Scalar, tensors: Sequence[Tensor]) -> Scalar:
+def checked_scalar(name: str, value: Scalar, tensors: Column) -> Scalar:
     """A float, or a 0-d fp32 or fp64 tensor on the device of all `tensors`."""
     if not isinstance(value, Tensor):
         if not isinstance(value, float | Real):
@@ -78,24 +75,27 @@ def checked_scalar(name: str, value: Scalar, tensors: Sequence[Tensor]) -> Scala
         return float(value)
     if value.numel() != 1 or value.is_complex() or not holds_own_elements(type(value)):
         raise ArgumentError(f"{name} must be a float or a plain, real 0-d tensor, not {_describe(value)}.")
-    device = value.device
-    stranger = next((tensor for tensor in tensors if tensor.device != device), None)
-    if stranger is None:
+    strangers = set(tensors.devices) - {value.device}
+    if not strangers:
         # A copy, since the scalar may be an element of a tensor that is about to be written.
         return value.detach().reshape(()).to(compute_dtype(value), copy=True)
     if value.is_cpu:
         return float(value.detach())  # already on the host, so nothing waits
-    raise ArgumentError(f"{name} is on {value.device}, but a tensor is on {stranger.device}. Move {name}.")
+    raise ArgumentError(f"{name} is on {value.device}, but a tensor is on {strangers.pop()}. Move {name}.")
 
 
-def _have_addresses(tensors: Sequence[Tensor]) -> bool:
-    try:
-        return all(map(Tensor.data_ptr, tensors))
-    except RuntimeError:  # as for a sparse tensor
-        return False
+def _check_type(name: str, kind: type) -> None:
+    if not issubclass(kind, Tensor) or not holds_own_elements(kind):
+        raise DtypeError(
+            f"{name} holds a {kind.__name__}, but kernels take plain tensors. "
+            "For a DTensor, pass its to_local()."
+        )
 
 
-def _check_tensor(name: str, tensor: Tensor, dtypes: frozenset[torch.dtype]) -> None:
+def check_tensor(name: str, tensor: Tensor, dtypes: frozenset[torch.dtype]) -> None:
+    """The argument is a dense tensor of one of the given dtypes."""
+    if type(tensor) not in _USUAL_TYPES:
+        _check_type(name, type(tensor))
     if tensor.dtype not in dtypes:
         accepted = ", ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
         raise DtypeError(f"{name} is {tensor.dtype}. Convert it to one of: {accepted}.")

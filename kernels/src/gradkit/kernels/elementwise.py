@@ -7,12 +7,14 @@ from torch import Tensor
 
 from gradkit.kernels.backend import Scalar
 from gradkit.kernels.checks import (
+    FLOATS,
     FLOATS_AND_COMPLEX,
     check_aligned,
     check_writable,
     checked_scalar,
     tensor_list,
 )
+from gradkit.kernels.column import Column
 from gradkit.kernels.launches import launches
 from gradkit.kernels.selection import backend_of
 
@@ -57,8 +59,8 @@ def scale_(tensors: Tensors, factor: Scalar) -> None:
     tensors = tensor_list("tensors", tensors, FLOATS_AND_COMPLEX)
     check_writable("tensors", tensors)
     factor = checked_scalar("factor", factor, tensors)
-    if any(map(Tensor.is_complex, tensors)):
-        tensors = [stored_parts(tensor) for tensor in tensors]
+    if not tensors.dtypes <= FLOATS:
+        tensors = Column(map(stored_parts, tensors))
     for (targets,), _ in launches([tensors], written=1):
         backend_of(targets[0]).scale(targets, factor)
 

@@ -12,11 +12,14 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from gradkit.kernels.column import Column
 from gradkit.kernels.errors import ArgumentError
 from gradkit.kernels.torch_private import is_fake
 
 # Tensors whose strides leave gaps, or disagree, pass through contiguous copies of at most this many elements.
 STAGE_ELEMENTS = 1 << 20
+
+_BYTES = operator.attrgetter("nbytes")
 
 Columns = Sequence[Sequence[Tensor]]
 
@@ -26,24 +29,25 @@ class Launch(NamedTuple):
     entries: Sequence[int]  # where each tensor stood in the caller's lists
 
 
-def launches(columns: Columns, written: int) -> Iterator[Launch]:
+def launches(columns: Sequence[Column], written: int) -> Iterator[Launch]:
     """The launches of an operation that writes its first `written` columns. Run each before the next."""
     lengths = list(map(Tensor.numel, columns[0]))
-    entries = range(len(lengths)) if all(lengths) else [i for i, length in enumerate(lengths) if length]
+    entries: Sequence[int] = range(len(lengths))
+    if not all(lengths):
+        entries = [index for index in entries if lengths[index]]
+        columns = [Column(column[index] for index in entries) for column in columns]
     if not entries:
         return
-    live = columns if len(entries) == len(columns[0]) else [[c[i] for i in entries] for c in columns]
-    contiguous = all(all(map(Tensor.is_contiguous, column)) for column in live)
-    if _writes_collide(live, written, contiguous):
-        for outputs in zip(*live[:written], strict=True):
+    if _writes_collide(columns, written):
+        for outputs in zip(*columns[:written], strict=True):
             _check_outputs_apart(outputs)
-        for index in entries:
-            yield from _launch_alone([column[index] for column in columns], written, index)
-    elif contiguous and _uniform(live):
-        yield Launch(live, entries)
+        for index, entry in zip(entries, zip(*columns, strict=True), strict=True):
+            yield from _launch_alone(entry, written, index)
+    elif _uniform(columns):
+        yield Launch(columns, entries)
     else:
-        yield from _launch_by_kind(live, written, entries)
-    for column in live[:written]:
+        yield from _launch_by_kind(columns, written, entries)
+    for column in columns[:written]:
         increment_version(column)  # a kernel that writes through an address leaves no other trace
 
 
@@ -65,11 +69,12 @@ def stages(tensor: Tensor, limit: int = STAGE_ELEMENTS) -> Iterator[Tensor]:
             yield from stages(part, limit)
 
 
-def _uniform(columns: Columns) -> bool:
-    return len({tensor.device for tensor in columns[0]}) == 1 and all(
-        len({tensor.dtype for tensor in column}) == 1 and not any(map(Tensor.is_neg, column))
-        for column in columns
-    )
+def _uniform(columns: Sequence[Column]) -> bool:
+    for column in columns:
+        if not column.contiguous or len(column.dtypes) > 1 or any(map(Tensor.is_neg, column)):
+            return False
+    devices = columns[0].devices
+    return devices.count(devices[0]) == len(devices)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -137,20 +142,19 @@ def _extent(tensor: Tensor) -> int:
     return (last + 1) * tensor.element_size()
 
 
-def _writes_collide(columns: Columns, written: int, contiguous: bool) -> bool:
+def _writes_collide(columns: Sequence[Column], written: int) -> bool:
+    starts: list[int] = []
+    ends: list[int] = []
     if columns[0][0].is_meta or is_fake(columns[0][0]):
         return False
-    tensors = [tensor for column in columns for tensor in column]
-    if len(tensors) == 1:
-        return False
-    starts = list(map(Tensor.data_ptr, tensors))
-    extents = [tensor.nbytes for tensor in tensors] if contiguous else map(_extent, tensors)
-    ends = list(map(operator.add, starts, extents))
+    for column in columns:
+        starts += column.addresses
+        ends += map(operator.add, column.addresses, map(_BYTES if column.contiguous else _extent, column))
     if all(map(operator.le, sorted(ends), sorted(starts)[1:])):
         return False  # nothing overlaps at all, which is the usual case and much quicker to show
     outputs = written * len(columns[0])
     reach = written_reach = 0
-    for position in sorted(range(len(tensors)), key=starts.__getitem__):
+    for position in sorted(range(len(starts)), key=starts.__getitem__):
         if starts[position] < (reach if position < outputs else written_reach):
             return True
         reach = max(reach, ends[position])

@@ -32,18 +32,17 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
     p = float(p)
     if not (p >= 0 or p == -math.inf):
         raise ArgumentError(f"The norm's order must be above 0, or 0, inf or -inf, not {p}.")
-    groups = [tensor_list(f"groups[{i}]", group, FLOATS_AND_COMPLEX) for i, group in enumerate(groups)]
-    devices = {tensor.device for group in groups for tensor in group} or {torch.device("cpu")}
+    columns = [tensor_list(f"groups[{i}]", group, FLOATS_AND_COMPLEX) for i, group in enumerate(groups)]
+    devices = {device for column in columns for device in column.devices} or {torch.device("cpu")}
     if len(devices) > 1:
         raise ArgumentError(f"The tensors are on {sorted(map(str, devices))}. Make one call a device.")
     (device,) = devices
 
     by_dtype: dict[torch.dtype, dict[int, list[Tensor]]] = {}
     layers = []
-    for index, group in enumerate(groups):
-        dtypes = {tensor.dtype for tensor in group}
-        ready = list(filter(Tensor.numel, group))
-        if not (dtypes <= FLOATS and all(map(Tensor.is_contiguous, ready))):
+    for index, column in enumerate(columns):
+        ready, dtypes = list(filter(Tensor.numel, column)), column.dtypes
+        if not (dtypes <= FLOATS and column.contiguous):
             ready, staged = _split_off_staged(ready, p)
             dtypes = {tensor.dtype for tensor in ready}
             if staged:
@@ -56,7 +55,7 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
     for members in by_dtype.values():
         launch = list(members.values())
         layers.append((list(members), backend_of(launch[0][0]).power_sums(launch, p)))
-    return _merge_layers(layers, len(groups), p, device)
+    return _merge_layers(layers, len(columns), p, device)
 
 
 def _split_off_staged(tensors: list[Tensor], p: float) -> tuple[list[Tensor], list[Tensor]]:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from gradkit.kernels.backend import int8_bytes
-from gradkit.kernels.checks import FLOATS, tensor_list
+from gradkit.kernels.checks import FLOATS, check_tensor
 from gradkit.kernels.errors import ArgumentError, DtypeError
 from gradkit.kernels.launches import overlap
 from gradkit.kernels.selection import backend_of
@@ -73,7 +73,7 @@ def pack_int8_(
 def _check_vector(
     name: str, tensor: Tensor, dtypes: frozenset[torch.dtype], lead: Tensor, length: int
 ) -> None:
-    tensor_list(name, [tensor], dtypes)
+    check_tensor(name, tensor, dtypes)
     if (
         tensor.shape != (length,)
         or not tensor.is_contiguous()
@@ -89,7 +89,8 @@ def _check_vector(
 def _check_rows(
     dst: Tensor, rows: Tensor, own: Tensor | None, dtypes: frozenset[torch.dtype], length: int
 ) -> None:
-    if rows.dim() != 2 or len(rows) == 0:
+    check_tensor("rows", rows, dtypes)
+    if rows.dim() != 2 or rows.shape[0] == 0:
         raise ArgumentError(f"rows must be a matrix of one row or more, not of shape {tuple(rows.shape)}.")
     _check_vector("each of rows", rows[0], dtypes, dst, length)
     _check_apart("dst", dst, rows)

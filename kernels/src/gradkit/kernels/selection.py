@@ -54,7 +54,9 @@ def backend_for(device: torch.device | str) -> Backend:
 
 def backend_of(tensor: torch.Tensor) -> Backend:
     # A fake tensor names a real device but has no memory for a compiled kernel to touch.
-    return _REFERENCE if is_fake(tensor) else backend_for(tensor.device)
+    if is_fake(tensor):
+        return _REFERENCE
+    return _default("cpu") if _chosen is None and tensor.is_cpu else backend_for(tensor.device)
 
 
 def check_served(tensors: Sequence[torch.Tensor]) -> None:

@@ -48,7 +48,7 @@ class CpuBackend:
 
     def power_sums(self, groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
         tensors = list(itertools.chain.from_iterable(groups))
-        spans = [sum(map(_span_count, group)) for group in groups]
+        spans = [-sum([-length // SPAN_ELEMENTS for length in map(Tensor.numel, group)]) for group in groups]
         sums = np.empty((sum(spans), 2))
         run(power_sums.loop_for(p, tensors[0].dtype == torch.float64), tensors, [], float(p), sums)
         return torch.from_numpy(sums if len(sums) == len(groups) else _merge_spans(sums, spans, p))
@@ -93,13 +93,9 @@ def _operand(scalar: Scalar, *tensors: Tensor) -> np.float32 | np.float64:
     return np.float32(ctypes.c_float(_read(scalar)).value)  # NumPy's own rounding warns on overflow
 
 
-def _span_count(tensor: Tensor) -> int:
-    return -(-tensor.numel() // SPAN_ELEMENTS)
-
-
 def _sum(loop: Loop, dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool) -> Tensor:
-    squares = np.empty(_span_count(dst))
-    first, offsets = rows if own is None else own, (int(own is None), len(rows), rows.stride(0))
+    squares = np.empty(-(-dst.numel() // SPAN_ELEMENTS))
+    first, offsets = rows if own is None else own, (int(own is None), rows.shape[0], rows.stride(0))
     run(loop, [dst], [[first], [rows]], offsets, _operand(scale, dst, rows), bool(overwrite), squares)
     with np.errstate(all="ignore"):
         return torch.from_numpy(np.asarray(squares.sum()))

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradkit.kernels.column import addresses_of
 from gradkit.kernels.cpu.compiling import Loop, compiled
 
 # Waking a thread takes about as long as this many elements do.
@@ -42,7 +43,7 @@ def run(loop: Loop, lead: Sequence[Tensor], others: Columns, *arguments: Any) ->
     numbers = [0, *map(Tensor.numel, lead)]
     wanted = sum(numbers) // _ELEMENTS_PER_THREAD
     for column in filter(None, columns):
-        numbers += map(Tensor.data_ptr, column)
+        numbers += addresses_of(column)
     call = (np.fromiter(numbers, np.int64, len(numbers)), len(lead), arguments)
     kernel = compiled(loop, tuple([column[0].dtype if column else None for column in columns]), call)
     if wanted < 2:
