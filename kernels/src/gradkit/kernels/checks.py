@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from numbers import Real
+from operator import attrgetter, eq
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from gradkit.kernels.torch_private import holds_own_elements, is_fake
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 FLOATS_AND_COMPLEX = FLOATS | {torch.complex32, torch.complex64, torch.complex128}
+_SHAPE = attrgetter("shape")
 _USUAL_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
@@ -40,14 +42,14 @@ def tensor_list(
 def check_aligned(lists: Mapping[str, Column]) -> None:
     """The lists are equally long, and corresponding tensors share shape and device."""
     (lead_name, lead), *others = lists.items()
-    shapes, devices = [tensor.shape for tensor in lead], lead.devices
     for name, tensors in others:
         if len(tensors) != len(lead):
             raise ArgumentError(
                 f"{lead_name} has {len(lead)} tensors and {name} has {len(tensors)}. Pass equally many."
             )
-        if [tensor.shape for tensor in tensors] != shapes or tensors.devices != devices:
-            index = next(i for i, t in enumerate(tensors) if (t.shape, t.device) != (shapes[i], devices[i]))
+        # Shapes are compared one by one: a list of thousands would set off the garbage collector.
+        if tensors.devices != lead.devices or not all(map(eq, map(_SHAPE, lead), map(_SHAPE, tensors))):
+            index = next(i for i, tensor in enumerate(tensors) if _describe(tensor) != _describe(lead[i]))
             raise ArgumentError(
                 f"{lead_name}[{index}] is {_describe(lead[index])} and {name}[{index}] is "
                 f"{_describe(tensors[index])}. Kernels neither broadcast nor move tensors: make them match."

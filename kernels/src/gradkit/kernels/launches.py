@@ -19,8 +19,6 @@ from gradkit.kernels.torch_private import is_fake
 # Tensors whose strides leave gaps, or disagree, pass through contiguous copies of at most this many elements.
 STAGE_ELEMENTS = 1 << 20
 
-_BYTES = operator.attrgetter("nbytes")
-
 Columns = Sequence[Sequence[Tensor]]
 
 
@@ -31,7 +29,7 @@ class Launch(NamedTuple):
 
 def launches(columns: Sequence[Column], written: int) -> Iterator[Launch]:
     """The launches of an operation that writes its first `written` columns. Run each before the next."""
-    lengths = list(map(Tensor.numel, columns[0]))
+    lengths = columns[0].lengths
     entries: Sequence[int] = range(len(lengths))
     if not all(lengths):
         entries = [index for index in entries if lengths[index]]
@@ -149,7 +147,11 @@ def _writes_collide(columns: Sequence[Column], written: int) -> bool:
         return False
     for column in columns:
         starts += column.addresses
-        ends += map(operator.add, column.addresses, map(_BYTES if column.contiguous else _extent, column))
+        if column.contiguous and len(column.dtypes) == 1:
+            extents = map(operator.mul, columns[0].lengths, itertools.repeat(column[0].element_size()))
+        else:
+            extents = map(_extent, column)
+        ends += map(operator.add, column.addresses, extents)
     if all(map(operator.le, sorted(ends), sorted(starts)[1:])):
         return False  # nothing overlaps at all, which is the usual case and much quicker to show
     outputs = written * len(columns[0])

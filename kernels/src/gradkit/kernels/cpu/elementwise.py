@@ -4,23 +4,33 @@ from typing import Any
 
 from gradkit.kernels.cpu.compiling import Span
 from gradkit.kernels.cpu.formats import load, store
-from gradkit.kernels.cpu.intrinsics import like
+from gradkit.kernels.cpu.intrinsics import BLOCK_ELEMENTS, like, prefetch
 
 
 def accumulate(span: Span, dst: Any, src: Any, scale: float, overwrite: bool) -> None:
-    if overwrite:
-        for i in range(span.start, span.stop):
-            store(dst, i, load(src, i) * scale)
-    else:
-        for i in range(span.start, span.stop):
-            store(dst, i, load(dst, i) + load(src, i) * scale)
+    for start in range(span.start, span.stop, BLOCK_ELEMENTS):
+        prefetch(dst, start)
+        prefetch(src, start)
+        block = range(start, min(start + BLOCK_ELEMENTS, span.stop))
+        if overwrite:
+            for i in block:
+                store(dst, i, load(src, i) * scale)
+        else:
+            for i in block:
+                store(dst, i, load(dst, i) + load(src, i) * scale)
 
 
 def add_cast(span: Span, dst: Any, first: Any, second: Any, scale: float) -> None:
-    for i in range(span.start, span.stop):
-        store(dst, i, (like(scale, load(first, i)) + load(second, i)) * scale)
+    for start in range(span.start, span.stop, BLOCK_ELEMENTS):
+        prefetch(dst, start)
+        prefetch(first, start)
+        prefetch(second, start)
+        for i in range(start, min(start + BLOCK_ELEMENTS, span.stop)):
+            store(dst, i, (like(scale, load(first, i)) + load(second, i)) * scale)
 
 
 def scale(span: Span, tensor: Any, factor: float) -> None:
-    for i in range(span.start, span.stop):
-        store(tensor, i, load(tensor, i) * factor)
+    for start in range(span.start, span.stop, BLOCK_ELEMENTS):
+        prefetch(tensor, start)
+        for i in range(start, min(start + BLOCK_ELEMENTS, span.stop)):
+            store(tensor, i, load(tensor, i) * factor)

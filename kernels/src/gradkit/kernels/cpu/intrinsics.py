@@ -11,7 +11,10 @@ from numba.core import cgutils
 Emitter = tuple[Any, Callable[..., Any]]
 intrinsic: Callable[[Callable[..., Emitter]], Callable[..., Any]] = extending.intrinsic
 
-SCRATCH_ELEMENTS = 256
+# Loops work in blocks of this many elements: each fits scratch memory, and prefetches for a later one.
+BLOCK_ELEMENTS = 256
+_CACHE_LINE = 64
+_PREFETCH_BYTES_AHEAD = 2048
 
 
 @intrinsic
@@ -73,14 +76,33 @@ def floats_at(_: Any, pointer: Any, index: Any) -> Emitter:
 
 @intrinsic
 def scratch_like(_: Any, model: Any) -> Emitter:
-    """A pointer to SCRATCH_ELEMENTS values of the type of `model`, on the stack."""
+    """A pointer to BLOCK_ELEMENTS values of the type of `model`, on the stack."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        memory = cgutils.alloca_once(builder, context.get_value_type(model), size=SCRATCH_ELEMENTS)
-        memory.align = 64
+        memory = cgutils.alloca_once(builder, context.get_value_type(model), size=BLOCK_ELEMENTS)
+        memory.align = _CACHE_LINE
         return memory
 
     return types.CPointer(model)(model), emit
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any, index: Any) -> Emitter:
+    """Asks for a block that lies ahead of `pointer[index]`. Past the end of a tensor that does no harm.
+
+    The processor's own prefetcher stops at every page, which leaves one core short of its bandwidth.
+    """
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        word, address = ir.IntType(32), ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [address, word, word, word])
+        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        block = builder.bitcast(builder.gep(args[0], [args[1]]), address)
+        for offset in range(0, BLOCK_ELEMENTS * pointer.dtype.bitwidth // 8, _CACHE_LINE):
+            line = builder.gep(block, [word(_PREFETCH_BYTES_AHEAD + offset)])
+            builder.call(fetch, [line, word(0), word(3), word(1)])  # to read, into every cache, as data
+
+    return types.void(pointer, types.int64), emit
 
 
 @intrinsic

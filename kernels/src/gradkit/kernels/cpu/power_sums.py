@@ -74,13 +74,25 @@ def _any_power(span: Span, values: Any, p: float, sums: Any) -> None:
 
 @helper
 def _sum_low_powers(span: Span, values: Any, p: float, inverse: float | None) -> float:
-    total = 0.0
-    for i in range(span.start, span.stop):
-        value = np.float64(load(values, i))
-        if inverse is not None:
-            value *= inverse
-        total = add_in_any_order(total, value * value if p == 2 else abs(value))
+    # One core reads four streams faster than one.
+    total, quarter = 0.0, (span.stop - span.start) // 4
+    for i in range(span.start, span.start + quarter):
+        first = _low_power(values, i, p, inverse) + _low_power(values, i + quarter, p, inverse)
+        second = _low_power(values, i + 2 * quarter, p, inverse) + _low_power(
+            values, i + 3 * quarter, p, inverse
+        )
+        total = add_in_any_order(total, first + second)
+    for i in range(span.start + 4 * quarter, span.stop):
+        total += _low_power(values, i, p, inverse)
     return total
+
+
+@helper
+def _low_power(values: Any, i: int, p: float, inverse: float | None) -> float:
+    value = np.float64(load(values, i))
+    if inverse is not None:
+        value *= inverse
+    return value * value if p == 2 else abs(value)
 
 
 @helper

@@ -9,10 +9,11 @@ from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES
 from gradkit.kernels.cpu.compiling import Span, helper
 from gradkit.kernels.cpu.formats import load, store
 from gradkit.kernels.cpu.intrinsics import (
-    SCRATCH_ELEMENTS,
+    BLOCK_ELEMENTS,
     add_in_any_order,
     floats_at,
     from_bits,
+    prefetch,
     scratch_like,
     size_bits,
 )
@@ -26,11 +27,13 @@ def sum_rows(
 ) -> None:
     """Adds the rows that start at `rows[offset]` to the row `first`."""
     total, span_squares = scratch_like(scale), 0.0
-    for start in range(span.start, span.stop, SCRATCH_ELEMENTS):
-        count = min(SCRATCH_ELEMENTS, span.stop - start)
+    for start in range(span.start, span.stop, BLOCK_ELEMENTS):
+        count = min(BLOCK_ELEMENTS, span.stop - start)
+        prefetch(first, start)
         for i in range(count):
             total[i] = load(first, start + i)
         for row in range(offsets[0], offsets[1]):
+            prefetch(rows, row * offsets[2] + start)
             for i in range(count):
                 total[i] += load(rows, row * offsets[2] + start + i)
         span_squares += _store_sum(dst, start, count, total, scale, overwrite)
@@ -43,10 +46,12 @@ def sum_int8(
     total, span_squares = scratch_like(scale), 0.0
     for start in range(span.start, span.stop, INT8_BLOCK):
         levels_at, step_at = _locate(start)
+        prefetch(first, levels_at)
         step = floats_at(first, step_at)[0]
         for i in range(INT8_BLOCK):
             total[i] = np.float32(first[levels_at + i]) * step
         for row in range(offsets[0], offsets[1]):
+            prefetch(rows, row * offsets[2] + levels_at)
             step = floats_at(rows, row * offsets[2] + step_at)[0]
             for i in range(INT8_BLOCK):
                 total[i] += np.float32(rows[row * offsets[2] + levels_at + i]) * step
@@ -59,6 +64,9 @@ def pack_int8(span: Span, values: Any, payload: Any, residual: Any, scale: float
     frames_end = (span.stop + INT8_FRAME - 1) // INT8_FRAME * INT8_FRAME
     for start in range(span.start, frames_end, INT8_BLOCK):
         count = max(0, min(INT8_BLOCK, span.stop - start))
+        prefetch(values, start)
+        if residual is not None:
+            prefetch(residual, start)
         largest = size_bits(_ZERO)
         for i in range(count):
             value = load(values, start + i) * scale
@@ -80,6 +88,7 @@ def pack_int8(span: Span, values: Any, payload: Any, residual: Any, scale: float
 @helper
 def _quantize(payload: Any, levels_at: int, exact: Any, step: Any) -> None:
     """Writes the levels of one block, and leaves what they miss in `exact`."""
+    prefetch(payload, levels_at)
     if not math.isfinite(step):
         for i in range(INT8_BLOCK):
             payload[levels_at + i], exact[i] = 1, _ZERO
@@ -100,6 +109,7 @@ def _locate(start: int) -> tuple[int, int]:
 
 @helper
 def _store_sum(dst: Any, start: int, count: int, total: Any, scale: float, overwrite: bool) -> float:
+    prefetch(dst, start)
     squares = 0.0
     for i in range(count):
         value = total[i] * scale

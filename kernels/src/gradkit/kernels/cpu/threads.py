@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradkit.kernels.column import addresses_of
+from gradkit.kernels.column import addresses_of, lengths_of
 from gradkit.kernels.cpu.compiling import Loop, compiled
 
 # Waking a thread takes about as long as this many elements do.
@@ -40,7 +40,7 @@ def run(loop: Loop, lead: Sequence[Tensor], others: Columns, *arguments: Any) ->
     The loop gets a pointer for each tensor, and None for a column that is None.
     """
     columns = (lead, *others)
-    numbers = [0, *map(Tensor.numel, lead)]
+    numbers = [0, *lengths_of(lead)]
     wanted = sum(numbers) // _ELEMENTS_PER_THREAD
     for column in filter(None, columns):
         numbers += addresses_of(column)
