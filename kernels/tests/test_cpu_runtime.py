@@ -13,7 +13,13 @@ import torch
 from torch.utils.data import DataLoader
 
 import gradkit.kernels
-from gradkit.kernels import cast_scale_accumulate_, power_sums, sum_of_squares, sum_rows_
+from gradkit.kernels import (
+    cast_scale_accumulate_,
+    norm_from_power_sums,
+    power_sums,
+    sum_of_squares,
+    sum_rows_,
+)
 
 from .cases import BF16, FP32
 
@@ -45,6 +51,14 @@ def test_no_bit_depends_on_the_number_of_threads(set_threads):
         cast_scale_accumulate_(dst, rows[0], 0.3)
         results.append([dst, sum_rows_(dst, rows), *(power_sums([small, [dst]], p) for p in (2.0, 3.0))])
     assert all(all(map(torch.equal, result, results[0])) for result in results[1:])
+
+
+@pytest.mark.parametrize("p", [2.0, 1.0, 3.0])
+def test_spans_of_very_different_sizes_merge(p):
+    values = torch.zeros(LENGTH, dtype=torch.float64)
+    values[[5, -5]] = torch.tensor([3e-300, 4e-301], dtype=torch.float64)
+    norms = norm_from_power_sums(power_sums([[values], [values, values.new_full((1,), 1e300)]], p), p)
+    assert norms.tolist() == pytest.approx([(3**p + 0.4**p) ** (1 / p) * 1e-300, 1e300], rel=1e-12, abs=0)
 
 
 def test_several_threads_call_at_once(set_threads):

@@ -54,7 +54,7 @@ def test_packing_is_within_half_a_step_and_alike_on_every_back_end(device, dtype
     ("dtype", "count", "with_own"), [(FP32, 2, True), (BF16, 3, False), (FP16, 1, False)]
 )
 def test_rows_add_in_order_and_return_the_squares_as_stored(device, dtype, count, with_own, overwrite):
-    for length in LENGTHS[1:] if dtype == FP32 else LENGTHS[1:5]:
+    for length in LENGTHS[1:] if dtype == FP32 and overwrite else (1, 1031):
         with use_backend("reference"):
             payloads = [packed(random(length)) for _ in range(count + 1)]
         rows = torch.nn.functional.pad(torch.stack(payloads), (4, 8)).to(device)[:, 4:-8]

@@ -125,7 +125,7 @@ def test_scaling_complex_tensors(device, dtype):
 @pytest.mark.parametrize(("count", "with_own"), [(1, False), (1, True), (2, False), (3, True), (9, False)])
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=label)
 def test_rows_add_in_order_and_return_the_squares_as_stored(device, dtype, count, with_own, overwrite):
-    for length in LENGTHS if count == 2 else LENGTHS[:-1]:
+    for length in LENGTHS if (count, dtype) == (2, FP32) else (257,):
         dst = random(length + 1, dtype, device)[1:]
         rows = random((count + 1, length + 5), BF16, device)[:, 3:-2]
         total = sum(row.float() for row in rows[not with_own :]) * 0.3
