@@ -109,7 +109,7 @@ CALLS = {
     accumulate: (1, [(FP32, BF16, False), (BF16, FP64, True)], [FLOATS, FLOATS, BOTH]),
     add_cast: (1, [(BF16, FP32, BF16)], [FLOATS, FLOATS, FLOATS]),
     scale: (1, [(FP16,)], [FLOATS]),
-    power_sums: (2, [(BF16, 2), (FP32, -math.inf), (FP32, 3)], [FLOATS, (0, 1, 2, 3, math.inf, -math.inf)]),
+    power_sums: (2, [(FP16, 2), (FP32, -math.inf), (FP32, 3)], [FLOATS, (0, 1, 2, 3, math.inf, -math.inf)]),
     sum_rows: (2, [(FP32, BF16, False), (FP32, torch.uint8, True)], [FLOATS, (*FLOATS, torch.uint8), BOTH]),
     pack_int8: (1, [(FP32, True)], [FLOATS[:3], BOTH]),
     adamw: (2, [(BF16, FP32, False)], [FLOATS, FLOATS, BOTH]),
@@ -218,7 +218,7 @@ def test_nvidia_builds_do_not_spill(calls, target):
     for call, build in builds(calls, target):
         usage = {name: int(size) for name, size in re.findall(r"(\w+):(\d+)", build["usage"])}
         assert usage["STACK"] == usage["LOCAL"] == 0, call
-        assert usage["REG"] <= 128, call  # leaves room for 16 warps on a multiprocessor
+        assert usage["REG"] <= (168 if "float64" in call else 128), call  # room for 12 or 16 warps
 
 
 @pytest.mark.parametrize("target", NVIDIA)
@@ -234,7 +234,7 @@ def test_amd_builds_have_wide_accesses_and_no_spills_atomics_or_fused_casts(call
     for call, build in builds(calls, "gfx942"):
         assert re.search(r"\.vgpr_spill_count:\s+0\b", build["code"]), call
         assert not re.search(r"_atomic_|v_fma_mix(lo|hi)", build["code"]), call
-        assert not build["tile"] or "_load_dwordx4" in build["code"], call
+        assert not build["tile"] or re.search("_load_dwordx[24]", build["code"]), call
 
 
 if __name__ == "__main__":

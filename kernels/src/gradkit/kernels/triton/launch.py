@@ -4,6 +4,7 @@ Every run-time argument is an int64 that Triton is told not to specialise: a cou
 an fp64 number. So no length, alignment or value compiles anything new, and no float is cut to fp32.
 """
 
+import functools
 import inspect
 import struct
 from collections.abc import Callable
@@ -50,6 +51,13 @@ def float_bits(value: float) -> int:
 def scalar_arguments(scalar: Scalar) -> tuple[Tensor | int, int]:
     """What `read_scalar` takes: a device scalar and its size in bytes, or a float's bits and 0."""
     return (scalar, scalar.element_size()) if isinstance(scalar, Tensor) else (float_bits(scalar), 0)
+
+
+@functools.cache
+def register_budget() -> dict[str, int]:
+    """Launch options for kernels heavy in fp64, which ptxas otherwise spills to fit in more programs."""
+    nvidia = not INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "cuda"
+    return {"maxnreg": 168} if nvidia else {}
 
 
 def launch(

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.backend import compute_dtype
-from gradkit.kernels.triton.launch import DTYPES, device_function, float_bits, kernel, launch
+from gradkit.kernels.triton.launch import DTYPES, device_function, float_bits, kernel, launch, register_budget
 from gradkit.kernels.triton.tables import Table, address_of, locate
 from gradkit.kernels.triton.tiles import is_fast, is_finite, load, size_bits
 
@@ -213,6 +213,7 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
         SCALED=scaled,
         TILE=tile,
         num_warps=warps,
+        **register_budget(),
     )
     launch(
         merge_kernel,
@@ -227,5 +228,6 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
         SCALED=scaled,
         TILE=merge_tile,
         num_warps=merge_warps,
+        **(register_budget() if scaled else {}),
     )
     return sums

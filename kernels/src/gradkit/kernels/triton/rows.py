@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES, compute_dtype
-from gradkit.kernels.triton.launch import DTYPES, device_function, float_bits, kernel, launch
+from gradkit.kernels.triton.launch import DTYPES, device_function, float_bits, kernel, launch, register_budget
 from gradkit.kernels.triton.norms import MERGE_TILING, sum_of_parts
 from gradkit.kernels.triton.tiles import PIECES, is_fast, is_finite, load, narrow, size_bits, store, widen
 
@@ -154,7 +154,7 @@ def sum_rows(dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwr
     """Sums rows of floats, or of int8 frames if they are bytes."""
     tiles = -(-dst.numel() // _TILE)
     parts = torch.empty(tiles, dtype=torch.float64, device=dst.device)
-    squares = parts.new_empty(())
+    squares, wide = parts.new_empty(()), compute_dtype(dst, rows)
     first, others = (rows[0], rows[1:]) if own is None else (own, rows)
     launch(
         sum_rows_kernel,
@@ -170,10 +170,11 @@ def sum_rows(dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwr
         float_bits(scale),
         DST=DTYPES[dst.dtype],
         ROWS=DTYPES[rows.dtype],
-        WIDE=DTYPES[compute_dtype(dst, rows)],
+        WIDE=DTYPES[wide],
         OVERWRITE=bool(overwrite),
         TILE=_TILE,
         num_warps=_WARPS,
+        **(register_budget() if wide == torch.float64 else {}),
     )
     merge_tile, merge_warps = MERGE_TILING
     launch(total_kernel, dst.device, 1, squares, parts, tiles, TILE=merge_tile, num_warps=merge_warps)

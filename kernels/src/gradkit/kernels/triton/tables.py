@@ -42,7 +42,7 @@ class Table:
         content = self._words.tobytes()
         if self.device.type != "cuda":
             return _on_host(content)
-        with torch.cuda.device(self.device):
+        with torch.cuda.device(self.device.index):
             if not torch.cuda.is_current_stream_capturing():
                 return _upload_once(content, self.device, torch.cuda.current_stream().cuda_stream)
             # A graph gets its own copy: a cached table may be evicted, and this one is empty until a replay.
