@@ -1,1 +1,25 @@
 """A composed, sharded optimizer step for PyTorch."""
+
+from gradkit.step.fused_adamw import FusedAdamW
+from gradkit.step.gradients import Gradients
+from gradkit.step.optimizer import ComposedOptimizer
+from gradkit.step.stages.clipping import ClipAdaptive, ClipNorm, ClipUnitwise, ClipValue
+from gradkit.step.stages.loss_scale import LossScale
+from gradkit.step.stages.report_norms import ReportNorms
+from gradkit.step.stages.skip import SkipNonFinite, TooManySkipsError
+from gradkit.step.stages.token_mean import TokenMean
+
+__all__ = [
+    "ClipAdaptive",
+    "ClipNorm",
+    "ClipUnitwise",
+    "ClipValue",
+    "ComposedOptimizer",
+    "FusedAdamW",
+    "Gradients",
+    "LossScale",
+    "ReportNorms",
+    "SkipNonFinite",
+    "TokenMean",
+    "TooManySkipsError",
+]

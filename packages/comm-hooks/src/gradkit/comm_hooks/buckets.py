@@ -1,0 +1,55 @@
+"""Handing DDP's buckets to the transport."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from gradkit.core.team import world_cache
+from gradkit.core.transport.transport import Transport
+from gradkit.core.transport.wires import WireLike
+from gradkit.kernels.errors import ArgumentError
+
+
+def reduce_bucket(
+    group: dist.ProcessGroup | None,
+    bucket: dist.GradBucket,
+    wire: torch.dtype | None,
+    *,
+    average: bool = True,
+) -> Future[Tensor]:
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise ArgumentError(f"This hook's state is a process group or None, not {type(group).__name__}.")
+    buffer = bucket.buffer()
+    scale = 1 / dist.get_world_size(group) if average else 1.0
+    if buffer.is_sparse:
+        return _reduce_sparse(group, buffer, scale)
+    values = real_values(buffer)
+    return shared_transport(group, values, wire).all_reduce(values, scale=scale).as_future(buffer)
+
+
+def real_values(buffer: Tensor) -> Tensor:
+    return torch.view_as_real(buffer).view(-1) if buffer.is_complex() else buffer
+
+
+def shared_transport(group: dist.ProcessGroup | None, values: Tensor, wire: WireLike) -> Transport:
+    """One transport for all hooks on a group, whose state is too plain to hold one."""
+    cache, key = (
+        world_cache(),
+        ("hooks", group, values.device, values.dtype, wire if _is_named(wire) else id(wire)),
+    )
+    if key not in cache:
+        cache[key] = Transport(group, values.device, dtype=values.dtype, wire=wire)
+    transport: Transport = cache[key]
+    return transport
+
+
+def _is_named(wire: WireLike) -> bool:
+    return wire is None or isinstance(wire, torch.dtype)
+
+
+def _reduce_sparse(group: dist.ProcessGroup | None, buffer: Tensor, scale: float) -> Future[Tensor]:
+    """Sparse buckets have no wire format: the back end sums them, in fp32 or wider."""
+    wide = buffer.to(torch.promote_types(buffer.dtype, torch.float32))
+    summed: Future[list[Tensor]] = dist.all_reduce(wide, group=group, async_op=True).get_future()
+    return summed.then(lambda done: (done.value()[0] * scale).to(buffer.dtype))

@@ -1,0 +1,49 @@
+"""fp32 accumulation and ZeRO for an unmodified DistributedDataParallel.
+
+A hook alone cannot accumulate: DDP does not call it under `no_sync`, and then shows it a sum that was already
+rounded to 16 bits. So gradient buffers take each gradient before DDP does, and the hook only tells them when.
+"""
+
+from collections.abc import Iterable
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from gradkit.core.gradients import store_of
+from gradkit.grad_buffers.buffers import GradBuffers, store_behind
+from gradkit.kernels.errors import ArgumentError
+
+
+class Fp32AccumState:
+    """Puts buffers (one, or several that share the model) under DDP's `no_sync`.
+
+    The buffers alone reduce, with their own mesh, path and wire. `.grad` stays None.
+    """
+
+    def __init__(self, buffers: GradBuffers | Iterable[GradBuffers]) -> None:
+        self.buffers = list(buffers) if isinstance(buffers, Iterable) else [buffers]
+        if not all(isinstance(each, GradBuffers) for each in self.buffers):
+            raise ArgumentError(f"Fp32AccumState takes the model's GradBuffers, not {buffers!r}.")
+        for each in self.buffers:
+            store_behind(each).serve_ddp()
+
+
+def fp32_accum_hook(state: Fp32AccumState, bucket: dist.GradBucket) -> Future[Tensor]:
+    """Lets the buffers reduce during this backward pass. DDP's own bucket is not sent."""
+    if not isinstance(state, Fp32AccumState):
+        raise ArgumentError(
+            f"fp32_accum_hook's state is Fp32AccumState(buffers), not {type(state).__name__}."
+        )
+    stores = [store_behind(buffers) for buffers in state.buffers]
+    for parameter in bucket.parameters():
+        if store_of(parameter) not in stores:
+            raise ArgumentError(
+                f"DDP has a parameter of shape {tuple(parameter.shape)} that is in none of the hook's buffers, so "
+                "nothing would reduce it. Build the buffers from the whole model."
+            )
+    for store in stores:
+        store.sync_this_backward()
+    untouched: Future[Tensor] = Future()
+    untouched.set_result(bucket.buffer())
+    return untouched

@@ -1,0 +1,182 @@
+"""One bucket's gradients, from autograd's tensors to the reduced result."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradkit import kernels
+from gradkit.core.transport.lanes import Pending
+from gradkit.core.transport.memory import Pool
+from gradkit.core.transport.wires import CastWire, Residuals, Wire
+from gradkit.grad_buffers.members import Member
+from gradkit.grad_buffers.plan import BucketPlan
+from gradkit.grad_buffers.settings import Settings
+
+
+class Bucket:
+    """A gradient is first *held* as autograd made it, so that one launch can take the whole bucket. From there
+    it is either *accumulated*, or packed straight into the wire format together with what was accumulated.
+    Packing consumes both, and the reduction adds them to `result`. So each backward pass counts once.
+
+    Nothing is zeroed between steps: the first write of a step overwrites.
+    """
+
+    def __init__(self, plan: BucketPlan, members: Sequence[Member], settings: Settings, pool: Pool) -> None:
+        self.plan, self.members, self._settings, self._pool = plan, members, settings, pool
+        rank = settings.shard_team.index
+        self.row = range(*plan.bounds[rank : rank + 2]) if settings.sharded else range(plan.numel)
+        self.result = self._zeros(len(self.row))
+        self.residuals, self.replica_residuals = Residuals(), Residuals()
+        self.reduction: Pending[Tensor | None] | None = None  # the latest of this step
+        self._held: dict[int, Tensor] = {}
+        self._accumulated: set[int] = set()
+        self._accumulator: tuple[Tensor, list[Tensor]] | None = None  # flat, and a view for each member
+        self._borrowed: Tensor | None = None
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._held or self._accumulated)
+
+    @property
+    def held(self) -> list[Tensor]:
+        return list(self._held.values())
+
+    def hold(self, position: int, gradient: Tensor) -> None:
+        if position in self._held:
+            self.accumulate()
+        self._held[position] = gradient
+
+    def accumulate(self) -> None:
+        """Adds the held gradients to the accumulator, and lets them go."""
+        if not self._held:
+            return
+        views = self._take_accumulator()[1]
+        scale = (
+            self._settings.scale if self._settings.bucket_team.size == 1 else 1.0
+        )  # no reduction applies it
+        first, later = [], []
+        for position, gradient in self._held.items():
+            if gradient.layout is not torch.strided:
+                _add_sparse(views[position], gradient, scale, overwrite=position not in self._accumulated)
+            elif position in self._accumulated:
+                later.append(position)
+            else:
+                first.append(position)
+        for positions, overwrite in ((first, True), (later, False)):
+            if positions:
+                targets, sources = [views[p] for p in positions], [self._held[p] for p in positions]
+                kernels.cast_scale_accumulate_(targets, sources, scale, overwrite=overwrite)
+        self._accumulated.update(self._held)
+        self._held.clear()
+
+    def pack(self, payload: Tensor, wire: Wire, scale: float) -> None:
+        """Moves everything unsent into `payload`. A parameter with no gradient sends zeros."""
+        if not self.plan.numel:
+            pass
+        elif isinstance(wire, CastWire) and all(held.layout is torch.strided for held in self._held.values()):
+            self._pack_fused(payload.view(wire.dtype), scale)
+        else:
+            self.accumulate()
+            flat = self._take_accumulator()[0]
+            self._zero_the_rest(flat)
+            wire.pack(payload, flat, scale, self.residuals.at("send", wire, flat))
+        self._drop_unsent()
+
+    def complete_alone(self) -> None:
+        """With no ranks to reduce over, the accumulator is the result."""
+        self.accumulate()
+        self._zero_the_rest(self.result)
+        self._drop_unsent()
+
+    def reset(self) -> None:
+        self._drop_unsent()
+        self.reduction = None
+
+    def _pack_fused(self, flat: Tensor, scale: float) -> None:
+        accumulated = self._accumulator[1] if self._accumulator else []
+        both = [position for position in self._held if position in self._accumulated]
+        if both:
+            earlier, last = [accumulated[p] for p in both], [self._held[p] for p in both]
+            kernels.add_cast_(self._views(flat, both), earlier, last, scale)
+        single = {p: accumulated[p] for p in self._accumulated if p not in self._held}
+        single.update((p, held) for p, held in self._held.items() if p not in self._accumulated)
+        if single:
+            kernels.cast_scale_accumulate_(
+                self._views(flat, list(single)), single.values(), scale, overwrite=True
+            )
+        self._zero_the_rest(flat)
+
+    def _zero_the_rest(self, flat: Tensor) -> None:
+        """Zeroes the padding, and the members that have no gradient."""
+        missing = [p for p in range(len(self.members)) if p not in self._held and p not in self._accumulated]
+        if len(missing) == len(self.members):
+            flat.zero_()
+            return
+        for view in self._views(flat, missing):
+            view.zero_()
+        inner, tail = self._padding
+        if inner is not None:
+            flat.index_fill_(0, inner, 0)
+        if tail:
+            flat[tail.start :].zero_()
+
+    @functools.cached_property
+    def _padding(self) -> tuple[Tensor | None, range]:
+        *inner, tail = self.plan.gaps()
+        indices = [index for gap in inner for index in gap]
+        return torch.tensor(indices).to(self.result.device, non_blocking=True) if indices else None, tail
+
+    def _take_accumulator(self) -> tuple[Tensor, list[Tensor]]:
+        if self._accumulator is None:
+            settings = self._settings
+            # Unsharded, the accumulator is also the result, and so is taken once a reduction has begun.
+            if settings.zero_stage == 2 if settings.sharded else self.reduction is not None:
+                nbytes = self.plan.numel * settings.dtype.itemsize
+                self._borrowed = self._pool.take(nbytes)
+                self._accumulator = self._with_views(self._borrowed[:nbytes].view(settings.dtype))
+            else:
+                self._accumulator = self._own_accumulator
+        return self._accumulator
+
+    @functools.cached_property
+    def _own_accumulator(self) -> tuple[Tensor, list[Tensor]]:
+        # Made on first use: with one microbatch a step, a sharded bucket never needs it.
+        return self._with_views(self._zeros(self.plan.numel) if self._settings.sharded else self.result)
+
+    def _drop_unsent(self) -> None:
+        self._held.clear()
+        self._accumulated.clear()
+        if self._borrowed is not None:
+            self._pool.give(self._borrowed)
+        self._accumulator = self._borrowed = None
+
+    def _with_views(self, flat: Tensor) -> tuple[Tensor, list[Tensor]]:
+        return flat, self._views(flat, range(len(self.members)))
+
+    def _views(self, flat: Tensor, positions: Sequence[int]) -> list[Tensor]:
+        return [self.members[p].view_in(flat, self.plan.offsets[p]) for p in positions]
+
+    def _zeros(self, numel: int) -> Tensor:
+        return torch.zeros(numel, dtype=self._settings.dtype, device=self.members[0].device)
+
+    def own_part(self, flat_row: Tensor, position: int) -> tuple[Tensor, int | None]:
+        """One member's share of this rank's row, and where in the member it starts unless it is all of it."""
+        member, offset = self.members[position], self.plan.offsets[position] - self.row.start
+        numel = self.plan.numels[position]
+        owned = (
+            self.plan.owned(position, self._settings.shard_team.index)
+            if self._settings.sharded
+            else range(numel)
+        )
+        if len(owned) == numel:
+            return member.view_in(flat_row, offset if numel else 0), None
+        return flat_row[offset + owned.start : offset + owned.stop] if owned else flat_row[:0], owned.start
+
+
+def _add_sparse(view: Tensor, gradient: Tensor, scale: float, overwrite: bool) -> None:
+    if overwrite:
+        view.zero_()
+    wide = torch.promote_types(view.dtype, torch.float32)
+    view.add_(gradient.to_sparse_coo().to(wide).coalesce().to(view.dtype), alpha=scale)

@@ -1,0 +1,177 @@
+"""The public face of the gradient buffers."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradkit.core.layout import attach_layout
+from gradkit.core.mesh import Axes, MeshLike, as_mesh
+from gradkit.core.transport.hosts import Hosts
+from gradkit.core.transport.wires import WireLike, as_wire
+from gradkit.grad_buffers.members import Members, Model
+from gradkit.grad_buffers.settings import Settings, Split, reducing_axes
+from gradkit.grad_buffers.store import Slot, Store
+from gradkit.kernels.errors import ArgumentError, StateError
+
+
+class GradBuffers:
+    """Accumulates a model's gradients in flat buffers, and reduces them while backward still runs.
+
+    The result is the sum over microbatches, averaged over the reducing ranks, times `scale`. The buffers drain
+    `.grad`, so use gradkit's norms, clipping and optimizer with them: torch's would silently see nothing. They
+    live as long as their parameters, or until `close()`.
+
+    Args:
+        model: A module, or its parameters (with names or without). Frozen ones cost nothing.
+        mesh: By default the world, as one axis "dp".
+        replicate: Axes to all-reduce over. The default on a mesh of one axis; `()` reduces over none.
+        shard: Axes to reduce-scatter over, so that each rank keeps and updates only a part.
+        zero_stage: 1 keeps a full accumulator. 2 reduce-scatters every microbatch and keeps only the shard.
+        split: "elements" cuts anywhere. "tensors" gives each parameter whole to one rank, for optimizers that
+            need the matrix. A callable takes a parameter and returns one of the two.
+        dtype: That of the accumulator and the result.
+        wire: What travels: None for `dtype`, `torch.bfloat16`, `torch.float16`, `torch.int8`, or a `Wire`.
+        average: False sums over the ranks instead.
+        broadcast: Start every rank from the first one's weights and module buffers.
+        bucket_bytes: The size of a bucket in `dtype`. A parameter is never cut between buckets.
+        overlap: False sends nothing while backward runs.
+        overlap_gather: Let the next forward start while updated weights are still being gathered. Weights may
+            then be read only inside their own module's forward, or after `wait_for_weights()`.
+        algorithm, hosts: As for `gradkit.core.Transport`.
+
+    >>> model = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
+    >>> buffers = GradBuffers(model)
+    >>> for _ in range(1000):
+    ...     model(torch.ones(1, dtype=torch.bfloat16)).backward()
+    >>> buffers.full_grad(model.weight)
+    tensor([[1000.]])
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        mesh: MeshLike | None = None,
+        *,
+        replicate: Axes | None = None,
+        shard: Axes | None = None,
+        zero_stage: int = 1,
+        split: Split = "elements",
+        dtype: torch.dtype = torch.float32,
+        wire: WireLike = None,
+        scale: float = 1.0,
+        average: bool = True,
+        broadcast: bool = True,
+        bucket_bytes: int | None = None,
+        overlap: bool = True,
+        overlap_gather: bool = False,
+        algorithm: str | None = None,
+        hosts: Hosts | None = None,
+    ) -> None:
+        if overlap_gather and not isinstance(model, torch.nn.Module):
+            raise ArgumentError("overlap_gather hooks into each module's forward. Pass the module itself.")
+        mesh = as_mesh(mesh)
+        replicate, shard = reducing_axes(mesh, replicate, shard)
+        settings = Settings(
+            mesh=mesh,
+            replicate=replicate,
+            shard=shard,
+            zero_stage=zero_stage,
+            split=split,
+            dtype=dtype,
+            wire=as_wire(wire, dtype),
+            scale=float(scale),
+            average=average,
+            broadcast=broadcast,
+            bucket_bytes=bucket_bytes,
+            overlap=overlap,
+            overlap_gather=overlap_gather,
+            algorithm=algorithm,
+            hosts=hosts,
+        )
+        self._store: Store | None = Store(Members(model, settings), settings)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside only accumulate. It saves traffic; ZeRO-2 has to ignore it."""
+        passes = store_behind(self).passes
+        syncing, passes.syncing = passes.syncing, False
+        try:
+            yield
+        finally:
+            passes.syncing = syncing
+
+    def add(
+        self, parameters: Tensor | Iterable[Tensor], gradients: Tensor | Iterable[Tensor | None] | None
+    ) -> None:
+        """Accumulates gradients that no hook saw, such as those of `torch.autograd.grad`. None is skipped."""
+        owners = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        values = [gradients] if gradients is None or isinstance(gradients, Tensor) else list(gradients)
+        if len(owners) != len(values):
+            raise ArgumentError(
+                f"Got {len(owners)} parameters and {len(values)} gradients. Pass one for each."
+            )
+        store_behind(self).add([(p, g) for p, g in zip(owners, values, strict=True) if g is not None])
+
+    def finish(self) -> None:
+        """Completes the reduction. All ranks must call it; norms, clipping and the step do so themselves."""
+        store_behind(self).finish()
+
+    def zero(self) -> None:
+        """Discards all gradients. It touches no memory: the next gradient overwrites."""
+        store_behind(self).zero()
+
+    def local_grad(self, parameter: Tensor) -> Tensor:
+        """This rank's part of the finished gradient: a view that carries its layout.
+
+        It has the parameter's shape where it is all of it. Otherwise it is a flat, possibly empty, run of the
+        parameter's elements in memory order. A parameter that no rank used has zeros.
+        """
+        local = self._finished(parameter).part.local
+        assert local is not None
+        return local
+
+    @torch.no_grad()
+    def full_grad(self, parameter: Tensor) -> Tensor:
+        """A copy of the finished gradient, gathered from all shards. All ranks must call it.
+
+        Of a tensor-parallel parameter, it is the gradient of this rank's slice.
+        """
+        store, (member, _, index, position, part) = store_behind(self), self._finished(parameter)
+        assert part.local is not None
+        plan, numel = store.buckets[index].plan, member.shape.numel()
+        flat = part.local.new_empty(numel)
+        full = member.view_in(flat, 0)
+        (full if part.start is None else flat[part.start : part.start + len(part.local)]).copy_(part.local)
+        if store.settings.sharded:
+            bounds = [min(max(bound - plan.offsets[position], 0), numel) for bound in plan.bounds]
+            store.reduction.transport.all_gather(flat, bounds).wait()
+        attach_layout(full, replace(part.layout, cuts=member.layout.cuts))
+        return full
+
+    def wait_for_weights(self) -> None:
+        """With `overlap_gather`, makes all weights safe to read and write."""
+        store_behind(self).weights.wait()
+
+    def close(self) -> None:
+        """Discards the gradients, and releases the hooks and the memory. `.grad` then works as before."""
+        store, self._store = self._store, None
+        if store is not None:
+            store.close()
+
+    def _finished(self, parameter: Tensor) -> Slot:
+        store = store_behind(self)
+        slot, was_finished = store.slot(parameter), store.finished
+        store.finish()
+        if not was_finished and not any(store.used):
+            store.zero()  # looking at empty buffers should not bar the next backward
+        return slot
+
+
+def store_behind(buffers: GradBuffers) -> Store:
+    """The inside of the buffers, for gradkit's other parts."""
+    if buffers._store is None:
+        raise StateError("These buffers are closed. Build new ones.")
+    return buffers._store

@@ -1,0 +1,198 @@
+"""The parameters that one set of buffers serves, and the checks that they stay what they were."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradkit.core.boxes import memory_order
+from gradkit.core.gradients import distinct_tensors, store_of
+from gradkit.core.layout import Layout, declared_layout, layout_of
+from gradkit.core.naming import named_modules, named_parameters
+from gradkit.core.placements import placed_like
+from gradkit.core.team import Team, are_orthogonal
+from gradkit.core.torch_private import local_tensor
+from gradkit.grad_buffers.plan import Entry
+from gradkit.grad_buffers.settings import Settings
+from gradkit.kernels.checks import FLOATS
+from gradkit.kernels.errors import ArgumentError, DtypeError, StateError
+
+Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
+
+
+class SharedSum(NamedTuple):
+    """Ranks outside the reduction that each hold a part of a gradient: partial, or tied."""
+
+    team: Team
+    scale: float
+
+
+class Member:
+    """One trainable parameter."""
+
+    def __init__(self, name: str, parameter: Tensor, settings: Settings) -> None:
+        local = local_tensor(parameter)
+        self.name, self.parameter = name, parameter
+        self.shape, self.dtype, self.device = local.shape, local.dtype, local.device
+        self.order = memory_order(local)  # gradients are stored as the weight is, so both cut alike
+        self.strides = _dense_strides(self.shape, self.order)
+        self.layout = layout_of(parameter)
+        self.whole = settings.goes_whole(name, parameter)
+        self.shared_sums = _shared_sums(self.layout, settings.reducing_team)
+        self._declared, self._contiguous = declared_layout(parameter), local.is_contiguous()
+        self._check_usable(settings.reducing_team)
+
+    @property
+    def entry(self) -> Entry:
+        family = (
+            tuple(cut.team for cut in self.layout.cuts),
+            self.layout.partial,
+            self.layout.tied,
+            self.shared_sums,
+        )
+        return Entry(self.shape.numel(), self.whole, self.dtype, family)
+
+    def view_in(self, flat: Tensor, offset: int) -> Tensor:
+        return flat.as_strided(self.shape, self.strides, flat.storage_offset() + offset)
+
+    def local_gradient(self, gradient: Tensor) -> Tensor:
+        """This rank's values of a gradient, laid out as the parameter is."""
+        # Only its gradient shows that a DTensor is partial, as under sequence parallelism: too late for the plan.
+        local = local_tensor(placed_like(self.parameter, gradient))
+        if local.shape != self.shape or local.device != self.device or local.dtype not in FLOATS:
+            self.check_unchanged()
+            raise ArgumentError(
+                f"{self.name} is {tuple(self.shape)} on {self.device}, but its gradient is {local.dtype} "
+                f"{tuple(local.shape)} on {local.device}. Pass a real one of the same shape and device."
+            )
+        return local.detach() if local.requires_grad else local
+
+    def check_unchanged(self) -> None:
+        local = local_tensor(self.parameter)
+        now = (local.shape, local.dtype, local.device)
+        if now != (self.shape, self.dtype, self.device) or (
+            local.is_contiguous() != self._contiguous and memory_order(local) != self.order
+        ):
+            raise StateError(
+                f"{self.name} was {self.dtype} {tuple(self.shape)} on {self.device} when its buffers were built, "
+                f"and is now {local.dtype} {tuple(local.shape)} with strides {local.stride()} on {local.device}. "
+                "Move and cast the model first, or close() the buffers and build new ones."
+            )
+        if declared_layout(self.parameter) is not self._declared:
+            raise StateError(
+                f"The layout of {self.name} changed after set-up. Call set_layout before GradBuffers."
+            )
+
+    def _check_usable(self, reducing: Team) -> None:
+        if store_of(self.parameter) is not None:
+            raise ArgumentError(
+                f"{self.name} already has gradient buffers. close() those first, or leave it out."
+            )
+        if not self.parameter.is_leaf:
+            raise ArgumentError(
+                f"{self.name} is not a leaf, so autograd gives it no gradient. Pass parameters."
+            )
+        if self.dtype not in FLOATS or self.parameter.layout is not torch.strided:
+            raise DtypeError(
+                f"{self.name} is {self.dtype}, {self.parameter.layout}. Buffers take dense real ones."
+            )
+        if is_cut_along(self.layout, reducing):
+            raise ArgumentError(
+                f"{self.name} is sharded over ranks that the buffers would reduce over, which would add different "
+                "elements together. Give it buffers of its own, over only the ranks that replicate it."
+            )
+
+
+class Members:
+    """The trainable parameters of a model, and what else must be watched or broadcast."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.modules = list(named_modules(model)) if isinstance(model, nn.Module) else []
+        named = _named(model)
+        self.trainable = [Member(name, p, settings) for name, p in named.items() if p.requires_grad]
+        self.frozen = {name: p for name, p in named.items() if not p.requires_grad}
+        self._children = [
+            (prefix + name, module, name, child)
+            for prefix, module in self.modules
+            for name, child in _direct_parts(module)
+            if not isinstance(child, Tensor) or child.requires_grad
+        ]
+        if not named:
+            raise ArgumentError("There are no parameters. If this is a generator, it may be exhausted.")
+        tensors = [member.parameter for member in self.trainable] or list(named.values())
+        self.device = local_tensor(tensors[0]).device
+        for member in self.trainable:
+            if member.device != self.device:
+                raise ArgumentError(
+                    f"{member.name} is on {member.device} and {self.trainable[0].name} on {self.device}. "
+                    "Build one GradBuffers for each device."
+                )
+
+    def untrained_state(self) -> dict[str, Tensor]:
+        """Frozen parameters and module buffers."""
+        buffers = {
+            prefix + name: buffer
+            for prefix, module in self.modules
+            for name, buffer in nn.Module.named_buffers(module, recurse=False)
+        }
+        return {**self.frozen, **buffers}
+
+    def check_unchanged(self) -> None:
+        for member in self.trainable:
+            member.check_unchanged()
+        for path, module, name, child in self._children:
+            now = getattr(module, name, None)
+            if now is not child and (trained := _trained_but_lost(child, now)):
+                raise StateError(
+                    f"{path} was replaced after its buffers were built, so they miss {trained}. Finish changing "
+                    "the model first, or close() the buffers and build new ones."
+                )
+        for name, parameter in self.frozen.items():
+            if parameter.requires_grad and store_of(parameter) is None:
+                raise StateError(
+                    f"{name} was frozen when the buffers were built, so nothing reduces its gradient. "
+                    "Give it buffers of its own, or close() these and build new ones."
+                )
+
+
+def is_cut_along(layout: Layout, team: Team) -> bool:
+    return not all(are_orthogonal([cut.team, team]) for cut in layout.cuts)
+
+
+def _named(model: Model) -> dict[str, Tensor]:
+    if isinstance(model, nn.Module):
+        return dict(named_parameters(model))
+    items = [model] if isinstance(model, Tensor) else list(model)
+    names = {id(item[1]): item[0] for item in reversed(items) if isinstance(item, tuple)}
+    tensors = distinct_tensors([item[1] if isinstance(item, tuple) else item for item in items])
+    return {names.get(id(p), f"parameter {index}"): p for index, p in enumerate(tensors)}
+
+
+def _direct_parts(module: nn.Module) -> list[tuple[str, Tensor | nn.Module]]:
+    parameters = nn.Module.named_parameters(module, recurse=False, remove_duplicate=False)
+    return [*parameters, *module.named_children()]
+
+
+def _trained_but_lost(old: Tensor | nn.Module, new: object) -> str | None:
+    """A module that was only wrapped, as by `torch.compile`, still has its parameters."""
+    if isinstance(old, Tensor) or not isinstance(new, nn.Module):
+        return "its gradient" if isinstance(old, Tensor) else None
+    strangers = (name for name, p in new.named_parameters() if p.requires_grad and store_of(p) is None)
+    return next((f"the gradient of its {name}" for name in strangers), None)
+
+
+def _shared_sums(layout: Layout, reducing: Team) -> tuple[SharedSum, ...]:
+    """The sums that the reduction does not already make. Ranks that are both partial and tied count once."""
+    axes = [team for team in layout.partial_axes if not team <= reducing]
+    teams = [layout.partial] if layout.partial and len(axes) == len(layout.partial_axes) else axes
+    if layout.tied and not any(layout.tied <= team for team in (reducing, *teams)):
+        teams.append(layout.tied)
+    return tuple(SharedSum(team, 1.0 if index else layout.partial_scale) for index, team in enumerate(teams))
+
+
+def _dense_strides(shape: torch.Size, order: tuple[int, ...]) -> tuple[int, ...]:
+    strides, stride = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim], stride = stride, stride * max(shape[dim], 1)
+    return tuple(strides)

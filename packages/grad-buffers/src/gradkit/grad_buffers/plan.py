@@ -1,0 +1,112 @@
+"""Placing parameters in buckets and shards: a pure function of their sizes."""
+
+import heapq
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from gradkit.core.transport.bounds import Bounds, even_bounds
+from gradkit.core.transport.transport import ROW_ALIGNMENT
+
+
+class Entry(NamedTuple):
+    """One parameter."""
+
+    numel: int
+    whole: bool = False  # goes to one rank, rather than being cut between elements
+    dtype: Hashable = None  # weights of one bucket are gathered together
+    # Each family is placed as if it were alone, so ranks that have the same family but differ in the rest, as
+    # two pipeline stages with a tied embedding do, still place it alike.
+    family: Hashable = None
+
+
+@dataclass(frozen=True)
+class BucketPlan:
+    """A flat buffer. Member `i` takes `numels[i]` elements from `offsets[i]`, and rank `r` owns row `r`."""
+
+    members: tuple[int, ...]  # indices into the entries
+    offsets: tuple[int, ...]
+    numels: tuple[int, ...]
+    bounds: Bounds
+
+    @property
+    def numel(self) -> int:
+        return self.bounds[-1]
+
+    def owned(self, position: int, rank: int) -> range:
+        """The elements of one member that lie in a rank's row."""
+        offset, numel = self.offsets[position], self.numels[position]
+        start, stop = (min(max(bound - offset, 0), numel) for bound in self.bounds[rank : rank + 2])
+        return range(start, stop) if start < stop else range(0)
+
+    def gaps(self) -> list[range]:
+        """The padding after each member."""
+        ends = (*self.offsets[1:], self.numel)
+        return [
+            range(offset + numel, end)
+            for offset, numel, end in zip(self.offsets, self.numels, ends, strict=True)
+        ]
+
+
+def plan_buckets(entries: Sequence[Entry], ranks: int, capacity: int, block: int = 1) -> list[BucketPlan]:
+    """Buckets of about `capacity` elements, in the order that a backward pass usually fills them.
+
+    Members and rows start between the wire's blocks, so a small gradient never shares a step with a large one.
+    """
+    alignment = math.lcm(block, ROW_ALIGNMENT)
+    padded = [_round_up(entry.numel, alignment) for entry in entries]
+    owners = _choose_owners(entries, padded, ranks)
+    plans = []
+    for members in sorted(_fill_buckets(entries, padded, capacity), key=min, reverse=True):
+        bounds: Bounds
+        if entries[members[0]].whole:
+            members.sort(key=owners.__getitem__)
+            rows = [0] * ranks
+            for member in members:
+                rows[owners[member]] += padded[member]
+            bounds = (0, *accumulate(rows))
+        else:
+            bounds = even_bounds(
+                _round_up(sum(padded[m] for m in members), alignment * ranks) // ranks, ranks
+            )
+        offsets = (0, *accumulate(padded[member] for member in members[:-1]))
+        plans.append(BucketPlan(tuple(members), offsets, tuple(entries[m].numel for m in members), bounds))
+    return plans
+
+
+def default_bucket_bytes(device_type: str, ranks: int) -> int:
+    # A CPU bucket should stay in cache from packing to summing. A GPU bucket must be long enough to fill the
+    # links, and so must each rank's row of it.
+    return max((16 if device_type == "cpu" else 64) << 20, ranks * (128 << 10))
+
+
+def _fill_buckets(entries: Sequence[Entry], padded: Sequence[int], capacity: int) -> Iterator[list[int]]:
+    filling: dict[Hashable, tuple[list[int], int]] = {}
+    for index in reversed(range(len(entries))):
+        kind = entries[index][1:]
+        members, numel = filling.get(kind, ([], 0))
+        if members and numel + padded[index] > capacity:
+            yield members
+            members, numel = [], 0
+        members.append(index)
+        filling[kind] = members, numel + padded[index]
+    yield from (members for members, _ in filling.values())
+
+
+def _choose_owners(entries: Sequence[Entry], padded: Sequence[int], ranks: int) -> dict[int, int]:
+    """Gives the largest remaining tensor to the rank that has least of its family."""
+    loads: dict[Hashable, list[tuple[int, int]]] = {}
+    owners = {}
+    for index in sorted((i for i, entry in enumerate(entries) if entry.whole), key=lambda i: -padded[i]):
+        family = entries[index].family
+        if family not in loads:
+            loads[family] = [(0, rank) for rank in range(ranks)]
+        load, owners[index] = loads[family][0]
+        heapq.heapreplace(loads[family], (load + padded[index], owners[index]))
+    return owners
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

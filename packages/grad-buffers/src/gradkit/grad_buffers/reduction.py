@@ -1,0 +1,157 @@
+"""Sending buckets in one order on all ranks, whatever gradients each rank happens to have.
+
+A *round* sends every bucket once, first to last. Each backward pass that communicates is a round. A step
+always has a first round, and any further one is announced between the hosts, so a rank whose backward never
+reached these parameters learns of it in `complete` and joins with zeros. Gradients that came after their
+bucket had left go with the next round, or are agreed on and sent at the end.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradkit.core.agreement import any_rank
+from gradkit.core.team import CPU, Team
+from gradkit.core.transport.channel import open_channel
+from gradkit.core.transport.direct import Message, Target
+from gradkit.core.transport.lanes import Pending
+from gradkit.core.transport.memory import Outbox
+from gradkit.core.transport.transport import Transport
+from gradkit.core.transport.wires import payload_bytes
+from gradkit.grad_buffers.bucket import Bucket
+from gradkit.grad_buffers.settings import Settings
+
+
+class Reduction:
+    def __init__(
+        self, buckets: Sequence[Bucket], settings: Settings, device: torch.device, sharing: Sequence[Team]
+    ) -> None:
+        def connect(team: Team, narrow: bool) -> Transport:
+            wire, algorithm = (settings.wire, settings.algorithm) if narrow else (None, None)
+            return Transport(
+                team, device, dtype=settings.dtype, wire=wire, algorithm=algorithm, hosts=settings.hosts
+            )
+
+        self._buckets, self._settings = buckets, settings
+        self.transport = connect(settings.bucket_team, narrow=True)
+        self._replicas = connect(settings.replica_team if settings.sharded else Team.alone(), narrow=True)
+        self._shared = {team: connect(team, narrow=False) for team in sharing}
+        self.communicates = settings.bucket_team.size > 1
+        self._hosts = open_channel(settings.reducing_team, CPU, owner=self) if self.communicates else None
+        self._outbox = Outbox(device)
+        self._announcements: list[Pending[Any]] = []
+        self._flag_count = 1 + len(buckets) + sum(len(bucket.members) for bucket in buckets)
+        self._rounds = 0
+        self.next_bucket: int | None = None  # of the round under way
+
+    def begin_round(self) -> None:
+        if self._rounds:
+            self._announcements.append(self._exchange([True] + [False] * (self._flag_count - 1)))
+        self._rounds += 1
+        self.next_bucket = 0
+
+    def send_next(self) -> None:
+        assert self.next_bucket is not None
+        self._send(self._buckets[self.next_bucket])
+        self.next_bucket += 1
+
+    def end_round(self) -> None:
+        while self.next_bucket is not None and self.next_bucket < len(self._buckets):
+            self.send_next()
+        self.next_bucket = None
+
+    def complete(self, used: list[bool]) -> list[bool]:
+        """Leaves the final result in every bucket. Returns which members had a gradient on any rank."""
+        if self.communicates:
+            self.end_round()
+            if not self._rounds:
+                self._run_round()
+            late, used = self._catch_up(used)
+            for bucket, is_late in zip(self._buckets, late, strict=True):
+                if is_late:
+                    self._send(bucket)
+            self._wait()
+        else:
+            for bucket in self._buckets:
+                bucket.complete_alone()
+        if self._settings.sharded and self._settings.replica_team.size > 1:
+            self._sum_replicas()
+        for team, transport in self._shared.items():
+            self._sum_shared(team, transport, used)
+        return used
+
+    def abandon(self) -> None:
+        """Brings the ranks back in step, and forgets the step so far."""
+        if self._rounds:
+            self.end_round()
+            self._catch_up([False] * (self._flag_count - 1 - len(self._buckets)))
+            self._wait()
+
+    def close(self) -> None:
+        for transport in (self.transport, self._replicas, *self._shared.values()):
+            transport.close()
+        if self._hosts is not None:
+            self._hosts.release()
+
+    def _send(self, bucket: Bucket) -> None:
+        settings, wire = self._settings, self.transport.wire
+        nbytes = payload_bytes(wire, bucket.plan.numel)
+        memory = self._outbox.take(nbytes)
+        bucket.pack(memory[:nbytes], wire, self.transport.pack_scale)
+        scale = settings.scale / (settings.bucket_team.size if settings.average else 1)
+        target = Target(bucket.result, scale, overwrite=bucket.reduction is None)
+        message = Message(memory[:nbytes], bucket.plan.bounds, wire, bucket.residuals)
+        bucket.reduction = self.transport.send(message, target, scatter=settings.sharded)
+        self._outbox.sent(memory, bucket.reduction)
+
+    def _run_round(self) -> None:
+        self._rounds += 1
+        self.next_bucket = 0
+        self.end_round()
+
+    def _catch_up(self, used: list[bool]) -> tuple[list[bool], list[bool]]:
+        """Joins the rounds that other ranks have begun. Returns which buckets are late and members used."""
+        while True:
+            another_round, *flags = self._exchange(
+                [False, *(b.has_unsent for b in self._buckets), *used]
+            ).wait()
+            if not another_round:
+                return flags[: len(self._buckets)], flags[len(self._buckets) :]
+            self._run_round()
+
+    def _exchange(self, flags: list[bool]) -> Pending[list[bool]]:
+        assert self._hosts is not None
+        group = self._hosts.group
+        return self._hosts.submit(lambda: any_rank(group, flags))
+
+    def _wait(self) -> None:
+        self._outbox.reclaim()
+        for announcement in self._announcements:
+            announcement.wait()
+        self._announcements.clear()
+        self._rounds = 0
+
+    def _sum_replicas(self) -> None:
+        scale = 1 / self._settings.replica_team.size if self._settings.average else 1.0
+        for bucket in self._buckets:
+            bucket.reduction = self._replicas.all_reduce(
+                bucket.result, scale=scale, residuals=bucket.replica_residuals
+            )
+        self._wait_for(self._buckets)
+
+    def _sum_shared(self, team: Team, transport: Transport, used: list[bool]) -> None:
+        """Sums partial or tied gradients. Their buckets hold nothing else, so the same rows meet."""
+        scales = {b: s.scale for b in self._buckets for s in b.members[0].shared_sums if s.team == team}
+        for bucket, scale in scales.items():
+            bucket.reduction = transport.all_reduce(bucket.result, scale=scale)
+        indices = [index for bucket in scales for index in bucket.plan.members]
+        for index, flag in zip(indices, any_rank(team.host_group, [used[i] for i in indices]), strict=True):
+            used[index] = flag
+        self._wait_for(list(scales))
+
+    @staticmethod
+    def _wait_for(buckets: Sequence[Bucket]) -> None:
+        for bucket in buckets:
+            assert bucket.reduction is not None
+            bucket.reduction.wait()

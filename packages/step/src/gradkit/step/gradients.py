@@ -1,0 +1,261 @@
+"""What a stage is given: the step's gradients, as one logical vector."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradkit.clip.scaling import scale_gradients_
+from gradkit.core.gradients import Gradient, Parameters, distinct_tensors
+from gradkit.core.layout import attach_layout
+from gradkit.core.mesh import Axes, MeshLike
+from gradkit.kernels.errors import ArgumentError
+from gradkit.norms.across_ranks import DOUBLE, agreed_names, check_declared, wire_order
+from gradkit.norms.local import checked_order
+from gradkit.step.exchange import Exchange
+from gradkit.step.part import Part, State
+from gradkit.step.topology import Topology
+
+_ALL = "all"
+
+
+class Gradients:
+    """Reading methods may communicate, so every rank must make the same calls. None makes the host wait.
+
+    `scale` and `skip_if` only record, and the update applies them in passing.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        gradients: Sequence[Gradient],
+        topology: Topology,
+        state: Mapping[Any, State],
+    ) -> None:
+        self._parts, self._gradients, self._topology, self._state = parts, list(gradients), topology, state
+        self._exchange = Exchange(topology)
+        self._dtype = (
+            torch.float64 if any(part.parameter.dtype in DOUBLE for part in parts) else torch.float32
+        )
+        self._factor: float | Tensor = 1.0
+        self._skip: Tensor | None = None
+        self._stale_residuals: Tensor | None = None
+        self._report: dict[str, Tensor] = {}
+        self._factor_of_grad_norm: float | Tensor | None = None
+        self.expect_norm()
+
+    @property
+    def device(self) -> torch.device:
+        """Where norms, sums and reports live."""
+        return self._topology.device
+
+    @property
+    def skipping(self) -> Tensor:
+        """Whether a stage so far has asked to skip the step."""
+        return self._scalar(False, torch.bool) if self._skip is None else self._skip
+
+    def norm(self, norm_type: float | str = 2.0) -> Tensor:
+        """The global norm, as scaled so far."""
+        return self._scaled_norms(self._expect_norm(norm_type), self._factor)[0]
+
+    def norms(
+        self,
+        groups: Mapping[str, Parameters],
+        norm_type: float | str = 2.0,
+        *,
+        names: Iterable[str] | None = None,
+        of: Mapping[Tensor, Tensor] | None = None,
+    ) -> dict[str, Tensor]:
+        """The global norm of each group of parameters' gradients, as scaled so far.
+
+        `names` is as for `grad_norms`. `of` measures other tensors instead, each shaped as `weights()` has it.
+        """
+        names = self.all_names(groups) if names is None else list(names)
+        norms = self._scaled_norms(
+            self._expect_norms(groups, norm_type, names, of), self._factor if of is None else 1.0
+        )
+        return dict(zip(wire_order(names), norms.unbind(), strict=True))
+
+    def all_names(self, names: Iterable[str]) -> list[str]:
+        """The names of all ranks, where pipeline stages have different groups. The hosts exchange them."""
+        return agreed_names(names, None, self._topology.participants)
+
+    def sum(self, value: Tensor | float, *, over: Axes | MeshLike | None = None) -> Tensor:
+        """The fp64 sum of a small tensor or a number over the data-parallel ranks, or those of `over`."""
+        return self._exchange.sum(value, self._topology.data_parallel(over))
+
+    def ranks(self, over: Axes | MeshLike | None = None) -> int:
+        """How many ranks `sum` adds up."""
+        return self._topology.data_parallel(over).size
+
+    @property
+    def averaged(self) -> bool | None:
+        """Whether the gradients are a mean over those ranks or a sum. None if no buffers say."""
+        return self._topology.averaged
+
+    @property
+    def pipeline_stages(self) -> int:
+        pipeline = self._topology.participants.pipeline
+        return pipeline.size if pipeline else 1
+
+    # In its `prepare`, a stage can say what it will ask for. All of that then travels in one collective.
+
+    def expect_norm(self, norm_type: float | str = 2.0) -> None:
+        self._expect_norm(norm_type)
+
+    def expect_norms(
+        self,
+        groups: Mapping[str, Parameters],
+        norm_type: float | str = 2.0,
+        *,
+        names: Iterable[str],
+        of: Mapping[Tensor, Tensor] | None = None,
+    ) -> None:
+        """For a later `norms` of these very objects."""
+        self._expect_norms(groups, norm_type, list(names), of)
+
+    def expect_sum(self, value: Tensor) -> None:
+        """For a later `sum` of this very tensor."""
+        self._exchange.expect_sum(value)
+
+    def scale(self, factor: float | Tensor) -> None:
+        """Multiplies the gradients by a factor that is the same on every rank."""
+        self._factor = self._factor * (
+            self._scalar(factor, torch.float64) if isinstance(factor, Tensor) else float(factor)
+        )
+
+    def skip_if(self, condition: bool | Tensor) -> None:
+        """Leaves weights and optimizer state as they are if the condition, the same on every rank, holds."""
+        if condition is not False:
+            self._skip = self._either(self._skip, condition)
+
+    def clear_residuals_if(self, condition: bool | Tensor) -> None:
+        """Drops what an int8 wire still owes, because the next gradients will have another scale."""
+        self._stale_residuals = self._either(self._stale_residuals, condition)
+
+    def report(self, name: str, value: float | Tensor) -> None:
+        """Puts a number in the optimizer's `report`."""
+        plain = torch.as_tensor(value, device="cpu").dtype if not isinstance(value, Tensor) else value.dtype
+        self._report[name] = self._scalar(value, plain).clone()
+
+    def tensors(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Applies the pending factor, and yields `(parameter, local gradient)` for those that have one.
+
+        The gradients carry their layouts and may be changed in place.
+        """
+        return self._each_gradient(self.shards())
+
+    def shards(self) -> list[Gradient]:
+        """As `tensors`, for rules that need to know more: `(owner, local, layout, start)` for every parameter.
+
+        `local` is None where there is no gradient. If `start` is set, `local` is a flat run of the owner's memory.
+        """
+        self._report_grad_norm()
+        self._apply_factor()
+        self._exchange.forget_norms()
+        return list(self._gradients)
+
+    def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields `(parameter, the elements that this rank updates)`, in fp32 or wider, to be read only."""
+        for part in self._parts:
+            is_trained = part.parameter.requires_grad and part.weight.numel()
+            yield (
+                part.parameter,
+                part.precise_weight(self._state[part.parameter]) if is_trained else part.weight,
+            )
+
+    def _each_gradient(self, gradients: list[Gradient]) -> Iterator[tuple[Tensor, Tensor]]:
+        for owner, local, layout, _ in gradients:
+            if local is not None:
+                view = local if local.is_sparse else local.detach()
+                attach_layout(view, layout)
+                try:
+                    yield owner, view
+                finally:
+                    self._exchange.forget_norms()
+
+    def _expect_norm(self, norm_type: float | str) -> tuple[Any, ...]:
+        key = (checked_order(norm_type), _ALL)
+        self._exchange.expect_norms(key, key[0], lambda: [self._gradients])
+        return key
+
+    def _expect_norms(
+        self,
+        groups: Mapping[str, Parameters],
+        norm_type: float | str,
+        names: list[str],
+        of: Mapping[Tensor, Tensor] | None,
+    ) -> tuple[Any, ...]:
+        check_declared(groups, names)
+        places = {id(part.parameter): index for index, part in enumerate(self._parts)}
+        members = [
+            [places.get(id(p)) for p in distinct_tensors(groups.get(name, []))] for name in wire_order(names)
+        ]
+
+        def measured() -> list[list[Gradient]]:
+            gradients = (
+                self._gradients
+                if of is None
+                else [g._replace(local=of.get(g.owner)) for g in self._gradients]
+            )
+            return [[gradients[index] for index in group if index is not None] for group in members]
+
+        # The key must repeat on all ranks or on none, so it does not look at this rank's members.
+        key = (checked_order(norm_type), id(groups), id(of))
+        self._exchange.expect_norms(key, key[0], measured, keep=(groups, of), of_gradients=of is None)
+        return key
+
+    def _scaled_norms(self, key: tuple[Any, ...], factor: float | Tensor) -> Tensor:
+        norms = self._exchange.norms(key)
+        return (norms if key[0] == 0 else norms * abs(factor)).to(self._dtype)
+
+    def _apply_factor(self) -> None:
+        factor, self._factor = self._factor, 1.0
+        if not isinstance(factor, Tensor) and factor == 1:
+            return
+        factor, in_place = self._scalar(factor, torch.float64), []
+        for index, (part, gradient) in enumerate(zip(self._parts, self._gradients, strict=True)):
+            local = gradient.local
+            if local is None or local.element_size() > 2:
+                in_place.append(gradient)
+            else:  # unscaling would underflow fp16, and round bf16 once more
+                dense = local.layout is torch.strided
+                wide = part.widened(local, factor.to(local.device)) if dense else local.float() * factor
+                self._gradients[index] = gradient._replace(local=wide)
+        scale_gradients_(in_place, factor)
+
+    def _report_grad_norm(self) -> None:
+        factor, self._factor_of_grad_norm = self._factor_of_grad_norm, None
+        if factor is not None:
+            self._report["grad_norm"] = self._scaled_norms(self._expect_norm(2.0), factor)[0]
+
+    def _scalar(self, value: float | Tensor, dtype: torch.dtype) -> Tensor:
+        if not isinstance(value, Tensor):
+            return torch.full((), value, dtype=dtype, device=self.device)
+        if value.numel() != 1:
+            raise ArgumentError(
+                f"A stage passed a tensor of shape {tuple(value.shape)} where one number belongs."
+            )
+        return value.detach().reshape(()).to(self.device, dtype, non_blocking=value.is_cpu)
+
+    def _either(self, so_far: Tensor | None, condition: bool | Tensor) -> Tensor:
+        return self._scalar(condition, torch.bool) | (False if so_far is None else so_far)
+
+
+class StepGradients(Gradients):
+    """The optimizer's side of what the stages recorded."""
+
+    def mark_grad_norm(self) -> None:
+        """The norm as scaled now is the one to report. It is taken when needed, to share a collective."""
+        self._factor_of_grad_norm = self._factor
+
+    def conclude(self) -> tuple[dict[str, Tensor], Tensor]:
+        """The report, and whether error feedback must start afresh."""
+        self._report_grad_norm()
+        self._report["skipped"] = self.skipping
+        return self._report, self._either(self._stale_residuals, ~self._report["grad_norm"].isfinite())
+
+    def pending(self) -> tuple[list[Gradient], float | Tensor, Tensor | None]:
+        """The gradients, the factor still to be applied to them, and the skip flag."""
+        return self._gradients, self._factor, self._skip

@@ -1,0 +1,1 @@
+"""The built-in stages. They use nothing that a stage of your own cannot."""

@@ -1,0 +1,90 @@
+"""The clipping rules of `gradkit.clip`, as stages."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from gradkit.clip.by_value import check_real, clamp_
+from gradkit.clip.history import HistoryRule
+from gradkit.clip.scaling import checked_limit, clip_factor
+from gradkit.clip.unitwise import clip_units_
+from gradkit.kernels.errors import ArgumentError
+from gradkit.norms.local import checked_order
+from gradkit.step.gradients import Gradients
+
+
+class ClipNorm:
+    """Scales by `min(1, max_norm / (norm + 1e-6))`. It costs no pass: the update applies the factor."""
+
+    clips = True
+
+    def __init__(self, max_norm: float, norm_type: float | str = 2.0) -> None:
+        self.max_norm, self.norm_type = checked_limit("max_norm", max_norm), checked_order(norm_type)
+
+    def prepare(self, grads: Gradients) -> None:
+        grads.expect_norm(self.norm_type)
+
+    def __call__(self, grads: Gradients) -> None:
+        grads.scale(clip_factor(grads.norm(self.norm_type), self.max_norm))
+
+
+class ClipAdaptive:
+    """As `ClipNorm`, with the threshold of an `AutoClip` or `ZClip`. Reports "clip_threshold".
+
+    A step that an earlier stage skips stays out of the history.
+    """
+
+    clips = True
+
+    def __init__(self, rule: HistoryRule, norm_type: float | str = 2.0) -> None:
+        if not isinstance(rule, HistoryRule):
+            raise ArgumentError(f"ClipAdaptive takes an AutoClip() or a ZClip(), not {rule!r}.")
+        self.rule, self.norm_type = rule, checked_order(norm_type)
+
+    def prepare(self, grads: Gradients) -> None:
+        grads.expect_norm(self.norm_type)
+
+    def __call__(self, grads: Gradients) -> None:
+        norm = grads.norm(self.norm_type)
+        threshold = self.rule.threshold(norm.masked_fill(grads.skipping, math.nan))
+        grads.scale(clip_factor(norm, threshold))
+        grads.report("clip_threshold", threshold)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.rule.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.rule.load_state_dict(state)
+
+
+class ClipValue:
+    """Clamps each element to `[-clip_value, clip_value]`. That hides an inf, so put `SkipNonFinite` first."""
+
+    clips = True
+
+    def __init__(self, clip_value: float) -> None:
+        self.clip_value = checked_limit("clip_value", clip_value)
+
+    def __call__(self, grads: Gradients) -> None:
+        shards = grads.shards()
+        check_real(shards)
+        clamp_([shard.local for shard in shards if shard.local is not None], self.clip_value)
+
+
+class ClipUnitwise:
+    """AGC, as `gradkit.clip.clip_grad_unitwise_`, on all parameters but those of `exclude`."""
+
+    clips = True
+
+    def __init__(self, clipping: float = 0.01, eps: float = 1e-3, *, exclude: Iterable[Tensor] = ()) -> None:
+        self.clipping, self.eps = checked_limit("clipping", clipping), checked_limit("eps", eps)
+        self._exclude = {id(parameter): parameter for parameter in exclude}
+
+    def __call__(self, grads: Gradients) -> None:
+        clip_units_(
+            [shard for shard in grads.shards() if id(shard.owner) not in self._exclude],
+            self.clipping,
+            self.eps,
+        )

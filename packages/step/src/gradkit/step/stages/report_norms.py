@@ -1,0 +1,84 @@
+"""Per-group norms in the report."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradkit.core.gradients import Parameters, distinct_tensors
+from gradkit.kernels.errors import ArgumentError
+from gradkit.step.gradients import Gradients
+
+
+class ReportNorms:
+    """On every `every`-th step, reports "grad_norm/NAME", "weight_norm/NAME" and "update_norm/NAME" for each group.
+
+    Gradient norms are as scaled where the stage stands, and share the step's collective. The others are taken
+    after the update, in one more. Update norms keep a copy of this rank's masters; `updates=False` spares it.
+    """
+
+    def __init__(
+        self,
+        groups: Mapping[str, Parameters],
+        every: int = 1,
+        norm_type: float | str = 2.0,
+        *,
+        updates: bool = True,
+    ) -> None:
+        if every < 1:
+            raise ArgumentError(f"every must be 1 or more, not {every}.")
+        self._groups = {name: distinct_tensors(group) for name, group in groups.items()}
+        self._members = {parameter for group in self._groups.values() for parameter in group}
+        self._every, self._norm_type, self._updates = every, norm_type, updates
+        self._steps = 0
+        self._names: list[str] | None = None
+        self._before: dict[Tensor, Tensor] = {}
+        self._grads: Gradients | None = None
+
+    def prepare(self, grads: Gradients) -> None:
+        if self._is_due:
+            self._names = self._names or grads.all_names(self._groups)
+            grads.expect_norms(self._groups, self._norm_type, names=self._names)
+
+    def __call__(self, grads: Gradients) -> None:
+        if self._is_due:
+            self._grads = grads
+            _report(grads, "grad_norm", grads.norms(self._groups, self._norm_type, names=self._names))
+            for parameter, weight in self._weights(grads).items() if self._updates else ():
+                if parameter not in self._before or self._before[parameter].shape != weight.shape:
+                    self._before[parameter] = torch.empty_like(weight)
+                self._before[parameter].copy_(weight)
+
+    def after_step(self, skipped: Tensor) -> None:
+        grads, self._grads = self._grads, None
+        self._steps += 1
+        if grads is None:
+            return
+        measured = {"weight_norm": self._weights(grads)}
+        if self._updates:
+            measured["update_norm"] = {
+                p: self._before[p].sub_(now) for p, now in measured["weight_norm"].items()
+            }
+        for tensors in measured.values():
+            grads.expect_norms(self._groups, self._norm_type, names=self._names or [], of=tensors)
+        for kind, tensors in measured.items():
+            _report(grads, kind, grads.norms(self._groups, self._norm_type, names=self._names, of=tensors))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._steps = int(state["steps"])
+
+    @property
+    def _is_due(self) -> bool:
+        return (self._steps + 1) % self._every == 0
+
+    def _weights(self, grads: Gradients) -> dict[Tensor, Tensor]:
+        return {parameter: weight for parameter, weight in grads.weights() if parameter in self._members}
+
+
+def _report(grads: Gradients, kind: str, norms: Mapping[str, Tensor]) -> None:
+    for name, norm in norms.items():
+        grads.report(f"{kind}/{name}", norm)

@@ -1,0 +1,56 @@
+"""Which ranks one step involves."""
+
+from collections.abc import Sequence
+
+from gradkit.core.gradients import Gradient
+from gradkit.core.mesh import DATA_AXIS, Axes, MeshLike, as_mesh, team_along
+from gradkit.core.participants import Participants, Pipeline
+from gradkit.core.team import CPU, Team
+from gradkit.core.torch_private import local_tensor
+from gradkit.grad_buffers.store import Store
+from gradkit.kernels.errors import ArgumentError
+
+
+class Topology:
+    def __init__(
+        self,
+        gradients: Sequence[Gradient],
+        stores: Sequence[Store],
+        mesh: MeshLike | None,
+        pipeline: Pipeline | None,
+    ) -> None:
+        layouts = dict.fromkeys(gradient.layout for gradient in gradients)
+        self.participants = Participants.find(layouts, mesh, pipeline)
+        self.device = local_tensor(gradients[0].owner).device if gradients else CPU
+        self._stores, self._mesh = stores, None if mesh is None else as_mesh(mesh)
+        self._meshes = [self._mesh] if self._mesh else [each for layout in layouts for each in layout.meshes]
+
+    @property
+    def averaged(self) -> bool | None:
+        modes = {store.settings.average for store in self._stores if store.settings.reducing_team.size > 1}
+        return modes.pop() if len(modes) == 1 else None
+
+    def data_parallel(self, over: Axes | MeshLike | None) -> Team:
+        """The ranks of `over`, or else those that see different data."""
+        if isinstance(over, str | tuple | list):
+            names = {over} if isinstance(over, str) else set(over)
+            return team_along(
+                next((m for m in self._meshes if names <= set(m.axis_names)), as_mesh(self._mesh)), over
+            )
+        if over is not None:
+            return team_along(None, over)
+        if self._stores:  # experts reduce over fewer ranks, and their `scale` makes up for it
+            return max((store.settings.reducing_team for store in self._stores), key=lambda team: team.size)
+        if self._mesh is not None and DATA_AXIS in self._mesh.axis_names:
+            return self._mesh.team(DATA_AXIS)
+        if as_mesh(self._mesh).size() == 1:
+            return Team.alone()
+        raise ArgumentError(
+            "Without gradient buffers, the step cannot tell which ranks are data-parallel. "
+            "Pass over= (an axis or a process group)."
+        )
+
+    def distrust_buffers(self) -> None:
+        """Makes them forget the sums of squares that they kept from the reduction."""
+        for store in self._stores:
+            store.forget_squares()
