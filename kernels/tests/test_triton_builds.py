@@ -81,6 +81,10 @@ def sum_rows(dst, rows, overwrite, backend, shape, value):
     return 2 * rows.itemsize + (0 if overwrite else dst.itemsize), dst.itemsize  # the first row, and a loop
 
 
+def sum_int8(dst, overwrite, backend, shape, value):
+    return sum_rows(dst, torch.uint8, overwrite, backend, shape, value)
+
+
 def pack_int8(dtype, residual, backend, shape, value):
     (payload,) = tensors(torch.uint8, 1, int8_bytes(shape[1]), 4 * shape[2])
     backend.pack_int8(
@@ -110,7 +114,8 @@ CALLS = {
     add_cast: (1, [(BF16, FP32, BF16)], [FLOATS, FLOATS, FLOATS]),
     scale: (1, [(FP16,)], [FLOATS]),
     power_sums: (2, [(FP16, 2), (FP32, -math.inf), (FP32, 3)], [FLOATS, (0, 1, 2, 3, math.inf, -math.inf)]),
-    sum_rows: (2, [(FP32, BF16, False), (FP32, torch.uint8, True)], [FLOATS, (*FLOATS, torch.uint8), BOTH]),
+    sum_rows: (2, [(FP32, BF16, False)], [FLOATS, FLOATS, BOTH]),
+    sum_int8: (2, [(FP32, True)], [FLOATS[:3], BOTH]),
     pack_int8: (1, [(FP32, True)], [FLOATS[:3], BOTH]),
     adamw: (2, [(BF16, FP32, False)], [FLOATS, FLOATS, BOTH]),
 }

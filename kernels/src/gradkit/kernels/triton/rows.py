@@ -152,9 +152,11 @@ def total_kernel(total: tl.int64, parts: tl.int64, count: tl.int64, TILE: tl.con
 
 def sum_rows(dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool) -> Tensor:
     """Sums rows of floats, or of int8 frames if they are bytes."""
-    tiles = -(-dst.numel() // _TILE)
+    wide = compute_dtype(dst, rows)
+    tile = _TILE // 2 if wide == torch.float64 else _TILE  # fp64 values take two registers each
+    tiles = -(-dst.numel() // tile)
     parts = torch.empty(tiles, dtype=torch.float64, device=dst.device)
-    squares, wide = parts.new_empty(()), compute_dtype(dst, rows)
+    squares = parts.new_empty(())
     first, others = (rows[0], rows[1:]) if own is None else (own, rows)
     launch(
         sum_rows_kernel,
@@ -172,7 +174,7 @@ def sum_rows(dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwr
         ROWS=DTYPES[rows.dtype],
         WIDE=DTYPES[wide],
         OVERWRITE=bool(overwrite),
-        TILE=_TILE,
+        TILE=tile,
         num_warps=_WARPS,
         **(register_budget() if wide == torch.float64 else {}),
     )
