@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from gradkit.clip.scaling import checked_limit, clip_factor, scale_gradients_
+from gradkit.clip.scaling import check_all_writable, checked_limit, clip_factor, scale_gradients_
+from gradkit.core.culprits import blamed, names_culprits
 from gradkit.core.gradients import Parameters, check_floating, distinct_tensors, finished_gradients
 from gradkit.core.mesh import MeshLike
 from gradkit.core.participants import Pipeline
+from gradkit.core.team import CPU
 from gradkit.core.torch_private import is_dtensor
 from gradkit.kernels.errors import ArgumentError
 from gradkit.norms.functions import listed_groups
@@ -38,6 +40,7 @@ def clip_grad_norm_(
     return clip_to_threshold_(parameters, lambda _: limit, norm_type, error_if_nonfinite, mesh, pipeline)
 
 
+@names_culprits
 @torch.no_grad()
 def clip_to_threshold_(
     parameters: Parameters,
@@ -57,13 +60,20 @@ def clip_to_threshold_(
     return measured.norms()[TOTAL]
 
 
+@names_culprits
 @torch.no_grad()
 def clip_grads_with_norm_(
     parameters: Parameters, max_norm: float, total_norm: Tensor | float, foreach: bool | None = None
 ) -> None:
     """As `clip_grad_norm_`, for a global norm that is already known."""
     limit = checked_limit("max_norm", max_norm)
-    norm = total_norm if isinstance(total_norm, Tensor) else torch.tensor(total_norm, dtype=torch.float64)
+    if not isinstance(total_norm, Tensor) and total_norm < 0:
+        raise ArgumentError(f"total_norm is a norm, so it cannot be {total_norm}.")
+    norm = (
+        total_norm
+        if isinstance(total_norm, Tensor)
+        else torch.tensor(total_norm, dtype=torch.float64, device=CPU)
+    )
     if norm.numel() != 1:
         raise ArgumentError(f"total_norm must be one number, not a tensor of shape {tuple(norm.shape)}.")
     gradients = finished_gradients(distinct_tensors(parameters))
@@ -71,6 +81,7 @@ def clip_grads_with_norm_(
     scale_gradients_(gradients, clip_factor(norm.full_tensor() if is_dtensor(norm) else norm, limit))
 
 
+@names_culprits
 @torch.no_grad()
 def clip_grad_norms_(
     groups: Mapping[str, Parameters],
@@ -92,6 +103,7 @@ def clip_grad_norms_(
     measured = measure(listed, finished_gradients, norm_type, names, mesh, pipeline)
     if error_if_nonfinite:
         measured.check_finite()
+    check_all_writable([gradient for group in measured.gradients.values() for gradient in group])
     for name, gradients in measured.gradients.items():
         scale_gradients_(gradients, clip_factor(measured.exact[name], limits[name]))
     return measured.norms()
@@ -108,9 +120,10 @@ def _limits(names: Iterable[str], max_norm: float | Mapping[str, float]) -> dict
 def _check_disjoint(groups: Mapping[str, list[Tensor]]) -> None:
     homes: dict[int, str] = {}
     for name, group in groups.items():
-        for parameter in group:
+        for index, parameter in enumerate(group):
             if homes.setdefault(id(parameter), name) != name:
-                raise ArgumentError(
-                    f"A parameter of shape {tuple(parameter.shape)} is in both {homes[id(parameter)]!r} and "
-                    f"{name!r}, and would be clipped twice. Keep it in one group."
+                error = ArgumentError(
+                    f"It is in both {homes[id(parameter)]!r} and {name!r}, and would be clipped twice. "
+                    "Keep it in one group."
                 )
+                raise blamed(error, index, parameter)

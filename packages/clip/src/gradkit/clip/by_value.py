@@ -1,27 +1,32 @@
 """Clipping each element."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from gradkit.clip.scaling import checked_limit
+from gradkit.clip.scaling import check_all_writable, checked_limit
 from gradkit.clip.torch_private import clamp_each_, stored_values
+from gradkit.core.culprits import blamed, names_culprits
 from gradkit.core.gradients import Gradient, Parameters, check_floating, distinct_tensors, finished_gradients
+from gradkit.core.layout import attach_layout
 from gradkit.core.partial_sums import sum_copies
-from gradkit.core.torch_private import local_tensor
+from gradkit.core.torch_private import is_dtensor, local_tensor
 from gradkit.kernels.errors import DtypeError
 
 
+@names_culprits
 @torch.no_grad()
 def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | None = None) -> None:
     """Clamps each element of the gradients to `[-clip_value, clip_value]`.
 
-    It is the sum of a partial gradient that is clamped. The first rank then holds it, and the others zeros.
+    It is the sum of a partial gradient that is clamped. The gradient stays partial, with that sum.
     """
     bound = checked_limit("clip_value", clip_value)
     gradients = finished_gradients(distinct_tensors(parameters))
     check_real(gradients)
+    check_all_writable(gradients)
     summed = sum_copies(gradients, find_missing=True)
     clamp_([gradient.local for gradient in summed if gradient.local is not None], bound)
     for original, total in zip(gradients, summed, strict=True):
@@ -31,8 +36,10 @@ def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | 
 
 def check_real(gradients: Sequence[Gradient]) -> None:
     check_floating(gradients)
-    if any(gradient.owner.is_complex() for gradient in gradients):
-        raise DtypeError("Complex gradients have no order to clamp by. Clip them by norm instead.")
+    for index, gradient in enumerate(gradients):
+        if gradient.owner.is_complex():
+            error = DtypeError("Complex gradients have no order to clamp by. Clip them by norm instead.")
+            raise blamed(error, index, gradient.owner)
 
 
 def clamp_(tensors: Sequence[Tensor], bound: float) -> None:
@@ -55,10 +62,19 @@ def clamp_(tensors: Sequence[Tensor], bound: float) -> None:
 def _store_as_partial(gradient: Gradient, total: Tensor) -> None:
     owner, local, layout, _ = gradient
     assert layout.partial is not None
-    if local is None or local.layout is not torch.strided:
-        owner.grad = torch.zeros_like(owner)
+    if local is None:
+        owner.grad = _new_gradient(gradient)
         local = local_tensor(owner.grad)
-    if layout.partial.index == 0:
-        local.copy_(total.div_(layout.partial_scale))
-    else:
-        local.zero_()
+    if not math.isclose(layout.partial_scale * layout.partial.size, 1):  # a mean is that of equal parts
+        total = total.div_(layout.partial_scale) if layout.partial.index == 0 else total.zero_()
+    local.copy_(total.to_sparse(local.sparse_dim()) if local.is_sparse else total)
+
+
+def _new_gradient(missing: Gradient) -> Tensor:
+    owner = missing.owner
+    grad = torch.empty_like(local_tensor(owner), dtype=owner.grad_dtype)
+    if is_dtensor(owner):
+        mesh, placements = owner.device_mesh, owner.placements
+        return owner.from_local(grad, mesh, placements, shape=owner.shape, stride=owner.stride())
+    attach_layout(grad, missing.layout)
+    return grad

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from gradkit.clip.by_norm import clip_to_threshold_
+from gradkit.clip.scaling import checked_limit
 from gradkit.core.gradients import Parameters
 from gradkit.core.mesh import MeshLike
 from gradkit.core.participants import Pipeline
+from gradkit.core.team import CPU
 from gradkit.kernels.errors import ArgumentError
 
 _FORMAT = 1
@@ -51,9 +53,10 @@ class HistoryRule(ABC):
         if state.get("format") != _FORMAT or not self._state.keys() <= state.keys():
             raise ArgumentError(
                 f"This is the state of {state.get('rule')} in format {state.get('format')}, and "
-                f"{type(self).__name__} reads its own in format {_FORMAT}. Use the rule and release that saved it."
+                f"{type(self).__name__} reads its own in format {_FORMAT}. Use the rule and release that "
+                "saved it."
             )
-        self._state = {name: state[name].clone() for name in self._state}
+        self._state = {name: state[name].to(torch.float64, copy=True) for name in self._state}
 
 
 class AutoClip(HistoryRule):
@@ -72,7 +75,7 @@ class AutoClip(HistoryRule):
                 f"Pass a percentile from 0 to 100 and a window of 1 or more, not {percentile}, {window}."
             )
         self._fraction, self._window = percentile / 100, window
-        self._state = {"norms": torch.empty(0, dtype=torch.float64)}
+        self._state = {"norms": torch.empty(0, dtype=torch.float64, device=CPU)}
 
     def _observe(self, norm: Tensor) -> Tensor:
         # The host cannot know whether the norm counts, so the history grows either way: by the norm at its
@@ -90,17 +93,27 @@ class ZClip(HistoryRule):
 
     The first `warmup_steps` finite norms start the statistics, unclipped. After that, a norm with a z-score
     above `z_threshold` is clipped to `mean + z_threshold ** 2 / z * deviation`, and enters the statistics so.
+    `max_norm` is a fixed limit on top of that, which also holds while warming up.
     """
 
     def __init__(
-        self, alpha: float = 0.97, z_threshold: float = 2.5, *, warmup_steps: int = 25, eps: float = 1e-6
+        self,
+        alpha: float = 0.97,
+        z_threshold: float = 2.5,
+        *,
+        warmup_steps: int = 25,
+        eps: float = 1e-6,
+        max_norm: float = math.inf,
     ) -> None:
         if not (0 <= alpha < 1 and z_threshold > 0 and warmup_steps >= 1 and eps >= 0):
             raise ArgumentError(
                 "ZClip needs 0 <= alpha < 1, z_threshold > 0, warmup_steps >= 1 and eps >= 0."
             )
+        self._max_norm = checked_limit("max_norm", max_norm)
         self._alpha, self._z_threshold, self._warmup_steps, self._eps = alpha, z_threshold, warmup_steps, eps
-        self._state = {name: torch.zeros((), dtype=torch.float64) for name in ("count", "mean", "variance")}
+        self._state = {
+            name: torch.zeros((), dtype=torch.float64, device=CPU) for name in ("count", "mean", "variance")
+        }
 
     def _observe(self, norm: Tensor) -> Tensor:
         count, mean, variance = self._state["count"] + 1, self._state["mean"], self._state["variance"]
@@ -116,4 +129,4 @@ class ZClip(HistoryRule):
         self._state = {
             name: torch.where(norm.isfinite(), new[name], old) for name, old in self._state.items()
         }
-        return torch.where(spike, clipped, math.inf)
+        return torch.where(spike, clipped, math.inf).clamp_(max=self._max_norm)

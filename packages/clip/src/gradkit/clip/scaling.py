@@ -1,14 +1,17 @@
 """The clip factor, and applying it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from gradkit import kernels
 from gradkit.clip.torch_private import stored_values
+from gradkit.core.culprits import blamed
 from gradkit.core.gradients import Gradient
+from gradkit.kernels.checks import FLOATS_AND_COMPLEX, check_writable, tensor_list
 from gradkit.kernels.errors import ArgumentError
+from gradkit.kernels.launches import in_memory_order
 
 
 def checked_limit(name: str, limit: float) -> float:
@@ -23,22 +26,42 @@ def clip_factor(norm: Tensor, max_norm: float | Tensor) -> Tensor:
     return torch.div(max_norm, norm.double() + 1e-6).clamp_(max=1.0)
 
 
+def check_all_writable(gradients: Sequence[Gradient]) -> None:
+    """For rules that write in several steps, so that none of them fails after the first."""
+    for index, (owner, local, _, _) in enumerate(gradients):
+        if local is not None and not (values := stored_values(local)).is_contiguous():
+            try:
+                check_writable("gradient", tensor_list("gradient", values, FLOATS_AND_COMPLEX))
+            except ArgumentError as error:
+                raise blamed(error, index, owner) from None
+
+
 def scale_gradients_(gradients: Iterable[Gradient], factor: Tensor) -> None:
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for local in distinct_locals(gradients):
-        by_device.setdefault(local.device, []).append(local)
-    for device, tensors in by_device.items():
-        kernels.scale_(tensors, factor.to(device))
+    gradients = list(gradients)
+    tensors = distinct_locals(gradients)
+    # A factor on the CPU reaches any device as a plain number, without a copy.
+    if factor.is_cpu or (devices := {tensor.device for tensor in tensors}) == {factor.device}:
+        kernels.scale_(tensors, factor)
+        return
+    check_all_writable(gradients)
+    for device in devices:
+        kernels.scale_([tensor for tensor in tensors if tensor.device == device], factor.to(device))
 
 
 def distinct_locals(gradients: Iterable[Gradient]) -> list[Tensor]:
     """The stored values, once each even where two parameters were given the same gradient tensor."""
-    distinct: dict[object, Tensor] = {}
-    for gradient in gradients:
-        if gradient.local is not None:
-            values = stored_values(gradient.local)
-            has_address = type(values) is Tensor and not values.is_meta
-            distinct[(values.data_ptr(), values.numel(), values.stride()) if has_address else id(values)] = (
-                values
-            )
-    return list(distinct.values())
+    tensors = [gradient.local for gradient in gradients if gradient.local is not None]
+    if {tensor.layout for tensor in tensors} != {torch.strided}:
+        tensors = list(map(stored_values, tensors))
+    if set(map(type, tensors)) == {Tensor} and len(set(map(Tensor.data_ptr, tensors))) == len(tensors):
+        return tensors
+    return list({_memory_of(tensor): tensor for tensor in tensors}.values())
+
+
+def _memory_of(tensor: Tensor) -> object:
+    """A key that is equal for views of the same elements, whatever their shapes."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta:
+        return id(tensor)
+    (view,) = [tensor] if tensor.is_contiguous() else in_memory_order([tensor])
+    gaps = None if view.is_contiguous() else (view.shape, view.stride())
+    return tensor.device, tensor.data_ptr(), tensor.nbytes, gaps

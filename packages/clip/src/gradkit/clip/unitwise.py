@@ -5,19 +5,28 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradkit.clip.scaling import checked_limit
+from gradkit.clip.scaling import check_all_writable, checked_limit
 from gradkit.clip.torch_private import stored_indices, stored_values
 from gradkit.core.agreement import sum_in_place_
 from gradkit.core.boxes import boxes_of
-from gradkit.core.gradients import Gradient, Parameters, check_floating, distinct_tensors, finished_gradients
-from gradkit.core.layout import Layout, layout_of
+from gradkit.core.culprits import blamed, names_culprits
+from gradkit.core.gradients import (
+    Gradient,
+    Parameters,
+    check_floating,
+    distinct_tensors,
+    finished_gradients,
+    store_of,
+)
+from gradkit.core.layout import REPLICATED, Cut, Layout, layout_of
 from gradkit.core.partial_sums import sum_copies
 from gradkit.core.team import Team
-from gradkit.core.torch_private import local_tensor
+from gradkit.core.torch_private import is_dtensor, local_tensor
 from gradkit.kernels.errors import ArgumentError, DtypeError
 from gradkit.kernels.launches import STAGE_ELEMENTS, stages
 
 
+@names_culprits
 def clip_grad_unitwise_(parameters: Parameters, clipping: float = 0.01, eps: float = 1e-3) -> None:
     """AGC: limits each unit's gradient norm to `clipping * max(weight norm, eps)`.
 
@@ -31,8 +40,9 @@ def clip_grad_unitwise_(parameters: Parameters, clipping: float = 0.01, eps: flo
 @torch.no_grad()
 def clip_units_(gradients: Sequence[Gradient], clipping: float, eps: float) -> None:
     _check(gradients)
+    gradients = list(filter(_is_needed, gradients))
     summed = sum_copies(gradients)
-    weights = [Gradient(g.owner, local_tensor(g.owner), layout_of(g.owner)) for g in gradients]
+    weights = [Gradient(g.owner, local_tensor(g.owner), _weight_layout(g)) for g in gradients]
     squares = _global_unit_squares([*summed, *weights])
     for gradient, grad_squares, weight_squares in zip(
         gradients, squares, squares[len(summed) :], strict=False
@@ -43,25 +53,58 @@ def clip_units_(gradients: Sequence[Gradient], clipping: float, eps: float) -> N
 
 def _check(gradients: Sequence[Gradient]) -> None:
     check_floating(gradients)
-    for index, (owner, local, _, _) in enumerate(gradients):
-        if owner.dim() > 1 and any(cut.dim is None for cut in layout_of(owner).cuts):
-            raise ArgumentError(
-                f"Parameter {index}, of shape {tuple(owner.shape)}, is sharded along an unknown dimension, so "
-                "its units are unknown. Name it: set_layout(..., sharded={axis: dimension})."
-            )
-        if local is not None and local.layout not in (torch.strided, torch.sparse_coo):
-            raise DtypeError(f"The gradient of parameter {index} is {local.layout}. Make it dense or COO.")
+    check_all_writable(gradients)
+    for index, gradient in enumerate(gradients):
+        if (error := _objection(gradient)) is not None:
+            raise blamed(error, index, gradient.owner)
+
+
+def _objection(gradient: Gradient) -> ArgumentError | None:
+    owner, local, layout, _ = gradient
+    weights = _weight_layout(gradient)
+    if owner.dim() > 1 and any(cut.dim is None for cut in weights.cuts):
+        return ArgumentError(
+            "It is sharded along an unknown dimension, so its units are unknown. "
+            "Name it: set_layout(..., sharded={axis: dimension})."
+        )
+    if is_dtensor(owner) and (weights.partial or weights.cuts != _cuts_by_dimension(layout)):
+        return ArgumentError(
+            "Its weights are partial, or sharded otherwise than its gradient. Redistribute the gradient to "
+            "the parameter's placements, which must be Shard or Replicate."
+        )
+    if local is not None and local.layout not in (torch.strided, torch.sparse_coo):
+        return DtypeError(f"Its gradient is {local.layout}. Make it dense or COO.")
+    return None
+
+
+def _cuts_by_dimension(layout: Layout) -> tuple[Cut, ...]:
+    return tuple(cut for cut in layout.cuts if cut.dim is not None)
+
+
+def _weight_layout(gradient: Gradient) -> Layout:
+    layout = layout_of(gradient.owner)
+    if layout is REPLICATED and store_of(gradient.owner) is None:
+        return gradient.layout  # set on the gradient alone, it says how the weights are cut too
+    return layout
+
+
+def _is_needed(gradient: Gradient) -> bool:
+    """A missing gradient still counts if other ranks may wait for this one's share. Integers have none."""
+    owner, local, layout, _ = gradient
+    shared = bool(layout.partial or _teams_within_units(layout, owner))
+    return local is not None or (shared and (owner.is_floating_point() or owner.is_complex()))
 
 
 def _global_unit_squares(parts: Sequence[Gradient]) -> list[Tensor]:
-    """Each unit's sum of squares over all ranks that hold some of it, at one collective a set of ranks."""
+    """Each unit's sum of squares over all ranks that hold some of it."""
     squares = list(map(_unit_squares, parts))
-    by_team: dict[Team, list[Tensor]] = {}
+    sums: dict[tuple[int, Team], list[Tensor]] = {}
     for part, vector in zip(parts, squares, strict=True):
-        for team in _teams_within_units(part.layout, part.owner):
-            by_team.setdefault(team, []).append(vector)
-    # A global order, so that ranks with several teams do not wait for each other in a ring.
-    for team, vectors in sorted(by_team.items(), key=lambda item: item[0].ranks):
+        for turn, team in enumerate(_teams_within_units(part.layout, part.owner)):
+            sums.setdefault((turn, team), []).append(vector)
+    # All ranks must finish one of a tensor's axes before its next. Within a turn, a global order keeps ranks
+    # with several teams from waiting for each other in a ring.
+    for (_, team), vectors in sorted(sums.items(), key=lambda item: (item[0][0], item[0][1].ranks)):
         flat = torch.cat([vector.to(vectors[0].device) for vector in vectors])
         sum_in_place_(team, flat)
         for vector, total in zip(vectors, flat.split([len(vector) for vector in vectors]), strict=True):

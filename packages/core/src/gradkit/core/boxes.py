@@ -14,8 +14,8 @@ class Box(NamedTuple):
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
     """The dimensions from the slowest to the fastest in memory."""
-    dims = range(tensor.dim())
-    return tuple(dims if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride(dim)))
+    dims, strides = range(tensor.dim()), tensor.stride()
+    return tuple(dims if tensor.is_contiguous() else sorted(dims, key=lambda dim: -strides[dim]))
 
 
 def view_in_order(flat: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
@@ -25,7 +25,7 @@ def view_in_order(flat: Tensor, shape: Sequence[int], order: Sequence[int]) -> T
 
 
 def boxes_of(part: Tensor, whole: Tensor, start: int | None) -> list[Box]:
-    """Boxes that cover `part`, which is a run of `whole`'s memory from `start`, or for None shaped like it."""
+    """Boxes that cover `part`: a run of `whole`'s memory from `start`, or for None shaped like it."""
     if start is None:
         return [Box((0,) * part.dim(), part)] if part.numel() else []
     order, boxes, taken = memory_order(whole), [], 0

@@ -1,16 +1,17 @@
 """Finding a parameter's gradient, wherever it is kept."""
 
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from gradkit.core.layout import Layout, layout_of
+from gradkit.core.culprits import blamed, warn_caller
+from gradkit.core.layout import Layout, layout_of, layout_of_values
 from gradkit.core.torch_private import local_tensor
-from gradkit.kernels.errors import DtypeError
+from gradkit.kernels.checks import FLOATS_AND_COMPLEX
+from gradkit.kernels.errors import ArgumentError, DtypeError
 
 Parameters = torch.nn.Module | Tensor | Iterable[Tensor | None]
 
@@ -63,8 +64,8 @@ def set_store(parameter: Tensor, store: GradientStore | None) -> None:
 
 
 def store_of(parameter: Tensor) -> GradientStore | None:
-    holder: _Holder | None = vars(parameter).get(_HOLDER)
-    return holder and holder.store
+    holder: _Holder | None = parameter.__dict__.get(_HOLDER)
+    return None if holder is None else holder.store
 
 
 def distinct_tensors(parameters: Parameters) -> list[Tensor]:
@@ -75,52 +76,66 @@ def distinct_tensors(parameters: Parameters) -> list[Tensor]:
         return list(parameters.parameters())
     listed = list(parameters)
     if not listed and isinstance(parameters, Iterator):
-        warnings.warn(
-            "Got an empty generator. If it was used before, it is exhausted: pass a list or the module.",
-            stacklevel=3,
+        warn_caller(
+            "Got an empty generator. If it was used before, it is exhausted: pass a list or the module."
         )
-    for item in listed:
-        if item is not None and not isinstance(item, Tensor):
+    for kind in set(map(type, listed)):
+        if not issubclass(kind, Tensor | None):
             raise DtypeError(
-                f"Expected tensors, but found a {type(item).__name__}. Pass a module or its parameters."
+                f"Expected tensors, but found a {kind.__name__}. Pass a module or its parameters."
             )
     return list({id(tensor): tensor for tensor in listed if tensor is not None}.values())
 
 
 def stores_of(parameters: Iterable[Tensor]) -> list[GradientStore]:
     """The buffers that hold these parameters, in order of first appearance."""
-    return list({id(store): store for store in map(store_of, parameters) if store is not None}.values())
+    stores = [store_of(parameter) for parameter in parameters if _HOLDER in parameter.__dict__]
+    return list({id(store): store for store in stores if store is not None}.values())
 
 
 def finished_gradients(parameters: Sequence[Tensor]) -> list[Gradient]:
     """Each parameter's gradient, after finishing the buffers that hold any of them."""
     for store in stores_of(parameters):
         store.finish()
-    return list(map(gradient_of, parameters))
+    return _each(gradient_of, parameters)
 
 
 def gradient_of(parameter: Tensor) -> Gradient:
     """The gradient in the parameter's finished buffers, else `main_grad`, else `grad`."""
-    store = store_of(parameter)
-    if store is not None:
+    if _HOLDER in parameter.__dict__ and (store := store_of(parameter)) is not None:
         return store.gradient(parameter)
     grad = getattr(parameter, "main_grad", None)
     if grad is None:
         grad = parameter.grad
     if grad is None:
         return Gradient(parameter, None, layout_of(parameter))
-    return Gradient(parameter, local_tensor(grad), layout_of(grad, parameter))
+    # The class's own constructor is Python code, and would be a fifth of this function's time.
+    return tuple.__new__(Gradient, (parameter, local_tensor(grad), layout_of(grad, parameter), None))
 
 
 def as_gradient(tensor: Tensor) -> Gradient:
     """A tensor that is to be measured itself."""
-    return Gradient(tensor, local_tensor(tensor), layout_of(tensor))
+    return Gradient(tensor, local_tensor(tensor), layout_of_values(tensor))
+
+
+def as_gradients(tensors: Sequence[Tensor]) -> list[Gradient]:
+    return _each(as_gradient, tensors)
 
 
 def check_floating(gradients: Sequence[Gradient]) -> None:
-    for index, local in enumerate(gradient.local for gradient in gradients):
-        if local is not None and not (local.is_floating_point() or local.is_complex()):
-            raise DtypeError(
-                f"Tensor {index}, of shape {tuple(local.shape)}, is {local.dtype}. "
-                "Leave it out, or convert it to a floating-point type."
-            )
+    if {gradient.local.dtype for gradient in gradients if gradient.local is not None} <= FLOATS_AND_COMPLEX:
+        return
+    for index, (owner, local, _, _) in enumerate(gradients):
+        if local is not None and local.dtype not in FLOATS_AND_COMPLEX:
+            advice = "Leave it out, or convert it to a floating-point type of 16 bits or more."
+            raise blamed(DtypeError(f"The values are {local.dtype}. {advice}"), index, owner)
+
+
+def _each(find: Callable[[Tensor], Gradient], tensors: Sequence[Tensor]) -> list[Gradient]:
+    found: list[Gradient] = []
+    try:
+        for tensor in tensors:
+            found.append(find(tensor))
+    except ArgumentError as error:
+        raise blamed(error, len(found), tensors[len(found)]) from None
+    return found

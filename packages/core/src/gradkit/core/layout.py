@@ -3,20 +3,21 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradkit.core.mesh import Axes, Mesh, MeshLike, as_mesh, team_along
 from gradkit.core.team import Team, are_orthogonal
-from gradkit.core.torch_private import is_dtensor, sharded_dimension
+from gradkit.core.torch_private import (
+    has_accumulation_hook,
+    is_dtensor,
+    mesh_and_placements,
+    sharded_dimension,
+)
 from gradkit.kernels.errors import ArgumentError, DtypeError
 
-if TYPE_CHECKING:
-    from torch.distributed.tensor import DTensor
-
 _LAYOUT = "_gradkit_layout"
-_MARKS_GRADIENTS = "_gradkit_marks_gradients"
 
 
 class Cut(NamedTuple):
@@ -79,7 +80,7 @@ def set_layout(
     names = (*dims, *mesh.known(partial))
     if not are_orthogonal(mesh.team(name) for name in names):
         raise ArgumentError(f"The sharded and partial axes {names} share ranks. Name each set of ranks once.")
-    layout = _build(mesh, dims, mesh.known(partial))
+    layout = _build(mesh, tuple(dims.items()), mesh.known(partial))
     copies = None if tied is None else team_along(mesh, tied)
     if copies is not None and copies.size > 1:
         if not all(are_orthogonal([copies, cut.team]) for cut in layout.cuts):
@@ -101,11 +102,24 @@ def declared_layout(tensor: Tensor) -> Layout | None:
 
 def layout_of(tensor: Tensor, owner: Tensor | None = None) -> Layout:
     """The layout of a tensor. A gradient falls back on that of its `owner`, the parameter."""
-    declared = (None if owner is None else declared_layout(owner)) or declared_layout(tensor)
-    for candidate in (tensor, owner):
-        if candidate is not None and is_dtensor(candidate):
-            return _read(candidate, declared)
-    return declared or REPLICATED
+    owner = tensor if owner is None else owner
+    declared = owner.__dict__.get(_LAYOUT) or tensor.__dict__.get(_LAYOUT)
+    if is_dtensor(tensor):
+        mesh, placements = mesh_and_placements(tensor)
+    elif is_dtensor(owner):
+        mesh, placements = mesh_and_placements(owner)
+    else:
+        return declared or REPLICATED
+    return _from_placements(as_mesh(mesh), placements, declared)
+
+
+def layout_of_values(tensor: Tensor) -> Layout:
+    """As `layout_of`, for a tensor's own values: on a parameter, `partial` speaks of the gradient alone."""
+    layout = layout_of(tensor)
+    if layout.partial is None or is_dtensor(tensor):
+        return layout
+    is_parameter = isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+    return layout.summed if is_parameter else layout
 
 
 def _sharded_dimensions(
@@ -114,36 +128,32 @@ def _sharded_dimensions(
     if not isinstance(sharded, Mapping):
         return dict.fromkeys(mesh.known(sharded))
     for name in mesh.known(tuple(sharded)):
-        if not -tensor.dim() <= sharded[name] < tensor.dim():
+        if not (isinstance(dim := sharded[name], int) and -tensor.dim() <= dim < tensor.dim()):
             raise ArgumentError(
-                f"Axis {name!r} cannot cut dimension {sharded[name]} of a tensor of shape {tuple(tensor.shape)}."
+                f"Axis {name!r} cannot cut dimension {dim!r} of a tensor of shape {tuple(tensor.shape)}."
             )
     return {name: dim % tensor.dim() for name, dim in sharded.items()}
 
 
-def _build(mesh: Mesh, sharded: Mapping[str, int | None], partial: tuple[str, ...]) -> Layout:
-    cuts = tuple(Cut(mesh.team(name), dim) for name, dim in sharded.items() if mesh.size(name) > 1)
+@functools.lru_cache(maxsize=256)  # tensors that share a layout object are checked and weighed once
+def _build(mesh: Mesh, sharded: tuple[tuple[str, int | None], ...], partial: tuple[str, ...]) -> Layout:
+    cuts = tuple(Cut(mesh.team(name), dim) for name, dim in sharded if mesh.size(name) > 1)
     axes = tuple(mesh.team(name) for name in partial if mesh.size(name) > 1)
     return Layout((mesh,), cuts, mesh.team(partial) if axes else None, axes)
 
 
 def _mark_gradients_of(parameter: Tensor) -> None:
     _mark_gradient(parameter)
-    if not vars(parameter).get(_MARKS_GRADIENTS):
+    if not has_accumulation_hook(parameter, _mark_gradient):
         # A frozen parameter refuses hooks, but may be unfrozen later.
         requires_grad, parameter.requires_grad = parameter.requires_grad, True
         parameter.register_post_accumulate_grad_hook(_mark_gradient)
         parameter.requires_grad = requires_grad
-        setattr(parameter, _MARKS_GRADIENTS, True)
 
 
 def _mark_gradient(parameter: Tensor) -> None:
-    if parameter.grad is not None:
-        attach_layout(parameter.grad, vars(parameter)[_LAYOUT])
-
-
-def _read(tensor: "DTensor", declared: Layout | None) -> Layout:
-    return _from_placements(as_mesh(tensor.device_mesh), tuple(tensor.placements), declared)
+    if parameter.grad is not None and (layout := declared_layout(parameter)) is not None:
+        attach_layout(parameter.grad, layout)
 
 
 @functools.lru_cache(maxsize=256)
@@ -162,5 +172,7 @@ def _from_placements(mesh: Mesh, placements: tuple[Any, ...], declared: Layout |
                 f"The placement {placement!r} on axis {name!r} is not supported. "
                 "Redistribute the tensor to Shard, Replicate, or Partial with 'sum' or 'avg'."
             )
-    layout = replace(_build(mesh, sharded, tuple(partial)), partial_scale=scale, fills_mesh=True)
+    layout = replace(
+        _build(mesh, tuple(sharded.items()), tuple(partial)), partial_scale=scale, fills_mesh=True
+    )
     return replace(layout, meshes=(mesh, *declared.meshes), tied=declared.tied) if declared else layout

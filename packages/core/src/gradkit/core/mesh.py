@@ -1,13 +1,14 @@
 """Named axes over the ranks."""
 
+import functools
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.weak import WeakIdKeyDictionary
 
 from gradkit.core.agreement import gather_integers
 from gradkit.core.team import CPU, Team, are_orthogonal, world_rank
@@ -43,8 +44,8 @@ class Mesh:
             raise ArgumentError(f"The size of each axis must be a positive integer: {dict(shape)}.")
         if math.prod(shape.values()) != world.size:
             raise ArgumentError(
-                f"The mesh {dict(shape)} has {math.prod(shape.values())} ranks and the world has {world.size}. "
-                "Make the sizes multiply to the world's, after torch.distributed.init_process_group."
+                f"The mesh {dict(shape)} has {math.prod(shape.values())} ranks and the world has "
+                f"{world.size}. Make the sizes multiply to the world's, after init_process_group."
             )
         grid = torch.arange(world.size, device=CPU).view(tuple(shape.values()))
         lines = {name: _slice_through_rank(grid, [dim]) for dim, name in enumerate(shape)}
@@ -90,7 +91,8 @@ class Mesh:
         """The ranks along `axes`, in the form that gradkit's parts pass among themselves."""
         if axes is None:
             return self._whole
-        names = frozenset(name for name in self.known(axes) if self._lines[name].size > 1)
+        known = self.known(axes)
+        names = frozenset([name for name in known if self._lines[name].size > 1] or known[:1])
         if len(names) == 1:
             return self._lines[next(iter(names))]
         if names not in self._products:
@@ -121,24 +123,24 @@ class Mesh:
 
 MeshLike = Mesh | DeviceMesh | dist.ProcessGroup
 
-_converted = WeakIdKeyDictionary()
+_converted: dict[int, Mesh] = {}  # by id, since comparing DeviceMeshes is slow
 
 
 def as_mesh(mesh: MeshLike | None) -> Mesh:
     """Any kind of mesh as a `Mesh`. A process group, or None for the world, has the one axis "dp"."""
+    if (converted := _converted.get(id(mesh))) is not None:
+        return converted
     if isinstance(mesh, Mesh):
         return mesh
     if isinstance(mesh, DeviceMesh):
-        if mesh not in _converted:
-            _converted[mesh] = _from_device_mesh(mesh)
-        converted: Mesh = _converted[mesh]
+        _converted[id(mesh)] = converted = _from_device_mesh(mesh)
+        weakref.finalize(mesh, _converted.pop, id(mesh))
         return converted
     if mesh is not None and not isinstance(mesh, dist.ProcessGroup):
         raise ArgumentError(
             f"Expected a Mesh, a DeviceMesh or a ProcessGroup that has this rank, not {mesh!r}."
         )
-    team = Team.of(mesh)
-    return Mesh({DATA_AXIS: team}, team)
+    return _from_team(Team.of(None)) if mesh is None else _from_group(mesh)
 
 
 def team_along(mesh: Mesh | None, axes: Axes | MeshLike) -> Team:
@@ -148,6 +150,15 @@ def team_along(mesh: Mesh | None, axes: Axes | MeshLike) -> Team:
     if mesh is None:
         raise ArgumentError(f"The axis {axes!r} needs a mesh to look it up in. Pass mesh= too.")
     return mesh.team(axes)
+
+
+def _from_team(team: Team) -> Mesh:
+    return Mesh({DATA_AXIS: team}, team)
+
+
+@functools.lru_cache(maxsize=32)  # so that tensors laid out on one group share their layouts
+def _from_group(group: dist.ProcessGroup) -> Mesh:
+    return _from_team(Team.of(group))
 
 
 def _from_device_mesh(mesh: DeviceMesh) -> Mesh:

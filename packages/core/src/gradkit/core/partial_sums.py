@@ -42,12 +42,14 @@ def sum_copies(
 
 
 def _sum_over(team: Team, gradients: Sequence[Gradient], reuse: str) -> list[Tensor]:
-    # Sizes and dtypes come from the parameters, which every rank has even where it has no gradient.
+    # Dtypes come from the parameters, which every rank has even where it has no gradient. Shapes cannot: a
+    # sharded DTensor may get a whole, partial gradient.
     models = [local_tensor(gradient.owner) for gradient in gradients]
+    shapes = [(m if g.local is None else g.local).shape for m, g in zip(models, gradients, strict=True)]
     double = any(model.dtype in (torch.float64, torch.complex128) for model in models)
-    lengths = [-(-model.numel() * (1 + model.is_complex()) // 4) * 4 for model in models]
+    lengths = [_room(shape, model) for shape, model in zip(shapes, models, strict=True)]
     flat = _scratch((reuse, team), sum(lengths), torch.float64 if double else torch.float32, models[0].device)
-    totals = [_shaped_like(model, part) for model, part in zip(models, flat.split(lengths), strict=True)]
+    totals = list(map(_viewed, flat.split(lengths), shapes, models))
     copies: dict[float, tuple[list[Tensor], list[Tensor]]] = {}
     for (_, local, layout, _), total in zip(gradients, totals, strict=True):
         if local is None:
@@ -64,9 +66,14 @@ def _sum_over(team: Team, gradients: Sequence[Gradient], reuse: str) -> list[Ten
     return [total.to(model.device) for model, total in zip(models, totals, strict=True)]
 
 
-def _shaped_like(model: Tensor, flat: Tensor) -> Tensor:
+def _room(shape: torch.Size, model: Tensor) -> int:
+    """How many real numbers a tensor takes, rounded up to keep the next one aligned."""
+    return -(-shape.numel() * (1 + model.is_complex()) // 4) * 4
+
+
+def _viewed(flat: Tensor, shape: torch.Size, model: Tensor) -> Tensor:
     elements = torch.view_as_complex(flat.view(-1, 2)) if model.is_complex() else flat
-    return elements[: model.numel()].view(model.shape)
+    return elements[: shape.numel()].view(shape)
 
 
 def _scratch(key: object, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,12 +1,16 @@
 """Which ranks take part in a global quantity, and how much of each tensor one rank answers for."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
+
+from gradkit.core.culprits import blamed
+from gradkit.core.gradients import Gradient
 from gradkit.core.layout import Layout
 from gradkit.core.mesh import PIPELINE_AXIS, Axes, Mesh, MeshLike, as_mesh, team_along
-from gradkit.core.team import Team, are_orthogonal
+from gradkit.core.team import CPU, Team, are_orthogonal
 from gradkit.kernels.errors import ArgumentError
 
 Pipeline = Axes | MeshLike
@@ -46,15 +50,31 @@ class Participants:
             spans += [layout.meshes[0].team(name) for name in layout.meshes[0].axis_names]
         for team in spans:
             if team.size > 1 and not any(team <= ours for ours in self.teams):
+                mesh = " by ".join(map(str, self.teams)) or "this rank alone"
                 raise ArgumentError(
-                    f"A tensor is spread over {team}, of which some are outside the mesh "
-                    f"({' by '.join(map(str, self.teams)) or 'this rank alone'}). Pass a mesh= that has them all."
+                    f"It is spread over {team}, of which some are outside the mesh ({mesh}). "
+                    "Pass a mesh= that has them all."
                 )
         stages = self.pipeline.size if self.pipeline else 1
         holders = math.prod(team.size for team in self.teams) // stages
         shards = math.prod(cut.team.size // self._stages_in(cut.team) for cut in layout.cuts)
         copies = max(map(self._stages_in, (layout.tied, layout.partial, layout.summed_over)))
         return shards / (holders * copies)
+
+    def shares(self, gradients: Sequence[Gradient]) -> dict[Layout, float]:
+        """The share of each layout among the gradients. An error says which of them it is about."""
+        shares = {}
+        for layout in dict.fromkeys([gradient.layout for gradient in gradients]):
+            try:
+                shares[layout] = self.share(layout)
+            except ArgumentError as error:
+                index = [gradient.layout for gradient in gradients].index(layout)
+                raise blamed(error, index, gradients[index].owner) from None
+        return shares
+
+    def home(self) -> torch.device:
+        """Where a rank that holds no tensor keeps its results: with those of the others, and with no wait."""
+        return self.teams[0].carrier(CPU) if self.teams else CPU
 
     def _stages_in(self, team: Team | None) -> int:
         return len(team.members & self.pipeline.members) if team and self.pipeline else 1
@@ -64,7 +84,8 @@ def _pipeline_team(meshes: list[Mesh], pipeline: Pipeline | None) -> Team | None
     if pipeline is None:
         team = next((mesh.team(PIPELINE_AXIS) for mesh in meshes if PIPELINE_AXIS in mesh.axis_names), None)
     else:
-        naming = [mesh for mesh in meshes if pipeline in mesh.axis_names] or meshes
+        names = pipeline if isinstance(pipeline, tuple | list) else [pipeline]
+        naming = [mesh for mesh in meshes if all(name in mesh.axis_names for name in names)] or meshes
         team = team_along(naming[0] if naming else None, pipeline)
     return team if team is not None and team.size > 1 else None
 

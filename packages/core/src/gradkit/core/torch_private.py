@@ -3,28 +3,38 @@
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
+_IS_DTENSOR: dict[type, bool] = {}  # by class, because it is asked several times for every gradient
 
 # What torch.compile, checkpoint_wrapper and FSDP1 call the module that they wrap.
 WRAPPED_MODULE_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
 
 def is_dtensor(tensor: Tensor) -> "TypeGuard[DTensor]":
-    if type(tensor) in _ORDINARY:
-        return False
-    # Importing DTensor takes most of a second, and whoever holds one has already paid.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    try:
+        return _IS_DTENSOR[type(tensor)]
+    except KeyError:
+        # Importing DTensor takes most of a second, and whoever holds one has already paid.
+        module = sys.modules.get("torch.distributed.tensor")
+        return _IS_DTENSOR.setdefault(type(tensor), module is not None and isinstance(tensor, module.DTensor))
+
+
+def mesh_and_placements(tensor: "DTensor") -> tuple["DeviceMesh", tuple[Any, ...]]:
+    spec = tensor._spec  # the public properties cost a call each
+    return spec.mesh, tuple(spec.placements)
+
+
+def has_accumulation_hook(parameter: Tensor, hook: object) -> bool:
+    return hook in (parameter._post_accumulate_grad_hooks or {}).values()
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -75,7 +85,7 @@ def create_group(ranks: Sequence[int], backend: str, name: str, like: dist.Proce
             list(ranks),
             dist.Backend(backend),
             c10d._get_default_store(),
-            group_name=name,
+            group_name=cast("Any", name),
             timeout=_timeout(like) or c10d._get_default_timeout(dist.Backend(backend)),
             group_desc="gradkit",
         )[0]
@@ -86,5 +96,5 @@ def create_group(ranks: Sequence[int], backend: str, name: str, like: dist.Proce
 
 
 def _timeout(group: dist.ProcessGroup) -> timedelta | None:
-    options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
+    options: list[Any] = [getattr(group._get_backend(kind), "options", None) for kind in group._device_types]
     return next((option._timeout for option in options if hasattr(option, "_timeout")), None)

@@ -11,14 +11,15 @@ from gradkit.core.layout import Layout
 from gradkit.core.mesh import MeshLike
 from gradkit.core.partial_sums import sum_copies
 from gradkit.core.participants import Participants, Pipeline
-from gradkit.core.team import CPU, Team
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core.team import Team
+from gradkit.kernels.errors import ArgumentError, DtypeError
 from gradkit.kernels.reductions import merge_ragged_power_sums
 from gradkit.norms.across_ranks import (
     DOUBLE,
     Sums,
     agreed_names,
     check_declared,
+    listed_names,
     merge_with_dtype,
     wire_order,
 )
@@ -49,7 +50,7 @@ class NormAccumulator:
         device: torch.device | str | None = None,
     ) -> None:
         self._p = checked_order(norm_type)
-        self._declared = None if names is None else dict.fromkeys(names)
+        self._declared = None if names is None else dict.fromkeys(listed_names(names))
         self._mesh, self._pipeline = mesh, pipeline
         self._participants = None if mesh is None else Participants.find((), mesh, pipeline)
         self._device = None if device is None else torch.device(device)
@@ -86,24 +87,36 @@ class NormAccumulator:
     def _add(self, name: str | None, tensor: Tensor | None, owner_only: bool) -> None:
         if name is None:
             return
+        if tensor is not None:
+            self._record(name, self._checked(name, tensor, owner_only), owner_only)
         self._result = None  # even with no tensor, since other ranks may have one
-        if tensor is None:
-            return
-        gradient = as_gradient(tensor)
-        assert gradient.local is not None
-        check_floating([gradient])
+
+    def _checked(self, name: str, tensor: Tensor, owner_only: bool) -> Gradient:
+        if not isinstance(tensor, Tensor):
+            raise DtypeError(f"Got a {type(tensor).__name__} for {name!r}. Add one tensor at a time.")
         if self._declared is not None and name not in self._declared:
             check_declared([name], self._declared)
-        if self._participants is not None and not owner_only:
-            self._participants.share(gradient.layout)
-        self._device = self._device or gradient.local.device
-        self._double |= tensor.dtype in DOUBLE
-        entries = self._sums.setdefault(name, [])
-        if gradient.layout.partial and not owner_only:
-            copy = gradient.local.clone()
-            self._partial.append((name, Gradient(copy, copy, gradient.layout)))
+        try:
+            gradient = as_gradient(tensor)
+            check_floating([gradient])
+            if self._participants is not None and not owner_only:
+                self._participants.share(gradient.layout)
+        except ArgumentError as error:
+            raise type(error)(f"Cannot add to {name!r}. {error}") from None
+        return gradient
+
+    def _record(self, name: str, gradient: Gradient, owner_only: bool) -> None:
+        _, local, layout, _ = gradient
+        assert local is not None
+        if layout.partial and not owner_only:
+            copy = local.clone()
+            self._partial.append((name, Gradient(copy, copy, layout)))
+            self._sums.setdefault(name, [])
         else:
-            entries.append((None if owner_only else gradient.layout, self._power_sum(gradient.local)))
+            entry = (None if owner_only else layout, self._power_sum(local))
+            self._sums.setdefault(name, []).append(entry)
+        self._device = self._device or local.device
+        self._double |= local.dtype in DOUBLE
 
     def _power_sum(self, tensor: Tensor) -> Tensor:
         return kernels.power_sums([dense_values(tensor)], self._p)[0]
@@ -120,7 +133,7 @@ class NormAccumulator:
             participants = self._participants or self._infer_participants()
             names = agreed_names(self._sums, self._declared, participants)
             self._sum_partial()
-            order, device = wire_order(names), self._device or CPU
+            order, device = wire_order(names), self._device or participants.home()
             rows = [self._weighted_sums(name, participants, device) for name in order]
             local = Sums(merge_ragged_power_sums(rows, self._p, device), self._p)
             sums, dtype = merge_with_dtype(local, participants, self._double)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gradkit import kernels
 from gradkit.core.agreement import gather_objects, gather_values
@@ -49,14 +50,13 @@ def merge_with_dtype(local: Sums, participants: Participants, double: bool) -> t
 
     On the CPU, where reading costs no wait, another rank's fp64 input counts too.
     """
-    if participants.teams and len(local.values):
-        # One more norm, of the flag alone, so that every device sends the same number of values.
-        flag = Sums(local.values.new_full((1, 2), float(double)), torch.inf)
-        (local, flag), _ = merge_across_ranks([local, flag], participants)
-        double = double or (
-            flag.values.is_cpu and type(flag.values) is Tensor and flag.values.tolist()[0][0] > 0
-        )
-    return local, torch.float64 if double else torch.float32
+    values = local.values
+    for team in participants.teams if len(values) else ():
+        rows = gather_values(team, pad(values, (0, 1), value=float(double)))
+        values = kernels.merge_power_sums(rows[..., :2], local.p)
+        if rows.is_cpu and type(rows) is Tensor:
+            double = any(rows[:, 0, 2].tolist())
+    return Sums(values, local.p), torch.float64 if double else torch.float32
 
 
 def agreed_names(
@@ -64,13 +64,19 @@ def agreed_names(
 ) -> list[str]:
     """The names of all ranks. Declaring them saves the exchange that finds them out."""
     if declared is not None:
-        names = list(dict.fromkeys(declared))
+        names = listed_names(declared)
         check_declared(present, names)
         return names
     names = list(present)
     for team in participants.teams:
         names = list(dict.fromkeys(name for theirs in gather_objects(team, names) for name in theirs))
     return names
+
+
+def listed_names(names: Iterable[str]) -> list[str]:
+    if isinstance(names, str):
+        raise ArgumentError(f"`names` takes several names. Pass [{names!r}].")
+    return [name for name in dict.fromkeys(names) if name is not None]
 
 
 def check_declared(present: Iterable[str], declared: Iterable[str]) -> None:

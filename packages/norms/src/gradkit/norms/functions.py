@@ -1,16 +1,19 @@
 """The norm of all tensors laid end to end, with each logical element counted once."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-from gradkit.core.gradients import Gradient, Parameters, as_gradient, distinct_tensors, finished_gradients
+from gradkit.core.culprits import names_culprits
+from gradkit.core.gradients import Parameters, as_gradients, distinct_tensors, finished_gradients
 from gradkit.core.mesh import MeshLike
 from gradkit.core.participants import Pipeline
+from gradkit.kernels.errors import ArgumentError
 from gradkit.norms.measurement import TOTAL, measure
 
 
+@names_culprits
 @torch.no_grad()
 def total_norm(
     tensors: Parameters,
@@ -33,12 +36,14 @@ def total_norm(
     >>> total_norm([torch.tensor([3.0]), torch.tensor([4.0])])
     tensor(5.)
     """
-    measured = measure({TOTAL: distinct_tensors(tensors)}, _themselves, norm_type, [TOTAL], mesh, pipeline)
+    measured = measure({TOTAL: distinct_tensors(tensors)}, as_gradients, norm_type, [TOTAL], mesh, pipeline)
     if error_if_nonfinite:
         measured.check_finite()
     return measured.norms()[TOTAL]
 
 
+@names_culprits
+@torch.no_grad()
 def grad_norm(
     parameters: Parameters,
     norm_type: float | str = 2.0,
@@ -47,9 +52,11 @@ def grad_norm(
     pipeline: Pipeline | None = None,
 ) -> Tensor:
     """As `total_norm`, of each parameter's gradient: that in its buffers, else `main_grad`, else `grad`."""
-    return grad_norms({TOTAL: parameters}, norm_type, names=[TOTAL], mesh=mesh, pipeline=pipeline)[TOTAL]
+    groups = {TOTAL: distinct_tensors(parameters)}
+    return measure(groups, finished_gradients, norm_type, [TOTAL], mesh, pipeline).norms()[TOTAL]
 
 
+@names_culprits
 @torch.no_grad()
 def grad_norms(
     groups: Mapping[str, Parameters],
@@ -68,12 +75,13 @@ def grad_norms(
 
 
 def listed_groups(groups: Mapping[str, Parameters]) -> dict[str, list[Tensor]]:
+    if not isinstance(groups, Mapping | torch.nn.ModuleDict | torch.nn.ParameterDict):
+        raise ArgumentError(
+            f"Expected a dictionary from names to parameters, not a {type(groups).__name__}. "
+            "group_parameters(model) makes one."
+        )
     return {
         name: distinct_tensors(group)
         for name, group in groups.items()
         if name is not None and group is not None
     }
-
-
-def _themselves(tensors: Sequence[Tensor]) -> list[Gradient]:
-    return list(map(as_gradient, tensors))

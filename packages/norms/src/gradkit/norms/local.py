@@ -1,7 +1,8 @@
 """This rank's contribution to a set of norms, from one pass over its tensors."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ class _Class(NamedTuple):
 def local_power_sums(
     groups: Sequence[Sequence[Gradient]], p: float, participants: Participants, device: torch.device
 ) -> Tensor:
-    """One power sum for each group, weighted so that merging over all participants counts each element once."""
+    """A power sum for each group, weighted so that merging over all ranks counts each element once."""
     classes = _classify(groups, participants)
     rows: list[list[Tensor]] = [[] for _ in groups]
     for key, sums in _measure(classes, p):
@@ -55,25 +56,41 @@ def dense_values(tensor: Tensor) -> list[Tensor]:
 
 
 def checked_order(norm_type: float | str) -> float:
-    p = float(norm_type)
+    try:
+        p = float(norm_type)
+    except (TypeError, ValueError):
+        p = math.nan
     if not (p >= 0 or p == -math.inf):
-        raise ArgumentError(f"norm_type must be above 0, or 0, inf or -inf, not {norm_type}.")
+        raise ArgumentError(f"norm_type must be above 0, or 0, inf or -inf, not {norm_type!r}.")
     return p
 
 
 def _classify(
     groups: Sequence[Sequence[Gradient]], participants: Participants
 ) -> dict[_Class, list[Gradient]]:
+    classes: dict[_Class, list[Gradient]] = {}
+    for indices, gradients in _by_membership(groups).items():
+        shares = participants.shares(gradients)
+        alike = defaultdict(list)
+        for gradient in gradients:
+            owner, local, layout, _ = gradient
+            alike[shares[layout], (owner if local is None else local).device].append(gradient)
+        classes |= {_Class(indices, *key): members for key, members in alike.items()}
+    return classes
+
+
+def _by_membership(groups: Sequence[Sequence[Gradient]]) -> Mapping[tuple[int, ...], Sequence[Gradient]]:
+    """Each gradient once, under the indices of all the groups that it is in."""
+    if len(groups) == 1:
+        return {(0,): groups[0]}
     memberships: dict[int, tuple[Gradient, list[int]]] = {}
     for index, group in enumerate(groups):
         for gradient in group:
             memberships.setdefault(id(gradient), (gradient, []))[1].append(index)
-    shares = {layout: participants.share(layout) for layout in {g.layout for g, _ in memberships.values()}}
-    classes: dict[_Class, list[Gradient]] = {}
+    members = defaultdict(list)
     for gradient, indices in memberships.values():
-        device = (gradient.owner if gradient.local is None else gradient.local).device
-        classes.setdefault(_Class(tuple(indices), shares[gradient.layout], device), []).append(gradient)
-    return classes
+        members[tuple(indices)].append(gradient)
+    return members
 
 
 def _measure(classes: dict[_Class, list[Gradient]], p: float) -> Iterator[tuple[_Class, Tensor]]:
@@ -84,7 +101,9 @@ def _measure(classes: dict[_Class, list[Gradient]], p: float) -> Iterator[tuple[
             if squares:
                 total = torch.stack(squares).sum()
                 yield key, torch.stack([torch.ones_like(total), total])
-        tensors = [dense for g in gradients if g.local is not None for dense in dense_values(g.local)]
+        tensors = [gradient.local for gradient in gradients if gradient.local is not None]
+        if {tensor.layout for tensor in tensors} != {torch.strided}:
+            tensors = [dense for tensor in tensors for dense in dense_values(tensor)]
         if tensors:
             by_device.setdefault(key.device, {})[key] = tensors
     for members in by_device.values():
@@ -95,8 +114,8 @@ def _take_kept_squares(gradients: list[Gradient]) -> tuple[list[Tensor], list[Gr
     """The sums of squares that reductions left behind, and the gradients that must still be read."""
     squares: list[Tensor] = []
     covered: set[int] = set()
-    for store in stores_of(gradient.owner for gradient in gradients):
+    for store in stores_of([gradient.owner for gradient in gradients]):
         for kept in store.kept_squares([g for g in gradients if store_of(g.owner) is store]):
             squares.append(kept.squares)
             covered.update(map(id, kept.gradients))
-    return squares, [gradient for gradient in gradients if id(gradient) not in covered]
+    return squares, [g for g in gradients if id(g) not in covered] if covered else gradients

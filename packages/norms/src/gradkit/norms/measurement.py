@@ -12,7 +12,15 @@ from gradkit.core.mesh import MeshLike
 from gradkit.core.partial_sums import sum_copies
 from gradkit.core.participants import Participants, Pipeline
 from gradkit.kernels.errors import GradkitError
-from gradkit.norms.across_ranks import DOUBLE, Sums, agreed_names, merge_with_dtype, wire_order
+from gradkit.norms.across_ranks import (
+    DOUBLE,
+    Sums,
+    agreed_names,
+    check_declared,
+    listed_names,
+    merge_with_dtype,
+    wire_order,
+)
 from gradkit.norms.local import checked_order, local_power_sums
 
 TOTAL = "total"
@@ -34,9 +42,10 @@ class Measurement:
         return {name: norm.to(self.dtype) for name, norm in self.exact.items()}
 
     def check_finite(self) -> None:
-        if not all(norm.isfinite() for norm in self.exact.values()):
+        if names := [name for name, norm in self.norms().items() if not norm.isfinite()]:
+            subject = "total norm" if names == [TOTAL] else f"norm of {names}"
             raise NonFiniteNormError(
-                "The total norm is non-finite, so it cannot be clipped. Skip this step, or pass "
+                f"The {subject} is non-finite. Skip this step, or pass "
                 "error_if_nonfinite=False to go on regardless."
             )
 
@@ -49,29 +58,37 @@ def measure(
     mesh: MeshLike | None,
     pipeline: Pipeline | None,
 ) -> Measurement:
-    """The norm of each group, where `find` gives what is to be measured for each of its tensors."""
+    """The norm of each group, where `find` gives what to measure for each of its distinct tensors."""
     p = checked_order(norm_type)
-    if mesh is not None:
-        Participants.find((), mesh, pipeline)  # bad axes raise before `find` sends anything
-    owners = list({id(tensor): tensor for group in groups.values() for tensor in group}.values())
-    found = find(owners)
+    # Bad arguments raise before `find`, which may finish a reduction.
+    participants = None if mesh is None else Participants.find((), mesh, pipeline)
+    if names is not None:
+        check_declared(groups, names := listed_names(names))
+    found = find(_owners(groups))
     check_floating(found)
-    layouts = dict.fromkeys(gradient.layout for gradient in found)
-    participants = Participants.find(layouts, mesh, pipeline)
-    for layout in layouts:
-        participants.share(layout)
+    layouts = dict.fromkeys([gradient.layout for gradient in found])
+    participants = participants or Participants.find(layouts, mesh, pipeline)
+    participants.shares(found)
     names = agreed_names(groups, names, participants)
 
     summed = found
     if any(layout.partial for layout in layouts):
         summed = sum_copies(found, find_missing=p == -math.inf)  # no other norm tells zeros from nothing
     order, by_name = wire_order(names), _by_name(groups, summed)
-    local = local_power_sums([by_name.get(name, []) for name in order], p, participants, _device(found))
-    double = any((g.owner if g.local is None else g.local).dtype in DOUBLE for g in found)
+    device = _device(found) or participants.home()
+    local = local_power_sums([by_name.get(name, []) for name in order], p, participants, device)
+    double = not {(g.owner if g.local is None else g.local).dtype for g in found}.isdisjoint(DOUBLE)
     sums, dtype = merge_with_dtype(Sums(local, p), participants, double)
     exact = dict(zip(order, sums.norms().unbind(), strict=True))
     originals = by_name if summed is found else _by_name(groups, found)
     return Measurement({name: exact[name] for name in names}, dtype, originals)
+
+
+def _owners(groups: Mapping[str, Sequence[Tensor]]) -> Sequence[Tensor]:
+    """Each tensor once. Partial ones are summed by position, so the order of the groups must not matter."""
+    if len(groups) == 1:
+        return next(iter(groups.values()))
+    return list({id(tensor): tensor for name in wire_order(groups) for tensor in groups[name]}.values())
 
 
 def _by_name(groups: Mapping[str, Sequence[Tensor]], gradients: list[Gradient]) -> dict[str, list[Gradient]]:
@@ -81,6 +98,6 @@ def _by_name(groups: Mapping[str, Sequence[Tensor]], gradients: list[Gradient]) 
     return {name: [by_owner[id(tensor)] for tensor in group] for name, group in groups.items()}
 
 
-def _device(gradients: Sequence[Gradient]) -> torch.device:
-    tensors = [g.local for g in gradients if g.local is not None] or [g.owner for g in gradients]
-    return tensors[0].device if tensors else torch.device("cpu")
+def _device(gradients: Sequence[Gradient]) -> torch.device | None:
+    first_owner = gradients[0].owner.device if gradients else None
+    return next((gradient.local.device for gradient in gradients if gradient.local is not None), first_owner)
