@@ -19,12 +19,12 @@ from gradkit.step.part import Part, State
 from gradkit.step.stages.sequence import Stage, StageSequence
 from gradkit.step.state_dicts import consolidated_state, load_state, own_record
 from gradkit.step.topology import Topology
-from gradkit.step.torch_private import never_compiled
+from gradkit.step.torch_private import SeesGradScaler, never_compiled
 from gradkit.step.update import Group, update_weights
 from gradkit.step.updaters import OptimizerFactory, Updater, accepted_by
 
 
-class ComposedOptimizer(torch.optim.Optimizer):
+class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     """Runs `stages` on the gradients, then updates this rank's part of each weight with `optimizer_class`.
 
     It finds each parameter's `GradBuffers`, if any, and otherwise reads `.grad`. 16-bit weights get fp32 masters,
@@ -171,6 +171,13 @@ class ComposedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise StateError("A ComposedOptimizer is tied to its buffers and cannot be copied. Use state_dict().")
+
+    def _before_grad_scaler(self) -> None:
+        if any(store_of(parameter) for group in self.param_groups for parameter in group["params"]):
+            raise StateError(
+                "GradScaler unscales `.grad`, which gradient buffers drain. Use the stage gradkit.step.LossScale "
+                "instead, or bf16, which needs no scaling."
+            )
 
     def _current_parts(self) -> list[list[Part]]:
         """The parts, found again if buffers have come or gone, as when a framework builds them late."""
