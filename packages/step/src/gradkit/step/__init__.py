@@ -1,5 +1,6 @@
 """A composed, sharded optimizer step for PyTorch."""
 
+from gradkit.step.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from gradkit.step.fused_adamw import FusedAdamW
 from gradkit.step.gradients import Gradients
 from gradkit.step.optimizer import ComposedOptimizer
@@ -10,6 +11,7 @@ from gradkit.step.stages.skip import SkipNonFinite, TooManySkipsError
 from gradkit.step.stages.token_mean import TokenMean
 
 __all__ = [
+    "CheckpointError",
     "ClipAdaptive",
     "ClipNorm",
     "ClipUnitwise",
@@ -22,4 +24,6 @@ __all__ = [
     "SkipNonFinite",
     "TokenMean",
     "TooManySkipsError",
+    "load_checkpoint",
+    "save_checkpoint",
 ]

@@ -1,0 +1,170 @@
+"""The models' side of a checkpoint: one name for each value, whatever wraps, shards or splits the model."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradkit.core.gradients import store_of
+from gradkit.core.placements import wrapped_like
+from gradkit.core.torch_private import WRAPPED_MODULE_NAMES, local_tensor
+from gradkit.grad_buffers.store import Store
+from gradkit.step.checkpoint.contents import Contents, is_dense, on_host
+from gradkit.step.checkpoint.errors import CheckpointError, listed
+from gradkit.step.checkpoint.reader import Reader
+from gradkit.step.checkpoint.regions import PlainShard, Region, plain_region, plain_shards, region_of
+
+Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
+
+MODEL = "model."
+
+
+class _Member(NamedTuple):
+    module: nn.Module
+    state: dict[str, Any]  # its own state dict
+    keys: dict[str, str]  # from the keys of that to the checkpoint's
+
+
+class ModelState:
+    """Call `locate` before saving or reading."""
+
+    def __init__(self, models: Models) -> None:
+        self._members = _members(models)
+        self.scopes = {f"{MODEL}{label}." for label in models} if isinstance(models, Mapping) else {MODEL}
+        self.values = {key: member.state[own] for member in self._members for own, key in member.keys.items()}
+        self.tensors = {
+            key: value
+            for key, value in self.values.items()
+            if is_dense(value) and not key.endswith("._extra_state")
+        }
+        for key, tensor in self.tensors.items():
+            if nn.parameter.is_lazy(tensor) or local_tensor(tensor).is_meta:
+                raise CheckpointError(f"{key} has no memory yet. Materialise the model first.")
+        self.shards = plain_shards(self.tensors)
+        self.regions: dict[str, Region] = {}
+        self.taken_from_first: list[str] = []
+        self._keys_by_id: dict[int, list[str]] = {}
+        for key, tensor in self.tensors.items():
+            self._keys_by_id.setdefault(id(tensor), []).append(key)
+        for store in self._stores():
+            store.weights.wait()
+
+    def locate(self, rank: int, shards: Sequence[Mapping[str, PlainShard]]) -> None:
+        self.regions = {
+            key: plain_region(key, rank, shards) if key in self.shards else region_of(key, tensor)
+            for key, tensor in self.tensors.items()
+        }
+
+    def keys_of(self, parameter: Tensor) -> list[str]:
+        """A shared weight has several."""
+        return self._keys_by_id.get(id(parameter), [])
+
+    def save_into(self, contents: Contents) -> None:
+        for key, value in self.values.items():
+            if (region := self.regions.get(key)) is None:
+                contents.add_object([key], value, key)
+            else:
+                contents.add_tensor(key, value.dtype, region, region.boxes(local_tensor(value)))
+
+    def read(self, reader: Reader) -> dict[str, Any]:
+        """What `install` takes, on the CPU."""
+        if missing := [key for key in self.values if not reader.has(key)]:
+            raise CheckpointError(
+                f"The checkpoint lacks {listed(missing)}. Load it into the model that saved it."
+            )
+        staged = {key: self._read(reader, key) for key in self.values}
+        for first, *others in self._keys_by_id.values():
+            for other in others:
+                if not torch.equal(_bits(staged[first]), _bits(staged[other])):
+                    raise CheckpointError(
+                        f"{first} and {other} are one tensor here, but differ in the checkpoint. Untie them."
+                    )
+                staged[other] = staged[first]
+        return staged
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            key: local_tensor(value).detach().to("cpu", copy=True)
+            if key in self.tensors
+            else copy.deepcopy(value)
+            for key, value in self.values.items()
+        }
+
+    def install(self, staged: Mapping[str, Any]) -> None:
+        for member in self._members:
+            state = copy.copy(member.state)  # keeps the module versions that torch attaches
+            for own, key in member.keys.items():
+                state[own] = (
+                    wrapped_like(self.tensors[key], staged[key]) if key in self.tensors else staged[key]
+                )
+            member.module.load_state_dict(state)
+
+    def discard_gradients(self) -> None:
+        for store in self._stores():
+            store.zero()
+            store.clear_residuals_if(True)
+        for member in self._members:
+            member.module.zero_grad()
+
+    def _read(self, reader: Reader, key: str) -> Any:
+        value, region = self.values[key], self.regions.get(key)
+        # Buffers such as a batch norm's differ between replicas as a matter of course. Weights must not.
+        version = reader.version(key, region, or_first=not isinstance(value, nn.Parameter))
+        if not reader.is_own(version):
+            self.taken_from_first.append(key)
+        if region is None:
+            return reader.read_object(key, version)
+        staged = torch.empty(local_tensor(value).shape, dtype=value.dtype, device="cpu")
+        reader.read_into(key, version, region.boxes(staged))
+        return staged
+
+    def _stores(self) -> list[Store]:
+        stores = dict.fromkeys(store_of(p) for member in self._members for p in member.module.parameters())
+        return [store for store in stores if isinstance(store, Store)]
+
+
+def labelled(given: Any, kind: type, argument: str) -> list[tuple[str | None, Any]]:
+    """One, a list or a dict of things, with the labels that only a dict gives them."""
+    several = given if isinstance(given, list | tuple) else [given]
+    pairs = list(given.items()) if isinstance(given, Mapping) else [(None, each) for each in several]
+    for label, each in pairs:
+        if not isinstance(each, kind):
+            raise CheckpointError(
+                f"{argument} takes one {kind.__name__}, or a list or dict of them, not {type(each).__name__}."
+            )
+        if isinstance(given, Mapping) and not (isinstance(label, str) and label and "/" not in label):
+            raise CheckpointError(f"The keys of {argument} must be names with no '/', not {label!r}.")
+    return pairs
+
+
+def _members(models: Models) -> list[_Member]:
+    pairs = labelled(models, nn.Module, "model")
+    states = [module.state_dict(keep_vars=True) for _, module in pairs]
+    for by_position in (False, True):  # the models of a list share their names, unless those collide
+        members, seen, collisions = [], dict[str, Any](), set()
+        for position, ((label, module), state) in enumerate(zip(pairs, states, strict=True)):
+            prefix = f"{label}." if label else f"{position}." if by_position else ""
+            keys = {own: MODEL + prefix + _unwrapped(module, own) for own in state}
+            collisions |= {
+                key for own, key in keys.items() if seen.setdefault(key, state[own]) is not state[own]
+            }
+            members.append(_Member(module, state, keys))
+        if not collisions:
+            return members
+    raise CheckpointError(f"Different values would share the names {listed(collisions)}. Rename one of each.")
+
+
+def _unwrapped(model: nn.Module, key: str) -> str:
+    kept, module = [], model
+    for name in key.split("."):
+        is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        if name not in WRAPPED_MODULE_NAMES and not (is_parallel and name == "module"):
+            kept.append(name)
+        module = getattr(module, name, module) if isinstance(module, nn.Module) else module
+    return ".".join(kept)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return on_host(tensor).reshape(-1).view(torch.uint8)

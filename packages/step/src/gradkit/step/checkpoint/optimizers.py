@@ -1,0 +1,191 @@
+"""The optimizers' side of a checkpoint.
+
+Everything is filed under parameter names, even a group's options and the stages' state. So it does not matter
+which rank, optimizer or group has a parameter when it is loaded.
+"""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradkit.step.checkpoint.contents import Contents
+from gradkit.step.checkpoint.errors import CheckpointError, listed
+from gradkit.step.checkpoint.models import MODEL, ModelState, labelled
+from gradkit.step.checkpoint.parameter_state import Trained, read_state, save_state, widen_weight
+from gradkit.step.checkpoint.reader import Reader
+from gradkit.step.fused_adamw import FusedAdamW
+from gradkit.step.loading import parts_of
+from gradkit.step.part import Part
+
+Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
+
+_OWN_RECORD = "gradkit"
+_MEMBERSHIP = ("params", "param_names")
+_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")  # of this run, not of the saved one
+
+
+class Staged(NamedTuple):
+    settings: dict[str, Any]  # a state dict with no parameter's state
+    state: dict[Any, Any]
+
+
+class OptimizerState:
+    def __init__(self, optimizer: Optimizer, scope: str, models: ModelState) -> None:
+        self.optimizer, self._scope, self._models = optimizer, scope, models
+        self._settings = {**optimizer.state_dict(), "state": {}}
+        self._record = self._settings.get(_OWN_RECORD)
+        groups = optimizer.param_groups
+        self._classes = (
+            self._record["optimizers"] if self._record else [type(optimizer).__name__] * len(groups)
+        )
+        self._groups = [
+            [self._trained(part, group, name) for part in parts]
+            for parts, group, name in zip(parts_of(groups), groups, self._classes, strict=True)
+        ]
+        self._all = [trained for group in self._groups for trained in group]
+        self.group_keys = [f"{key}/group" for trained in self._all for key in trained.keys]
+
+    def save_into(self, contents: Contents) -> None:
+        for number, (group, members) in enumerate(
+            zip(self.optimizer.param_groups, self._groups, strict=True)
+        ):
+            options = {key: _plain(value) for key, value in group.items() if key not in _MEMBERSHIP}
+            saved = {"rule": _rule(self._classes[number]), "options": options}
+            keys = [f"{key}/group" for trained in members for key in trained.keys]
+            contents.add_object(keys, saved, f"An option of parameter group {number}")
+        shared = {
+            "stages": self._record["stages"] if self._record else {},
+            "state": {
+                key: value for key, value in self.optimizer.state.items() if not isinstance(key, Tensor)
+            },
+            "other": {
+                k: v for k, v in self._settings.items() if k not in ("state", "param_groups", _OWN_RECORD)
+            },
+        }
+        keys = [f"{key}/shared" for trained in self._all for key in trained.keys]
+        contents.add_object(keys, shared, "The state of the optimizer or of a stage")
+        for trained in self._all:
+            save_state(contents, trained, self.optimizer.state.get(trained.part.parameter, {}))
+
+    def read(self, reader: Reader) -> Staged:
+        if missing := [t.weight_key for t in self._all if not reader.has(f"{t.keys[0]}/group")]:
+            raise CheckpointError(
+                f"The checkpoint has no state in {self._scope} for {listed(missing)}. Train those that "
+                "were trained then, or pass optimizer=None to load only the weights."
+            )
+        groups = [self._read_group(reader, number) for number in range(len(self._groups))]
+        settings, state = {**self._settings, "param_groups": groups}, {}
+        if self._all:
+            shared = _common(reader, self._all, "shared", "optimizers with different state")
+            settings |= shared["other"]
+            state |= shared["state"]
+            if self._record:
+                self._check_stages(shared["stages"], self._record["stages"])
+                settings[_OWN_RECORD] = {**self._record, "stages": shared["stages"]}
+        state |= {t.part.parameter: own for t in self._all if (own := read_state(reader, t))}
+        return Staged(settings, state)
+
+    def widen_weights(self, reader: Reader, weights: Mapping[str, Tensor]) -> None:
+        for trained in self._all:
+            widen_weight(reader, trained, weights[trained.weight_key])
+
+    def snapshot(self) -> Staged:
+        return Staged(copy.deepcopy(self._settings), dict(self.optimizer.state))
+
+    def install(self, staged: Staged) -> None:
+        # The state goes in afterwards, because load_state_dict would copy it, and torch's would cast it too.
+        self.optimizer.load_state_dict(staged.settings)
+        self.optimizer.state.update(staged.state)
+
+    def _trained(self, part: Part, group: Mapping[str, Any], class_name: str) -> Trained:
+        keys = self._models.keys_of(part.parameter)
+        if not keys:
+            raise CheckpointError(
+                f"The optimizer trains {part.name}, which is not in the model's state_dict(). "
+                "Pass every module that it trains, in a list or dict."
+            )
+        return Trained(
+            part,
+            [self._scope + key.removeprefix(MODEL) for key in keys],
+            keys[0],
+            self._models.regions[keys[0]],
+            has_masters=self._record is not None or isinstance(self.optimizer, FusedAdamW),
+            scalars_on_device=class_name == "FusedAdamW"
+            or bool(group.get("fused") or group.get("capturable")),
+        )
+
+    def _read_group(self, reader: Reader, number: int) -> dict[str, Any]:
+        group, members = dict(self._settings["param_groups"][number]), self._groups[number]
+        if not members:
+            return group
+        saved = _common(reader, members, "group", "groups with different options")
+        if saved["rule"] != _rule(self._classes[number]):
+            raise CheckpointError(
+                f"{members[0].weight_key} was trained with {saved['rule']}, not {self._classes[number]}. "
+                "Use the same optimizer, or pass optimizer=None to load only the weights."
+            )
+        for key, value in saved["options"].items():
+            if isinstance(group.get(key), Tensor) and isinstance(value, Tensor):
+                group[key] = value.to(group[key].device)
+            elif key not in _IMPLEMENTATION:
+                group[key] = value
+        return group
+
+    @staticmethod
+    def _check_stages(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        if lost := saved.keys() - own.keys():
+            raise CheckpointError(f"The checkpoint has the state of the stages {listed(lost)}. Add them.")
+
+
+def optimizer_states(
+    optimizers: Optimizers | None, models: ModelState
+) -> tuple[list[OptimizerState], set[str]]:
+    """Also returns their keys' prefixes. The optimizers of a list share one, unless they share a weight."""
+    pairs = [] if optimizers is None else labelled(optimizers, Optimizer, "optimizer")
+    trained = [
+        id(p) for _, each in pairs for p in {p for group in each.param_groups for p in group["params"]}
+    ]
+    overlap = len(set(trained)) < len(trained)
+    scopes = [
+        f"optimizer.{label}/" if label else f"optimizer.{position}/" if overlap else "optimizer/"
+        for position, (label, _) in enumerate(pairs)
+    ]
+    states = [OptimizerState(each, scope, models) for (_, each), scope in zip(pairs, scopes, strict=True)]
+    return states, set(scopes)
+
+
+def _common(reader: Reader, members: Sequence[Trained], suffix: str, otherwise: str) -> Any:
+    """The object that all of these parameters were saved with."""
+    found: dict[str, tuple[str, Any]] = {}
+    for trained in members:
+        key = f"{trained.keys[0]}/{suffix}"
+        version = reader.version(key, or_first=True)
+        if version.chunks[0].blob not in found:
+            found[version.chunks[0].blob] = trained.weight_key, reader.read_object(key, version)
+    (first, value), *others = found.values()
+    for other, theirs in others:
+        if _comparable(theirs) != _comparable(value):
+            raise CheckpointError(f"{first} and {other} were saved in {otherwise}. Keep them apart here too.")
+    return value
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _comparable(each) for key, each in value.items() if key not in _IMPLEMENTATION}
+    if isinstance(value, list | tuple):
+        return list(map(_comparable, value))
+    return repr(value.tolist() if isinstance(value, Tensor) else value)
+
+
+def _rule(class_name: str) -> str:
+    return "AdamW" if class_name == "FusedAdamW" else class_name
+
+
+def _plain(option: Any) -> Any:
+    """A schedule written with NumPy leaves its scalars in the groups, and `weights_only` refuses those."""
+    if type(option) in (list, tuple):
+        return type(option)(map(_plain, option))
+    return option.item() if type(option).__module__ == "numpy" and option.ndim == 0 else option

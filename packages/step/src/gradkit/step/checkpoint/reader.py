@@ -1,0 +1,134 @@
+"""Reading boxes and objects from a generation. It checks every byte that it uses, and unpickles no code."""
+
+import hashlib
+import io
+import pickle
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradkit.core.boxes import Box
+from gradkit.step.checkpoint.errors import CheckpointError, damaged
+from gradkit.step.checkpoint.index import INDEX, Chunk, Index, Version
+from gradkit.step.checkpoint.regions import Region
+
+
+class Reader:
+    def __init__(self, folder: Path, index_sha256: str, rank: int, ranks: int) -> None:
+        self._folder, self._rank, self._ranks = folder, rank, ranks
+        if not (folder / INDEX).is_file():
+            raise damaged(f"{folder.name}/{INDEX} is missing")
+        content = (folder / INDEX).read_bytes()
+        if hashlib.sha256(content).hexdigest() != index_sha256:
+            raise damaged(f"{INDEX} is truncated or corrupted, for its checksum is wrong")
+        self.index = Index.decode(content)
+
+    def check_files(self) -> None:
+        """Finds missing and truncated files, even those that this load has no use for."""
+        sizes: dict[str, int] = {}
+        for file, offset, length, _ in self.index.blobs.values():
+            sizes[file] = max(sizes.get(file, 0), offset + length)
+        for file, size in sizes.items():
+            if not self._path_of(file).is_file():
+                raise damaged(f"{file} is missing")
+            if (found := self._path_of(file).stat().st_size) < size:
+                raise damaged(f"{file} is truncated to {found} of its {size} bytes")
+        self._checked_bytes(".metadata")
+
+    def has(self, key: str) -> bool:
+        return key in self.index.entries
+
+    def is_own(self, version: Version) -> bool:
+        return version.ranks is None or (self._ranks == self.index.ranks and self._rank in version.ranks)
+
+    def version(self, key: str, region: Region | None = None, *, or_first: bool = False) -> Version:
+        """This rank's value of a key. If only other ranks have one, `or_first` takes the first's."""
+        if not self.has(key):
+            raise CheckpointError(f"The checkpoint has no {key}. Load it into what saved it.")
+        versions = self._of_slice(key, region.slice if region else "")
+        version = versions[0]
+        if version.ranks is not None:
+            own = list(filter(self.is_own, versions))
+            if not own and not or_first:
+                raise CheckpointError(
+                    f"The {self.index.ranks} ranks that saved {key} held different values under that name, "
+                    "so it loads only on the same ranks. To reshard it, load it there, give each stage or "
+                    "expert names of its own or declare the sharding with set_layout, and save again."
+                )
+            version = (own or versions)[0]
+        if region is not None and (version.dtype is None or version.shape != region.shape):
+            raise CheckpointError(
+                f"{key} has shape {version.shape} in the checkpoint and {region.shape} here. "
+                "Load it into the model that saved it."
+            )
+        return version
+
+    def read_object(self, key: str, version: Version) -> Any:
+        if version.dtype is not None:
+            raise CheckpointError(
+                f"{key} is a dense tensor only in the checkpoint. Load it into what saved it."
+            )
+        return self._decoded(key, version.chunks[0].blob)
+
+    def read_into(self, key: str, version: Version, boxes: Sequence[Box]) -> None:
+        missing = sum(box.values.numel() for box in boxes)
+        for chunk in version.chunks:
+            overlaps = [(box, *overlap) for box in boxes if (overlap := _overlap(chunk, box))]
+            if not overlaps:
+                continue
+            saved = self._decoded(key, chunk.blob)
+            for box, in_chunk, in_box in overlaps:
+                missing -= box.values[in_box].copy_(saved[in_chunk]).numel()
+        if missing:
+            raise CheckpointError(
+                f"Ranks saved different values as {key}, and this rank now needs other elements of it. "
+                "Load it on the layout that saved it."
+            )
+
+    def _of_slice(self, key: str, slice: str) -> list[Version]:
+        versions = self.index.entries[key]
+        if matching := [version for version in versions if version.slice == slice]:
+            return matching
+        then, now = (f"as slice {each}" if each else "by position" for each in (versions[0].slice, slice))
+        raise CheckpointError(
+            f"{key} was saved {then} and is wanted {now}. A sharded tensor with no dimension named loads "
+            "only on the same layout. Name it on both sides, as in set_layout(..., sharded={'tp': 0})."
+        )
+
+    def _decoded(self, key: str, blob: str) -> Any:
+        try:
+            return torch.load(io.BytesIO(self._checked_bytes(blob)), map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise CheckpointError(
+                f"Loading {key} would run code. If you trust it, allow its classes with "
+                f"torch.serialization.safe_globals. torch says: {error}"
+            ) from error
+
+    def _checked_bytes(self, blob: str) -> bytes:
+        file, offset, length, crc32 = self.index.blobs[blob]
+        with self._path_of(file).open("rb") as stream:
+            stream.seek(offset)
+            content = stream.read(length)
+        if len(content) != length or zlib.crc32(content) != crc32:
+            raise damaged(f"{file} is corrupted, for the checksum of {length} bytes at {offset} is wrong")
+        return content
+
+    def _path_of(self, file: str) -> Path:
+        return self._folder / Path(file).name  # an index cannot point outside its folder
+
+
+def _overlap(chunk: Chunk, box: Box) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
+    """The elements that both have, as an index into each."""
+    in_chunk, in_box = [], []
+    for theirs, size, ours, length in zip(
+        chunk.offsets, chunk.sizes, box.offsets, box.values.shape, strict=True
+    ):
+        low, high = max(theirs, ours), min(theirs + size, ours + length)
+        if low >= high:
+            return None
+        in_chunk.append(slice(low - theirs, high - theirs))
+        in_box.append(slice(low - ours, high - ours))
+    return tuple(in_chunk), tuple(in_box)
