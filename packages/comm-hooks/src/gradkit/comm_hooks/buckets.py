@@ -7,7 +7,7 @@ from torch.futures import Future
 
 from gradkit.core.team import world_cache
 from gradkit.core.transport.transport import Transport
-from gradkit.core.transport.wires import WireLike
+from gradkit.core.transport.wires import WireLike, as_wire
 from gradkit.kernels.errors import ArgumentError
 
 
@@ -34,18 +34,14 @@ def real_values(buffer: Tensor) -> Tensor:
 
 def shared_transport(group: dist.ProcessGroup | None, values: Tensor, wire: WireLike) -> Transport:
     """One transport for all hooks on a group, whose state is too plain to hold one."""
-    cache, key = (
-        world_cache(),
-        ("hooks", group, values.device, values.dtype, wire if _is_named(wire) else id(wire)),
-    )
-    if key not in cache:
-        cache[key] = Transport(group, values.device, dtype=values.dtype, wire=wire)
-    transport: Transport = cache[key]
+    name = (group or dist.group.WORLD).group_name  # type: ignore[union-attr]
+    transports: list[Transport] = world_cache().setdefault(("hooks", name, values.device, values.dtype), [])
+    wanted = as_wire(wire, values.dtype)
+    transport = next((each for each in transports if each.wire == wanted), None)
+    if transport is None:
+        transport = Transport(group, values.device, dtype=values.dtype, wire=wanted)
+        transports.append(transport)
     return transport
-
-
-def _is_named(wire: WireLike) -> bool:
-    return wire is None or isinstance(wire, torch.dtype)
 
 
 def _reduce_sparse(group: dist.ProcessGroup | None, buffer: Tensor, scale: float) -> Future[Tensor]:

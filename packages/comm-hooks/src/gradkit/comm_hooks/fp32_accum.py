@@ -39,8 +39,8 @@ def fp32_accum_hook(state: Fp32AccumState, bucket: dist.GradBucket) -> Future[Te
     for parameter in bucket.parameters():
         if store_of(parameter) not in stores:
             raise ArgumentError(
-                f"DDP has a parameter of shape {tuple(parameter.shape)} that is in none of the hook's buffers, so "
-                "nothing would reduce it. Build the buffers from the whole model."
+                f"DDP has a parameter of shape {tuple(parameter.shape)} that is in none of the hook's "
+                "buffers, so nothing would reduce it. Build the buffers from the whole model."
             )
     for store in stores:
         store.sync_this_backward()

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradkit.comm_hooks.buckets import shared_transport
+from gradkit.comm_hooks.feedback import Feedback
 from gradkit.comm_hooks.torch_private import premultiplier
-from gradkit.core.agreement import gather_values
 from gradkit.core.team import Team
-from gradkit.core.transport.wires import Residuals, WireLike, as_wire, clear_residuals_if
+from gradkit.core.transport.wires import WireLike, as_wire
 from gradkit.kernels.errors import ArgumentError
 
 
@@ -27,25 +27,14 @@ def compress_fsdp(model: torch.nn.Module, wire: WireLike = torch.bfloat16) -> No
     modules = [module for module in model.modules() if isinstance(module, FSDPModule)]
     if not modules:
         raise ArgumentError("The model has no FSDP2 module. Call fully_shard first, then compress_fsdp.")
-    overflows = _Overflows()
-    for module in modules:
-        module.set_custom_reduce_scatter(_ReduceScatter(wire, overflows))  # type: ignore[arg-type]
-
-
-class _Overflows:
-    """How many reductions of the model were not finite, counted on the device and alike on all ranks."""
-
-    count: Tensor | None = None
-
-    def record(self, group: dist.ProcessGroup, squares: Tensor) -> None:
-        overflowed = ~gather_values(Team.of(group), squares).sum().isfinite()
-        self.count = overflowed.long() if self.count is None else self.count + overflowed
+    feedback = Feedback()
+    for index, module in enumerate(modules):
+        module.set_custom_reduce_scatter(_ReduceScatter(wire, feedback, index))  # type: ignore[arg-type]
 
 
 class _ReduceScatter:
-    def __init__(self, wire: WireLike, overflows: _Overflows) -> None:
-        self._wire, self._overflows, self._residuals = wire, overflows, Residuals()
-        self._overflows_seen: Tensor | int = 0
+    def __init__(self, wire: WireLike, feedback: Feedback, index: int) -> None:
+        self._wire, self._feedback, self._index = wire, feedback, index
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
@@ -59,15 +48,13 @@ class _ReduceScatter:
         async_op: bool = False,
     ) -> None:
         transport = shared_transport(group, input_tensor, self._wire)
-        if self._overflows.count is not None:
-            clear_residuals_if(self._overflows.count != self._overflows_seen, [self._residuals])
-            self._overflows_seen = self._overflows.count
-        pending = transport.reduce_scatter(
-            output_tensor, input_tensor, scale=_scale(op, group), residuals=self._residuals
+        residuals = self._feedback.residuals(self._index)
+        reduction = transport.reduce_scatter(
+            output_tensor, input_tensor, scale=_scale(op, group), residuals=residuals
         )
-        squares = pending.wait()  # on a GPU this is FSDP's own side stream
-        if transport.wire.error_feedback and squares is not None:
-            self._overflows.record(group, squares)
+        reduction.wait()  # on a GPU this is FSDP's own side stream
+        if transport.wire.error_feedback:
+            self._feedback.record(self._index, reduction, Team.of(group))
 
 
 def _scale(op: Any, group: dist.ProcessGroup) -> float:

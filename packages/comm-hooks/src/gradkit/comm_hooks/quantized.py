@@ -1,13 +1,15 @@
 """The int8 hook."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
 from gradkit.comm_hooks.buckets import real_values, reduce_bucket, shared_transport
-from gradkit.core.transport.lanes import Pending
-from gradkit.core.transport.wires import Residuals, clear_residuals_if
+from gradkit.comm_hooks.feedback import Feedback
+from gradkit.core.team import Team
 from gradkit.kernels.errors import ArgumentError
 
 
@@ -18,34 +20,27 @@ class QuantizedState:
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise ArgumentError(f"QuantizedState takes a process group or None, not {type(group).__name__}.")
         self.group = group
-        # By bucket index. DDP rebuilds its buckets, so each records whose gradients it is for.
-        self._residuals: dict[int, tuple[list[int], Residuals]] = {}
-        self._this_step: dict[int, Pending[Tensor | None]] = {}
+        self._feedback = Feedback()
 
     def reset(self) -> None:
         """Forgets the residuals. Call it after loading a checkpoint or setting the loss scale."""
-        self._residuals.clear()
+        self._feedback = Feedback()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # DDP keeps its hooks' states, so copying or pickling it comes here. A copy owes nothing.
+        return type(self), (None if self.group is dist.group.WORLD else self.group,)
 
     def _reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
-        if bucket.index() in self._this_step:
-            self._end_step()
-        parameters = [id(parameter) for parameter in bucket.parameters()]
-        if bucket.index() not in self._residuals or self._residuals[bucket.index()][0] != parameters:
-            self._residuals[bucket.index()] = parameters, Residuals()
         values, scale = real_values(bucket.buffer()), 1 / dist.get_world_size(self.group)
         transport = shared_transport(self.group, values, torch.int8)
-        pending = transport.all_reduce(values, scale=scale, residuals=self._residuals[bucket.index()][1])
-        self._this_step[bucket.index()] = pending
-        return pending.as_future(bucket.buffer())
-
-    def _end_step(self) -> None:
-        # The finite values of a step that overflowed are huge, and so is what their rounding left.
-        squares = [total for pending in self._this_step.values() if (total := pending.wait()) is not None]
-        self._this_step.clear()
-        if squares:
-            overflowed = ~torch.stack(squares).sum().isfinite()
-            clear_residuals_if(overflowed, [residuals for _, residuals in self._residuals.values()])
+        # DDP rebuilds its buckets, after which an index stands for other parameters.
+        residuals = self._feedback.residuals(bucket.index(), [id(each) for each in bucket.parameters()])
+        reduction = transport.all_reduce(values, scale=scale, residuals=residuals)
+        self._feedback.record(bucket.index(), reduction, Team.alone())
+        return reduction.as_future(bucket.buffer())
 
 
 def quantized_hook(state: QuantizedState, bucket: dist.GradBucket) -> Future[Tensor]:

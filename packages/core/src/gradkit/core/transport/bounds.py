@@ -1,6 +1,6 @@
 """Bounds cut a flat tensor into one row a rank: row `r` is `bounds[r]:bounds[r + 1]`.
 
-Equal rows are a `range`, which costs nothing at thousands of ranks and lets a back end use its even collectives.
+Equal rows are a `range`, which costs nothing at thousands of ranks and allows a back end's even collectives.
 """
 
 from collections.abc import Sequence

@@ -1,11 +1,12 @@
 """Communicators that carry nothing but one owner's traffic."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from gradkit.core.agreement import fingerprint, gather_integers
 from gradkit.core.team import Team, world_cache
@@ -26,15 +27,20 @@ class Channel:
         self._owner: Callable[[], object] = lambda: None
         self._jobs = 0
         self._last: Pending[Any] | None = None
+        self._connected: set[tuple[int, ...]] = set()
         self.group = self.group_of(team)
 
     def group_of(self, team: Team) -> dist.ProcessGroup:
         """The channel's own process group for some of its ranks."""
-        return team.named_group(self._name, self.backend)
+        group = team.named_group(self._name, self.backend)
+        if self.backend == "nccl" and team.ranks not in self._connected:
+            connect_now(group, self.device)
+            self._connected.add(team.ranks)
+        return group
 
-    def submit(self, job: Callable[[], T]) -> Pending[T]:
+    def submit(self, job: Callable[[], T], tensors: Sequence[Tensor] = ()) -> Pending[T]:
         self._jobs += 1
-        self._last = pending = self._lane.submit(job)
+        self._last = pending = self._lane.submit(job, tensors)
         return pending
 
     def lend_to(self, owner: object) -> None:
@@ -55,6 +61,16 @@ class Channel:
         except Exception:  # its owner was told
             return _UNAVAILABLE
         return self._jobs
+
+
+def connect_now(group: dist.ProcessGroup, device: torch.device) -> None:
+    """NCCL connects on first use, and blocks the host until all ranks have come.
+
+    In the middle of backward, one of them may be waiting for this rank in a collective of the model's.
+    """
+    outbox, inbox = torch.zeros(2, group.size(), device=device)
+    dist.all_reduce(outbox, group=group)
+    dist.all_to_all_single(inbox, outbox, group=group)
 
 
 def open_channel(team: Team, device: torch.device, owner: object) -> Channel:

@@ -17,18 +17,19 @@ Hosts = int | Sequence[Hashable]
 def ranks_by_host(team: Team, hosts: Hosts | None) -> list[list[int]]:
     """For each host, the places in `team` of its ranks. Without `hosts`, the ranks ask each other."""
     labels: Sequence[Hashable]
+    world_size = dist.get_world_size() if dist.is_initialized() else 1
     if hosts is None:
         # torchrun's node number tells apart containers and network namespaces that share a name.
         ours = fingerprint((socket.gethostname(), os.environ.get("GROUP_RANK")))
         labels = [label for (label,) in gather_integers(team, [ours])]
-    elif isinstance(hosts, int) and hosts > 0:
+    elif type(hosts) is int and hosts > 0:
         labels = [rank // hosts for rank in team.ranks]
-    elif not isinstance(hosts, int) and len(hosts) == dist.get_world_size():
+    elif isinstance(hosts, Sequence) and not isinstance(hosts, str) and len(hosts) == world_size:
         labels = [hosts[rank] for rank in team.ranks]
     else:
         raise ArgumentError(
             f"hosts must be the number of ranks on each host, or one label for each of the "
-            f"{dist.get_world_size()} ranks of the world, not {hosts!r}."
+            f"{world_size} ranks of the world, not {hosts!r}."
         )
     places: dict[Hashable, list[int]] = {}
     for place, label in enumerate(labels):

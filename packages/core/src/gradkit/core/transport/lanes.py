@@ -4,11 +4,14 @@ A job is straight-line code with blocking collectives. Since it ends before the 
 every bucket leaves in one order on all ranks, which callbacks on a back end's worker threads cannot promise.
 """
 
+import atexit
 import concurrent.futures
 import queue
 import threading
+import time
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -18,6 +21,9 @@ from gradkit.kernels.errors import StateError
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+# How long a process that is ending lets its jobs finish. Their peers may be gone.
+EXIT_SECONDS = 2.0
 
 
 class Pending(Protocol[T_co]):
@@ -34,7 +40,8 @@ class Pending(Protocol[T_co]):
 
 
 class Lane(Protocol):
-    def submit(self, job: Callable[[], T]) -> Pending[T]: ...
+    def submit(self, job: Callable[[], T], tensors: Sequence[Tensor] = ()) -> Pending[T]:
+        """`tensors` are those of the caller's that the job reads or writes. They live until it is over."""
 
 
 def lane_for(device: torch.device) -> Lane:
@@ -66,27 +73,35 @@ class _HostJob(Generic[T]):
 class InlineLane:
     """Runs each job at once, where there is nothing to overlap."""
 
-    def submit(self, job: Callable[[], T]) -> Pending[T]:
+    def submit(self, job: Callable[[], T], tensors: Sequence[Tensor] = ()) -> Pending[T]:
         pending: _HostJob[T] = _HostJob()
         with torch.no_grad():
             pending.future.set_result(job())
         return pending
 
 
+_workers: "weakref.WeakKeyDictionary[threading.Thread, queue.SimpleQueue[Any]]" = weakref.WeakKeyDictionary()
+
+
 class _ThreadLane:
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         # A daemon, unlike an executor's thread, lets Ctrl-C end a process that waits for a lost peer.
-        threading.Thread(target=_work, args=(self._jobs,), name="gradkit-transport", daemon=True).start()
+        self._thread = threading.Thread(
+            target=_work, args=(self._jobs,), name="gradkit-transport", daemon=True
+        )
+        self._thread.start()
+        _workers[self._thread] = self._jobs
         weakref.finalize(self, self._jobs.put, None).atexit = False
 
-    def submit(self, job: Callable[[], T]) -> Pending[T]:
+    def submit(self, job: Callable[[], T], tensors: Sequence[Tensor] = ()) -> Pending[T]:
+        if not self._thread.is_alive():
+            raise StateError("The transport has stopped, because this process is exiting or is a fork.")
         pending: _HostJob[T] = _HostJob()
         self._jobs.put((job, pending.future))
         return pending
 
 
-@torch.no_grad()
 def _work(jobs: "queue.SimpleQueue[Any]") -> None:
     failure: str | None = None
     while (item := jobs.get()) is not None:
@@ -96,11 +111,24 @@ def _work(jobs: "queue.SimpleQueue[Any]") -> None:
                 raise StateError(
                     f"An earlier collective failed, so the ranks are out of step. Restart. ({failure})"
                 )
-            future.set_result(job())
+            with torch.no_grad():
+                result = job()
         except Exception as error:
             failure = failure or f"{type(error).__name__}: {error}"
             future.set_exception(error)
-        del item, job, future  # or the last job's tensors would live until the next
+        else:
+            del item, job  # first, so that a caller who wakes and drops the transport frees its channel
+            future.set_result(result)
+            del future, result
+
+
+@atexit.register
+def _stop_workers() -> None:
+    """Python kills a daemon thread where it next takes the GIL. Inside torch, that aborts the process."""
+    deadline = time.monotonic() + EXIT_SECONDS
+    for thread, jobs in list(_workers.items()):
+        jobs.put(None)
+        thread.join(max(0.0, deadline - time.monotonic()))
 
 
 class _StreamLane:
@@ -108,23 +136,34 @@ class _StreamLane:
         self.device = device
         self.module: Any = torch.get_device_module(device)
         self.stream = self.module.Stream(device, priority=-1)
+        self._running: deque[_DeviceJob[Any]] = deque()  # keeps their tensors, even if no one waits
 
-    def submit(self, job: Callable[[], T]) -> Pending[T]:
+    def submit(self, job: Callable[[], T], tensors: Sequence[Tensor] = ()) -> Pending[T]:
+        while self._running and self._running[0].ends_within(0):
+            self._running.popleft()
         self.stream.wait_stream(self.module.current_stream(self.device))
         with self.module.stream(self.stream), torch.no_grad():
-            return _DeviceJob(self, job(), self.stream.record_event())
+            pending = _DeviceJob(self, job(), self.stream.record_event(), tensors)
+        self._running.append(pending)
+        return pending
 
 
 class _DeviceJob(Generic[T]):
-    def __init__(self, lane: _StreamLane, result: T, event: Any) -> None:
+    def __init__(self, lane: _StreamLane, result: T, event: Any, tensors: Sequence[Tensor]) -> None:
         self._lane, self._result, self._event = lane, result, event
+        # Or the allocator could give their memory to the caller's stream while the lane still uses it.
+        self._tensors = tensors
 
     def wait(self) -> T:
         self._lane.module.current_stream(self._lane.device).wait_event(self._event)
+        self._tensors = ()
         return self._result
 
     def ends_within(self, seconds: float) -> bool:
-        return bool(self._event.query())
+        ended = bool(self._event.query())
+        if ended:
+            self._tensors = ()
+        return ended
 
     def as_future(self, value: Tensor) -> torch.futures.Future[Tensor]:
         future: torch.futures.Future[Tensor] = torch.futures.Future(devices=[self._lane.device])

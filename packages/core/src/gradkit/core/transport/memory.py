@@ -22,10 +22,15 @@ class Scratch:
 
     def take(self, name: str, numel: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         nbytes = numel * dtype.itemsize
-        if name not in self._areas or len(self._areas[name]) < nbytes:
-            self._areas.pop(name, None)
-            self._areas[name] = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
-        return self._areas[name][:nbytes].view(dtype)
+        area = self._areas.pop(name, None)
+        if area is None or len(area) < nbytes:
+            del area  # before the larger one is made
+            area = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+        self._areas[name] = area
+        return area[:nbytes].view(dtype)
+
+    def clear(self) -> None:
+        self._areas.clear()
 
 
 class Pool:
@@ -47,7 +52,7 @@ class Pool:
 
     def give(self, tensor: Tensor) -> None:
         self._idle.discard(id(tensor))
-        self._free.append(tensor)
+        self._free.insert(0, tensor)  # first among its size, so that spare ones stay idle and get trimmed
 
     def trim(self) -> None:
         self._free = [tensor for tensor in self._free if id(tensor) not in self._idle]
@@ -60,20 +65,24 @@ class Outbox:
     When the lane falls behind, a CPU caller waits for it. But a peer may be holding a bucket back until this
     rank joins one of the model's own collectives, so after a long wait it takes more memory instead. A device
     is never waited for.
+
+    One such stall is a straggler. If they recur, ever more steps go without waiting.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._pool = Pool(device)
         self._in_flight: deque[tuple[Tensor, Pending[Any]]] = deque()
-        self._patience = PATIENCE_SECONDS
-        self._overflowed = False
+        self._impatient_steps = 0  # this one included
+        self._backoff = 1  # how many the next stall brings
 
     def take(self, nbytes: int) -> Tensor:
         while len(self._in_flight) >= BUCKETS_IN_FLIGHT:
-            if not self._in_flight[0][1].ends_within(self._patience):
-                self._patience, self._overflowed = 0.0, True
-                break
-            self._pool.give(self._in_flight.popleft()[0])
+            if self._in_flight[0][1].ends_within(0 if self._impatient_steps else PATIENCE_SECONDS):
+                self._pool.give(self._in_flight.popleft()[0])
+                continue
+            if not self._impatient_steps:
+                self._impatient_steps, self._backoff = self._backoff, self._backoff * 16
+            break
         return self._pool.take(nbytes)
 
     def sent(self, memory: Tensor, pending: Pending[Any]) -> None:
@@ -85,7 +94,8 @@ class Outbox:
             memory, pending = self._in_flight.popleft()
             pending.wait()
             self._pool.give(memory)
-        if not self._overflowed:
-            self._patience = PATIENCE_SECONDS
-            self._pool.trim()
-        self._overflowed = False
+        self._pool.trim()
+        if self._impatient_steps:
+            self._impatient_steps -= 1
+        else:
+            self._backoff = 1

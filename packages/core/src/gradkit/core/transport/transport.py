@@ -1,8 +1,6 @@
 """Asynchronous all-reduce, reduce-scatter and all-gather over one set of ranks."""
 
 import math
-from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +10,13 @@ from gradkit import kernels
 from gradkit.core.team import Team
 from gradkit.core.transport.bounds import Bounds, even_bounds, in_bytes, row_of
 from gradkit.core.transport.channel import Channel, open_channel
+from gradkit.core.transport.checks import (
+    check_bounds,
+    check_ranks_agree,
+    check_reducible,
+    check_residuals,
+    check_vector,
+)
 from gradkit.core.transport.direct import Algorithm, Direct, Message, Target
 from gradkit.core.transport.hosts import Hosts, ranks_by_host
 from gradkit.core.transport.lanes import InlineLane, Pending
@@ -19,11 +24,18 @@ from gradkit.core.transport.links import Link, link_over
 from gradkit.core.transport.memory import Scratch
 from gradkit.core.transport.native import Native, sums_natively
 from gradkit.core.transport.two_level import TwoLevel
-from gradkit.core.transport.wires import CastWire, Residuals, Wire, WireLike, as_wire, payload_bytes
-from gradkit.kernels.errors import ArgumentError, StateError
+from gradkit.core.transport.wires import (
+    CastWire,
+    NoResiduals,
+    Residuals,
+    Wire,
+    WireLike,
+    as_wire,
+    payload_bytes,
+)
+from gradkit.kernels.checks import FLOATS
+from gradkit.kernels.errors import ArgumentError, DtypeError, StateError
 from gradkit.kernels.launches import overlap
-
-T = TypeVar("T")
 
 ALGORITHMS = ("native", "direct", "two_level")
 
@@ -36,8 +48,8 @@ def check_algorithm(algorithm: str | None, wire: Wire) -> None:
         raise ArgumentError(f"Unknown algorithm {algorithm!r}. Choose one of {ALGORITHMS}, or None.")
     if algorithm == "native" and not sums_natively(wire):
         raise ArgumentError(
-            f"The native collectives would sum in the wire's own precision, and {wire} is narrower than fp32. "
-            "Use algorithm='direct', or a full wire."
+            f"The native collectives would sum in the wire's own precision, and {wire} is narrower than "
+            "fp32. Use algorithm='direct', or a full wire."
         )
 
 
@@ -45,19 +57,18 @@ def default_algorithm(backend: str, wire: Wire, host_sizes: list[int]) -> str:
     """The algorithm for a back end, a wire and the number of ranks on each host."""
     if backend != "gloo" and sums_natively(wire):
         return "native"  # gloo's are slower than plain sends; NCCL's know the topology
-    return (
-        "two_level" if len(host_sizes) > 1 and len(set(host_sizes)) == 1 and host_sizes[0] > 1 else "direct"
-    )
+    has_two_levels = len(host_sizes) > 1 and len(set(host_sizes)) == 1 and host_sizes[0] > 1
+    return "two_level" if has_two_levels else "direct"
 
 
 class Transport:
     """Collectives that run in the background, in the order of the calls, on a communicator of their own.
 
-    All ranks of `group` must construct it and make the same calls. Tensors are contiguous vectors on `device`,
-    and are not to be touched until `wait()` on what the call returned. Sums are fp32 or wider.
+    All ranks of `group` must construct it and make the same calls. Tensors are contiguous vectors on
+    `device`, and are not to be touched until `wait()` on what the call returned. Sums are fp32 or wider.
 
     Args:
-        dtype: That of the values to be reduced.
+        dtype: That of the values to be reduced, or a wider one.
         wire: What travels in a reduction: None for `dtype`, a narrower dtype, or a `Wire`.
         algorithm: "native", "direct" or "two_level". None chooses by back end, wire and hosts.
         hosts: The number of ranks on each host, or a label for each rank of the world. None asks the ranks.
@@ -78,19 +89,26 @@ class Transport:
         algorithm: str | None = None,
         hosts: Hosts | None = None,
     ) -> None:
-        self._team = group if isinstance(group, Team) else Team.of(group)
-        self._device = torch.empty(0, device=device).device
+        # The team is not kept: through it, a cached transport would keep the world's group alive for ever.
+        team = group if isinstance(group, Team) else Team.of(group)
+        self._rank, self._ranks = team.index, team.size
+        self._device, self._dtype = torch.empty(0, device=device).device, dtype
+        if dtype not in FLOATS:
+            raise DtypeError(f"dtype must be float64, float32, bfloat16 or float16, not {dtype!r}.")
         self.wire = as_wire(wire, dtype)
         check_algorithm(algorithm, self.wire)
+        by_host = None if hosts is None else ranks_by_host(team, hosts)
         self.algorithm = algorithm or "direct"
         self._scratch = Scratch(self._device)
         self._channel: Channel | None = None
-        if self._team.size > 1:
-            by_host = ranks_by_host(self._team, hosts)
-            backend = self._team.backend(self._device)
+        self._closed = False
+        if team.size > 1:
+            backend = team.backend(self._device)
+            check_ranks_agree(team, self.wire, algorithm, by_host)
+            by_host = by_host or ranks_by_host(team, None)
             self.algorithm = algorithm or default_algorithm(backend, self.wire, list(map(len, by_host)))
-            self._channel = open_channel(self._team, self._device, owner=self)
-            self._algorithm = self._build(self._channel, by_host)
+            self._channel = open_channel(team, self._device, owner=self)
+            self._algorithm = self._build(team, self._channel, by_host)
 
     def all_reduce(
         self, tensor: Tensor, *, scale: float = 1.0, residuals: Residuals | None = None
@@ -101,23 +119,32 @@ class Transport:
         of squares, if a kernel had it for free.
         """
         self._check(tensor)
-        if self._team.size == 1 or not len(tensor):
+        check_reducible(tensor, self._dtype)
+        check_residuals(residuals)
+        if self._ranks == 1 or not len(tensor):
             return InlineLane().submit(lambda: kernels.scale_(tensor, scale))
-        quantum, ranks = math.lcm(self.wire.block, ROW_ALIGNMENT), self._team.size
+        quantum, ranks = math.lcm(self.wire.block, ROW_ALIGNMENT), self._ranks
         row_length = -(-len(tensor) // (quantum * ranks)) * quantum
         bounds = even_bounds(row_length, ranks)
         takes_uneven_rows = self.algorithm == "native" or self.channel.backend == "gloo"
         if bounds[-1] > len(tensor) and self._travels_as_is(tensor) and takes_uneven_rows:
             bounds = [min(bound, len(tensor)) for bound in bounds]  # a short last row saves a padded copy
-        target = Target(tensor, scale)
-        return self._submit(lambda: self._all_reduce(self._pack([tensor], bounds, residuals), target))
+        target = Target(tensor, float(scale))
+        return self.channel.submit(
+            lambda: self._all_reduce(self._pack([tensor], bounds, residuals), target), [tensor]
+        )
 
     def reduce_scatter(
         self, out: Tensor, tensor: Tensor, *, scale: float = 1.0, residuals: Residuals | None = None
     ) -> Pending[Tensor | None]:
         """Cuts `tensor` into one row a rank, and sets `out` to the sum of this rank's row times `scale`."""
         self._check(out, tensor)
-        ranks = self._team.size
+        check_reducible(tensor, self._dtype)
+        check_reducible(out, torch.promote_types(self._dtype, torch.float32))
+        check_residuals(residuals)
+        if overlap(out, tensor):
+            raise ArgumentError("out shares memory with tensor. Give it memory of its own.")
+        ranks = self._ranks
         if len(tensor) != ranks * len(out):
             raise ArgumentError(
                 f"tensor has {len(tensor)} elements, but must have {ranks} times out's {len(out)}."
@@ -128,23 +155,28 @@ class Transport:
             )
         padding = -len(out) % self.wire.block
         runs = list(tensor.view(ranks, -1)) if padding else [tensor]
-        bounds, target = even_bounds(len(out) + padding, ranks), Target(out, scale)
-        return self._submit(lambda: self._reduce_scatter(self._pack(runs, bounds, residuals), target))
+        bounds, target = even_bounds(len(out) + padding, ranks), Target(out, float(scale))
+        return self.channel.submit(
+            lambda: self._reduce_scatter(self._pack(runs, bounds, residuals), target), [out, tensor]
+        )
 
     def all_gather(self, tensor: Tensor, bounds: Bounds | None = None) -> Pending[None]:
         """Fills `tensor[bounds[r]:bounds[r + 1]]` from rank `r`, exactly. By default the rows are equal."""
         self._check(tensor)
-        ranks = self._team.size
+        ranks = self._ranks
         bounds = even_bounds(len(tensor) // ranks, ranks) if bounds is None else bounds
-        if len(bounds) != ranks + 1 or bounds[0] != 0 or bounds[-1] != len(tensor):
-            raise ArgumentError(f"{len(tensor)} elements do not make {ranks} such rows. Pad, or pass bounds.")
+        check_bounds(bounds, len(tensor), ranks)
         if ranks == 1 or not len(tensor):
             return InlineLane().submit(lambda: None)
         byte_bounds = in_bytes(bounds, CastWire(tensor.dtype))
-        return self._submit(lambda: self._algorithm.gather(tensor.view(torch.uint8), byte_bounds))
+        return self.channel.submit(
+            lambda: self._algorithm.gather(tensor.view(torch.uint8), byte_bounds), [tensor]
+        )
 
     def close(self) -> None:
-        """Hands the communicator back for reuse. Dropping the last reference does the same."""
+        """Frees the staging memory and hands the communicator back, as dropping the last reference does."""
+        self._closed = True
+        self._scratch.clear()
         if self._channel is not None:
             self._channel.release()
             self._channel = None
@@ -154,57 +186,56 @@ class Transport:
     @property
     def channel(self) -> Channel:
         if self._channel is None:
-            raise StateError("This transport is closed. Create a new one.")
+            raise StateError("This transport is closed, or has one rank and so no channel.")
         return self._channel
 
     @property
     def pack_scale(self) -> float:
         """What the values of a message must have been multiplied by."""
-        return 1 / self._team.size if self.wire.divides_first else 1.0
+        return 1 / self._ranks if self.wire.divides_first else 1.0
 
     def send(self, message: Message, target: Target, *, scatter: bool) -> Pending[Tensor | None]:
         """Reduce-scatters or all-reduces a packed message, whose payload it may overwrite."""
         reduce = self._reduce_scatter if scatter else self._all_reduce
-        return self._submit(lambda: reduce(message, target))
+        return self.channel.submit(lambda: reduce(message, target), [message.payload, target.out])
 
-    def _submit(self, job: Callable[[], T]) -> Pending[T]:
-        return self.channel.submit(job)
-
-    def _build(self, channel: Channel, by_host: list[list[int]]) -> Algorithm:
-        def connect(team: Team) -> Link:
-            return link_over(channel.group_of(team), channel.backend, self._device, self._scratch)
+    def _build(self, team: Team, channel: Channel, by_host: list[list[int]]) -> Algorithm:
+        def connect(members: Team) -> Link:
+            return link_over(channel.group_of(members), channel.backend, self._device, self._scratch)
 
         if self.algorithm == "native":
             return Native(channel.group, self._scratch)
-        if self.algorithm == "two_level" and len(set(map(len, by_host))) > 1:
+        sizes = list(map(len, by_host))
+        if self.algorithm == "two_level" and len(set(sizes)) > 1:
+            self.close()
             raise ArgumentError(
-                f"The two-level algorithm needs equally many ranks on each host, not {list(map(len, by_host))}. "
+                f"The two-level algorithm needs equally many ranks on each host, not {sizes}. "
                 "Use algorithm='direct'."
             )
-        if self.algorithm == "two_level" and 1 < len(by_host) < self._team.size:
-            return TwoLevel(self._team, by_host, connect, self._scratch, self._device)
-        return Direct(connect(self._team))  # also what two levels come to when one has a single member
+        if self.algorithm == "two_level" and 1 < len(by_host) < self._ranks:
+            return TwoLevel(team, by_host, connect, self._scratch, self._device)
+        return Direct(connect(team))  # also what two levels come to when one has a single member
 
     def _check(self, *tensors: Tensor) -> None:
+        if self._closed:
+            raise StateError("This transport is closed. Create a new one.")
         for tensor in tensors:
-            if tensor.dim() != 1 or not tensor.is_contiguous() or tensor.device != self._device:
-                raise ArgumentError(
-                    f"The transport takes contiguous vectors on {self._device}, not shape {tuple(tensor.shape)} "
-                    f"with strides {tensor.stride()} on {tensor.device}."
-                )
+            check_vector(tensor, self._device)
 
     def _travels_as_is(self, tensor: Tensor) -> bool:
         return self.wire == CastWire(tensor.dtype) and self.pack_scale == 1
 
     def _pack(self, runs: list[Tensor], bounds: Bounds, residuals: Residuals | None) -> Message:
-        """A message with the runs at equal distances, and whatever was there between them: no target reads it."""
-        wire, residuals = self.wire, residuals or Residuals()
+        """A message with the runs at equal distances, and zeros between them."""
+        wire, residuals = self.wire, residuals or NoResiduals()
         if self._travels_as_is(runs[0]) and len(runs[0]) == bounds[-1]:
             return Message(runs[0].view(torch.uint8), bounds, wire, residuals)
         payload = self._scratch.take("outbox", payload_bytes(wire, bounds[-1]))
         for index, (run, room) in enumerate(zip(runs, payload.view(len(runs), -1), strict=True)):
             used = payload_bytes(wire, len(run))
             wire.pack(room[:used], run, self.pack_scale, residuals.at(f"send {index}", wire, run))
+            if used < len(room):
+                room[used:].zero_()
         return Message(payload, bounds, wire, residuals)
 
     def _reduce_scatter(self, message: Message, target: Target) -> Tensor:
@@ -212,7 +243,7 @@ class Transport:
         return self._algorithm.reduce_scatter(message, undivided)
 
     def _all_reduce(self, message: Message, target: Target) -> Tensor | None:
-        wire, bounds, rank = message.wire, message.bounds, self._team.index
+        wire, bounds, rank = message.wire, message.bounds, self._rank
         remaining = target.scale / self.pack_scale
         if isinstance(self._algorithm, Native):
             self._algorithm.all_reduce(message)

@@ -1,7 +1,7 @@
 """The two-level algorithm: reduce inside each host, then across hosts, and gather in reverse.
 
 A flat exchange puts each rank's whole message on the network. Here a host sends only its sum, which is as
-little as a ring sends. Rank `l` of a host sums, for its host, the rows of all ranks that are `l`-th on theirs.
+little as a ring sends. Rank `l` of a host sums its host's rows for all ranks that are `l`-th on theirs.
 """
 
 from collections.abc import Callable, Sequence

@@ -35,7 +35,8 @@ class Wire(Protocol):
     def pack(self, payload: Tensor, values: Tensor, scale: float, residual: Tensor | None) -> None:
         """Fills `payload` with the vector `values * scale`. The last block may be incomplete.
 
-        With error feedback, it adds the fp32 `residual` first, and leaves in it what packing lost.
+        Given an fp32 `residual`, it adds that first, and leaves in it what packing lost, or zero where that
+        is not finite. A NaN or inf must unpack as not finite.
         """
 
     def unpack_sum(
@@ -97,13 +98,17 @@ WireLike = Wire | torch.dtype | None
 def as_wire(wire: WireLike, dtype: torch.dtype) -> Wire:
     """The wire that an argument names, for values of `dtype`. None sends them as they are."""
     chosen = dtype if wire is None else wire
-    if chosen == torch.int8:
+    if chosen == torch.int8 or isinstance(chosen, Int8Wire):
         if dtype == torch.float64:
             raise ArgumentError("The int8 wire sums in fp32, so it cannot fill float64. Use float32.")
-        return Int8Wire()
+        return chosen if isinstance(chosen, Int8Wire) else Int8Wire()
     if isinstance(chosen, torch.dtype) and chosen in FLOATS:
         return CastWire(chosen)
     if isinstance(chosen, Wire) and not isinstance(chosen, type):
+        if isinstance(chosen, CastWire) and chosen.dtype not in FLOATS:
+            raise ArgumentError(f"{chosen} cannot work. Use float64, float32, bfloat16 or float16.")
+        if not all(isinstance(size, int) and size > 0 for size in (chosen.block, chosen.block_bytes)):
+            raise ArgumentError(f"The block and block_bytes of {chosen!r} must be positive integers.")
         return chosen
     raise ArgumentError(
         f"{chosen!r} is not a wire. Pass None, torch.bfloat16, torch.float16, torch.int8, or a Wire."
@@ -129,6 +134,17 @@ class Residuals:
 
     def tensors(self) -> list[Tensor]:
         return list(self._by_hop.values())
+
+    def clear_if(self, condition: Tensor | bool) -> None:
+        """Forgets what is owed, as after an overflow. Wait for the calls that use these residuals first."""
+        clear_residuals_if(condition, [self])
+
+
+class NoResiduals(Residuals):
+    """For a caller who keeps none: what packing loses is lost."""
+
+    def at(self, hop: str, wire: Wire, values: Tensor) -> None:
+        return None
 
 
 def clear_residuals_if(condition: Tensor | bool, residuals: list[Residuals]) -> None:
