@@ -242,7 +242,7 @@ def refusals():
         (placed([1.0], mesh["dp"], Shard(0)), {"mesh": mesh["tp"]}, "Tensor 1.*outside the mesh"),
         (placed([1.0], mesh, Replicate(), Replicate()), {"mesh": mesh["tp"]}, "Tensor 1.*outside the mesh"),
         (placed([1.0], mesh["dp"], Partial("max")), {}, "Tensor 1.*placement.*not supported"),
-        (torch.linalg.vector_norm(placed([1.0], mesh["dp"], Shard(0))), {}, "placement.*not supported"),
+        (torch.linalg.vector_norm(placed([1.0], mesh["tp"], Shard(0))), {}, "placement.*not supported"),
         (placed([1.0], halves[rank < 2], Replicate()), {"mesh": mesh}, f"Rank {rank} is not in"),
         (torch.ones(1), {"mesh": mesh, "pipeline": "pp"}, "Unknown axis 'pp'"),
         (torch.ones(1, dtype=torch.int64), {}, "Tensor 1.*int64"),

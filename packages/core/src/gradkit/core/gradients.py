@@ -122,13 +122,14 @@ def as_gradients(tensors: Sequence[Tensor]) -> list[Gradient]:
     return _each(as_gradient, tensors)
 
 
-def check_floating(gradients: Sequence[Gradient]) -> None:
-    if {gradient.local.dtype for gradient in gradients if gradient.local is not None} <= FLOATS_AND_COMPLEX:
-        return
-    for index, (owner, local, _, _) in enumerate(gradients):
+def check_floating(gradients: Sequence[Gradient]) -> set[torch.dtype]:
+    """Returns the dtypes that it saw: that of each gradient, or of its parameter if there is none."""
+    dtypes = {(g.owner if g.local is None else g.local).dtype for g in gradients}
+    for index, (owner, local, _, _) in enumerate(() if dtypes <= FLOATS_AND_COMPLEX else gradients):
         if local is not None and local.dtype not in FLOATS_AND_COMPLEX:
             advice = "Leave it out, or convert it to a floating-point type of 16 bits or more."
             raise blamed(DtypeError(f"The values are {local.dtype}. {advice}"), index, owner)
+    return dtypes
 
 
 def _each(find: Callable[[Tensor], Gradient], tensors: Sequence[Tensor]) -> list[Gradient]:

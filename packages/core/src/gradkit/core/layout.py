@@ -50,6 +50,9 @@ class Layout:
 
 REPLICATED = Layout()
 
+# Most DTensors are placed as the one before them, and comparing with it costs half of a cache look-up.
+_latest: tuple[object, object, Layout | None, Layout] = (None, None, None, REPLICATED)
+
 
 def set_layout(
     tensor: Tensor,
@@ -102,6 +105,7 @@ def declared_layout(tensor: Tensor) -> Layout | None:
 
 def layout_of(tensor: Tensor, owner: Tensor | None = None) -> Layout:
     """The layout of a tensor. A gradient falls back on that of its `owner`, the parameter."""
+    global _latest
     owner = tensor if owner is None else owner
     declared = owner.__dict__.get(_LAYOUT) or tensor.__dict__.get(_LAYOUT)
     if is_dtensor(tensor):
@@ -110,7 +114,12 @@ def layout_of(tensor: Tensor, owner: Tensor | None = None) -> Layout:
         mesh, placements = mesh_and_placements(owner)
     else:
         return declared or REPLICATED
-    return _from_placements(as_mesh(mesh), placements, declared)
+    known_mesh, known_placements, known_declared, layout = _latest
+    if mesh is not known_mesh or declared is not known_declared or placements != known_placements:
+        layout = _from_placements(as_mesh(mesh), placements, declared)
+        if layout.partial is None:  # unsupported kinds of Partial may compare equal to the plain one
+            _latest = mesh, placements, declared, layout
+    return layout
 
 
 def layout_of_values(tensor: Tensor) -> Layout:

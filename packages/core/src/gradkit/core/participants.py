@@ -1,5 +1,6 @@
 """Which ranks take part in a global quantity, and how much of each tensor one rank answers for."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class Participants:
                 )
         return cls(tuple(teams), stages)
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019  (each step makes an equal instance, and asks again)
     def share(self, layout: Layout) -> float:
         """The weight of this rank's elements: one over the number of ranks that hold the same ones."""
         spans = [cut.team for cut in layout.cuts] + list(layout.partial_axes)

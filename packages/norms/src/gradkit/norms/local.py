@@ -71,10 +71,13 @@ def _classify(
     classes: dict[_Class, list[Gradient]] = {}
     for indices, gradients in _by_membership(groups).items():
         shares = participants.shares(gradients)
+        devices = [(g.owner if g.local is None else g.local).device for g in gradients]
+        if len(shares) == 1 and devices.count(devices[0]) == len(devices):
+            classes[_Class(indices, shares[gradients[0].layout], devices[0])] = list(gradients)
+            continue
         alike = defaultdict(list)
-        for gradient in gradients:
-            owner, local, layout, _ = gradient
-            alike[shares[layout], (owner if local is None else local).device].append(gradient)
+        for gradient, device in zip(gradients, devices, strict=True):
+            alike[shares[gradient.layout], device].append(gradient)
         classes |= {_Class(indices, *key): members for key, members in alike.items()}
     return classes
 

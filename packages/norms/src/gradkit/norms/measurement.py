@@ -65,7 +65,7 @@ def measure(
     if names is not None:
         check_declared(groups, names := listed_names(names))
     found = find(_owners(groups))
-    check_floating(found)
+    double = not check_floating(found).isdisjoint(DOUBLE)
     layouts = dict.fromkeys([gradient.layout for gradient in found])
     participants = participants or Participants.find(layouts, mesh, pipeline)
     participants.shares(found)
@@ -77,7 +77,6 @@ def measure(
     order, by_name = wire_order(names), _by_name(groups, summed)
     device = _device(found) or participants.home()
     local = local_power_sums([by_name.get(name, []) for name in order], p, participants, device)
-    double = not {(g.owner if g.local is None else g.local).dtype for g in found}.isdisjoint(DOUBLE)
     sums, dtype = merge_with_dtype(Sums(local, p), participants, double)
     exact = dict(zip(order, sums.norms().unbind(), strict=True))
     originals = by_name if summed is found else _by_name(groups, found)
