@@ -2,7 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test lint benchmark
+# The ends of what gradkit supports. A GPU build of torch brings its own Triton.
+OLDEST_PYTHON ?= python3.10
+TORCH_oldest := 2.11.0
+TORCH_newest := 2.14.1
+
+.PHONY: train test lint benchmark test-long test-versions test-installs test-hosts gpu-check
 
 train: $(VENV)/.product
 	$(BIN)/gradkit train $(ARGS)
@@ -19,6 +24,24 @@ lint: $(VENV)/.development
 benchmark: $(VENV)/.development
 	$(BIN)/pytest benchmarks $(ARGS)
 
+test-long: $(VENV)/.development
+	GRADKIT_LONG=1 $(BIN)/pytest $(ARGS)
+
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%: .venv-%/.development
+	.venv-$*/bin/pytest $(ARGS)
+
+test-installs: $(VENV)/.development
+	$(BIN)/python tools/scripts/check_installs.py
+
+test-hosts: $(VENV)/.development
+	$(BIN)/python tools/scripts/two_hosts.py
+
+# It installs nothing, since GPU machines come with a torch of their own.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tools/scripts/gpu_check.py $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -28,4 +51,9 @@ $(VENV)/.product: pyproject.toml | $(BIN)/python
 
 $(VENV)/.development: pyproject.toml requirements-dev.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+.venv-oldest/.development .venv-newest/.development: .venv-%/.development: pyproject.toml
+	$(if $(filter oldest,$*),$(OLDEST_PYTHON),$(PYTHON)) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet torch==$(TORCH_$*) pytest hypothesis -e '.[hf,lightning,plot]'
 	touch $@

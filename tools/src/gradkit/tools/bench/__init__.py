@@ -1,0 +1,1 @@
+"""`gradkit bench`: gradkit beside its peers, checked first and then timed in turn."""

@@ -1,0 +1,124 @@
+"""The flags of `gradkit bench`."""
+
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option, Typer
+
+from gradkit.tools.choices import Device
+from gradkit.tools.errors import CommandError
+
+app = Typer(
+    no_args_is_help=True, help="Check gradkit and its peers on this hardware, then time them in turn."
+)
+
+Only = Annotated[list[str] | None, Option(help="Only this workload. May be repeated.")]
+Ranks = Annotated[int | None, Option(min=1, help="Ranks to start: 2 by default. Not under torchrun.")]
+Where = Annotated[Device, Option(help="auto takes GPUs if there are any.")]
+Repeats = Annotated[int, Option(min=2, help="Timed rounds.")]
+Threads = Annotated[int | None, Option(min=1, help="CPU threads a rank.")]
+Backend = Annotated[str | None, Option(help="triton, cpu, reference, or your own as module:Class.")]
+Json = Annotated[Path | None, Option(help="Also write the results to this file.")]
+Plot = Annotated[Path | None, Option(help="Also draw them into this PNG, SVG or PDF.")]
+
+
+@app.command()
+def kernels(
+    only: Only = None,
+    size: Annotated[
+        list[str], Option(help="Elements (64M), tensors (2000x1K) or a model. May be repeated.")
+    ] = ["64M", "2000x1K", "distilgpt2"],
+    dtype: Annotated[
+        list[str], Option(help="bf16, fp16 or fp32, for gradients and weights. May be repeated.")
+    ] = ["bf16"],
+    compile: Annotated[
+        bool, Option("--compile", help="Also time torch.compile, which is slow to start.")
+    ] = False,
+    device: Where = Device.auto,
+    repeats: Repeats = 11,
+    threads: Threads = None,
+    backend: Backend = None,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """The kernels and clipping, beside eager torch, _foreach and fused AdamW."""
+    from gradkit.tools.launch import under_launcher
+
+    ranks = None if under_launcher() else 1
+    _run(
+        "kernel_suite",
+        (only or [], size, dtype, compile),
+        ranks,
+        device,
+        repeats,
+        threads,
+        backend,
+        json,
+        plot,
+    )
+
+
+@app.command()
+def collectives(
+    only: Only = None,
+    megabytes: Annotated[list[float], Option(min=0, help="Of fp32 on each rank. May be repeated.")] = [64.0],
+    ranks: Ranks = None,
+    device: Where = Device.auto,
+    repeats: Repeats = 21,
+    threads: Threads = None,
+    backend: Backend = None,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """The transport, the DDP hooks and the clip of DTensors, beside torch's."""
+    _run("collective_suite", (only or [], megabytes), ranks, device, repeats, threads, backend, json, plot)
+
+
+@app.command()
+def step(
+    model: Annotated[list[str], Option(help="The shapes of the parameters. May be repeated.")] = ["blocks"],
+    microbatches: Annotated[list[int], Option(min=1, help="May be repeated.")] = [1, 4],
+    peer: Annotated[
+        list[str] | None, Option(help="zero2, flat, fsdp2, deepspeed or ddp. By default all.")
+    ] = None,
+    ranks: Ranks = None,
+    device: Where = Device.auto,
+    repeats: Repeats = 11,
+    threads: Threads = None,
+    backend: Backend = None,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """Accumulate, reduce, clip and AdamW for a bf16 model: time and peak memory."""
+    _run(
+        "step_suite", (model, microbatches, peer or []), ranks, device, repeats, threads, backend, json, plot
+    )
+
+
+def _run(
+    suite: str,
+    arguments: tuple[Any, ...],
+    ranks: int | None,
+    device: Device,
+    repeats: int,
+    threads: int | None,
+    backend: str | None,
+    json: Path | None,
+    plot: Path | None,
+) -> None:
+    for path in filter(None, (json, plot)):  # found out now, not after minutes of measuring
+        if not path.parent.is_dir() or path.is_dir():
+            raise CommandError(f"Cannot write {path}. Name a file in a folder that exists.")
+    if plot and plot.suffix not in (".png", ".svg", ".pdf"):
+        raise CommandError(f"Cannot draw into {plot}. End its name with .png, .svg or .pdf.")
+    if plot and importlib.util.find_spec("matplotlib") is None:
+        raise CommandError("--plot needs the `plot` extra. Run `pip install matplotlib`.")
+
+    from gradkit.tools.bench import suites
+    from gradkit.tools.launch import run_on_ranks
+
+    workloads = functools.partial(getattr(suites, suite), *arguments)
+    settings = suites.Settings(repeats, threads, backend, json, plot)
+    run_on_ranks(functools.partial(suites.run_suite, workloads, settings), ranks, device)

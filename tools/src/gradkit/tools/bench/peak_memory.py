@@ -1,0 +1,44 @@
+"""How much memory something takes at its peak."""
+
+import ctypes
+import gc
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+
+class PeakMemory:
+    """Counts from its creation: allocated bytes on a GPU, and the resident set on a CPU (Linux only)."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.restart_peak()
+        self._base = self._high_water_mark()
+
+    def restart_peak(self) -> None:
+        """Forgets temporaries so far, such as those of set-up."""
+        gc.collect()
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+        elif _can_see_resident_set():
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")
+
+    def peak_bytes(self) -> int | None:
+        peak = self._high_water_mark()
+        return None if peak is None or self._base is None else peak - self._base
+
+    def _high_water_mark(self) -> int | None:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._device)
+        if not _can_see_resident_set():
+            return None
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
+
+
+def _can_see_resident_set() -> bool:
+    on_linux = sys.platform == "linux" and os.access("/proc/self/clear_refs", os.W_OK)
+    return on_linux and hasattr(ctypes.CDLL(None), "malloc_trim")

@@ -1,0 +1,94 @@
+"""Results as a table, as JSON and as a plot."""
+
+import json
+import platform
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from gradkit import kernels
+from gradkit.tools.bench.timing import Result
+from gradkit.tools.bench.workload import OURS
+
+JSON_FORMAT = 1
+
+_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "seconds": ("ms", lambda seconds: f"{seconds * 1e3:.2f}" if seconds > 1e-3 else f"{seconds * 1e3:.4f}"),
+    "spread": ("spread", "{:.0%}".format),
+    "gigabytes_per_second": ("GB/s", "{:.1f}".format),
+    "share_of_memory_limit": ("of limit", "{:.0%}".format),
+    "bytes_per_parameter": ("peak B/param", "{:.1f}".format),
+    "ratio": ("gradkit is", "{:.2f}x".format),
+}
+
+
+def describe_machine(device: torch.device) -> dict[str, object]:
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
+        "ranks": dist.get_world_size(),
+        "collectives": str(dist.get_backend()),
+        "threads": torch.get_num_threads(),
+        "kernels": kernels.backend_for(device).name,
+        "torch": str(torch.__version__),
+    }
+
+
+def print_table(results: Sequence[Result], machine: dict[str, object]) -> None:
+    shown = [field for field in _COLUMNS if any(getattr(result, field) is not None for result in results)]
+    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
+    for field in shown:
+        table.add_column(_COLUMNS[field][0], justify="right", no_wrap=True)
+    for workload, rows in groupby(results, lambda result: result.workload):
+        table.add_row(workload, style="bold")
+        for index, result in enumerate(rows):
+            values = (None if field == "ratio" and not index else getattr(result, field) for field in shown)
+            cells = [
+                "" if v is None else _COLUMNS[field][1](v) for field, v in zip(shown, values, strict=True)
+            ]
+            table.add_row(f"  {result.contender}", *cells)
+    console = Console(markup=False, highlight=False)
+    console.width = console.width if console.is_terminal else 120
+    console.print(_caption(machine), table)
+
+
+def write_json(path: Path, results: Sequence[Result], machine: dict[str, object]) -> None:
+    document = {"format": JSON_FORMAT, "machine": machine, "results": list(map(asdict, results))}
+    path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+
+def write_plot(path: Path, results: Sequence[Result], machine: dict[str, object]) -> None:
+    from matplotlib.figure import Figure
+
+    groups = [list(rows) for _, rows in groupby(results, lambda result: result.workload)]
+    figure = Figure(figsize=(8, 0.5 + 0.22 * len(results) + 0.3 * len(groups)), layout="constrained")
+    figure.suptitle(_caption(machine), fontsize=8)
+    panels = figure.subplots(len(groups), squeeze=False, height_ratios=[len(rows) for rows in groups])[:, 0]
+    for panel, rows in zip(panels, groups, strict=True):
+        colours = ["#1f6feb" if row.contender.startswith(OURS) else "#afb8c1" for row in rows]
+        bars = panel.barh([row.contender for row in rows], [row.seconds for row in rows], color=colours)
+        ratios = ["", *(f" ({row.ratio:.2f}x)" for row in rows[1:])]
+        labels = [f" {row.seconds * 1e3:.4g} ms{ratio}" for row, ratio in zip(rows, ratios, strict=True)]
+        panel.bar_label(bars, labels, fontsize=8)
+        panel.set_title(rows[0].workload, loc="left", fontsize=9, fontweight="bold", pad=2)
+        panel.set(xticks=[], xlim=(0, 1.3 * max(row.seconds for row in rows)), ylim=(len(rows) - 0.5, -0.5))
+        panel.tick_params(length=0, labelsize=8)
+        panel.spines[:].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def _caption(machine: dict[str, object]) -> str:
+    return ", ".join(f"{key}: {value}" for key, value in machine.items())
+
+
+def _processor() -> str:
+    details = Path("/proc/cpuinfo")
+    lines = details.read_text().splitlines() if details.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())

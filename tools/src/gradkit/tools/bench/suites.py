@@ -1,0 +1,149 @@
+"""One rank of `gradkit bench`: choosing workloads, measuring them and reporting."""
+
+import contextlib
+import functools
+import importlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from gradkit import kernels
+from gradkit.tools.bench import kernel_workloads, report, wire_workloads
+from gradkit.tools.bench.kernel_workloads import Case
+from gradkit.tools.bench.timing import Result, measure
+from gradkit.tools.bench.workload import OURS, Workload
+from gradkit.tools.errors import CommandError
+from gradkit.tools.shapes import MODELS, layers_of
+
+T = TypeVar("T")
+
+Suite = Callable[[torch.device], Iterable[Workload]]
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+# Each kernel's workload, whether it takes many tensors, and whether the dtype of gradients matters to it.
+KERNELS: dict[str, tuple[Callable[[Case], Workload], bool, bool]] = {
+    "accumulate": (kernel_workloads.accumulate, True, True),
+    "scale": (kernel_workloads.scale, True, False),
+    "sum-of-squares": (kernel_workloads.sum_of_squares, True, False),
+    "adamw": (kernel_workloads.adamw, True, True),
+    "clip": (kernel_workloads.clip, True, False),
+    "clip-under": (kernel_workloads.clip_under_threshold, True, False),
+    "sum-rows": (wire_workloads.sum_rows, False, True),
+    "pack": (wire_workloads.pack, False, True),
+    "unpack": (wire_workloads.unpack, False, True),
+    "pack-int8": (wire_workloads.pack_int8, False, False),
+    "unpack-int8": (wire_workloads.unpack_int8, False, False),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    repeats: int
+    threads: int | None
+    backend: str | None
+    json: Path | None
+    plot: Path | None
+
+
+def kernel_suite(
+    only: Sequence[str], sizes: Sequence[str], dtypes: Sequence[str], compile: bool, device: torch.device
+) -> Iterator[Workload]:
+    chosen, kinds = _choose(KERNELS, only), _choose(DTYPES, dtypes)
+    for size, shapes in [(size, shapes_of(size)) for size in sizes]:
+        for build, takes_many, takes_dtype in chosen:
+            for dtype in (kinds if takes_dtype else kinds[:1]) if takes_many or len(shapes) == 1 else ():
+                yield build(Case(size, shapes, dtype, device, compile))
+
+
+def collective_suite(
+    only: Sequence[str], megabytes: Sequence[float], device: torch.device
+) -> Iterator[Workload]:
+    from gradkit.tools.bench.collective_workloads import WORKLOADS, clip_dtensors
+
+    if dist.get_world_size() == 1:
+        raise CommandError("One rank has no collectives to time. Start two or more.")
+    for build in _choose(WORKLOADS, only):
+        for size in megabytes[:1] if build is clip_dtensors else megabytes:
+            yield build(size, device)
+
+
+def step_suite(
+    models: Sequence[str], microbatches: Sequence[int], peers: Sequence[str], device: torch.device
+) -> Iterator[Workload]:
+    from gradkit.tools.bench.step_workloads import installed_peers, whole_step
+
+    for model in models:
+        for count in microbatches:
+            yield whole_step(model, count, peers or installed_peers(), device)
+
+
+def shapes_of(size: str) -> list[tuple[int, ...]]:
+    """A model's name, or a size such as 64M, or a count of equal tensors such as 2000x1K."""
+    if size in MODELS:
+        return [shape for layer in layers_of(size) for shape in layer]
+    match = re.fullmatch(r"(?:([1-9]\d*)x)?([1-9]\d*)([KMG]?)", size)
+    if match is None:
+        raise CommandError(
+            f"Cannot read the size {size!r}. Pass one like 64M or 2000x1K, or one of {', '.join(MODELS)}."
+        )
+    count, length, unit = match.groups()
+    return [(int(length) * 1024 ** " KMG".index(unit or " "),)] * int(count or 1)
+
+
+def run_suite(suite: Suite, settings: Settings, device: torch.device) -> None:
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    with kernels.use_backend(_backend(settings.backend)) if settings.backend else contextlib.nullcontext():
+        if kernels.backend_for(device).name == "triton" and os.environ.get("TRITON_INTERPRET", "0") != "0":
+            _check_only(suite(device))
+            return
+        # Through map, each workload's memory is freed before the next is built.
+        measured = map(functools.partial(measure, device=device, repeats=settings.repeats), suite(device))
+        results = [result for results in measured for result in results]
+        if not results:
+            raise CommandError("Those kernels take one flat tensor. Pass a --size such as 64M.")
+        if dist.get_rank() == 0:
+            _report(results, report.describe_machine(device), settings)
+
+
+def _report(results: list[Result], machine: dict[str, object], settings: Settings) -> None:
+    report.print_table(results, machine)
+    if settings.json:
+        report.write_json(settings.json, results, machine)
+    if settings.plot:
+        report.write_plot(settings.plot, results, machine)
+
+
+def _check_only(workloads: Iterable[Workload]) -> None:
+    for workload in workloads:
+        for contender in filter(lambda name: name.startswith(OURS), workload.contenders):
+            workload.check(contender)
+        if dist.get_rank() == 0:
+            print(f"{workload.name}: correct. Not timed: Triton's interpreter says nothing about speed.")
+
+
+def _backend(name: str) -> str | kernels.Backend:
+    if ":" not in name:
+        return name
+    module, _, attribute = name.partition(":")
+    sys.path.insert(0, os.getcwd())
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise CommandError(f"Cannot load the back end {name!r}: {error}. Pass module:Class.") from None
+    backend: kernels.Backend = found() if isinstance(found, type) else found
+    return backend
+
+
+def _choose(known: Mapping[str, T], names: Sequence[str]) -> list[T]:
+    if unknown := [name for name in names if name not in known]:
+        raise CommandError(f"Unknown name {unknown[0]!r}. Choose from {', '.join(known)}.")
+    return [known[name] for name in names or known]

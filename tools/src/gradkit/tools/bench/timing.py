@@ -1,0 +1,79 @@
+"""Timing contenders in turn, so that a noisy machine slows them all alike."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from gradkit.tools.bench.workload import Run, Workload
+
+WARM_UP_RUNS = 2
+GPU_CACHE_BYTES = 256 << 20  # several times the L2 of an H100
+
+_YARDSTICK = ""
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: str
+    contender: str
+    seconds: float  # the median
+    spread: float  # between the quartiles, as a share of the median
+    ratio: float  # this time over gradkit's: the median of the ratios of each round
+    gigabytes_per_second: float | None
+    share_of_memory_limit: float | None
+    bytes_per_parameter: float | None
+
+
+def measure(workload: Workload, device: torch.device, repeats: int) -> list[Result]:
+    """Checks every contender, then times it. Where there are several ranks, the slowest counts."""
+    for name in workload.contenders:
+        workload.check(name)
+    runs = {**workload.contenders, **({_YARDSTICK: workload.yardstick} if workload.yardstick else {})}
+    flush = torch.empty(GPU_CACHE_BYTES, dtype=torch.uint8, device=device) if device.type == "cuda" else None
+    rounds = [
+        [_time(workload.before, run, flush) for run in runs.values()] for _ in range(WARM_UP_RUNS + repeats)
+    ]
+    table = torch.tensor(rounds[WARM_UP_RUNS:], dtype=torch.float64, device=device)
+    if dist.is_initialized():
+        dist.all_reduce(table, dist.ReduceOp.MAX)
+    times = dict(zip(runs, table.T.tolist(), strict=True))
+    return [_summary(workload, name, times) for name in workload.contenders]
+
+
+def _time(before: Run, run: Run, flush: torch.Tensor | None) -> float:
+    before()
+    if dist.is_initialized():
+        dist.barrier()
+    if flush is None:
+        started = time.perf_counter()
+        run()
+        return time.perf_counter() - started
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    flush.zero_()
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
+
+
+def _summary(workload: Workload, name: str, times: dict[str, list[float]]) -> Result:
+    seconds = statistics.median(times[name])
+    low, _, high = statistics.quantiles(times[name], n=4, method="inclusive")
+    return Result(
+        workload=workload.name,
+        contender=name,
+        seconds=seconds,
+        spread=(high - low) / seconds,
+        ratio=_median_ratio(times[name], next(iter(times.values()))),
+        gigabytes_per_second=None if workload.nbytes is None else workload.nbytes / seconds / 1e9,
+        share_of_memory_limit=_median_ratio(times[_YARDSTICK], times[name]) if _YARDSTICK in times else None,
+        bytes_per_parameter=workload.bytes_per_parameter.get(name),
+    )
+
+
+def _median_ratio(numerators: list[float], denominators: list[float]) -> float:
+    return statistics.median(top / bottom for top, bottom in zip(numerators, denominators, strict=True))

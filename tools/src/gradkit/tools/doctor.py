@@ -1,0 +1,71 @@
+"""`gradkit doctor`: what is installed, and whether the kernels are right on this machine."""
+
+import contextlib
+import platform
+from importlib import metadata
+
+from gradkit.tools.errors import CommandError
+
+PARTS = ("kernels", "core", "norms", "clip", "grad-buffers", "comm-hooks", "step", "tools")
+LIBRARIES = ("torch", "numba", "triton", "transformers", "lightning")
+
+
+def doctor() -> None:
+    """Show versions, devices and back ends, and check each kernel against the reference."""
+    import torch
+    import torch.distributed as dist
+
+    from gradkit import kernels
+    from gradkit.tools.kernel_checks import CHECKS, disagreement
+
+    ours = _versions("gradkit", *(f"gradkit-{part}" for part in PARTS))
+    libraries = _versions(*LIBRARIES)
+    print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
+    print(
+        ", ".join(f"{name} {version}" for name, version in ours.items()) or "gradkit runs from a source tree"
+    )
+    print(", ".join(f"{name} {libraries.get(name, '(not installed)')}" for name in LIBRARIES))
+    print("Collectives:", ", ".join(filter(dist.is_backend_available, ("gloo", "nccl"))) or "none")
+    for warning in installation_warnings(ours):
+        print(f"Warning: {warning}")
+
+    failures = []
+    for device in [
+        torch.device("cpu"),
+        *(torch.device("cuda", index) for index in range(torch.cuda.device_count())),
+    ]:
+        detail = (
+            torch.cuda.get_device_name(device)
+            if device.type == "cuda"
+            else f"{torch.get_num_threads()} threads"
+        )
+        backend = kernels.backend_for(device).name
+        print(f"{device} ({detail}): the {backend} back end")
+        for name, check in CHECKS.items() if backend != "reference" else ():
+            problem = disagreement(check, device)
+            print(f"  {name}: {problem or 'agrees with the reference'}", flush=True)
+            failures += [f"{name} on {device}"] * bool(problem)
+    if failures:
+        raise CommandError(
+            f"{', '.join(failures)} failed. Until that is solved, train under use_backend('reference')."
+        )
+
+
+def installation_warnings(ours: dict[str, str]) -> list[str]:
+    warnings = []
+    if "gradkit" in ours and len(ours) > 1:
+        warnings.append(
+            "the root wheel and parts are both installed. They own the same files, so removing one breaks the "
+            f"other. Run `pip uninstall {' '.join(ours)}`, then install one or the other."
+        )
+    if len(set(ours.values())) > 1:
+        warnings.append("the parts have different versions. Install them all from one release.")
+    return warnings
+
+
+def _versions(*names: str) -> dict[str, str]:
+    found = {}
+    for name in names:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found

@@ -1,0 +1,127 @@
+"""What one rank stores and sends in a step, for a bf16 model with fp32 gradients and AdamW."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from gradkit.core.transport.memory import BUCKETS_IN_FLIGHT
+from gradkit.core.transport.transport import default_algorithm
+from gradkit.core.transport.wires import Wire, as_wire, payload_bytes
+from gradkit.grad_buffers.plan import Entry, default_bucket_bytes, plan_buckets
+from gradkit.tools.choices import ReductionPath, WireName
+
+WEIGHT_BYTES, GRADIENT_BYTES, OPTIMIZER_BYTES = 2, 4, 12
+
+
+class Spread(NamedTuple):
+    """Ranks that communicate, and how they lie on hosts."""
+
+    ranks: int
+    per_host: int
+
+    @property
+    def hosts(self) -> int:
+        return self.ranks // self.per_host
+
+
+@dataclass(frozen=True)
+class Setting:
+    numels: Sequence[int]  # of this rank's parameters
+    data_parallel: Spread
+    shards: int  # for HSDP
+    microbatches: int
+    backend: str
+    bucket_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Cost:
+    path: str
+    wire: str
+    algorithm: str
+    buckets: int
+    padding: float  # as a share of the parameters
+    weights: int
+    gradients: int  # error feedback included
+    optimizer: int
+    staging: int
+    sent_inside_hosts: int  # the mean over the ranks
+    sent_between_hosts: int
+
+
+def cost_of(setting: Setting, path: ReductionPath, wire_name: WireName) -> Cost:
+    wire, everyone = as_wire(wire_name.dtype, torch.float32), setting.data_parallel
+    team, replicas = _split(everyone, setting.shards if path is ReductionPath.hsdp else everyone.ranks)
+    nbytes = setting.bucket_bytes or default_bucket_bytes(
+        "cpu" if setting.backend == "gloo" else "cuda", team.ranks
+    )
+    plans = plan_buckets([Entry(n) for n in setting.numels], team.ranks, nbytes // GRADIENT_BYTES, wire.block)
+    numel, padded = sum(setting.numels), sum(plan.numel for plan in plans)
+    sharded, shard = path is not ReductionPath.replicate and team.ranks > 1, padded // team.ranks
+    algorithm = _algorithm(setting.backend, wire, team)
+
+    # An all-reduce is a reduce-scatter and a gather, and each of those sends as much as the other.
+    passes = [(team, payload_bytes(wire, padded))] * (
+        setting.microbatches if path is ReductionPath.zero2 else 1
+    )
+    passes += [(team, padded * WEIGHT_BYTES if sharded else payload_bytes(wire, padded))]
+    passes += [(replicas, payload_bytes(wire, shard))] * 2
+    sent = [_sent(_algorithm(setting.backend, wire, spread), spread, size) for spread, size in passes]
+
+    accumulates = path is not ReductionPath.zero2 and (setting.microbatches > 1 or wire.error_feedback)
+    gradient_elements = shard + padded * accumulates if sharded else padded
+    if wire.error_feedback and team.ranks > 1:
+        gradient_elements += (
+            padded + (0 if sharded else shard) + (algorithm == "two_level") * padded // team.per_host
+        )
+        gradient_elements += (replicas.ranks > 1) * (shard + shard // replicas.ranks)
+    largest = sorted((plan.numel for plan in plans), reverse=True)
+    return Cost(
+        path=path.value,
+        wire=wire_name.value,
+        algorithm=algorithm,
+        buckets=len(plans),
+        padding=padded / numel - 1,
+        weights=WEIGHT_BYTES * (padded if sharded else numel),
+        gradients=GRADIENT_BYTES * gradient_elements,
+        optimizer=OPTIMIZER_BYTES * (min(shard, numel) if sharded else numel),
+        staging=_staging(largest[:BUCKETS_IN_FLIGHT], wire, algorithm, team),
+        sent_inside_hosts=round(sum(inside for inside, _ in sent)),
+        sent_between_hosts=round(sum(between for _, between in sent)),
+    )
+
+
+def _split(everyone: Spread, shards: int) -> tuple[Spread, Spread]:
+    """Consecutive ranks shard, and the rest replicate."""
+    together = min(shards, everyone.per_host)
+    return Spread(shards, together), Spread(everyone.ranks // shards, everyone.per_host // together)
+
+
+def _algorithm(backend: str, wire: Wire, spread: Spread) -> str:
+    return default_algorithm(backend, wire, [spread.per_host] * spread.hosts)
+
+
+def _sent(algorithm: str, spread: Spread, nbytes: int) -> tuple[float, float]:
+    """Bytes inside and between hosts for one reduce-scatter or gather of a whole tensor of `nbytes`."""
+    ranks, per_host, hosts = spread.ranks, spread.per_host, spread.hosts
+    if algorithm == "two_level":
+        return nbytes * (per_host - 1) / per_host, nbytes / per_host * (hosts - 1) / hosts
+    total = nbytes * (ranks - 1) / ranks
+    if algorithm == "native":  # taken to be a ring that leaves each host once
+        between = total / per_host if hosts > 1 else 0.0
+    else:
+        between = nbytes * (ranks - per_host) / ranks
+    return total - between, between
+
+
+def _staging(largest: Sequence[int], wire: Wire, algorithm: str, team: Spread) -> int:
+    """An estimate: the payloads in flight, and the receiver's areas for the largest bucket."""
+    if team.ranks == 1:
+        return 0
+    inbox = payload_bytes(wire, largest[0]) // (team.ranks if algorithm == "native" else 1)
+    regrouping = payload_bytes(wire, largest[0]) + GRADIENT_BYTES * largest[0] // team.per_host
+    return (
+        sum(payload_bytes(wire, numel) for numel in largest) + inbox + regrouping * (algorithm == "two_level")
+    )

@@ -1,0 +1,73 @@
+"""The flags of `gradkit train`."""
+
+import functools
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from gradkit.tools.choices import Device, ReductionPath, WireName
+from gradkit.tools.errors import CommandError
+from gradkit.tools.train.options import Options
+from gradkit.tools.train.text import read_text
+
+
+def train(
+    steps: Annotated[int, Option(min=1, help="The step to stop after.")] = Options.steps,
+    ranks: Annotated[
+        int | None, Option(min=1, help="Ranks to start: 2 by default. Not under torchrun.")
+    ] = None,
+    device: Annotated[Device, Option(help="auto takes GPUs, with NCCL, if there are any.")] = Device.auto,
+    text: Annotated[Path | None, Option(help="A text file. By default Python's language reference.")] = None,
+    encoding: Annotated[
+        str | None, Option(help="The file's, if it is not UTF-8 and has no byte order mark.")
+    ] = None,
+    model: Annotated[
+        str | None, Option(help="A Hugging Face causal model instead of the byte-level GPT.")
+    ] = None,
+    batch: Annotated[int, Option(min=1, help="Rows a step, over all ranks.")] = Options.batch,
+    microbatches: Annotated[int, Option(min=1, help="Backward passes a step.")] = Options.microbatches,
+    context: Annotated[int, Option(min=1, help="Tokens a row.")] = Options.context,
+    lr: Annotated[float | None, Option(min=0, help="Learning rate: 3e-3, or 1e-4 with --model.")] = None,
+    seed: Annotated[int, Option(min=0, max=2**31, help="For the weights and the batches.")] = Options.seed,
+    path: Annotated[ReductionPath, Option(help="How gradients are reduced.")] = Options.path,
+    shards: Annotated[
+        int | None, Option(min=1, help="Ranks to shard over with hsdp: by default a host's.")
+    ] = None,
+    wire: Annotated[WireName, Option(help="What gradients travel as.")] = Options.wire,
+    save: Annotated[
+        Path | None, Option(help="A folder for the checkpoint, written after the last step.")
+    ] = None,
+    save_every: Annotated[int | None, Option(min=1, help="Also save every so many steps.")] = None,
+    resume: Annotated[
+        Path | None, Option(help="A checkpoint. If it is --save's too, it may not exist yet.")
+    ] = None,
+    log: Annotated[Path | None, Option(help="A file to which each step appends a line of JSON.")] = None,
+) -> None:
+    """Train a language model with bf16 weights, fp32 gradients, ZeRO-1, a bf16 wire and clipping."""
+    if save_every and not save:
+        raise CommandError("--save-every needs a folder. Pass --save too.")
+    if shards and path is not ReductionPath.hsdp:
+        raise CommandError("--shards is for --path hsdp. Pass that too.")
+    options = Options(
+        steps,
+        model,
+        batch,
+        microbatches,
+        context,
+        lr,
+        seed,
+        path,
+        shards,
+        wire,
+        save,
+        save_every,
+        resume,
+        log,
+    )
+    content = read_text(text, encoding)
+
+    from gradkit.tools.launch import run_on_ranks
+    from gradkit.tools.train import run
+
+    run_on_ranks(functools.partial(run.train, options, content), ranks, device)

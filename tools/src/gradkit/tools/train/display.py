@@ -1,0 +1,50 @@
+"""What the first rank shows and logs."""
+
+import json
+import math
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from gradkit.tools.errors import CommandError
+
+LINES_WITHOUT_TERMINAL = 10
+
+
+class Display:
+    """A progress bar on a terminal, and a line now and then anywhere else."""
+
+    def __init__(self, steps: int, log: Path | None, quiet: bool) -> None:
+        self._console = Console(quiet=quiet, markup=False, highlight=False, soft_wrap=True)
+        self._steps, self._log = steps, None if quiet else log
+        columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
+        self.bar = Progress(*columns, console=self._console, disable=quiet or not self._console.is_terminal)
+        self._task = self.bar.add_task("compiling kernels", total=steps)
+        self._append("")
+
+    def say(self, line: str) -> None:
+        self._console.print(line)
+
+    def step(self, step: int, loss: float, grad_norm: float, skipped: bool) -> None:
+        status = f"loss {loss:.3f}  gradient norm {grad_norm:.3f}{'  skipped' * skipped}"
+        self.bar.update(self._task, completed=step, description=status)
+        if self.bar.disable and (
+            step % math.ceil(self._steps / LINES_WITHOUT_TERMINAL) == 0 or step == self._steps
+        ):
+            self.say(f"step {step}/{self._steps}  {status}")
+        numbers = {"loss": loss, "grad_norm": grad_norm}
+        finite = {
+            name: value if math.isfinite(value) else None for name, value in numbers.items()
+        }  # JSON has no NaN
+        self._append(json.dumps({"step": step, **finite, "skipped": skipped}) + "\n")
+
+    def _append(self, text: str) -> None:
+        if self._log is not None:
+            try:
+                with self._log.open("a", encoding="utf-8") as file:
+                    file.write(text)
+            except OSError as error:
+                raise CommandError(
+                    f"Cannot write {self._log}: {error.strerror}. Pass another --log."
+                ) from None

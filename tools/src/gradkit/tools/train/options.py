@@ -1,0 +1,29 @@
+"""The settings of one training run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradkit.tools.choices import ReductionPath, WireName
+
+
+@dataclass(frozen=True)
+class Options:
+    steps: int = 150
+    model: str | None = None
+    batch: int = 24
+    microbatches: int = 2
+    context: int = 64
+    lr: float | None = None
+    seed: int = 0
+    path: ReductionPath = ReductionPath.zero1
+    shards: int | None = None
+    wire: WireName = WireName.bf16
+    save: Path | None = None
+    save_every: int | None = None
+    resume: Path | None = None
+    log: Path | None = None
+
+    @property
+    def learning_rate(self) -> float:
+        # A pretrained model is only being adjusted.
+        return self.lr if self.lr is not None else 3e-3 if self.model is None else 1e-4

@@ -1,0 +1,136 @@
+"""One rank of `gradkit train`: everything around the loop."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from gradkit import kernels
+from gradkit.core import Mesh
+from gradkit.step import ComposedOptimizer, load_checkpoint, save_checkpoint
+from gradkit.tools.choices import ReductionPath
+from gradkit.tools.errors import CommandError
+from gradkit.tools.train.corpus import Corpus
+from gradkit.tools.train.display import Display
+from gradkit.tools.train.loop import set_up, summed_loss, train_step
+from gradkit.tools.train.models import model_and_tokens
+from gradkit.tools.train.options import Options
+from gradkit.tools.train.stopwatch import Stopwatch
+
+# The rate is constant after this, so that the curve does not depend on how many steps were asked for.
+WARMUP_STEPS = 10
+
+_LIBRARIES = {"cpu": "Numba", "triton": "Triton", "reference": "plain torch"}
+
+
+def train(options: Options, text: str, device: torch.device) -> None:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    if options.batch < ranks * options.microbatches:
+        raise CommandError(
+            f"A batch of {options.batch} rows cannot fill {options.microbatches} microbatches on each of {ranks} "
+            "ranks. Pass a larger --batch or fewer --microbatches."
+        )
+    display = Display(options.steps, options.log, quiet=rank != 0)
+    torch.manual_seed(options.seed)
+    model, tokens = model_and_tokens(options.model, text, options.context)
+    corpus = Corpus(tokens, options.context, options.seed)
+    model.to(device, torch.bfloat16)
+    stopwatch = Stopwatch(model, device)
+    buffers, optimizer = set_up(model, options.learning_rate, **reduction_settings(options, ranks))
+    stopwatch.attach(optimizer)
+    display.say(_headline(options, model, len(tokens), device))
+    done = _resume(options, model, optimizer, display)
+    loss_before = held_out_loss(model, corpus, device)
+
+    with display.bar:
+        for step in range(done + 1, options.steps + 1):
+            optimizer.param_groups[0]["lr"] = learning_rate(options, step)
+            torch.manual_seed((options.seed * 1_000_003 + step) * ranks + rank)  # dropout repeats on a resume
+            microbatches = microbatches_of(corpus, options, step, device)
+            loss = train_step(
+                model, buffers, optimizer, microbatches, options.batch * options.context / ranks
+            )
+            report = optimizer.report
+            display.step(
+                step, _sum_over_ranks(loss) / ranks, float(report["grad_norm"]), bool(report["skipped"])
+            )
+            if options.save and (step == options.steps or step % (options.save_every or options.steps) == 0):
+                save_checkpoint(options.save, model, optimizer, extra={"step": step})
+            if step == done + 1 < options.steps:
+                stopwatch.reset()  # the first step loads or compiles the kernels
+    share = stopwatch.share()
+
+    display.say(f"Held-out loss: {loss_before:.3f} before, {held_out_loss(model, corpus, device):.3f} after.")
+    if done < options.steps:
+        display.say(
+            f"Optimizer side (accumulate, reduce, clip, update, wait for other ranks): {share:.0%} of the time."
+        )
+
+
+def learning_rate(options: Options, step: int) -> float:
+    return options.learning_rate * min(1.0, step / WARMUP_STEPS)
+
+
+def microbatches_of(corpus: Corpus, options: Options, step: int, device: torch.device) -> list[Tensor]:
+    rows = corpus.batch(step, options.batch).tensor_split(dist.get_world_size())[dist.get_rank()]
+    return list(rows.to(device).tensor_split(options.microbatches))
+
+
+def reduction_settings(options: Options, ranks: int) -> dict[str, Any]:
+    """The arguments of `GradBuffers` that the flags stand for."""
+    settings: dict[str, Any] = {"wire": options.wire.dtype}
+    if options.path is ReductionPath.replicate:
+        return settings
+    if options.path is not ReductionPath.hsdp:
+        return {**settings, "shard": "dp", "zero_stage": 2 if options.path is ReductionPath.zero2 else 1}
+    shards = options.shards or int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    if ranks % shards:
+        raise CommandError(f"{ranks} ranks do not make groups of {shards}. Pass --shards that divides them.")
+    mesh = Mesh.create({"replicate": ranks // shards, "shard": shards})
+    return {**settings, "mesh": mesh, "replicate": "replicate", "shard": "shard"}
+
+
+@torch.no_grad()
+def held_out_loss(model: nn.Module, corpus: Corpus, device: torch.device) -> float:
+    model.eval()
+    total = torch.zeros((), device=device)
+    for rows in corpus.held_out.split(8)[dist.get_rank() :: dist.get_world_size()]:
+        total += summed_loss(model, rows.to(device))
+    model.train()
+    return _sum_over_ranks(total) / corpus.held_out[:, 1:].numel()
+
+
+def _resume(options: Options, model: nn.Module, optimizer: ComposedOptimizer, display: Display) -> int:
+    """How many steps are already done."""
+    if options.resume is None:
+        return 0
+    try:
+        extra = load_checkpoint(options.resume, model, optimizer)
+    except FileNotFoundError:
+        if options.save is None or options.save.resolve() != options.resume.resolve():
+            raise
+        display.say(f"There is no checkpoint in {options.resume} yet, so this run starts afresh.")
+        return 0
+    if not isinstance(extra, dict) or "step" not in extra:
+        raise CommandError(
+            f"{options.resume} was not saved by `gradkit train`, so it has no step to resume from."
+        )
+    display.say(f"Resuming after step {extra['step']}.")
+    return int(extra["step"])
+
+
+def _sum_over_ranks(value: Tensor) -> float:
+    dist.all_reduce(value)
+    return float(value)
+
+
+def _headline(options: Options, model: nn.Module, tokens: int, device: torch.device) -> str:
+    backend, ranks = kernels.backend_for(device).name, dist.get_world_size()
+    return (
+        f"{options.model or 'Byte-level GPT'}: {sum(p.numel() for p in model.parameters()):,} bf16 parameters, "
+        f"{tokens:,} tokens of text.\n"
+        f"{ranks} rank{'s' * (ranks > 1)} on {device.type} ({dist.get_backend()}), {options.path.value} path, "
+        f"{options.wire.value} wire. Kernel back end: {backend} ({_LIBRARIES.get(backend, 'custom')})."
+    )
