@@ -24,12 +24,7 @@ def reduce_bucket(
     scale = 1 / dist.get_world_size(group) if average else 1.0
     if buffer.is_sparse:
         return _reduce_sparse(group, buffer, scale)
-    values = real_values(buffer)
-    return shared_transport(group, values, wire).all_reduce(values, scale=scale).as_future(buffer)
-
-
-def real_values(buffer: Tensor) -> Tensor:
-    return torch.view_as_real(buffer).view(-1) if buffer.is_complex() else buffer
+    return shared_transport(group, buffer, wire).all_reduce(buffer, scale=scale).as_future(buffer)
 
 
 def shared_transport(group: dist.ProcessGroup | None, values: Tensor, wire: WireLike) -> Transport:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from gradkit.comm_hooks.buckets import real_values, reduce_bucket, shared_transport
+from gradkit.comm_hooks.buckets import reduce_bucket, shared_transport
 from gradkit.comm_hooks.feedback import Feedback
 from gradkit.core.team import Team
 from gradkit.kernels.errors import ArgumentError
@@ -34,13 +34,13 @@ class QuantizedState:
         return type(self), (None if self.group is dist.group.WORLD else self.group,)
 
     def _reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
-        values, scale = real_values(bucket.buffer()), 1 / dist.get_world_size(self.group)
+        values, scale = bucket.buffer(), 1 / dist.get_world_size(self.group)
         transport = shared_transport(self.group, values, torch.int8)
         # DDP rebuilds its buckets, after which an index stands for other parameters.
         residuals = self._feedback.residuals(bucket.index(), [id(each) for each in bucket.parameters()])
         reduction = transport.all_reduce(values, scale=scale, residuals=residuals)
         self._feedback.record(bucket.index(), reduction, Team.alone())
-        return reduction.as_future(bucket.buffer())
+        return reduction.as_future(values)
 
 
 def quantized_hook(state: QuantizedState, bucket: dist.GradBucket) -> Future[Tensor]:

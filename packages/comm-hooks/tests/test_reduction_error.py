@@ -1,0 +1,10 @@
+"""Holds the claim of the table in docs/comm-hooks.md."""
+
+from benchmarks.reduction_error import errors
+
+
+def test_our_error_does_not_grow_with_the_ranks_and_torchs_does(ranks):
+    two, four = (ranks(size, errors, 2**16)[0] for size in (2, 4))
+    for label in two:
+        growth = four[label] / two[label]
+        assert growth < 1.03 if label.startswith("gradkit") else growth > 1.1, (label, growth)
