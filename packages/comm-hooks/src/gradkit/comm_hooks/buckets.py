@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from gradkit.comm_hooks.torch_private import GradBucket
 from gradkit.core.team import world_cache
 from gradkit.core.transport.transport import Transport
 from gradkit.core.transport.wires import WireLike, as_wire
@@ -13,7 +14,7 @@ from gradkit.kernels.errors import ArgumentError
 
 def reduce_bucket(
     group: dist.ProcessGroup | None,
-    bucket: dist.GradBucket,
+    bucket: GradBucket,
     wire: torch.dtype | None,
     *,
     average: bool = True,

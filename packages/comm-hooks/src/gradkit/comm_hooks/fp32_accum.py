@@ -6,10 +6,10 @@ rounded to 16 bits. So gradient buffers take each gradient before DDP does, and 
 
 from collections.abc import Iterable
 
-import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from gradkit.comm_hooks.torch_private import GradBucket
 from gradkit.core.gradients import store_of
 from gradkit.grad_buffers.buffers import GradBuffers, store_behind
 from gradkit.kernels.errors import ArgumentError
@@ -29,7 +29,7 @@ class Fp32AccumState:
             store_behind(each).serve_ddp()
 
 
-def fp32_accum_hook(state: Fp32AccumState, bucket: dist.GradBucket) -> Future[Tensor]:
+def fp32_accum_hook(state: Fp32AccumState, bucket: GradBucket) -> Future[Tensor]:
     """Lets the buffers reduce during this backward pass. DDP's own bucket is not sent."""
     if not isinstance(state, Fp32AccumState):
         raise ArgumentError(

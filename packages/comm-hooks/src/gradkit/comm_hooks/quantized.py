@@ -9,6 +9,7 @@ from torch.futures import Future
 
 from gradkit.comm_hooks.buckets import reduce_bucket, shared_transport
 from gradkit.comm_hooks.feedback import Feedback
+from gradkit.comm_hooks.torch_private import GradBucket
 from gradkit.core.team import Team
 from gradkit.kernels.errors import ArgumentError
 
@@ -33,7 +34,7 @@ class QuantizedState:
         # DDP keeps its hooks' states, so copying or pickling it comes here. A copy owes nothing.
         return type(self), (None if self.group is dist.group.WORLD else self.group,)
 
-    def _reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+    def _reduce(self, bucket: GradBucket) -> Future[Tensor]:
         values, scale = bucket.buffer(), 1 / dist.get_world_size(self.group)
         transport = shared_transport(self.group, values, torch.int8)
         # DDP rebuilds its buckets, after which an index stands for other parameters.
@@ -43,7 +44,7 @@ class QuantizedState:
         return reduction.as_future(values)
 
 
-def quantized_hook(state: QuantizedState, bucket: dist.GradBucket) -> Future[Tensor]:
+def quantized_hook(state: QuantizedState, bucket: GradBucket) -> Future[Tensor]:
     """Averages with block-scaled int8 on the wire. What rounding loses is sent with the next step."""
     if not isinstance(state, QuantizedState):
         raise ArgumentError(f"quantized_hook's state is a QuantizedState(group), not {type(state).__name__}.")

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+# torch.distributed has it too, but hides it from type checkers.
+from torch._C._distributed_c10d import GradBucket as GradBucket
+
 
 def premultiplier(op: Any) -> Any:
     """The factor of a PREMUL_SUM operation, which only its pickled state shows."""

@@ -68,8 +68,10 @@ class CollectiveLink:
     def exchange(self, payload: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor | None]:
         length = bounds[self.rank + 1] - bounds[self.rank]
         inbox = self._scratch.take("inbox", self._size * length)
-        splits = (None, None) if isinstance(bounds, range) else ([length] * self._size, row_lengths(bounds))
-        dist.all_to_all_single(inbox, payload, *splits, group=self._group)
+        received, sent = (
+            (None, None) if isinstance(bounds, range) else ([length] * self._size, row_lengths(bounds))
+        )
+        dist.all_to_all_single(inbox, payload, received, sent, group=self._group)
         return inbox.view(self._size, length), None
 
     def gather(self, payload: Tensor, bounds: Bounds) -> None:
