@@ -1,0 +1,185 @@
+"""What docs/frameworks.md says of Accelerate and of torch.amp.GradScaler."""
+
+import importlib.util
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from gradkit.core import GradkitError
+from gradkit.grad_buffers import GradBuffers
+from gradkit.step import ClipNorm, ComposedOptimizer
+from testing.collectives import record_collectives
+
+needs_accelerate = pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs accelerate")
+
+MAX_NORM = 0.3
+ADAM = {"lr": 0.05, "eps": 0.1}  # a large eps, or Adam would hide the gradient's scale
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(5, 9), nn.Tanh(), nn.Linear(9, 3))
+
+
+def loss_of(model, index):
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    batch = torch.randn(4, 8, generator=torch.Generator().manual_seed(100 * rank + index))
+    return (model(batch[:, :5]) - 3 * batch[:, 5:]).square().mean()
+
+
+def assert_close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=2e-5, atol=2e-6)
+
+
+@contextmanager
+def accelerator_of_this_rank():
+    from accelerate import Accelerator
+
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    with mock.patch.dict(os.environ, variables, OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1"):
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        try:
+            assert accelerator.num_processes == 2
+            yield accelerator
+        finally:
+            accelerator.gradient_state._reset_state()
+            accelerator.state._reset_state(reset_partial_state=True)
+
+
+def with_buffers(accelerator):
+    from gradkit.comm_hooks import Fp32AccumState, fp32_accum_hook
+
+    model = network()
+    buffers = GradBuffers(model, shard="dp")
+    composed = ComposedOptimizer(model.parameters(), stages=[ClipNorm(MAX_NORM)], **ADAM)
+    model, optimizer = accelerator.prepare(model, composed)
+    model.register_comm_hook(Fp32AccumState(buffers), fp32_accum_hook)
+    return model, optimizer, composed
+
+
+def train(accelerator, model, optimizer, indices=range(8), clips=False):
+    norms, sent = [], []
+    for index in indices:
+        with accelerator.accumulate(model):
+            loss = loss_of(model, index)
+            with record_collectives() as calls:
+                accelerator.backward(loss)
+            sent.append(len(calls) > 0)
+            if clips and accelerator.sync_gradients:
+                norms.append(accelerator.clip_grad_norm_(model.parameters(), MAX_NORM))
+            optimizer.step()
+            optimizer.zero_grad()
+    assert sent == [False, True] * (len(sent) // 2)
+    return [parameter.detach().clone() for parameter in model.parameters()], norms
+
+
+def follows_plain_accelerate():
+    def without_buffers(kind, clips, **options):
+        with accelerator_of_this_rank() as accelerator:
+            model = network()
+            prepared = accelerator.prepare(model, kind(model.parameters(), **ADAM, **options))
+            return train(accelerator, *prepared, clips=clips)
+
+    weights, norms = without_buffers(torch.optim.AdamW, clips=True)
+    assert min(norms) > MAX_NORM
+    assert_close(without_buffers(ComposedOptimizer, clips=True), (weights, norms))
+    assert_close(without_buffers(ComposedOptimizer, clips=False, stages=[ClipNorm(MAX_NORM)])[0], weights)
+    with accelerator_of_this_rank() as accelerator:
+        model, optimizer, composed = with_buffers(accelerator)
+        ours, seen_by_accelerate = train(accelerator, model, optimizer, clips=True)
+        assert_close(ours, weights)
+        assert_close(composed.report["grad_norm"], norms[-1])
+        assert seen_by_accelerate == [0] * 4
+
+
+@needs_accelerate
+def test_accelerate_gives_its_usual_run_with_buffers_and_without(ranks):
+    ranks(2, follows_plain_accelerate)
+
+
+def saves_and_loads(folder):
+    with accelerator_of_this_rank() as accelerator:
+        model, optimizer, composed = with_buffers(accelerator)
+        train(accelerator, model, optimizer, range(4))
+        accelerator.save_state(folder / "shard")
+        composed.consolidate_state_dict(to=0)
+        accelerator.save_state(folder / "whole")
+        whole = train(accelerator, model, optimizer, range(4, 8))
+    with accelerator_of_this_rank() as accelerator:
+        model, optimizer, _ = with_buffers(accelerator)
+        accelerator.load_state(folder / "whole")
+        torch.testing.assert_close(train(accelerator, model, optimizer, range(4, 8)), whole, rtol=0, atol=0)
+        if dist.get_rank() == 1:
+            with pytest.raises(GradkitError, match="consolidate_state_dict"):
+                accelerator.load_state(folder / "shard")
+
+
+@needs_accelerate
+def test_accelerate_resumes_only_from_a_consolidated_state(ranks, tmp_path):
+    ranks(2, saves_and_loads, tmp_path)
+
+
+def forgets_the_hook():
+    with accelerator_of_this_rank() as accelerator:
+        model = network()
+        GradBuffers(model)
+        with pytest.raises(RuntimeError, match="register_comm_hook"):
+            accelerator.backward(loss_of(accelerator.prepare(model), 0))
+
+
+@needs_accelerate
+def test_accelerate_with_buffers_and_no_hook_raises(ranks):
+    ranks(2, forgets_the_hook)
+    ranks.discard(2)  # a backward pass was cut short
+
+
+def scaled_run(kind, **options):
+    model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=1024.0, growth_interval=2)
+    optimizer = kind(model.parameters(), **ADAM, **options)
+    for index in range(6):
+        scaler.scale(loss_of(model, index) * (torch.inf if index == 2 else 1)).backward()
+        if not options:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return model.state_dict(), scaler.get_scale()
+
+
+def test_grad_scaler_works_without_buffers():
+    expected = scaled_run(torch.optim.AdamW)
+    assert expected[1] == 2048  # it grew twice and backed off once
+    assert_close(scaled_run(ComposedOptimizer), expected)
+    assert_close(scaled_run(ComposedOptimizer, stages=[ClipNorm(MAX_NORM)]), expected)
+
+
+@pytest.mark.parametrize("unscales_first", [False, True])
+@pytest.mark.parametrize("buffered", [slice(None), slice(1)], ids=["all", "some"])
+def test_grad_scaler_is_refused_with_buffers(buffered, unscales_first):
+    model, scaler = network(), torch.amp.GradScaler("cpu")
+    GradBuffers(model[buffered])
+    optimizer = ComposedOptimizer(model.parameters())
+    scaler.scale(loss_of(model, 0)).backward()
+    if unscales_first:
+        scaler.unscale_(optimizer)
+    with pytest.raises(GradkitError, match="LossScale"):
+        scaler.step(optimizer)
+    torch.testing.assert_close(model.state_dict(), network().state_dict(), rtol=0, atol=0)
+
+
+def test_a_disabled_grad_scaler_works_with_buffers():
+    model, scaler = network(), torch.amp.GradScaler("cpu", enabled=False)
+    GradBuffers(model)
+    scaler.scale(loss_of(model, 0)).backward()
+    scaler.step(ComposedOptimizer(model.parameters(), **ADAM))
+    plain = network()
+    loss_of(plain, 0).backward()
+    torch.optim.AdamW(plain.parameters(), **ADAM).step()
+    assert_close(model.state_dict(), plain.state_dict())

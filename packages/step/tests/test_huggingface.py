@@ -1,0 +1,304 @@
+"""ComposedTrainer against the plain Trainer: the same arguments must give the same run."""
+
+import os
+import sys
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+transformers = pytest.importorskip("transformers")
+accelerate = pytest.importorskip("accelerate")
+
+from transformers import Seq2SeqTrainer, Trainer, TrainerCallback  # noqa: E402
+
+from gradkit.core import GradkitError  # noqa: E402
+from gradkit.step import ComposedOptimizer, FusedAdamW, LossScale, SkipNonFinite  # noqa: E402
+from gradkit.step.huggingface import ComposedTrainer  # noqa: E402
+from testing.collectives import record_collectives  # noqa: E402
+
+MAX_NORM = 0.5
+ARGUMENTS = {
+    "use_cpu": True,
+    "per_device_train_batch_size": 2,
+    "gradient_accumulation_steps": 3,  # an epoch ends on a shorter step
+    "max_steps": 6,
+    "learning_rate": 1e-2,
+    "adam_epsilon": 1e-2,  # large, or Adam would hide the gradient's scale
+    "weight_decay": 0.1,
+    "lr_scheduler_type": "cosine",
+    "warmup_steps": 2,
+    "max_grad_norm": MAX_NORM,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "report_to": [],
+}
+SAVING = {"save_strategy": "steps", "save_steps": 3}
+
+
+@contextmanager
+def launched():
+    """The environment of torchrun, and no state left over for the next test."""
+    variables = {"OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
+    if dist.is_initialized():
+        rank, size = str(dist.get_rank()), str(dist.get_world_size())
+        variables.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    # The Trainer collects all garbage at the start of each run, which takes longer than these runs.
+    with mock.patch.dict(os.environ, variables), mock.patch("gc.collect"):
+        try:
+            yield
+        finally:
+            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+            accelerate.state.GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True)
+def _launched():
+    with launched():
+        yield
+
+
+def tiny_llama(dtype=torch.float32):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=31,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        tie_word_embeddings=True,
+        initializer_range=0.2,
+    )
+    return transformers.LlamaForCausalLM(config).to(dtype)
+
+
+def texts():
+    """Of unequal lengths, so that a mean of means differs from the mean over tokens."""
+    tokens = torch.randint(31, (28, 8), generator=torch.Generator().manual_seed(1))
+    return [
+        {"input_ids": row, "labels": row.masked_fill(torch.arange(8) > 1 + index % 7, -100)}
+        for index, row in enumerate(tokens)
+    ]
+
+
+def build(kind, folder, arguments=None, *, model=None, **options):
+    given = transformers.Seq2SeqTrainingArguments(str(folder), **{**ARGUMENTS, **(arguments or {})})
+    trainer = kind(model or tiny_llama(), given, train_dataset=texts(), **options)
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def run(*args, resume=None, **kwargs):
+    return outcome(build(*args, **kwargs), resume)
+
+
+def outcome(trainer, resume=None):
+    trainer.train(resume and str(resume))
+    if dist.is_initialized():
+        dist.barrier()  # the first rank may still be saving
+    steps = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
+    logs = {
+        key: torch.tensor([step[key] for step in steps]) for key in ("grad_norm", "loss", "learning_rate")
+    }
+    return {**logs, **{name: weight.clone() for name, weight in trainer.model.state_dict().items()}}
+
+
+def assert_close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=2e-5, atol=2e-6)
+
+
+def assert_equal(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def follows_the_plain_trainer(folder):
+    with launched():
+        clipped, unclipped = run(Trainer, folder), run(Trainer, folder, {"max_grad_norm": 0.0})
+        assert (clipped["grad_norm"] > MAX_NORM).all()
+        assert (clipped["lm_head.weight"] - unclipped["lm_head.weight"]).abs().max() > 1e-3
+        for zero_stage in (0, 1, 2):
+            assert_close(run(ComposedTrainer, folder, zero_stage=zero_stage), clipped)
+        assert_close(run(ComposedTrainer, folder, {"max_grad_norm": 0.0}, zero_stage=1), unclipped)
+        other = {"optim": "sgd", "average_tokens_across_devices": False, "activation_checkpointing": True}
+        ours = run(ComposedTrainer, folder, other, zero_stage=1)
+        assert_close(ours, run(Trainer, folder, other))
+        return ours
+
+
+def test_one_process_follows_the_plain_trainer(tmp_path):
+    follows_the_plain_trainer(tmp_path)
+
+
+def test_two_ranks_follow_the_plain_trainer(ranks, tmp_path):
+    assert_equal(*ranks(2, follows_the_plain_trainer, tmp_path))
+
+
+def resumes(folder):
+    with launched():
+        for dtype in (torch.bfloat16, torch.float32):
+            options = {"zero_stage": 2, "stages": [SkipNonFinite()]}
+            whole = run(ComposedTrainer, folder / "ours", SAVING, model=tiny_llama(dtype), **options)
+            saved = folder / "ours" / "checkpoint-3"
+            assert_equal(
+                run(ComposedTrainer, folder, model=tiny_llama(dtype), resume=saved, **options), whole
+            )
+        assert_close(run(Trainer, folder, resume=saved), whole)
+        run(Trainer, folder / "plain", SAVING)
+        assert_close(run(ComposedTrainer, folder, resume=folder / "plain/checkpoint-3", zero_stage=1), whole)
+        return whole
+
+
+def test_a_resumed_run_equals_an_undisturbed_one(ranks, tmp_path):
+    whole, _ = ranks(2, resumes, tmp_path)
+    alone = build(ComposedTrainer, tmp_path, {"per_device_train_batch_size": 4}, stages=[SkipNonFinite()])
+    assert_close(outcome(alone, tmp_path / "ours/checkpoint-3"), whole)
+
+
+def traffic_and_state(folder):
+    counts = []
+
+    class Counting(ComposedTrainer):
+        def training_step(self, *args):
+            with record_collectives() as calls:
+                loss = super().training_step(*args)
+            counts.append(len(calls))
+            return loss
+
+    with launched():
+        trainer = build(Counting, folder, {"max_steps": 2}, zero_stage=1)
+        trainer.train()
+        held = sum(state["exp_avg"].numel() for state in trainer.optimizer.state.values() if state)
+        with pytest.raises(GradkitError, match="enable_jit_checkpoint"), mock.patch("signal.signal"):
+            build(ComposedTrainer, folder, {"enable_jit_checkpoint": True}, zero_stage=1)
+        return [count > 0 for count in counts], held
+
+
+def test_only_the_last_microbatch_communicates_and_the_state_is_sharded(ranks, tmp_path):
+    (sent, first), (_, second) = ranks(2, traffic_and_state, tmp_path)
+    assert sent == [False, False, True] * 2
+    assert first + second == tiny_llama().num_parameters()
+    assert min(first, second) > 0
+
+
+def trains_again(folder):
+    def three_runs(kind, **options):
+        trainer = build(kind, folder, {"max_steps": 3}, **options)
+        trainer.train()
+        return outcome(trainer), run(Trainer, folder, {"max_steps": 3}, model=trainer.model)
+
+    with launched():
+        assert_close(three_runs(ComposedTrainer, zero_stage=1), three_runs(Trainer))
+
+
+def test_training_goes_on_with_this_trainer_or_a_plain_one(ranks, tmp_path):
+    ranks(2, trains_again, tmp_path)
+
+
+def test_bf16_gradients_accumulate_in_fp32(tmp_path):
+    class Ones(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros((), dtype=torch.bfloat16))
+
+        def forward(self, x):
+            return {"loss": self.weight.float() * 300}
+
+    def norm(kind):
+        changes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 300, "max_steps": 1}
+        trainer = build(kind, tmp_path, changes, model=Ones())
+        trainer.train_dataset = [{"x": 0}] * 300
+        return outcome(trainer)["grad_norm"].item()
+
+    assert (norm(Trainer), norm(ComposedTrainer)) == (256, 300)
+
+
+def test_autocast_stays_on(tmp_path):
+    trainer, seen = build(ComposedTrainer, tmp_path, {"bf16": True, "max_steps": 1}), set()
+    trainer.model.lm_head.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+    trainer.train()
+    assert seen == {torch.bfloat16}
+    assert type(trainer.optimizer.optimizer) is ComposedOptimizer
+
+
+def test_own_optimizers_schedulers_and_trainer_classes_are_kept(tmp_path):
+    class Both(ComposedTrainer, Seq2SeqTrainer):
+        pass
+
+    def with_own(kind, make):
+        model = tiny_llama()
+        optimizer = make(model.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+        return run(kind, tmp_path, model=model, optimizers=(optimizer, scheduler))
+
+    options = {"lr": 0.01, "eps": 0.01, "amsgrad": True}
+    plain = with_own(Seq2SeqTrainer, lambda parameters: torch.optim.AdamW(parameters, **options))
+    assert_close(with_own(Both, lambda parameters: torch.optim.AdamW(parameters, **options)), plain)
+    assert_close(
+        with_own(Both, lambda parameters: ComposedOptimizer(parameters, FusedAdamW, **options)), plain
+    )
+    adafactor = {"optim": "adafactor"}
+    assert_close(run(ComposedTrainer, tmp_path, adafactor), run(Trainer, tmp_path, adafactor))
+
+
+def test_a_stage_skips_the_step(tmp_path):
+    trainer = build(ComposedTrainer, tmp_path, {"max_steps": 2}, stages=[SkipNonFinite()])
+    trainer.model.lm_head.weight.register_hook(lambda gradient: gradient * torch.inf)
+    trainer.train()
+    assert_equal(trainer.model.state_dict(), tiny_llama().state_dict())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ({"fp16": True}, {}, "bf16=True"),
+        ({}, {"zero_stage": 3}, "zero_stage must be"),
+        ({}, {"stages": [LossScale()]}, "LossScale needs"),
+        ({}, {"buffer_options": {"average": False}}, r"Remove \['average'\]"),
+    ],
+)
+def test_bad_arguments_are_refused(tmp_path, arguments, options, message):
+    with pytest.raises(GradkitError, match=message):
+        build(ComposedTrainer, tmp_path, arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [("deepspeed", "zero.json", "DeepSpeed"), ("fsdp", True, "FSDP"), ("_n_gpu", 2, "torchrun")],
+)
+def test_other_kinds_of_parallelism_are_refused(tmp_path, name, value, message):
+    trainer = build(ComposedTrainer, tmp_path)
+    setattr(trainer.args, name, value)  # afterwards, since these cannot be set up without a GPU
+    with pytest.raises(GradkitError, match=message):
+        trainer.train()
+
+
+def test_an_optimizer_that_cannot_be_rebuilt_or_is_swapped_in_is_refused(tmp_path):
+    class Secretive(torch.optim.SGD):
+        def __init__(self, params, lr, bits=8):
+            super().__init__(params, lr)
+
+    with pytest.raises(GradkitError, match="bits"):
+        run(ComposedTrainer, tmp_path, optimizer_cls_and_kwargs=(Secretive, {"lr": 0.1}))
+
+    class Swap(TrainerCallback):
+        def on_train_begin(self, *args, model, **kwargs):
+            trainer.optimizer = torch.optim.SGD(model.parameters())
+
+    trainer = build(ComposedTrainer, tmp_path, callbacks=[Swap()])
+    with pytest.raises(GradkitError, match="replaced by a SGD"):
+        trainer.train()
+    trainer.model(torch.ones(1, 2, dtype=torch.long)).logits.sum().backward()
+    assert trainer.model.lm_head.weight.grad is not None  # the failed run released the model
+
+
+def test_a_missing_or_unfit_transformers_names_the_extra(monkeypatch):
+    monkeypatch.delitem(sys.modules, "gradkit.step.huggingface")
+    monkeypatch.delattr(Trainer, "_clip_grad_norm")
+    with pytest.raises(ImportError, match=r"_clip_grad_norm.*gradkit\[hf\]"):
+        __import__("gradkit.step.huggingface")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ImportError, match=r"needs transformers.*gradkit\[hf\]"):
+        __import__("gradkit.step.huggingface")
