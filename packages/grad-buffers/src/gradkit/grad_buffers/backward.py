@@ -55,32 +55,27 @@ class BackwardPasses:
             awaited.remove(position)
             if not awaited:
                 self._send_full_buckets()
-                if not self._shards_accumulator:  # or it waits for its turn, as small as autograd made it
+                if not self._settings.shards_accumulator:  # or it awaits its turn as autograd made it
                     bucket.accumulate()
 
     def forget(self) -> None:
         """Drops the traces of a pass that an exception cut short."""
         self._watched.clear()
 
-    @property
-    def _shards_accumulator(self) -> bool:
-        return self._settings.zero_stage == 2 and self._settings.sharded
-
     def _begin(self) -> None:
         self._unseen = [set(range(len(bucket.members))) for bucket in self._buckets]
-        # A parameter that is always unused would hold back its bucket and all later ones. Reentrant checkpoints
-        # hide theirs from the engine, so only one that also had no gradient last time is taken to be unused.
+        # A parameter that is always unused would hold back its bucket and all later ones. Reentrant
+        # checkpoints hide theirs from the engine, so it must also have had no gradient last time.
         self._awaited = [
             unseen
             - {position for position in absent if not backward_reaches(bucket.members[position].parameter)}
             for bucket, unseen, absent in zip(self._buckets, self._unseen, self._absent, strict=True)
         ]
-        if self.syncing or self._shards_accumulator:
+        if self.syncing or self._settings.shards_accumulator:
             self._open_round()
 
     def _open_round(self) -> bool:
-        # Without overlap, a full accumulator has no reason to be reduced before finish().
-        wanted = self._reduction.communicates and (self._settings.overlap or self._shards_accumulator)
+        wanted = self._reduction.communicates and self._settings.sends_in_backward
         if wanted and self._reduction.next_bucket is None:
             self._reduction.begin_round()
             return True

@@ -16,9 +16,9 @@ from gradkit.grad_buffers.settings import Settings
 
 
 class Bucket:
-    """A gradient is first *held* as autograd made it, so that one launch can take the whole bucket. From there
-    it is either *accumulated*, or packed straight into the wire format together with what was accumulated.
-    Packing consumes both, and the reduction adds them to `result`. So each backward pass counts once.
+    """A gradient is first *held* as autograd made it, so that one launch can take the whole bucket. From
+    there it is either *accumulated*, or packed straight into the wire format together with what was
+    accumulated. Packing consumes both, and the reduction adds them to `result`. So each pass counts once.
 
     Nothing is zeroed between steps: the first write of a step overwrites.
     """
@@ -53,9 +53,7 @@ class Bucket:
         if not self._held:
             return
         views = self._take_accumulator()[1]
-        scale = (
-            self._settings.scale if self._settings.bucket_team.size == 1 else 1.0
-        )  # no reduction applies it
+        scale = 1.0 if self._settings.bucket_team.size > 1 else self._settings.scale  # or no one applies it
         first, later = [], []
         for position, gradient in self._held.items():
             if gradient.layout is not torch.strided:
@@ -132,7 +130,8 @@ class Bucket:
         if self._accumulator is None:
             settings = self._settings
             # Unsharded, the accumulator is also the result, and so is taken once a reduction has begun.
-            if settings.zero_stage == 2 if settings.sharded else self.reduction is not None:
+            taken = not settings.sharded and self.reduction is not None
+            if taken or settings.shards_accumulator:
                 nbytes = self.plan.numel * settings.dtype.itemsize
                 self._borrowed = self._pool.take(nbytes)
                 self._accumulator = self._with_views(self._borrowed[:nbytes].view(settings.dtype))
@@ -162,7 +161,7 @@ class Bucket:
         return torch.zeros(numel, dtype=self._settings.dtype, device=self.members[0].device)
 
     def own_part(self, flat_row: Tensor, position: int) -> tuple[Tensor, int | None]:
-        """One member's share of this rank's row, and where in the member it starts unless it is all of it."""
+        """One member's share of this rank's row, and where in the member it starts, unless it is whole."""
         member, offset = self.members[position], self.plan.offsets[position] - self.row.start
         numel = self.plan.numels[position]
         owned = (

@@ -14,15 +14,16 @@ from gradkit.core.transport.wires import WireLike, as_wire
 from gradkit.grad_buffers.members import Members, Model
 from gradkit.grad_buffers.settings import Settings, Split, reducing_axes
 from gradkit.grad_buffers.store import Slot, Store
+from gradkit.grad_buffers.torch_private import untraced
 from gradkit.kernels.errors import ArgumentError, StateError
 
 
 class GradBuffers:
     """Accumulates a model's gradients in flat buffers, and reduces them while backward still runs.
 
-    The result is the sum over microbatches, averaged over the reducing ranks, times `scale`. The buffers drain
-    `.grad`, so use gradkit's norms, clipping and optimizer with them: torch's would silently see nothing. They
-    live as long as their parameters, or until `close()`.
+    The result is the sum over microbatches, averaged over the reducing ranks, times `scale`. The buffers
+    drain `.grad`, so use gradkit's norms, clipping and optimizer with them: torch's would silently see
+    nothing. They live as long as their parameters, or until `close()`.
 
     Args:
         model: A module, or its parameters (with names or without). Frozen ones cost nothing.
@@ -30,16 +31,16 @@ class GradBuffers:
         replicate: Axes to all-reduce over. The default on a mesh of one axis; `()` reduces over none.
         shard: Axes to reduce-scatter over, so that each rank keeps and updates only a part.
         zero_stage: 1 keeps a full accumulator. 2 reduce-scatters every microbatch and keeps only the shard.
-        split: "elements" cuts anywhere. "tensors" gives each parameter whole to one rank, for optimizers that
-            need the matrix. A callable takes a parameter and returns one of the two.
+        split: "elements" cuts anywhere. "tensors" gives each parameter whole to one rank, for optimizers
+            that need the matrix. A callable takes a parameter and returns one of the two.
         dtype: That of the accumulator and the result.
         wire: What travels: None for `dtype`, `torch.bfloat16`, `torch.float16`, `torch.int8`, or a `Wire`.
         average: False sums over the ranks instead.
         broadcast: Start every rank from the first one's weights and module buffers.
         bucket_bytes: The size of a bucket in `dtype`. A parameter is never cut between buckets.
         overlap: False sends nothing while backward runs.
-        overlap_gather: Let the next forward start while updated weights are still being gathered. Weights may
-            then be read only inside their own module's forward, or after `wait_for_weights()`.
+        overlap_gather: Let the next forward start while updated weights are still being gathered. Weights
+            may then be read only inside their own module's forward, or after `wait_for_weights()`.
         algorithm, hosts: As for `gradkit.core.Transport`.
 
     >>> model = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
@@ -120,19 +121,21 @@ class GradBuffers:
         store_behind(self).finish()
 
     def zero(self) -> None:
-        """Discards all gradients. It touches no memory: the next gradient overwrites."""
+        """Discards all gradients. All ranks must call it. No memory is cleared: the next step overwrites."""
         store_behind(self).zero()
 
+    @untraced
     def local_grad(self, parameter: Tensor) -> Tensor:
         """This rank's part of the finished gradient: a view that carries its layout.
 
-        It has the parameter's shape where it is all of it. Otherwise it is a flat, possibly empty, run of the
-        parameter's elements in memory order. A parameter that no rank used has zeros.
+        It has the parameter's shape where it is all of it. Otherwise it is a flat, possibly empty, run of
+        the parameter's elements in memory order. A parameter that no rank used has zeros.
         """
         local = self._finished(parameter).part.local
         assert local is not None
         return local
 
+    @untraced
     @torch.no_grad()
     def full_grad(self, parameter: Tensor) -> Tensor:
         """A copy of the finished gradient, gathered from all shards. All ranks must call it.
@@ -165,8 +168,10 @@ class GradBuffers:
         store = store_behind(self)
         slot, was_finished = store.slot(parameter), store.finished
         store.finish()
-        if not was_finished and not any(store.used):
-            store.zero()  # looking at empty buffers should not bar the next backward
+        # Looking at empty buffers should not bar the next backward. But ranks that share a tied or partial
+        # parameter finish together, and the others' buffers need not be empty.
+        if not (was_finished or any(store.used) or any(m.shared_sums for m in store.members.trainable)):
+            store.zero()
         return slot
 
 

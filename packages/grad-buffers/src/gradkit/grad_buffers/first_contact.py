@@ -37,7 +37,8 @@ def check_ranks_agree(members: Members, settings: Settings) -> None:
         facts += [(name, f"untrained {t.dtype} {tuple(t.shape)}") for name, t in untrained.items()]
     _check_same(settings.reducing_team, facts)
     for team, sharing in sharing_teams(members).items():
-        _check_same(team, common + [_facts_of(member) for member in sharing])
+        place = [("its place among the shards", str(settings.shard_team.index))]
+        _check_same(team, common + place + [_facts_of(member) for member in sharing])
 
 
 @torch.no_grad()

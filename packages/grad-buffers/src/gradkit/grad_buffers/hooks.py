@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradkit.core.gradients import store_of
 from gradkit.grad_buffers.members import Member
+from gradkit.grad_buffers.torch_private import untraced
 from gradkit.kernels.errors import StateError
 
 
@@ -65,8 +66,8 @@ class ParameterHooks:
             name = next(member.name for member in self._members if member.parameter is refilled)
             raise StateError(
                 f"Something gave {name} a second `.grad` after the buffers took its gradient. Under "
-                "DistributedDataParallel, call ddp.register_comm_hook(Fp32AccumState(buffers), fp32_accum_hook) "
-                "from gradkit.comm_hooks, or drop the DDP wrapper: the buffers reduce on their own."
+                "DistributedDataParallel, call ddp.register_comm_hook(Fp32AccumState(buffers), "
+                "fp32_accum_hook) from gradkit.comm_hooks, or drop DDP: the buffers reduce on their own."
             )
 
     def drain(self) -> list[tuple[Tensor, Tensor]]:
@@ -91,12 +92,14 @@ class ParameterHooks:
 # C++ side, which the garbage collector cannot break.
 
 
+@untraced
 def _on_gradient(parameter: Tensor) -> None:
     store: Any = store_of(parameter)
     if store is not None:
         store.hooks.take(parameter)
 
 
+@untraced
 def _before_gradient(reference: "weakref.ref[Tensor]", _: Tensor) -> None:
     parameter = reference()
     store: Any = None if parameter is None else store_of(parameter)

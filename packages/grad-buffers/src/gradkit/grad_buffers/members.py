@@ -1,5 +1,6 @@
 """The parameters that one set of buffers serves, and the checks that they stay what they were."""
 
+import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from gradkit.core.team import Team, are_orthogonal
 from gradkit.core.torch_private import local_tensor
 from gradkit.grad_buffers.plan import Entry
 from gradkit.grad_buffers.settings import Settings
+from gradkit.grad_buffers.torch_private import direct_parts
 from gradkit.kernels.checks import FLOATS
 from gradkit.kernels.errors import ArgumentError, DtypeError, StateError
 
@@ -40,7 +42,7 @@ class Member:
         self.layout = layout_of(parameter)
         self.whole = settings.goes_whole(name, parameter)
         self.shared_sums = _shared_sums(self.layout, settings.reducing_team)
-        self._declared, self._contiguous = declared_layout(parameter), local.is_contiguous()
+        self._declared = declared_layout(parameter)
         self._check_usable(settings.reducing_team)
 
     @property
@@ -58,7 +60,7 @@ class Member:
 
     def local_gradient(self, gradient: Tensor) -> Tensor:
         """This rank's values of a gradient, laid out as the parameter is."""
-        # Only its gradient shows that a DTensor is partial, as under sequence parallelism: too late for the plan.
+        # That a DTensor is partial, as under sequence parallelism, shows too late for the plan: only here.
         local = local_tensor(placed_like(self.parameter, gradient))
         if local.shape != self.shape or local.device != self.device or local.dtype not in FLOATS:
             self.check_unchanged()
@@ -72,12 +74,12 @@ class Member:
         local = local_tensor(self.parameter)
         now = (local.shape, local.dtype, local.device)
         if now != (self.shape, self.dtype, self.device) or (
-            local.is_contiguous() != self._contiguous and memory_order(local) != self.order
+            local.stride() != self.strides and memory_order(local) != self.order
         ):
             raise StateError(
-                f"{self.name} was {self.dtype} {tuple(self.shape)} on {self.device} when its buffers were built, "
-                f"and is now {local.dtype} {tuple(local.shape)} with strides {local.stride()} on {local.device}. "
-                "Move and cast the model first, or close() the buffers and build new ones."
+                f"{self.name} was {self.dtype} {tuple(self.shape)} on {self.device} when its buffers were "
+                f"built, and is now {local.dtype} {tuple(local.shape)} with strides {local.stride()} on "
+                f"{local.device}. Move and cast the model first, or close() the buffers and build new ones."
             )
         if declared_layout(self.parameter) is not self._declared:
             raise StateError(
@@ -99,8 +101,14 @@ class Member:
             )
         if is_cut_along(self.layout, reducing):
             raise ArgumentError(
-                f"{self.name} is sharded over ranks that the buffers would reduce over, which would add different "
-                "elements together. Give it buffers of its own, over only the ranks that replicate it."
+                f"{self.name} is sharded over ranks that the buffers would reduce over, which would add "
+                "different elements together. Give it buffers of its own, over only the ranks that "
+                "replicate it."
+            )
+        if not are_orthogonal([reducing, *(shared.team for shared in self.shared_sums)]):
+            raise ArgumentError(
+                f"{self.name} is tied or partial over ranks that partly overlap each other or the reducing "
+                f"{reducing}, so some gradients would count twice. Name only the axis that it is tied along."
             )
 
 
@@ -108,16 +116,12 @@ class Members:
     """The trainable parameters of a model, and what else must be watched or broadcast."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
-        self.modules = list(named_modules(model)) if isinstance(model, nn.Module) else []
+        self._root = model if isinstance(model, nn.Module) else None
+        self.modules = [] if self._root is None else list(named_modules(self._root))
         named = _named(model)
         self.trainable = [Member(name, p, settings) for name, p in named.items() if p.requires_grad]
         self.frozen = {name: p for name, p in named.items() if not p.requires_grad}
-        self._children = [
-            (prefix + name, module, name, child)
-            for prefix, module in self.modules
-            for name, child in _direct_parts(module)
-            if not isinstance(child, Tensor) or child.requires_grad
-        ]
+        self._parts = self._current_parts()
         if not named:
             raise ArgumentError("There are no parameters. If this is a generator, it may be exhausted.")
         tensors = [member.parameter for member in self.trainable] or list(named.values())
@@ -141,19 +145,32 @@ class Members:
     def check_unchanged(self) -> None:
         for member in self.trainable:
             member.check_unchanged()
-        for path, module, name, child in self._children:
-            now = getattr(module, name, None)
-            if now is not child and (trained := _trained_but_lost(child, now)):
-                raise StateError(
-                    f"{path} was replaced after its buffers were built, so they miss {trained}. Finish changing "
-                    "the model first, or close() the buffers and build new ones."
-                )
+        parts = self._current_parts()
+        if len(parts) != len(self._parts) or not all(map(operator.is_, parts, self._parts)):
+            self._follow_changed_model()
         for name, parameter in self.frozen.items():
             if parameter.requires_grad and store_of(parameter) is None:
                 raise StateError(
                     f"{name} was frozen when the buffers were built, so nothing reduces its gradient. "
                     "Give it buffers of its own, or close() these and build new ones."
                 )
+
+    def _current_parts(self) -> list[object]:
+        return [part for _, module in self.modules for part in direct_parts(module)]
+
+    def _follow_changed_model(self) -> None:
+        """Wrapping a module, as `torch.compile` does, is harmless. A trained parameter that is new is not."""
+        assert self._root is not None
+        named = named_parameters(self._root)
+        for name, parameter in named.items():
+            if parameter.requires_grad and store_of(parameter) is None:
+                raise StateError(
+                    f"{name} was replaced or added after the buffers were built, so nothing reduces its "
+                    "gradient. Finish changing the model first, or close() the buffers and build new ones."
+                )
+        self.modules = list(named_modules(self._root))
+        self.frozen = {name: p for name, p in named.items() if store_of(p) is None}
+        self._parts = self._current_parts()
 
 
 def is_cut_along(layout: Layout, team: Team) -> bool:
@@ -169,21 +186,8 @@ def _named(model: Model) -> dict[str, Tensor]:
     return {names.get(id(p), f"parameter {index}"): p for index, p in enumerate(tensors)}
 
 
-def _direct_parts(module: nn.Module) -> list[tuple[str, Tensor | nn.Module]]:
-    parameters = nn.Module.named_parameters(module, recurse=False, remove_duplicate=False)
-    return [*parameters, *module.named_children()]
-
-
-def _trained_but_lost(old: Tensor | nn.Module, new: object) -> str | None:
-    """A module that was only wrapped, as by `torch.compile`, still has its parameters."""
-    if isinstance(old, Tensor) or not isinstance(new, nn.Module):
-        return "its gradient" if isinstance(old, Tensor) else None
-    strangers = (name for name, p in new.named_parameters() if p.requires_grad and store_of(p) is None)
-    return next((f"the gradient of its {name}" for name in strangers), None)
-
-
 def _shared_sums(layout: Layout, reducing: Team) -> tuple[SharedSum, ...]:
-    """The sums that the reduction does not already make. Ranks that are both partial and tied count once."""
+    """The sums that the reduction does not make. Ranks that are both partial and tied count once."""
     axes = [team for team in layout.partial_axes if not team <= reducing]
     teams = [layout.partial] if layout.partial and len(axes) == len(layout.partial_axes) else axes
     if layout.tied and not any(layout.tied <= team for team in (reducing, *teams)):

@@ -53,7 +53,7 @@ class BucketPlan:
 def plan_buckets(entries: Sequence[Entry], ranks: int, capacity: int, block: int = 1) -> list[BucketPlan]:
     """Buckets of about `capacity` elements, in the order that a backward pass usually fills them.
 
-    Members and rows start between the wire's blocks, so a small gradient never shares a step with a large one.
+    Members and rows start between the wire's blocks, so a small gradient never shares one with a large one.
     """
     alignment = math.lcm(block, ROW_ALIGNMENT)
     padded = [_round_up(entry.numel, alignment) for entry in entries]

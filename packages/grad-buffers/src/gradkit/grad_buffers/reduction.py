@@ -3,13 +3,15 @@
 A *round* sends every bucket once, first to last. Each backward pass that communicates is a round. A step
 always has a first round, and any further one is announced between the hosts, so a rank whose backward never
 reached these parameters learns of it in `complete` and joins with zeros. Gradients that came after their
-bucket had left go with the next round, or are agreed on and sent at the end.
+bucket had left go with the next round, or are agreed on and sent at the end. Discarding a step takes the same
+agreement, or a rank that sent nothing would meet the others' discarded round in its next step.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from gradkit.core.agreement import any_rank
 from gradkit.core.team import CPU, Team
@@ -18,9 +20,25 @@ from gradkit.core.transport.direct import Message, Target
 from gradkit.core.transport.lanes import Pending
 from gradkit.core.transport.memory import Outbox
 from gradkit.core.transport.transport import Transport
-from gradkit.core.transport.wires import payload_bytes
+from gradkit.core.transport.wires import clear_residuals_if, payload_bytes
 from gradkit.grad_buffers.bucket import Bucket
 from gradkit.grad_buffers.settings import Settings
+from gradkit.kernels.errors import StateError
+
+CLOSING_PATIENCE_SECONDS = 5.0
+
+
+class OutOfStepError(StateError):
+    """Some ranks finished a step that others discarded. All of them raise it."""
+
+
+class _News(NamedTuple):
+    """What the hosts tell each other. A flag arrives set if any rank set it."""
+
+    began: bool = False  # the step has a first round
+    another_round: bool = False
+    finishing: bool = False
+    discarding: bool = False
 
 
 class Reduction:
@@ -33,7 +51,7 @@ class Reduction:
                 team, device, dtype=settings.dtype, wire=wire, algorithm=algorithm, hosts=settings.hosts
             )
 
-        self._buckets, self._settings = buckets, settings
+        self._buckets, self._settings, self._device = buckets, settings, device
         self.transport = connect(settings.bucket_team, narrow=True)
         self._replicas = connect(settings.replica_team if settings.sharded else Team.alone(), narrow=True)
         self._shared = {team: connect(team, narrow=False) for team in sharing}
@@ -41,13 +59,13 @@ class Reduction:
         self._hosts = open_channel(settings.reducing_team, CPU, owner=self) if self.communicates else None
         self._outbox = Outbox(device)
         self._announcements: list[Pending[Any]] = []
-        self._flag_count = 1 + len(buckets) + sum(len(bucket.members) for bucket in buckets)
+        self._flag_count = len(_News._fields) + len(buckets) + sum(len(bucket.members) for bucket in buckets)
         self._rounds = 0
         self.next_bucket: int | None = None  # of the round under way
 
     def begin_round(self) -> None:
         if self._rounds:
-            self._announcements.append(self._exchange([True] + [False] * (self._flag_count - 1)))
+            self._announcements.append(self._exchange([*_News(began=True, another_round=True)]))
         self._rounds += 1
         self.next_bucket = 0
 
@@ -67,7 +85,7 @@ class Reduction:
             self.end_round()
             if not self._rounds:
                 self._run_round()
-            late, used = self._catch_up(used)
+            late, used = self._catch_up(used, finishing=True)
             for bucket, is_late in zip(self._buckets, late, strict=True):
                 if is_late:
                     self._send(bucket)
@@ -77,22 +95,42 @@ class Reduction:
                 bucket.complete_alone()
         if self._settings.sharded and self._settings.replica_team.size > 1:
             self._sum_replicas()
+        if self.communicates and self._settings.wire.error_feedback:
+            self.clear_residuals_if(self._overflowed())
         for team, transport in self._shared.items():
             self._sum_shared(team, transport, used)
         return used
 
     def abandon(self) -> None:
-        """Brings the ranks back in step, and forgets the step so far."""
-        if self._rounds:
+        """Brings the ranks back in step, and forgets the step so far. All ranks must call it."""
+        if self.communicates and self._settings.sends_in_backward:
             self.end_round()
-            self._catch_up([False] * (self._flag_count - 1 - len(self._buckets)))
+            self._catch_up([], finishing=False)
             self._wait()
 
+    def clear_residuals_if(self, condition: Tensor | bool) -> None:
+        if self._settings.wire.error_feedback:
+            clear_residuals_if(
+                condition, [r for b in self._buckets for r in (b.residuals, b.replica_residuals)]
+            )
+
     def close(self) -> None:
-        for transport in (self.transport, self._replicas, *self._shared.values()):
-            transport.close()
-        if self._hosts is not None:
-            self._hosts.release()
+        """Needs no other rank, so that it is safe while handling an error that only this one has."""
+        try:
+            self.end_round()
+            last = self._buckets[-1] if self._rounds and self._buckets else None
+            # A host gives up on a peer that never comes. A device's stream must wait before memory is freed.
+            if (
+                last
+                and last.reduction
+                and (last.reduction.ends_within(CLOSING_PATIENCE_SECONDS) or not last.result.is_cpu)
+            ):
+                last.reduction.wait()
+        finally:
+            for transport in (self.transport, self._replicas, *self._shared.values()):
+                transport.close()
+            if self._hosts is not None:
+                self._hosts.release()
 
     def _send(self, bucket: Bucket) -> None:
         settings, wire = self._settings, self.transport.wire
@@ -110,20 +148,40 @@ class Reduction:
         self.next_bucket = 0
         self.end_round()
 
-    def _catch_up(self, used: list[bool]) -> tuple[list[bool], list[bool]]:
+    def _catch_up(self, used: list[bool], finishing: bool) -> tuple[list[bool], list[bool]]:
         """Joins the rounds that other ranks have begun. Returns which buckets are late and members used."""
+        count = len(_News._fields)
         while True:
-            another_round, *flags = self._exchange(
-                [False, *(b.has_unsent for b in self._buckets), *used]
-            ).wait()
-            if not another_round:
-                return flags[: len(self._buckets)], flags[len(self._buckets) :]
+            ours = _News(began=self._rounds > 0, finishing=finishing, discarding=not finishing)
+            flags = self._exchange([*ours, *(bucket.has_unsent for bucket in self._buckets), *used]).wait()
+            news, flags = _News(*flags[:count]), flags[count:]
+            if news.began and not self._rounds:
+                self._run_round()
+            if not news.another_round:
+                break
             self._run_round()
+        if news.finishing and news.discarding:
+            self._wait()
+            raise OutOfStepError(
+                "Some ranks called zero() or zero_grad() while others finished the step, so all have "
+                "discarded it. Agree on whether to skip a step, and make the same calls on every rank."
+            )
+        return flags[: len(self._buckets)], flags[len(self._buckets) :]
 
     def _exchange(self, flags: list[bool]) -> Pending[list[bool]]:
         assert self._hosts is not None
-        group = self._hosts.group
-        return self._hosts.submit(lambda: any_rank(group, flags))
+        group, padded = self._hosts.group, flags + [False] * (self._flag_count - len(flags))
+        return self._hosts.submit(lambda: any_rank(group, padded))
+
+    def _overflowed(self) -> Tensor:
+        """Whether any shard has a NaN or inf. The finite values of such a step leave huge residuals too."""
+        alarm = torch.zeros(1, dtype=self._settings.dtype, device=self._device)
+        sums = [bucket.reduction.wait() for bucket in self._buckets if bucket.reduction is not None]
+        if squares := [each for each in sums if each is not None]:
+            alarm += torch.stack(squares).sum() * 0
+        if self._settings.sharded:
+            self.transport.all_reduce(alarm).wait()
+        return ~alarm[0].isfinite()
 
     def _wait(self) -> None:
         self._outbox.reclaim()

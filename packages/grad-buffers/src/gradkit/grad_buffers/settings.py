@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -55,23 +56,32 @@ class Settings:
             raise ArgumentError(f"bucket_bytes must be above 0, not {self.bucket_bytes}.")
         check_algorithm(self.algorithm, self.wire)
 
-    @property
+    @cached_property
     def shard_team(self) -> Team:
         return self.mesh.team(self.shard)
 
-    @property
+    @cached_property
     def replica_team(self) -> Team:
         return self.mesh.team(self.replicate)
 
-    @property
+    @cached_property
     def reducing_team(self) -> Team:
         return self.mesh.team(self.replicate + self.shard)
 
-    @property
+    @cached_property
     def sharded(self) -> bool:
         return self.shard_team.size > 1
 
-    @property
+    @cached_property
+    def shards_accumulator(self) -> bool:
+        return self.zero_stage == 2 and self.sharded
+
+    @cached_property
+    def sends_in_backward(self) -> bool:
+        # Without overlap, a full accumulator has no reason to be reduced before finish().
+        return self.overlap or self.shards_accumulator
+
+    @cached_property
     def bucket_team(self) -> Team:
         """The ranks to which buckets go during backward."""
         return self.shard_team if self.sharded else self.replica_team

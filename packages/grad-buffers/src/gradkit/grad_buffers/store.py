@@ -1,4 +1,4 @@
-"""Where gradients are kept from the autograd hook to the step. Norms, clipping and the step all ask here."""
+"""Where gradients are kept from the autograd hook to the step. Norms, clipping and the step ask here."""
 
 import weakref
 from collections.abc import Iterator, Sequence
@@ -8,20 +8,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradkit.core.gradients import Gradient, KeptSquares, set_store, store_of
+from gradkit.core.gradients import Gradient, KeptSquares
 from gradkit.core.layout import Cut, Layout, attach_layout
 from gradkit.core.torch_private import write_count
 from gradkit.core.transport.memory import Pool
-from gradkit.core.transport.wires import clear_residuals_if
+from gradkit.grad_buffers.attachment import Attachment
 from gradkit.grad_buffers.backward import BackwardPasses
 from gradkit.grad_buffers.bucket import Bucket
 from gradkit.grad_buffers.first_contact import broadcast_weights, check_ranks_agree, sharing_teams
 from gradkit.grad_buffers.hooks import ParameterHooks
 from gradkit.grad_buffers.members import Member, Members
 from gradkit.grad_buffers.plan import default_bucket_bytes, plan_buckets
-from gradkit.grad_buffers.reduction import Reduction
+from gradkit.grad_buffers.reduction import OutOfStepError, Reduction
 from gradkit.grad_buffers.settings import Settings
-from gradkit.grad_buffers.torch_private import NO_BACKWARD, backward_id
+from gradkit.grad_buffers.torch_private import NO_BACKWARD, backward_id, untraced
 from gradkit.grad_buffers.weights import ShardedWeights
 from gradkit.kernels.errors import ArgumentError, StateError
 
@@ -53,10 +53,10 @@ class Store:
         self.finished = False
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # that consume them
         self._kept: dict[int, tuple[Tensor, int]] = {}  # by bucket: the sum of squares, and the write count
-        for slot in self._slots.values():
-            set_store(slot.member.parameter, self)
-            if slot.part.start is None:
-                vars(slot.member.parameter)["main_grad"] = slot.part.local
+        self._attachments = [
+            Attachment(part.owner, self, part.local if part.start is None else None)
+            for *_, part in self._slots.values()
+        ]
 
     def slot(self, parameter: Tensor) -> Slot:
         if id(parameter) not in self._slots:
@@ -69,6 +69,8 @@ class Store:
         slot = self._slots[id(parameter)]
         return slot.part if self.used[slot.number] else slot.part._replace(local=None)
 
+    @untraced
+    @torch.inference_mode(False)  # staging memory outlives the call
     @torch.no_grad()
     def add(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Accumulates gradients that arrive outside a backward pass."""
@@ -80,15 +82,21 @@ class Store:
         for index in dict.fromkeys(slot.bucket for slot in slots):
             self.buckets[index].accumulate()
 
+    @untraced
+    @torch.inference_mode(False)
     @torch.no_grad()
     def finish(self) -> None:
         if self.finished:
             self._kept.clear()  # the user has had control since, and writes through `.data` leave no trace
             return
-        self._check_unchanged()
+        self.members.check_unchanged()
         self.add(self.hooks.drain())
         self.passes.forget()
-        self.used = self.reduction.complete(self.used)
+        try:
+            self.used = self.reduction.complete(self.used)
+        except OutOfStepError:
+            self._reset()
+            raise
         self.finished = True
         self._pool.trim()
         if self.settings.dtype != torch.float64:  # whose squares can overflow
@@ -96,7 +104,7 @@ class Store:
                 if bucket.reduction is not None and (squares := bucket.reduction.wait()) is not None:
                     self._kept[index] = squares, write_count(bucket.result)
         if self.settings.wire.error_feedback:
-            self._settle_error_feedback()
+            self._zero_unused()
 
     def forget_squares(self) -> None:
         self._kept.clear()
@@ -114,24 +122,22 @@ class Store:
             ):
                 yield KeptSquares(squares, covered)
 
+    @untraced
+    @torch.inference_mode(False)
     @torch.no_grad()
     def zero(self) -> None:
-        self.hooks.drain()
-        self.passes.forget()
-        if not self.finished:
-            self.reduction.abandon()
-            if any(bucket.reduction is not None for bucket in self.buckets):
-                self.clear_residuals_if(True)  # they would feed the discarded gradients into the next step
-        for bucket in self.buckets:
-            bucket.reset()
-        self.used, self.finished = [False] * len(self.used), False
-        self._kept.clear()
+        try:
+            if not self.finished:
+                self.reduction.abandon()
+        finally:
+            self._reset()
 
     def serve_ddp(self) -> None:
         """From now on, only a backward pass that calls `sync_this_backward` communicates."""
         self.hooks.serve_ddp()
         self.passes.syncing = False
 
+    @untraced
     @torch.no_grad()
     def sync_this_backward(self) -> None:
         if backward_id() == NO_BACKWARD:
@@ -142,23 +148,30 @@ class Store:
         self.passes.enter(sync=True)
 
     def clear_residuals_if(self, condition: Tensor | bool) -> None:
-        if self.settings.wire.error_feedback:
-            clear_residuals_if(
-                condition, [r for b in self.buckets for r in (b.residuals, b.replica_residuals)]
-            )
+        self.reduction.clear_residuals_if(condition)
 
+    @torch.no_grad()
     def close(self) -> None:
         try:
-            self.zero()
+            self.reduction.close()
             self.weights.wait()
         finally:  # a lost peer must not leave hooks behind
-            self.weights.remove_hooks()
+            self.hooks.drain()
             self.hooks.remove()
-            self.reduction.close()
-            for member in self.members.trainable:
-                set_store(member.parameter, None)
-                vars(member.parameter).pop("main_grad", None)
+            self.weights.remove_hooks()
+            for attachment in self._attachments:
+                attachment.remove()
             vars(self).clear()  # an optimizer or an old graph may still hold this object
+
+    def _reset(self) -> None:
+        self.hooks.drain()
+        self.passes.forget()
+        if not self.finished and any(bucket.reduction is not None for bucket in self.buckets):
+            self.clear_residuals_if(True)  # they would feed the discarded gradients into the next step
+        for bucket in self.buckets:
+            bucket.reset()
+        self.used, self.finished = [False] * len(self.used), False
+        self._kept.clear()
 
     def _receive(self, parameter: Tensor, gradient: Tensor) -> None:
         if backward_id() == NO_BACKWARD:
@@ -176,21 +189,11 @@ class Store:
     def _check_open(self, receiver: str) -> None:
         if self.finished:
             raise StateError(
-                f"{receiver} got a gradient after the buffers were finished, by finish() or by a norm or clip. "
-                "Call optimizer.step() or buffers.zero() before the next backward."
+                f"{receiver} got a gradient after the buffers were finished, by finish() or by a norm or "
+                "clip. Call optimizer.step() or buffers.zero() before the next backward."
             )
 
-    def _check_unchanged(self) -> None:
-        for member in self.members.trainable:
-            if store_of(member.parameter) is not self:
-                raise StateError(f"{member.name} was replaced after set-up. Build the buffers after that.")
-        self.members.check_unchanged()
-
-    def _settle_error_feedback(self) -> None:
-        if self._kept:
-            self.clear_residuals_if(
-                ~torch.stack([squares for squares, _ in self._kept.values()]).sum().isfinite()
-            )
+    def _zero_unused(self) -> None:
         for slot in self._slots.values():
             if not self.used[slot.number] and slot.part.local is not None:
                 slot.part.local.zero_()  # what arrived is a residual, not a gradient

@@ -1,11 +1,40 @@
 """The private names of torch that this package uses."""
 
+import functools
 from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 NO_BACKWARD = -1
+
+
+def untraced(function: Callable[P, T]) -> Callable[P, T]:
+    """As `torch.compiler.disable`, without the seconds that importing Dynamo takes."""
+
+    @functools.wraps(function)
+    def run_untraced(*args: P.args, **kwargs: P.kwargs) -> T:
+        return function(*args, **kwargs)
+
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(run_untraced.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(run_untraced)["_torchdynamo_disable"] = True  # nor is it inlined into a traced caller
+    return run_untraced
+
+
+def direct_parts(module: nn.Module) -> list[object]:
+    """A module's own parameters and children, at a small part of the cost of the public generators."""
+    return [*module._parameters.values(), *module._modules.values()]
+
+
+def pickled_attributes(tensor: Tensor) -> Any:
+    """What pickling saves beside the values: a dictionary, or a pair of that and the slots."""
+    return torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
 
 
 def backward_id() -> int:
@@ -15,7 +44,7 @@ def backward_id() -> int:
 
 def after_this_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` when the running pass ends, after the callbacks queued so far."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    torch.autograd.Variable._execution_engine.queue_callback(untraced(callback))
 
 
 def after_outermost_backward(callback: Callable[[], None]) -> None:
@@ -27,6 +56,7 @@ def after_outermost_backward(callback: Callable[[], None]) -> None:
             callback()
             return
 
+        @untraced
         def back_outside(*_: object) -> None:
             handle.remove()
             after_outermost_backward(callback)

@@ -50,7 +50,7 @@ class FlatWeights:
         member, offset = self._bucket.members[position], self._bucket.plan.offsets[position]
         if self._flat.is_meta or not member.shape.numel():
             return member.view_in(self._flat, offset)
-        # A storage of its own over the same memory: torch.save and safetensors then see one weight, not a bucket.
+        # Its own storage over the same memory, so torch.save and safetensors see a weight, not a bucket.
         size = member.dtype.itemsize
         storage = self._flat.untyped_storage()[offset * size : (offset + member.shape.numel()) * size]
         return self._flat.new_empty(0).set_(storage, 0, member.shape, member.strides)
@@ -70,7 +70,7 @@ class ShardedWeights:
             self._overlap = ForwardOverlap([module for _, module in members.modules], self.wait)
 
     def adopt(self) -> None:
-        """Makes `part` current. The first call moves the weights, so buffers without an optimizer never do."""
+        """Makes `part` current. The first call moves the weights; without an optimizer they stay put."""
         if self._sharded and not self._flats:
             self._flats = [FlatWeights(bucket, self._transport) for bucket in self._buckets]
         for flat in self._flats:

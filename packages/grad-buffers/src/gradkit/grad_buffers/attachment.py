@@ -1,0 +1,45 @@
+"""What the buffers put on a parameter, and keeping it off the parameter's copies."""
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+
+from gradkit.core.gradients import GradientStore, set_store
+from gradkit.grad_buffers.torch_private import pickled_attributes
+
+
+class Attachment:
+    """A copied or pickled parameter is in no buffers, and a stale `main_grad` would hide its `.grad`."""
+
+    def __init__(self, parameter: Tensor, store: GradientStore, main_grad: Tensor | None) -> None:
+        self._parameter, self._main_grad = parameter, main_grad
+        # Converting a DTensor swaps away its hooks and attributes, silently. torch refuses while this exists.
+        self._bar_to_swapping = weakref.ref(parameter)
+        attributes = vars(parameter)
+        attributes.pop("main_grad", None)
+        before = set(attributes)
+        attributes["__getstate__"] = self  # ahead of main_grad, for `__deepcopy__`
+        set_store(parameter, store)
+        if main_grad is not None:
+            attributes["main_grad"] = main_grad
+        self._added = set(attributes) - before
+
+    def remove(self) -> None:
+        set_store(self._parameter, None)
+        for name in self._added:
+            vars(self._parameter).pop(name, None)
+
+    def __call__(self) -> Any:
+        """The parameter's state for pickling."""
+        attributes = vars(self._parameter)
+        attributes["__getstate__"] = None
+        try:
+            state = pickled_attributes(self._parameter)
+        finally:
+            attributes["__getstate__"] = self
+        own = {name: value for name, value in attributes.items() if name not in self._added}
+        return (own, state[1]) if isinstance(state, tuple) else own
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        memo[id(self._main_grad)] = None
