@@ -45,10 +45,10 @@ def load_checkpoint(path: str | os.PathLike[str], model: Models, optimizer: Opti
     with ranks.together():
         models.locate(ranks.rank, shards)
         optimizers, scopes = optimizer_states(optimizer, models)
-        targets: list[ModelState | OptimizerState] = [models, *optimizers]
-        staged = [target.read(reader) for target in targets]
+        weights = models.read(reader)
+        staged = [weights, *(each.read(reader) for each in optimizers)]
         for each in optimizers:
-            each.widen_weights(reader, staged[0])
+            each.widen_weights(reader, weights)
         extra = reader.read_object(EXTRA, reader.version(EXTRA, or_first=True))
     taken = {*models.values, *(key for each in optimizers for key in each.group_keys)}
     wishes = ranks.collect((taken, models.scopes, scopes))
@@ -60,6 +60,7 @@ def load_checkpoint(path: str | os.PathLike[str], model: Models, optimizer: Opti
                 "saved them. This rank takes the first one's.",
                 stacklevel=2,
             )
+        targets: list[ModelState | OptimizerState] = [models, *optimizers]
         before = [target.snapshot() for target in targets]
     _install(ranks, targets, staged, before)
     with ranks.together():

@@ -114,6 +114,8 @@ class ModelState:
         version = reader.version(key, region, or_first=not isinstance(value, nn.Parameter))
         if not reader.is_own(version):
             self.taken_from_first.append(key)
+        if version.ranks is not None and isinstance(value, nn.Parameter):
+            _check_replicas(key, value, version.ranks)
         if region is None:
             return reader.read_object(key, version)
         staged = torch.empty(local_tensor(value).shape, dtype=value.dtype, device="cpu")
@@ -128,6 +130,7 @@ class ModelState:
 def labelled(given: Any, kind: type, argument: str) -> list[tuple[str | None, Any]]:
     """One, a list or a dict of things, with the labels that only a dict gives them."""
     several = given if isinstance(given, list | tuple) else [given]
+    pairs: list[tuple[Any, Any]]
     pairs = list(given.items()) if isinstance(given, Mapping) else [(None, each) for each in several]
     for label, each in pairs:
         if not isinstance(each, kind):
@@ -154,6 +157,16 @@ def _members(models: Models) -> list[_Member]:
         if not collisions:
             return members
     raise CheckpointError(f"Different values would share the names {listed(collisions)}. Rename one of each.")
+
+
+def _check_replicas(key: str, parameter: Tensor, ranks: Sequence[int]) -> None:
+    """Notices stages or experts that have changed places, where the buffers say who the replicas are."""
+    store = store_of(parameter)
+    if isinstance(store, Store) and not store.settings.reducing_team.members <= set(ranks):
+        raise CheckpointError(
+            f"{key} is now replicated on {store.settings.reducing_team}, which saved different values under "
+            "that name. Arrange the ranks as they were, or load it before building the buffers."
+        )
 
 
 def _unwrapped(model: nn.Module, key: str) -> str:

@@ -77,7 +77,8 @@ class OptimizerState:
                 "were trained then, or pass optimizer=None to load only the weights."
             )
         groups = [self._read_group(reader, number) for number in range(len(self._groups))]
-        settings, state = {**self._settings, "param_groups": groups}, {}
+        settings = {**self._settings, "param_groups": groups}
+        state: dict[Any, Any] = {}
         if self._all:
             shared = _common(reader, self._all, "shared", "optimizers with different state")
             settings |= shared["other"]
