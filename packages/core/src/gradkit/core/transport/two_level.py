@@ -76,6 +76,8 @@ class TwoLevel:
 
 
 def _permute_rows(out: Tensor, payload: Tensor, bounds: Bounds, order: list[int], index: Tensor) -> None:
+    if not len(payload):
+        return  # a bucket of empty parameters
     if not isinstance(bounds, range):
         torch.cat([row_of(payload, bounds, row) for row in order if bounds[row] < bounds[row + 1]], out=out)
         return
