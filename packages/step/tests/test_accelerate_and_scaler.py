@@ -70,12 +70,12 @@ def train(accelerator, model, optimizer, indices=range(8), clips=False):
             loss = loss_of(model, index)
             with record_collectives() as calls:
                 accelerator.backward(loss)
+                if clips and accelerator.sync_gradients:
+                    norms.append(accelerator.clip_grad_norm_(model.parameters(), MAX_NORM))
+                optimizer.step()
             sent.append(len(calls) > 0)
-            if clips and accelerator.sync_gradients:
-                norms.append(accelerator.clip_grad_norm_(model.parameters(), MAX_NORM))
-            optimizer.step()
             optimizer.zero_grad()
-    assert sent == [False, True] * (len(sent) // 2)
+    assert sent == [False, True] * (len(sent) // 2), sent
     return [parameter.detach().clone() for parameter in model.parameters()], norms
 
 
@@ -129,8 +129,9 @@ def forgets_the_hook():
     with accelerator_of_this_rank() as accelerator:
         model = network()
         GradBuffers(model)
+        ddp = accelerator.prepare(model)
         with pytest.raises(RuntimeError, match="register_comm_hook"):
-            accelerator.backward(loss_of(accelerator.prepare(model), 0))
+            accelerator.backward(loss_of(ddp, 0))
 
 
 @needs_accelerate

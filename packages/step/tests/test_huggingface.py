@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import contextmanager
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -162,18 +163,17 @@ def traffic_and_state(folder):
 
     class Counting(ComposedTrainer):
         def training_step(self, *args):
-            with record_collectives() as calls:
-                loss = super().training_step(*args)
             counts.append(len(calls))
-            return loss
+            return super().training_step(*args)
 
     with launched():
         trainer = build(Counting, folder, {"max_steps": 2}, zero_stage=1)
-        trainer.train()
+        with record_collectives() as calls:
+            trainer.train()
         held = sum(state["exp_avg"].numel() for state in trainer.optimizer.state.values() if state)
         with pytest.raises(GradkitError, match="enable_jit_checkpoint"), mock.patch("signal.signal"):
             build(ComposedTrainer, folder, {"enable_jit_checkpoint": True}, zero_stage=1)
-        return [count > 0 for count in counts], held
+        return [after > before for before, after in pairwise([*counts, len(calls)])], held
 
 
 def test_only_the_last_microbatch_communicates_and_the_state_is_sharded(ranks, tmp_path):

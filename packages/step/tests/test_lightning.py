@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from itertools import pairwise
 
 import pytest
 import torch
@@ -170,12 +171,14 @@ def test_a_resumed_run_equals_an_undisturbed_one(ranks, tmp_path):
 def traffic_and_state():
     class Counting(Regression):
         def backward(self, loss):
-            with record_collectives() as calls:
-                loss.backward()
-            sent.append(len(calls) > 0)
+            counts.append(len(calls))
+            loss.backward()
 
-    sent, trainer = [], build(ComposedStrategy(zero_stage=1), max_epochs=1)
-    trainer.fit(Counting())
+    counts, trainer = [], build(ComposedStrategy(zero_stage=1), max_epochs=1)
+    with record_collectives() as calls:
+        trainer.fit(Counting())
+    # Lightning itself broadcasts one number with each batch, to pass on a SIGTERM.
+    sent = [any(call.sent > 8 for call in calls[a:b]) for a, b in pairwise([*counts, len(calls)])]
     return sent, sum(state["exp_avg"].numel() for state in trainer.optimizers[0].state.values() if state)
 
 
