@@ -34,11 +34,11 @@ class RankPools:
     def __init__(self):
         self._pools = {}
 
-    def __call__(self, size, function, *args, timeout=120, **kwargs):
+    def __call__(self, size, function, *args, timeout=120, grace=GRACE_SECONDS, **kwargs):
         if size not in self._pools:
             self._pools[size] = _Pool(size)
         try:
-            return self._pools[size].run(function, args, kwargs, timeout)
+            return self._pools[size].run(function, args, kwargs, timeout, grace)
         except BaseException:
             self.discard(size)  # its collectives may be out of step
             raise
@@ -67,18 +67,18 @@ class _Pool:
             self._pipes.append(ours)
             self._processes.append(process)
 
-    def run(self, function, args, kwargs, timeout):
+    def run(self, function, args, kwargs, timeout, grace):
         source = sys.modules[function.__module__].__file__
         call = pickle.dumps((function.__name__, args, kwargs))
         for pipe in self._pipes:
             pipe.send((function.__module__, source, call))
-        replies = self._collect(time.monotonic() + timeout)
+        replies = self._collect(time.monotonic() + timeout, grace)
         ranks = range(len(self._pipes))
         if len(replies) == len(ranks) and all(succeeded for succeeded, _ in replies.values()):
             return [pickle.loads(replies[rank][1]) for rank in ranks]
         raise RankFailure("\n".join(f"--- rank {rank} {self._outcome(rank, replies)}" for rank in ranks))
 
-    def _collect(self, deadline):
+    def _collect(self, deadline, grace):
         replies, waiting = {}, list(self._pipes)
         while waiting and (ready := wait(waiting, max(0, deadline - time.monotonic()))):
             for pipe in ready:
@@ -89,7 +89,7 @@ class _Pool:
                     reply = (False, "died")
                 replies[self._pipes.index(pipe)] = reply
                 if not reply[0]:
-                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+                    deadline = min(deadline, time.monotonic() + grace)
         return replies
 
     def _outcome(self, rank, replies):

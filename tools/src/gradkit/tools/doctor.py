@@ -55,8 +55,8 @@ def installation_warnings(ours: dict[str, str]) -> list[str]:
     warnings = []
     if "gradkit" in ours and len(ours) > 1:
         warnings.append(
-            "the root wheel and parts are both installed. They own the same files, so removing one breaks the "
-            f"other. Run `pip uninstall {' '.join(ours)}`, then install one or the other."
+            "the root wheel and parts are both installed. They own the same files, so removing one "
+            f"breaks the other. Run `pip uninstall {' '.join(ours)}`, then install one or the other."
         )
     if len(set(ours.values())) > 1:
         warnings.append("the parts have different versions. Install them all from one release.")

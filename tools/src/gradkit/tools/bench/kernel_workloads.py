@@ -16,7 +16,7 @@ from gradkit.tools.bench.workload import OURS, Run, Workload, memory_yardstick, 
 
 @dataclass(frozen=True)
 class Case:
-    """The tensors that a kernel runs over. `dtype` is that of gradients and weights; sums and state are fp32."""
+    """The tensors that a kernel runs over. `dtype` is that of gradients and weights; the rest is fp32."""
 
     label: str
     shapes: Sequence[tuple[int, ...]]
@@ -57,7 +57,7 @@ class Case:
 
 
 def error_in(outputs: Sequence[Tensor], exact: Callable[[], Sequence[Tensor]]) -> Callable[[Run], float]:
-    """For a run that writes `outputs`. `exact` works out, from the tensors as they are before, what it should."""
+    """For a run that writes `outputs`. `exact` is called before it, and says what it should write."""
 
     def error_of(run: Run) -> float:
         expected = exact()

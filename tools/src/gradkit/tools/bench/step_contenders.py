@@ -1,4 +1,4 @@
-"""Ways to accumulate, reduce, clip and update a bf16 model, each in the fastest configuration that we know."""
+"""Ways to accumulate, reduce, clip and update a bf16 model, each in its fastest known configuration."""
 
 import contextlib
 import functools

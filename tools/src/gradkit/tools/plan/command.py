@@ -76,8 +76,8 @@ def plan(
     console = Console(markup=False, highlight=False)
     console.width = max(console.width, 116)
     console.print(
-        f"{model}: {sum(numels):,} parameters in {len(numels)} tensors on each of {sizes['dp']} data-parallel ranks, "
-        f"{per_host} a host.\nhsdp shards over {shards}. {name} that a rank stores, and sends in a step of "
-        f"{microbatches} microbatches. Activations are not counted.",
+        f"{model}: {sum(numels):,} parameters in {len(numels)} tensors on each of {sizes['dp']} "
+        f"data-parallel ranks, {per_host} a host.\nhsdp shards over {shards}. {name} that a rank stores, and "
+        f"sends in a step of {microbatches} microbatches. Activations are not counted.",
         table,
     )

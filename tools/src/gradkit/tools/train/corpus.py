@@ -20,7 +20,7 @@ class Corpus:
         needed = HELD_OUT_SHARE * (context + 1)
         if len(tokens) < needed:
             raise CommandError(
-                f"The text is too short: it has {len(tokens)} tokens, and training with a tenth held out needs "
+                f"The text is too short: it has {len(tokens)} tokens, and holding out a tenth needs "
                 f"{needed}. Pass a longer one, or a smaller --context."
             )
         cut = len(tokens) - len(tokens) // HELD_OUT_SHARE

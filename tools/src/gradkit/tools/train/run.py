@@ -29,8 +29,8 @@ def train(options: Options, text: str, device: torch.device) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     if options.batch < ranks * options.microbatches:
         raise CommandError(
-            f"A batch of {options.batch} rows cannot fill {options.microbatches} microbatches on each of {ranks} "
-            "ranks. Pass a larger --batch or fewer --microbatches."
+            f"A batch of {options.batch} rows cannot fill {options.microbatches} microbatches on each of "
+            f"{ranks} ranks. Pass a larger --batch or fewer --microbatches."
         )
     display = Display(options.steps, options.log, quiet=rank != 0)
     torch.manual_seed(options.seed)
@@ -65,7 +65,7 @@ def train(options: Options, text: str, device: torch.device) -> None:
     display.say(f"Held-out loss: {loss_before:.3f} before, {held_out_loss(model, corpus, device):.3f} after.")
     if done < options.steps:
         display.say(
-            f"Optimizer side (accumulate, reduce, clip, update, wait for other ranks): {share:.0%} of the time."
+            f"Optimizer side (accumulate, reduce, clip, update, wait for ranks): {share:.0%} of the time."
         )
 
 
@@ -128,9 +128,10 @@ def _sum_over_ranks(value: Tensor) -> float:
 
 def _headline(options: Options, model: nn.Module, tokens: int, device: torch.device) -> str:
     backend, ranks = kernels.backend_for(device).name, dist.get_world_size()
+    name, numel = options.model or "Byte-level GPT", sum(p.numel() for p in model.parameters())
     return (
-        f"{options.model or 'Byte-level GPT'}: {sum(p.numel() for p in model.parameters()):,} bf16 parameters, "
-        f"{tokens:,} tokens of text.\n"
-        f"{ranks} rank{'s' * (ranks > 1)} on {device.type} ({dist.get_backend()}), {options.path.value} path, "
-        f"{options.wire.value} wire. Kernel back end: {backend} ({_LIBRARIES.get(backend, 'custom')})."
+        f"{name}: {numel:,} bf16 parameters, {tokens:,} tokens of text.\n"
+        f"{ranks} rank{'s' * (ranks > 1)} on {device.type} ({dist.get_backend()}), "
+        f"{options.path.value} path, {options.wire.value} wire. "
+        f"Kernel back end: {backend} ({_LIBRARIES.get(backend, 'custom')})."
     )

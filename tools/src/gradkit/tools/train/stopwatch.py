@@ -8,7 +8,7 @@ from torch import nn
 
 
 class Stopwatch:
-    """Create it before the buffers and `attach` it after: hooks run in the order that they were registered."""
+    """Create it before the buffers and `attach` it after: hooks run in the order of registration."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._trained, self._device = [p for p in model.parameters() if p.requires_grad], device

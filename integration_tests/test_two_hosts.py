@@ -1,0 +1,27 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parent.parent / "tools/scripts/two_hosts.py"
+CANNOT_RUN = 77
+
+
+def test_two_levels_halve_the_bytes_between_hosts():
+    flags = [] if os.environ.get("GRADKIT_LONG") == "1" else ["--steps=0", "--megabytes=4"]
+    with subprocess.Popen(
+        [sys.executable, SCRIPT, *flags], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as script:
+        output, errors = script.communicate()
+    assert not list(Path("/run/netns").glob(f"gradkit-{script.pid}-*"))
+    if script.returncode == CANNOT_RUN:
+        pytest.skip(errors.strip())
+    assert script.returncode == 0, errors
+    assert "two-level int8" in output
+
+
+def test_it_says_why_it_cannot_run():
+    done = subprocess.run([sys.executable, SCRIPT], env={"PATH": ""}, capture_output=True, text=True)
+    assert (done.returncode, "iproute2" in done.stderr) == (CANNOT_RUN, True)

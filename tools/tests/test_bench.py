@@ -1,0 +1,84 @@
+import contextlib
+import functools
+import io
+import json
+
+import pytest
+import torch
+
+from gradkit import kernels
+from gradkit.tools.bench import suites
+from gradkit.tools.bench.collective_workloads import WORKLOADS
+from testing.command import gradkit
+
+QUICK = ["--device=cpu", "--size=3000", "--repeats=2", "--threads=1"]
+
+
+class ForgetsTheScale(kernels.ReferenceBackend):
+    name = "forgetful"
+
+    def accumulate(self, dst, src, scale, overwrite):
+        super().accumulate(dst, src, 1.0, overwrite)
+
+
+def test_kernels_are_checked_and_reported(tmp_path):
+    pytest.importorskip("matplotlib")
+    files = ["--json", tmp_path / "out.json", "--plot", tmp_path / "out.png"]
+    status, output, errors = gradkit("bench", "kernels", *QUICK, "--size=5x100", *files)
+    assert status == 0, errors
+    assert all(
+        title in output for title in ("spread", "GB/s", "of limit", "gradkit is", "fused AdamW", "_foreach")
+    )
+    document = json.loads((tmp_path / "out.json").read_text())
+    ours = [result for result in document["results"] if result["contender"] == "gradkit"]
+    assert len(ours) == sum(1 + takes_many for _, takes_many, _ in suites.KERNELS.values())
+    assert {result["ratio"] for result in ours} == {1.0}
+    assert document["machine"]["kernels"] == "cpu"
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_back_end_is_not_timed():
+    backend = f"--backend={__name__}:ForgetsTheScale"
+    assert "kernels: forgetful" in gradkit("bench", "kernels", *QUICK, "--only=scale", backend)[1]
+    status, output, errors = gradkit("bench", "kernels", *QUICK, "--only=accumulate", backend)
+    assert (status, output) == (1, "")
+    assert "A wrong result is not timed" in errors
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is interpreted only where there is no GPU")
+def test_the_interpreter_is_never_timed():
+    pytest.importorskip("triton")
+    status, output, _ = gradkit("bench", "kernels", *QUICK, "--only=accumulate", "--backend=triton")
+    assert (status, "Not timed" in output, "GB/s" in output) == (0, True, False)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--size=lots", "Cannot read the size"),
+        ("--only=nothing", "Choose from accumulate"),
+        ("--dtype=fp8", "Choose from bf16"),
+        ("--backend=nowhere:Class", "Cannot load"),
+        ("--json=no/such/folder.json", "Cannot write"),
+        ("--plot=picture.bmp", ".png"),
+    ],
+)
+def test_bad_flags_get_one_line(flag, message):
+    status, _, errors = gradkit("bench", "kernels", *QUICK, flag)
+    assert (status, errors.count("\n")) == (1, 1)
+    assert message in errors
+
+
+def run_quietly(suite, path):
+    with contextlib.redirect_stdout(io.StringIO()):
+        suites.run_suite(suite, suites.Settings(2, None, None, path, None), torch.device("cpu"))
+
+
+def test_collectives_and_steps_agree_with_their_peers(ranks, tmp_path):
+    ranks(2, run_quietly, functools.partial(suites.collective_suite, [], [0.05]), tmp_path / "collectives")
+    results = json.loads((tmp_path / "collectives").read_text())["results"]
+    assert len({result["workload"] for result in results}) == len(WORKLOADS)
+
+    peers = ["zero2", "flat", "fsdp2", "ddp"]
+    ranks(2, run_quietly, functools.partial(suites.step_suite, ["tiny"], [2], peers), tmp_path / "step")
+    assert len(json.loads((tmp_path / "step").read_text())["results"]) == 1 + len(peers)

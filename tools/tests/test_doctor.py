@@ -1,0 +1,45 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from gradkit import kernels
+from gradkit.tools.kernel_checks import CHECKS
+from testing.command import gradkit
+
+
+class NeverScales(kernels.ReferenceBackend):
+    name = "idle"
+
+    def scale(self, tensors, factor):
+        pass
+
+
+def test_every_kernel_agrees():
+    status, output, _ = gradkit("doctor")
+    assert (status, "Warning" in output) == (0, False)
+    assert "the cpu back end" in output
+    assert output.count("agrees with the reference") == len(CHECKS) * (1 + torch.cuda.device_count())
+
+
+def test_a_wrong_kernel_is_named():
+    with kernels.use_backend(NeverScales()):
+        status, output, errors = gradkit("doctor")
+    assert (status, "scale: FAILED" in output, "scale on cpu" in errors) == (1, True, True)
+
+
+def test_the_root_wheel_beside_a_part_is_pointed_out(tmp_path, monkeypatch):
+    for name in ("gradkit", "gradkit_clip"):
+        (tmp_path / f"{name}-0.1.0.dist-info").mkdir()
+        (tmp_path / f"{name}-0.1.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 0.1.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "pip uninstall gradkit gradkit-clip" in gradkit("doctor")[1]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it would run the whole check")
+def test_gpu_check_fails_without_a_gpu():
+    script = Path(__file__).parent.parent / "scripts/gpu_check.py"
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert (done.returncode, "finds no GPU" in done.stderr) == (1, True)

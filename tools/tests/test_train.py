@@ -1,0 +1,122 @@
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from gradkit.tools.choices import ReductionPath, WireName
+from gradkit.tools.errors import CommandError
+from gradkit.tools.train.corpus import Corpus
+from gradkit.tools.train.text import read_text
+from testing.command import GRADKIT, SMALL_FLAGS, gradkit, logged, train_on_rank
+
+TEXT = "Déjà vu, all over again.\n" * 20
+
+
+def held_out_losses(output):
+    return tuple(map(float, re.search(r"Held-out loss: (\S+) before, (\S+) after", output).groups()))
+
+
+def test_two_ranks_learn_on_the_numba_back_end():
+    done = subprocess.run([*GRADKIT, "train", "--steps=30", *SMALL_FLAGS], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "2 ranks on cpu (gloo), zero1 path, bf16 wire. Kernel back end: cpu (Numba)" in done.stdout
+    assert re.search(r"step 30/30 +loss \S+ +gradient norm \S+", done.stdout)
+    before, after = held_out_losses(done.stdout)
+    assert after < before - 1.5
+    assert 0 < int(re.search(r"Optimizer side .*: (\d+)% of the time", done.stdout)[1]) < 100
+
+
+def test_every_path_and_wire_follows_one_rank(ranks, tmp_path):
+    ranks(1, train_on_rank, steps=6, microbatches=1, log=tmp_path / "one")
+    expected = [record["loss"] for record in logged(tmp_path / "one").values()]
+    for path, wire in zip(ReductionPath, WireName, strict=True):
+        log, shards = tmp_path / path.value, 2 if path is ReductionPath.hsdp else None
+        ranks(4, train_on_rank, steps=6, microbatches=1, path=path, shards=shards, wire=wire, log=log)
+        found = [record["loss"] for record in logged(log).values()]
+        assert found == pytest.approx(expected, abs=0.03 if wire is WireName.int8 else 0.005), path
+
+
+def test_a_resumed_run_repeats_the_undisturbed_one(ranks, tmp_path):
+    ranks(2, train_on_rank, steps=6, log=tmp_path / "whole")
+    both = {"save": tmp_path / "checkpoint", "resume": tmp_path / "checkpoint", "log": tmp_path / "halves"}
+    assert "starts afresh" in ranks(2, train_on_rank, steps=3, **both)[0]
+    assert "Resuming after step 3" in ranks(2, train_on_rank, steps=6, **both)[0]
+    assert logged(tmp_path / "halves") == logged(tmp_path / "whole")
+
+
+def test_a_hugging_face_model_trains(tmp_path):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    vocabulary = {word: index for index, word in enumerate(dict.fromkeys(TEXT.split()))}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="vu,"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    config = transformers.GPT2Config(vocab_size=8, n_positions=16, n_embd=32, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    (tmp_path / "text").write_text(TEXT * 3, encoding="utf-8")
+    flags = ["--ranks=1", *SMALL_FLAGS, "--model", tmp_path, "--text", tmp_path / "text"]
+    status, output, _ = gradkit("train", "--steps=25", "--lr=0.01", *flags)
+    before, after = held_out_losses(output)
+    assert (status, after < before / 2) == (0, True)
+    assert "at most 16 positions" in gradkit("train", *flags, "--context=17")[2]
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        (None, [], "No such file"),
+        (b"", [], "is empty"),
+        (b" \r\n", [], "is empty"),
+        (b"short", [], "too short: it has 5 tokens"),
+        (TEXT.encode("cp1252"), [], "line 1 has the byte 0xe9"),
+        (b"a\0" * 500, [], "--encoding"),
+        (TEXT.encode(), ["--encoding=klingon"], "Unknown encoding"),
+        (TEXT.encode(), ["--microbatches=7"], "larger --batch"),
+        (TEXT.encode(), ["--save-every=2"], "Pass --save"),
+        (TEXT.encode(), ["--path=hsdp", "--shards=2"], "--shards"),
+        (TEXT.encode(), ["--resume=no-such-checkpoint"], "no-such-checkpoint"),
+        (TEXT.encode(), ["--log=no/such/folder"], "Cannot write"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_gets_one_line(tmp_path, content, flags, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    status, _, errors = gradkit("train", "--ranks=1", *SMALL_FLAGS, "--text", tmp_path / "text", *flags)
+    assert (status, errors.count("\n")) == (1, 1)
+    assert message in errors
+
+
+def test_what_every_rank_refuses_is_said_once(tmp_path):
+    (tmp_path / "text").write_text("short")
+    done = subprocess.run(
+        [*GRADKIT, "train", "--device=cpu", "--text", tmp_path / "text"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "too short" in done.stderr
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("saved_as", "named"), [("utf-8-sig", None), ("utf-16", None), ("utf-32", None), ("cp1252", "cp1252")]
+)
+def test_the_text_is_the_same_however_it_was_saved(tmp_path, newline, saved_as, named):
+    (tmp_path / "text").write_bytes(TEXT.replace("\n", newline).encode(saved_as))
+    assert read_text(tmp_path / "text", named) == TEXT
+
+
+def test_held_out_tokens_are_never_trained_on():
+    corpus = Corpus(torch.arange(90), context=8, seed=0)
+    assert corpus.batch(1, 2000).max() == 80
+    assert corpus.held_out.tolist() == [list(range(81, 90))]
+    with pytest.raises(CommandError, match="too short"):
+        Corpus(torch.arange(89), context=8, seed=0)
+
+
+def test_help_and_importing_the_parts_stay_light():
+    parts = "gradkit.clip, gradkit.comm_hooks, gradkit.step"
+    script = "import sys, gradkit.tools.cli\nassert 'torch' not in sys.modules\n"
+    script += f"import {parts}\nprint(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert not {"numba", "triton", "transformers", "lightning"} & set(loaded.split())
