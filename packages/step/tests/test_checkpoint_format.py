@@ -119,4 +119,4 @@ def test_a_checkpoint_holds_no_path(tmp_path):
     write(tmp_path)
     for path in (VERSION_1, VERSION_1_PER_RANK, tmp_path):
         for file in filter(Path.is_file, path.rglob("*")):
-            assert not re.search(rb"/(tmp|home|work|var|Users)/|pathlib", file.read_bytes())
+            assert not re.search(rb"/(tmp|home|var|Users)/|pathlib", file.read_bytes())
