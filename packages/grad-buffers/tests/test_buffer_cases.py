@@ -1,4 +1,4 @@
-"""Small cases that other tools get wrong, each on every path. `a, b` in `by_rank` is rank 0's and rank 1's."""
+"""Small cases that other tools get wrong, each on every path. `by_rank` lists each rank's value."""
 
 import math
 from contextlib import nullcontext

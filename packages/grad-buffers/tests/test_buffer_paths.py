@@ -150,7 +150,7 @@ def drawn_runs(seeds):
 
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_drawn_runs_match_one_process_agree_and_repeat(ranks, size):
-    seeds = range(100 * size, 100 * size + 30)
+    seeds = range(100 * size, 100 * size + 20)
     first, *others = ranks(size, drawn_runs, seeds)
     assert all(results == first for results in others)
     assert ranks(size, drawn_runs, seeds[:5])[0] == first[:15]

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -180,7 +180,7 @@ def is_cut_along(layout: Layout, team: Team) -> bool:
 def _named(model: Model) -> dict[str, Tensor]:
     if isinstance(model, nn.Module):
         return dict(named_parameters(model))
-    items = [model] if isinstance(model, Tensor) else list(model)
+    items: list[Any] = [model] if isinstance(model, Tensor) else list(model)
     names = {id(item[1]): item[0] for item in reversed(items) if isinstance(item, tuple)}
     tensors = distinct_tensors([item[1] if isinstance(item, tuple) else item for item in items])
     return {names.get(id(p), f"parameter {index}"): p for index, p in enumerate(tensors)}

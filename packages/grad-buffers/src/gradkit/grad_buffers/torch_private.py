@@ -16,7 +16,6 @@ NO_BACKWARD = -1
 def untraced(function: Callable[P, T]) -> Callable[P, T]:
     """As `torch.compiler.disable`, without the seconds that importing Dynamo takes."""
 
-    @functools.wraps(function)
     def run_untraced(*args: P.args, **kwargs: P.kwargs) -> T:
         return function(*args, **kwargs)
 
@@ -24,7 +23,7 @@ def untraced(function: Callable[P, T]) -> Callable[P, T]:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(run_untraced.__code__, frames._FrameExecStrategy(skip, skip))
     vars(run_untraced)["_torchdynamo_disable"] = True  # nor is it inlined into a traced caller
-    return run_untraced
+    return functools.wraps(function)(run_untraced)
 
 
 def direct_parts(module: nn.Module) -> list[object]:
@@ -34,7 +33,7 @@ def direct_parts(module: nn.Module) -> list[object]:
 
 def pickled_attributes(tensor: Tensor) -> Any:
     """What pickling saves beside the values: a dictionary, or a pair of that and the slots."""
-    return torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
+    return torch._utils._get_obj_state(tensor)
 
 
 def backward_id() -> int:
@@ -72,4 +71,4 @@ def backward_reaches(parameter: Tensor) -> bool:
         return False
     with torch.enable_grad():
         node = torch.autograd.graph.get_gradient_edge(parameter).node
-    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    return bool(torch._C._will_engine_execute_node(node))

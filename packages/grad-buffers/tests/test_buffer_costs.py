@@ -1,0 +1,123 @@
+"""Traffic, overlap and memory."""
+
+import gc
+import time
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradkit.core.transport import memory
+from gradkit.grad_buffers import GradBuffers
+from testing.buffers import assert_gradients, every_path, give, weights, world_size
+from testing.collectives import record_collectives
+
+SIZE = 1024
+
+
+def step(buffers, model):
+    with buffers.no_sync():
+        give(model, [1] * len(model))
+    give(model, [1] * len(model))
+    buffers.finish()
+    buffers.zero()
+
+
+def traffic():
+    # Whole buffers' worth of bytes that a rank sends in a step of two microbatches.
+    volumes = {"all-reduce": 1.5, "zero-1": 0.75, "zero-2": 1.5, "hsdp-1": 1, "hsdp-2": 1.5}
+    for name, path in every_path().items():
+        for wire, width in ((None, 4), (torch.bfloat16, 2)):
+            model = weights(*[SIZE] * 3)
+            buffers = GradBuffers(model, wire=wire, bucket_bytes=4 * SIZE, **path)
+            with record_collectives() as calls:
+                step(buffers, model)
+            sends = [call for call in calls if call.name == "send"]
+            assert sum(call.sent for call in sends) == volumes[name] * 3 * SIZE * width, name
+            agreements = [call.name for call in calls if call.name not in ("send", "recv")]
+            assert agreements == ["all_reduce"] * path.get("zero_stage", 1), name
+
+
+def test_bytes_and_collectives(ranks):
+    ranks(4, traffic)
+
+
+def leaves_early():
+    def wait_for_a_send(_):
+        deadline = time.monotonic() + (20 if overlap else 0.05)
+        while "send" not in calls.names and time.monotonic() < deadline:
+            time.sleep(0.005)
+        seen.append("send" in calls.names)
+
+    for path in every_path().values():
+        for overlap in (True, False):
+            model, seen = weights(SIZE, SIZE), []
+            buffers = GradBuffers(model, bucket_bytes=1, overlap=overlap, **path)
+            model[0].register_hook(wait_for_a_send)
+            with record_collectives() as calls:
+                give(model, [1, 1])
+                buffers.finish()
+            assert seen == [overlap]
+
+
+def test_buckets_leave_before_backward_ends(ranks):
+    ranks(2, leaves_early)
+
+
+def own_collectives():
+    patience, memory.PATIENCE_SECONDS = memory.PATIENCE_SECONDS, 0.05
+    for path in every_path().values():
+        model = weights(*[SIZE] * 8)
+        buffers = GradBuffers(model, bucket_bytes=1, **path)
+        for parameter in model[:-1]:
+            parameter.register_hook(lambda _: dist.all_reduce(torch.ones(1)))
+        give(model, [1] * 7 + [None if dist.get_rank() else 4])  # rank 1 holds back every bucket
+        assert_gradients(buffers, model, [1] * 7 + [2], 0)
+    memory.PATIENCE_SECONDS = patience
+
+
+def test_a_model_with_its_own_collectives_does_not_deadlock(ranks):
+    ranks(2, own_collectives, timeout=60)
+
+
+def live_bytes():
+    tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
+
+
+class Allocations(TorchDispatchMode):
+    largest = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        is_new = not any(each.alias_info for each in operator._schema.returns)
+        if is_new and isinstance(result, torch.Tensor) and result.dtype != torch.bfloat16:  # not autograd's
+            self.largest = max(self.largest, result.nbytes)
+        return result
+
+
+def memory_use(stage):
+    count, ranks = 16, world_size()
+    model, bucket = weights(*[SIZE] * 2 * count, dtype=torch.bfloat16), 8 * SIZE
+    gc.collect()
+    gc.freeze()  # hides all earlier tensors, and makes counting quick
+    try:
+        buffers = GradBuffers(model, shard="dp", zero_stage=stage, bucket_bytes=bucket)
+        sizes = []
+        for steps in (3, 197 if stage == 1 else 20):
+            for _ in range(steps):
+                step(buffers, model)
+            sizes.append(live_bytes())
+    finally:
+        gc.unfreeze()
+    with Allocations() as allocations:
+        step(buffers, model)
+    kept = bucket * count * (1 / ranks + (stage == 1))
+    assert kept <= sizes[1] <= kept + 4 * bucket
+    assert sizes[1] <= sizes[0]
+    assert allocations.largest < SIZE
+    return f"stage {stage}: {[size / (2 * count * SIZE) for size in sizes]} bytes a parameter"
+
+
+def test_memory_is_bounded_and_flat(ranks):
+    print([ranks(2, memory_use, stage)[0] for stage in (1, 2)])
