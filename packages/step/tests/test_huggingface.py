@@ -123,6 +123,9 @@ def follows_the_plain_trainer(folder):
         for zero_stage in (0, 1, 2):
             assert_close(run(ComposedTrainer, folder, zero_stage=zero_stage), clipped)
         assert_close(run(ComposedTrainer, folder, {"max_grad_norm": 0.0}, zero_stage=1), unclipped)
+        adafactor, whole = {"optim": "adafactor", "max_steps": 2}, {"split": "tensors"}
+        by_tensors = run(ComposedTrainer, folder, adafactor, zero_stage=1, buffer_options=whole)
+        assert_close(by_tensors, run(Trainer, folder, adafactor))
         other = {"optim": "sgd", "average_tokens_across_devices": False, "activation_checkpointing": True}
         ours = run(ComposedTrainer, folder, other, zero_stage=1)
         assert_close(ours, run(Trainer, folder, other))
@@ -239,8 +242,18 @@ def test_own_optimizers_schedulers_and_trainer_classes_are_kept(tmp_path):
     assert_close(
         with_own(Both, lambda parameters: ComposedOptimizer(parameters, FusedAdamW, **options)), plain
     )
-    adafactor = {"optim": "adafactor"}
-    assert_close(run(ComposedTrainer, tmp_path, adafactor), run(Trainer, tmp_path, adafactor))
+
+
+def test_a_callback_can_drop_a_step(tmp_path):
+    class Drop(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, optimizer, **kwargs):
+            if state.global_step == 1:
+                optimizer.zero_grad()
+
+    ours, plain = (
+        run(kind, tmp_path, {"max_steps": 3}, callbacks=[Drop()]) for kind in (ComposedTrainer, Trainer)
+    )
+    assert_close(ours["lm_head.weight"], plain["lm_head.weight"])
 
 
 def test_a_stage_skips_the_step(tmp_path):
