@@ -164,7 +164,7 @@ def test_torchrun_restarts_end_with_the_undisturbed_weights(ranks, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "gradkit.tools"]
     log, folder = tmp_path / "log", tmp_path / "restarted"
-    flags = ["--steps=30", "--save-every=5", f"--save={folder}", f"--resume={folder}", f"--log={log}"]
+    flags = ["--steps=30", "--save-every=5", f"--save={folder}", f"--resume={folder}", f"--metrics={log}"]
     with started([*torchrun, "train", *SMALL_FLAGS, *flags]) as process:
         wait_for_step(process, log, 7)
         os.kill(ranks_of(process)[-1], signal.SIGKILL)
@@ -177,14 +177,16 @@ def test_torchrun_restarts_end_with_the_undisturbed_weights(ranks, tmp_path):
 @on_linux
 def test_a_run_killed_on_three_ranks_continues_on_two(ranks, tmp_path):
     folder, flags = tmp_path / "checkpoint", ["--ranks=3", "--steps=1000", "--save-every=10", *SMALL_FLAGS]
-    with started([*GRADKIT, "train", *flags, f"--save={folder}", f"--log={tmp_path / 'killed'}"]) as process:
+    with started(
+        [*GRADKIT, "train", *flags, f"--save={folder}", f"--metrics={tmp_path / 'killed'}"]
+    ) as process:
         wait_for_step(process, tmp_path / "killed", 12)
         os.kill(ranks_of(process)[1], signal.SIGKILL)
         errors = process.communicate(timeout=60)[1]
     assert (process.returncode, "failed" in errors) == (1, True), errors
     steps = max(logged(tmp_path / "killed")) + 10
-    ranks(2, train_on_rank, steps=steps, resume=folder, log=tmp_path / "resumed")
-    ranks(3, train_on_rank, steps=steps, log=tmp_path / "undisturbed")
+    ranks(2, train_on_rank, steps=steps, resume=folder, metrics=tmp_path / "resumed")
+    ranks(3, train_on_rank, steps=steps, metrics=tmp_path / "undisturbed")
     resumed, undisturbed = logged(tmp_path / "resumed"), logged(tmp_path / "undisturbed")
     assert min(resumed) in range(11, steps, 10)
     for step, record in resumed.items():
@@ -193,7 +195,9 @@ def test_a_run_killed_on_three_ranks_continues_on_two(ranks, tmp_path):
 
 @on_linux
 def test_ctrl_c_ends_every_rank(tmp_path):
-    with started([*GRADKIT, "train", "--steps=100000", *SMALL_FLAGS, f"--log={tmp_path / 'log'}"]) as process:
+    with started(
+        [*GRADKIT, "train", "--steps=100000", *SMALL_FLAGS, f"--metrics={tmp_path / 'log'}"]
+    ) as process:
         wait_for_step(process, tmp_path / "log", 2)
         pids = ranks_of(process)
         process.send_signal(signal.SIGINT)

@@ -88,7 +88,7 @@ def check_training(hosts: list[str], steps: int, folder: Path) -> None:
     curves = []
     for port, used in enumerate((hosts, hosts[:1]), 29601):
         log = folder / f"{port}.jsonl"
-        flags = ["--device=cpu", "--path=hsdp", "--shards=2", f"--steps={steps}", f"--log={log}"]
+        flags = ["--device=cpu", "--path=hsdp", "--shards=2", f"--steps={steps}", f"--metrics={log}"]
         torchrun(used, port, "-m", "gradkit.tools", "train", *flags)
         curves.append([json.loads(line) for line in log.read_text().splitlines()])
     if len(curves[0]) != steps or curves[0] != curves[1]:

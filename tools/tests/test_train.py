@@ -29,18 +29,22 @@ def test_two_ranks_learn_on_the_numba_back_end():
 
 
 def test_every_path_and_wire_follows_one_rank(ranks, tmp_path):
-    ranks(1, train_on_rank, steps=6, microbatches=1, log=tmp_path / "one")
+    ranks(1, train_on_rank, steps=6, microbatches=1, metrics=tmp_path / "one")
     expected = [record["loss"] for record in logged(tmp_path / "one").values()]
     for path, wire in zip(ReductionPath, WireName, strict=True):
         log, shards = tmp_path / path.value, 2 if path is ReductionPath.hsdp else None
-        ranks(4, train_on_rank, steps=6, microbatches=1, path=path, shards=shards, wire=wire, log=log)
+        ranks(4, train_on_rank, steps=6, microbatches=1, path=path, shards=shards, wire=wire, metrics=log)
         found = [record["loss"] for record in logged(log).values()]
         assert found == pytest.approx(expected, abs=0.03 if wire is WireName.int8 else 0.005), path
 
 
 def test_a_resumed_run_repeats_the_undisturbed_one(ranks, tmp_path):
-    ranks(2, train_on_rank, steps=6, log=tmp_path / "whole")
-    both = {"save": tmp_path / "checkpoint", "resume": tmp_path / "checkpoint", "log": tmp_path / "halves"}
+    ranks(2, train_on_rank, steps=6, metrics=tmp_path / "whole")
+    both = {
+        "save": tmp_path / "checkpoint",
+        "resume": tmp_path / "checkpoint",
+        "metrics": tmp_path / "halves",
+    }
     assert "starts afresh" in ranks(2, train_on_rank, steps=3, **both)[0]
     assert "Resuming after step 3" in ranks(2, train_on_rank, steps=6, **both)[0]
     assert logged(tmp_path / "halves") == logged(tmp_path / "whole")
@@ -76,7 +80,7 @@ def test_a_hugging_face_model_trains(tmp_path):
         (TEXT.encode(), ["--save-every=2"], "Pass --save"),
         (TEXT.encode(), ["--path=hsdp", "--shards=2"], "--shards"),
         (TEXT.encode(), ["--resume=no-such-checkpoint"], "no-such-checkpoint"),
-        (TEXT.encode(), ["--log=no/such/folder"], "Cannot write"),
+        (TEXT.encode(), ["--metrics=no/such/folder"], "Cannot write"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

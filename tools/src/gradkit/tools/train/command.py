@@ -42,7 +42,7 @@ def train(
     resume: Annotated[
         Path | None, Option(help="A checkpoint. If it is --save's too, it may not exist yet.")
     ] = None,
-    log: Annotated[Path | None, Option(help="A file to which each step appends a line of JSON.")] = None,
+    metrics: Annotated[Path | None, Option(help="A file to which each step appends a line of JSON.")] = None,
 ) -> None:
     """Train a language model with bf16 weights, fp32 gradients, ZeRO-1, a bf16 wire and clipping."""
     if save_every and not save:
@@ -63,7 +63,7 @@ def train(
         save,
         save_every,
         resume,
-        log,
+        metrics,
     )
     content = read_text(text, encoding)
 

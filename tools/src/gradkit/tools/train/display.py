@@ -15,9 +15,9 @@ LINES_WITHOUT_TERMINAL = 10
 class Display:
     """A progress bar on a terminal, and a line now and then anywhere else."""
 
-    def __init__(self, steps: int, log: Path | None, quiet: bool) -> None:
+    def __init__(self, steps: int, metrics: Path | None, quiet: bool) -> None:
         self._console = Console(quiet=quiet, markup=False, highlight=False, soft_wrap=True)
-        self._steps, self._log = steps, None if quiet else log
+        self._steps, self._metrics = steps, None if quiet else metrics
         columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
         self.bar = Progress(*columns, console=self._console, disable=quiet or not self._console.is_terminal)
         self._task = self.bar.add_task("compiling kernels", total=steps)
@@ -40,11 +40,11 @@ class Display:
         self._append(json.dumps({"step": step, **finite, "skipped": skipped}) + "\n")
 
     def _append(self, text: str) -> None:
-        if self._log is not None:
+        if self._metrics is not None:
             try:
-                with self._log.open("a", encoding="utf-8") as file:
+                with self._metrics.open("a", encoding="utf-8") as file:
                     file.write(text)
             except OSError as error:
                 raise CommandError(
-                    f"Cannot write {self._log}: {error.strerror}. Pass another --log."
+                    f"Cannot write {self._metrics}: {error.strerror}. Pass another --metrics."
                 ) from None

@@ -21,7 +21,7 @@ class Options:
     save: Path | None = None
     save_every: int | None = None
     resume: Path | None = None
-    log: Path | None = None
+    metrics: Path | None = None
 
     @property
     def learning_rate(self) -> float:

@@ -32,7 +32,7 @@ def train(options: Options, text: str, device: torch.device) -> None:
             f"A batch of {options.batch} rows cannot fill {options.microbatches} microbatches on each of "
             f"{ranks} ranks. Pass a larger --batch or fewer --microbatches."
         )
-    display = Display(options.steps, options.log, quiet=rank != 0)
+    display = Display(options.steps, options.metrics, quiet=rank != 0)
     torch.manual_seed(options.seed)
     model, tokens = model_and_tokens(options.model, text, options.context)
     corpus = Corpus(tokens, options.context, options.seed)
