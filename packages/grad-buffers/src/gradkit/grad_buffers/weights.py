@@ -35,8 +35,18 @@ class FlatWeights:
         for member, home, address in zip(self._bucket.members, self._homes, self._addresses, strict=True):
             local = local_tensor(member.parameter)
             if local.data_ptr() != address:
+                member.check_unchanged()  # or a later cast of the model would be undone
                 home.copy_(local)
                 local.data = home.detach()
+
+    @torch.no_grad()
+    def isolate_strays(self) -> None:
+        """Copies each weight that left its home, since it may now lie in another's."""
+        self.wait()
+        for member, address in zip(self._bucket.members, self._addresses, strict=True):
+            local = local_tensor(member.parameter)
+            if local.data_ptr() != address:
+                local.data = local.clone()
 
     def gather(self) -> None:
         self._gather = self._transport.all_gather(self._flat, self._bucket.plan.bounds)
@@ -71,6 +81,8 @@ class ShardedWeights:
 
     def adopt(self) -> None:
         """Makes `part` current. The first call moves the weights; without an optimizer they stay put."""
+        for flat in self._flats:
+            flat.isolate_strays()
         if self._sharded and not self._flats:
             self._flats = [FlatWeights(bucket, self._transport) for bucket in self._buckets]
         for flat in self._flats:

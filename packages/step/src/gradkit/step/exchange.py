@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradkit.core.agreement import gather_values
 from gradkit.core.gradients import Gradient
+from gradkit.core.participants import Participants
 from gradkit.core.team import Team
 from gradkit.norms.across_ranks import Sums, merge_across_ranks
 from gradkit.norms.local import local_power_sums
@@ -27,7 +28,7 @@ class Exchange:
         self._requests: dict[Hashable, _Request] = {}
         self._norms: dict[Hashable, Tensor] = {}
         self._riders: list[Tensor] = []
-        self._rows: dict[int, Tensor] = {}  # by the id of a rider: its value on every rank
+        self._rows: dict[int, list[Tensor]] = {}  # by the id of a rider: its values along each team
         self._kept_alive: list[object] = []  # whatever is known by its id
 
     def expect_norms(
@@ -56,18 +57,22 @@ class Exchange:
     def sum(self, value: Tensor | float, team: Team) -> Tensor:
         if not isinstance(value, Tensor):
             value = torch.full((), value, dtype=torch.float64, device=self._topology.device)
-        first = next(iter(self._topology.participants.teams), None)
-        if first is None or not team <= first or team.size == 1:
+        teams = self._topology.participants.teams
+        level = next((level for level, carrier in enumerate(teams) if team <= carrier), None)
+        if level is None or team.size == 1:
             return gather_values(team, self._wide(value)).sum(0)
         self.expect_sum(value)
         if id(value) not in self._rows:
             self._run()
-        rows = self._rows.pop(id(value))  # asked again, it may have changed
+        rows = self._rows.pop(id(value))[level]  # asked again, it may have changed
         return (
-            (rows if team == first else rows[_places(team, first.ranks, rows.device)])
+            (rows if team == teams[level] else rows[_places(team, teams[level].ranks, rows.device)])
             .sum(0)
             .view(value.shape)
         )
+
+    def forget(self, key: Hashable) -> None:
+        del self._norms[key]
 
     def forget_norms(self) -> None:
         """The gradients may have been written."""
@@ -82,12 +87,16 @@ class Exchange:
                 self._topology.distrust_buffers()  # their sums of squares are of the gradients
             local.append(Sums(local_power_sums(groups(), p, participants, device), p))
         riders = [self._wide(rider).flatten() for rider in self._riders]
-        merged, rows = merge_across_ranks(local, participants, torch.cat(riders) if riders else None)
-        self._norms.update(zip(self._requests, (sums.norms() for sums in merged), strict=True))
-        if rows is not None:
-            self._rows.update(
-                zip(map(id, self._riders), rows.split(list(map(len, riders)), dim=1), strict=True)
-            )
+        # Riders travel with every team: a pipeline stage that holds nothing knows only the last.
+        for team in participants.teams:
+            level = Participants((team,), None)
+            local, rows = merge_across_ranks(local, level, torch.cat(riders) if riders else None)
+            if rows is not None:
+                for rider, columns in zip(
+                    self._riders, rows.split(list(map(len, riders)), dim=1), strict=True
+                ):
+                    self._rows.setdefault(id(rider), []).append(columns)
+        self._norms.update(zip(self._requests, (sums.norms() for sums in local), strict=True))
         self._requests, self._riders = {}, []
 
     def _wide(self, value: Tensor) -> Tensor:

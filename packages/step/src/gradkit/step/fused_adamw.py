@@ -11,6 +11,7 @@ from gradkit import kernels
 from gradkit.core.gradients import store_of
 from gradkit.core.torch_private import local_tensor
 from gradkit.kernels.errors import ArgumentError, DtypeError, StateError
+from gradkit.step.capture import refuse_capture
 from gradkit.step.collect import complete_gradients
 from gradkit.step.loading import load_uncast, parts_of, restored_state
 from gradkit.step.part import Part, State, real_view
@@ -30,8 +31,8 @@ class Work(NamedTuple):
 class FusedAdamW(torch.optim.Optimizer):
     """`torch.optim.AdamW`, with its arguments and results, in one kernel for many tensors.
 
-    16-bit weights get fp32 moments and an fp32 master, which torch's do not. `foreach`, `capturable` and `fused`
-    change nothing: it is always fused and never makes the host wait.
+    16-bit weights get fp32 moments and an fp32 master, which torch's do not. `foreach`, `capturable` and
+    `fused` change nothing: it is always fused and never makes the host wait.
 
     >>> weight = torch.ones(1, requires_grad=True)
     >>> weight.grad = torch.ones(1)
@@ -39,8 +40,6 @@ class FusedAdamW(torch.optim.Optimizer):
     >>> weight.detach()
     tensor([0.9000])
     """
-
-    elementwise = True
 
     def __init__(
         self,
@@ -99,8 +98,8 @@ class FusedAdamW(torch.optim.Optimizer):
     def _loose_parts(self) -> list[list[Part]]:
         if any(store_of(parameter) for group in self.param_groups for parameter in group["params"]):
             raise StateError(
-                "These parameters have gradient buffers, which drain `.grad`, so FusedAdamW alone would update "
-                "nothing. Use ComposedOptimizer, whose default it is."
+                "These parameters have gradient buffers, which drain `.grad`, so FusedAdamW alone would "
+                "update nothing. Use ComposedOptimizer, whose default it is."
             )
         return parts_of(self.param_groups)
 
@@ -114,8 +113,8 @@ def check_dense(work: Sequence[Work]) -> None:
     for part, gradient, _ in work:
         if gradient.layout is not torch.strided:
             raise DtypeError(
-                f"{part.name} has a sparse gradient, which AdamW does not take. Put it in GradBuffers, which make "
-                "it dense, or in a group with optimizer_class=torch.optim.SparseAdam."
+                f"{part.name} has a sparse gradient, which AdamW does not take. Put it in GradBuffers, "
+                "which make it dense, or in a group with optimizer_class=torch.optim.SparseAdam."
             )
 
 
@@ -124,7 +123,7 @@ def check_adamw_state(part: Part, group: dict[str, Any], saved: State) -> None:
     coupled = group.get("weight_decay") and not group.get("decoupled_weight_decay", True)
     if coupled or (saved.keys() - {"master"} and not needed <= saved.keys()):
         raise ArgumentError(
-            f"The saved state of {part.name}, {sorted(saved)}, is not AdamW's. Use the optimizer that saved it."
+            f"The saved state of {part.name}, {sorted(saved)}, is not AdamW's. Use the class that saved it."
         )
 
 
@@ -137,6 +136,7 @@ def fused_update(
     for part, gradient, state in work:
         weight = part.weight
         if moments[-1] not in state:
+            refuse_capture(weight.device, "Each replay would reset the new moments. Run one step first.")
             state.setdefault("step", torch.zeros((), dtype=torch.float32, device=weight.device))
             state.update({name: part.new_state() for name in moments if name not in state})
         tensors = [weight, gradient, *(local_tensor(state[name]) for name in moments)]

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from gradkit.clip.scaling import scale_gradients_
 from gradkit.core.gradients import Gradient, Parameters, distinct_tensors
-from gradkit.core.layout import attach_layout
+from gradkit.core.layout import Layout, attach_layout
 from gradkit.core.mesh import Axes, MeshLike
-from gradkit.kernels.errors import ArgumentError
 from gradkit.norms.across_ranks import DOUBLE, agreed_names, check_declared, wire_order
 from gradkit.norms.local import checked_order
+from gradkit.step.decisions import Decisions
 from gradkit.step.exchange import Exchange
 from gradkit.step.part import Part, State
 from gradkit.step.topology import Topology
@@ -20,7 +20,7 @@ from gradkit.step.topology import Topology
 _ALL = "all"
 
 
-class Gradients:
+class Gradients(Decisions):
     """Reading methods may communicate, so every rank must make the same calls. None makes the host wait.
 
     `scale` and `skip_if` only record, and the update applies them in passing.
@@ -33,30 +33,19 @@ class Gradients:
         topology: Topology,
         state: Mapping[Any, State],
     ) -> None:
+        super().__init__(topology.device)
         self._parts, self._gradients, self._topology, self._state = parts, list(gradients), topology, state
         self._exchange = Exchange(topology)
         self._dtype = (
             torch.float64 if any(part.parameter.dtype in DOUBLE for part in parts) else torch.float32
         )
-        self._factor: float | Tensor = 1.0
-        self._skip: Tensor | None = None
-        self._stale_residuals: Tensor | None = None
-        self._report: dict[str, Tensor] = {}
         self._factor_of_grad_norm: float | Tensor | None = None
+        self._lent = False  # whether the running stage may write to the gradients
         self.expect_norm()
-
-    @property
-    def device(self) -> torch.device:
-        """Where norms, sums and reports live."""
-        return self._topology.device
-
-    @property
-    def skipping(self) -> Tensor:
-        """Whether a stage so far has asked to skip the step."""
-        return self._scalar(False, torch.bool) if self._skip is None else self._skip
 
     def norm(self, norm_type: float | str = 2.0) -> Tensor:
         """The global norm, as scaled so far."""
+        self._forget_if_lent()
         return self._scaled_norms(self._expect_norm(norm_type), self._factor)[0]
 
     def norms(
@@ -69,12 +58,13 @@ class Gradients:
     ) -> dict[str, Tensor]:
         """The global norm of each group of parameters' gradients, as scaled so far.
 
-        `names` is as for `grad_norms`. `of` measures other tensors instead, each shaped as `weights()` has it.
+        `names` is as for `grad_norms`. `of` measures other tensors instead, shaped as in `weights()`.
         """
         names = self.all_names(groups) if names is None else list(names)
-        norms = self._scaled_norms(
-            self._expect_norms(groups, norm_type, names, of), self._factor if of is None else 1.0
-        )
+        self._forget_if_lent()
+        key = self._expect_norms(groups, norm_type, names, of)
+        norms = self._scaled_norms(key, self._factor if of is None else 1.0)
+        self._exchange.forget(key)  # asked again, the same mappings may hold something else
         return dict(zip(wire_order(names), norms.unbind(), strict=True))
 
     def all_names(self, names: Iterable[str]) -> list[str]:
@@ -119,41 +109,23 @@ class Gradients:
         """For a later `sum` of this very tensor."""
         self._exchange.expect_sum(value)
 
-    def scale(self, factor: float | Tensor) -> None:
-        """Multiplies the gradients by a factor that is the same on every rank."""
-        self._factor = self._factor * (
-            self._scalar(factor, torch.float64) if isinstance(factor, Tensor) else float(factor)
-        )
-
-    def skip_if(self, condition: bool | Tensor) -> None:
-        """Leaves weights and optimizer state as they are if the condition, the same on every rank, holds."""
-        if condition is not False:
-            self._skip = self._either(self._skip, condition)
-
-    def clear_residuals_if(self, condition: bool | Tensor) -> None:
-        """Drops what an int8 wire still owes, because the next gradients will have another scale."""
-        self._stale_residuals = self._either(self._stale_residuals, condition)
-
-    def report(self, name: str, value: float | Tensor) -> None:
-        """Puts a number in the optimizer's `report`."""
-        plain = torch.as_tensor(value, device="cpu").dtype if not isinstance(value, Tensor) else value.dtype
-        self._report[name] = self._scalar(value, plain).clone()
-
     def tensors(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Applies the pending factor, and yields `(parameter, local gradient)` for those that have one.
 
         The gradients carry their layouts and may be changed in place.
         """
-        return self._each_gradient(self.shards())
+        return iter(
+            [(g.owner, _with_layout(g.local, g.layout)) for g in self.shards() if g.local is not None]
+        )
 
     def shards(self) -> list[Gradient]:
-        """As `tensors`, for rules that need to know more: `(owner, local, layout, start)` for every parameter.
+        """As `tensors`, with more detail: `(owner, local, layout, start)` for every parameter.
 
-        `local` is None where there is no gradient. If `start` is set, `local` is a flat run of the owner's memory.
+        `local` is None where there is no gradient. With `start`, it is a flat run of the owner's memory.
         """
         self._report_grad_norm()
         self._apply_factor()
-        self._exchange.forget_norms()
+        self._lent = True
         return list(self._gradients)
 
     def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -165,15 +137,10 @@ class Gradients:
                 part.precise_weight(self._state[part.parameter]) if is_trained else part.weight,
             )
 
-    def _each_gradient(self, gradients: list[Gradient]) -> Iterator[tuple[Tensor, Tensor]]:
-        for owner, local, layout, _ in gradients:
-            if local is not None:
-                view = local if local.is_sparse else local.detach()
-                attach_layout(view, layout)
-                try:
-                    yield owner, view
-                finally:
-                    self._exchange.forget_norms()
+    def _forget_if_lent(self) -> None:
+        # This follows the calls alone, never which gradients a rank has, so all ranks measure again together.
+        if self._lent:
+            self._exchange.forget_norms()
 
     def _expect_norm(self, norm_type: float | str) -> tuple[Any, ...]:
         key = (checked_order(norm_type), _ALL)
@@ -230,21 +197,19 @@ class Gradients:
         if factor is not None:
             self._report["grad_norm"] = self._scaled_norms(self._expect_norm(2.0), factor)[0]
 
-    def _scalar(self, value: float | Tensor, dtype: torch.dtype) -> Tensor:
-        if not isinstance(value, Tensor):
-            return torch.full((), value, dtype=dtype, device=self.device)
-        if value.numel() != 1:
-            raise ArgumentError(
-                f"A stage passed a tensor of shape {tuple(value.shape)} where one number belongs."
-            )
-        return value.detach().reshape(()).to(self.device, dtype, non_blocking=value.is_cpu)
 
-    def _either(self, so_far: Tensor | None, condition: bool | Tensor) -> Tensor:
-        return self._scalar(condition, torch.bool) | (False if so_far is None else so_far)
+def _with_layout(local: Tensor, layout: Layout) -> Tensor:
+    view = local if local.is_sparse else local.detach()
+    attach_layout(view, layout)
+    return view
 
 
 class StepGradients(Gradients):
     """The optimizer's side of what the stages recorded."""
+
+    def end_stage(self) -> None:
+        self._forget_if_lent()
+        self._lent = False
 
     def mark_grad_norm(self) -> None:
         """The norm as scaled now is the one to report. It is taken when needed, to share a collective."""

@@ -33,7 +33,7 @@ def load_uncast(
     parts: Sequence[Sequence[Part]],
     restore: Restore,
 ) -> None:
-    """torch's `load_state_dict`, hooks included, with `restore` in charge of the state. If it raises, nothing changed."""
+    """torch's `load_state_dict`, hooks included, with state from `restore`. An error changes nothing."""
     restored: dict[Tensor, State] = {}
 
     def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def load_uncast(
         )
         if theirs != ours:
             raise ArgumentError(
-                f"The saved groups have {theirs} parameters and this optimizer's have {ours}. Build the same groups."
+                f"The saved groups have {theirs} parameters and these {ours}. Build the same groups."
             )
         for group, group_parts in zip(saved["param_groups"], parts, strict=True):
             for key, part in zip(group["params"], group_parts, strict=True):
@@ -65,7 +65,7 @@ def load_uncast(
 
 @torch.no_grad()
 def restored_state(part: Part, saved: State, *, steps_on_device: bool, is_cut: bool = False) -> State:
-    """A copy of saved state on the part's device. Unless it `is_cut` already, the part's share is cut from it."""
+    """A copy of saved state on the part's device. Unless it `is_cut`, only the part's share of it."""
     if part.is_elsewhere:
         return {}
     device, state = part.weight.device, {}
@@ -95,7 +95,7 @@ def restored_state(part: Part, saved: State, *, steps_on_device: bool, is_cut: b
 
 
 def _shapes(part: Part, is_cut: bool) -> list[torch.Size]:
-    """Those of state with one value for each element. A DTensor's may be saved as one, or local, or in full."""
+    """Those of state with one value for each element. A DTensor's may be one too, or local, or full."""
     if is_cut and part.start is not None:
         return [part.weight.shape]
     return [part.parameter.shape, local_tensor(part.parameter).shape]

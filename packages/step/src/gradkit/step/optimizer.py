@@ -14,7 +14,7 @@ from gradkit.kernels.errors import ArgumentError, StateError
 from gradkit.step.collect import complete_gradients, discard_loose_gradient
 from gradkit.step.fused_adamw import FusedAdamW, run_closure
 from gradkit.step.gradients import StepGradients
-from gradkit.step.loading import parts_of
+from gradkit.step.loading import parts_of, restored_state
 from gradkit.step.part import Part, State
 from gradkit.step.stages.sequence import Stage, StageSequence
 from gradkit.step.state_dicts import consolidated_state, load_state, own_record
@@ -27,20 +27,21 @@ from gradkit.step.updaters import OptimizerFactory, Updater, accepted_by
 class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     """Runs `stages` on the gradients, then updates this rank's part of each weight with `optimizer_class`.
 
-    It finds each parameter's `GradBuffers`, if any, and otherwise reads `.grad`. 16-bit weights get fp32 masters,
-    and weights that were changed from outside are adopted. `step()` always consumes the gradients.
+    It finds each parameter's `GradBuffers`, if any, and otherwise reads `.grad`. 16-bit weights get fp32
+    masters, and weights that were changed from outside are adopted. `step()` always consumes the gradients.
 
     Args:
         params: As for any torch optimizer, or a module. A group may have its own `optimizer_class` and
             `elementwise`, and takes only those of `defaults` that its class has.
-        optimizer_class: A torch optimizer that needs no closure, or a function from `(params, **options)` to one.
+        optimizer_class: A torch optimizer that needs no closure, or a function that makes one from
+            `(params, **options)`.
         stages: Callables `stage(grads)`, run in order.
         mesh, pipeline: As for `gradkit.norms.total_norm`.
         elementwise: Declares that the optimizer treats each element on its own, so that it may run on shards.
 
     Attributes:
-        report: "grad_norm" (L2, unscaled, before clipping), "skipped", and what stages add: 0-d tensors of the
-            last step.
+        report: "grad_norm" (L2, unscaled, before clipping), "skipped", and what stages add: 0-d tensors of
+            the last step.
 
     >>> from gradkit.step import ClipNorm
     >>> weight = torch.zeros(2, requires_grad=True)
@@ -70,7 +71,10 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         self._updaters: list[Updater] = []
         self._parts: list[list[Part]] = []
         self._consolidated: dict[int, State] | None = None
-        super().__init__(params.named_parameters() if isinstance(params, torch.nn.Module) else params, {})
+        params = params.named_parameters() if isinstance(params, torch.nn.Module) else params
+        if (mesh is not None or pipeline is not None) and not isinstance(params, Tensor):
+            params = list(params) or [{"params": []}]  # a pipeline stage with no weights still takes part
+        super().__init__(params, {})
         self.defaults = dict(self._updaters[0].defaults)  # schedulers look here for momentum or betas
 
     @property
@@ -80,7 +84,8 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):
             raise ArgumentError(f"A parameter group is a dict, not {type(param_group).__name__}.")
-        group = dict(param_group)  # classes stay out of it, so that `weights_only` can load the state dict
+        # torch keeps the caller's dict. A class must stay out of ours, so that `weights_only` can load it.
+        group = dict(param_group) if param_group.keys() & {"optimizer_class", "elementwise"} else param_group
         factory = group.pop("optimizer_class", self._factory)
         elementwise = group.pop("elementwise", self._elementwise and factory is self._factory)
         arguments = self._arguments if factory is self._factory else accepted_by(factory, self._arguments)
@@ -154,7 +159,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
             return super().state_dict()
 
     def consolidate_state_dict(self, to: int | None = None) -> dict[str, Any] | None:
-        """Gathers the state that the buffers shard, to the CPU of every rank or only of rank `to`, and returns it.
+        """Returns the whole state, on the CPU of every rank or only of rank `to`.
 
         All ranks must call it. The result loads on any number of ranks.
         """
@@ -175,7 +180,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     def _before_grad_scaler(self) -> None:
         if any(store_of(parameter) for group in self.param_groups for parameter in group["params"]):
             raise StateError(
-                "GradScaler unscales `.grad`, which gradient buffers drain. Use the stage gradkit.step.LossScale "
+                "GradScaler unscales `.grad`, which gradient buffers drain. Use the LossScale stage "
                 "instead, or bf16, which needs no scaling."
             )
 
@@ -205,7 +210,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         before = {id(part.parameter): part for group in self._parts for part in group}
         for part in parts:
             old = before.get(id(part.parameter), part)
-            if old.extent != part.extent and any(self.state.values()):
+            if old.extent not in (None, part.extent) and any(self.state.values()):
                 raise StateError(
                     f"The buffers of {part.name} now shard it differently from its optimizer state. Call "
                     "consolidate_state_dict() before changing them, and load that into a new optimizer."
@@ -213,6 +218,11 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         for store in _stores(parts):
             store.optimizers.add(self)
             store.weights.adopt()
+        for part in parts:  # buffers that came late take their share of the state so far
+            if before.get(id(part.parameter), part).extent != part.extent and part.parameter in self.state:
+                self.state[part.parameter] = restored_state(
+                    part, self.state[part.parameter], steps_on_device=False
+                )
         for updater in self._updaters:
             updater.forget()
         self._parts = groups
@@ -226,8 +236,9 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         for other in store.optimizers:
             if other is not self and trained_by(self).isdisjoint(trained_by(other)):
                 raise ArgumentError(
-                    "Another optimizer already steps other parameters of these buffers, and each step consumes all "
-                    "their gradients. Use one optimizer with a group for each, or give each its own GradBuffers."
+                    "Another optimizer already steps other parameters of these buffers, and each step "
+                    "consumes all their gradients. Use one optimizer with a group for each, or "
+                    "give each its own GradBuffers."
                 )
 
 

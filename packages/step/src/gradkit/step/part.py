@@ -109,7 +109,7 @@ class Part:
         return master
 
     def widened(self, gradient: Tensor, factor: float | Tensor = 1.0) -> Tensor:
-        """`gradient * factor` in the state's dtype and the weight's strides, in memory that the part keeps."""
+        """`gradient * factor` in the state's dtype and the weight's strides, in memory that is kept."""
         weight, wide = self.weight, self._wide_gradient
         if wide is None or (wide.shape, wide.dtype, wide.device) != (
             weight.shape,

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from gradkit.core.agreement import gather_objects
+from gradkit.core.placements import wrapped_like
 from gradkit.core.team import world_rank
-from gradkit.core.torch_private import local_tensor
+from gradkit.core.torch_private import is_dtensor, local_tensor
 from gradkit.kernels.errors import ArgumentError
 from gradkit.step.fused_adamw import check_adamw_state
 from gradkit.step.loading import load_uncast, restored_state
@@ -30,7 +31,7 @@ def own_record(
         "format": FORMAT,
         "rank": world_rank(),
         "extents": [None if whole else part.extent for part in parts],
-        "slices": [part.slice_coordinates for part in parts],
+        "slices": [[] if whole and is_dtensor(part.parameter) else part.slice_coordinates for part in parts],
         "optimizers": [updater.name for updater in updaters],
         "stages": stages.state_dict(),
     }
@@ -71,7 +72,7 @@ def load_state(
 def check_record(record: Mapping[str, Any], updaters: Sequence[Updater]) -> None:
     if record["format"] > FORMAT:
         raise ArgumentError(
-            f"This optimizer state has format {record['format']}, and this gradkit reads up to {FORMAT}. Upgrade it."
+            f"This state has format {record['format']}, and this gradkit reads up to {FORMAT}. Upgrade it."
         )
     ours = [updater.name for updater in updaters]
     if [_SAME_RULE.get(n, n) for n in record["optimizers"]] != [_SAME_RULE.get(n, n) for n in ours]:
@@ -83,12 +84,15 @@ def check_record(record: Mapping[str, Any], updaters: Sequence[Updater]) -> None
 def _is_own_shard(part: Part, record: Mapping[str, Any], number: int) -> bool:
     """True for this rank's shard, and False for the whole. Anything else is refused."""
     extent = record["extents"][number]
+    if extent is None and is_dtensor(part.parameter) and not record["slices"][number]:
+        return False
     if (extent is not None and list(extent) != part.extent) or list(
         record["slices"][number]
     ) != part.slice_coordinates:
         raise ArgumentError(
-            f"This state holds rank {record['rank']}'s shard of {part.name}, and rank {world_rank()} updates another "
-            "one. Load each rank's own, or save with consolidate_state_dict() or save_checkpoint()."
+            f"This state holds rank {record['rank']}'s shard of {part.name}, and rank {world_rank()} "
+            "updates another one. Load each rank's own, or save with "
+            "consolidate_state_dict() or save_checkpoint()."
         )
     return extent is not None
 
@@ -101,15 +105,32 @@ def consolidated_state(
     keeps = to is None or to == world_rank()
     whole = {}
     for number, part in enumerate(part for group in groups for part in group):
-        own = {key: _on_cpu(value) for key, value in state.get(part.parameter, {}).items()}
+        own = {
+            key: _on_cpu(value, gather=not part.sharded)
+            for key, value in state.get(part.parameter, {}).items()
+        }
         if part.sharded and part.store:
             own = _joined(part, gather_objects(part.store.settings.shard_team, (part.start, own)))
+            own = {key: _across_slices(part, value) for key, value in own.items()}
         if own and keeps:
             whole[number] = own
     return whole if keeps else None
 
 
-def _on_cpu(value: Any) -> Any:
+def _across_slices(part: Part, value: Any) -> Any:
+    local = local_tensor(part.parameter)
+    if not (
+        is_dtensor(part.parameter)
+        and isinstance(value, Tensor)
+        and value.dim()
+        and value.shape == local.shape
+    ):
+        return value
+    return _on_cpu(wrapped_like(part.parameter, value.to(local.device)), gather=True)
+
+
+def _on_cpu(value: Any, gather: bool) -> Any:
+    value = value.full_tensor() if gather and is_dtensor(value) else value
     return (
         local_tensor(value).detach().to("cpu", copy=True)
         if isinstance(value, Tensor)

@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 
 from gradkit.core.gradients import Gradient
-from gradkit.core.mesh import DATA_AXIS, Axes, MeshLike, as_mesh, team_along
+from gradkit.core.mesh import DATA_AXIS, PIPELINE_AXIS, Axes, Mesh, MeshLike, as_mesh, team_along
 from gradkit.core.participants import Participants, Pipeline
-from gradkit.core.team import CPU, Team
+from gradkit.core.team import Team
 from gradkit.core.torch_private import local_tensor
 from gradkit.grad_buffers.store import Store
 from gradkit.kernels.errors import ArgumentError
+
+
+def _has_one_data_axis(mesh: Mesh) -> bool:
+    """Any other axis, such as "cp" or HSDP's second, may see different data too."""
+    return all(name in (DATA_AXIS, PIPELINE_AXIS, "tp") or mesh.size(name) == 1 for name in mesh.axis_names)
 
 
 class Topology:
@@ -21,7 +26,7 @@ class Topology:
     ) -> None:
         layouts = dict.fromkeys(gradient.layout for gradient in gradients)
         self.participants = Participants.find(layouts, mesh, pipeline)
-        self.device = local_tensor(gradients[0].owner).device if gradients else CPU
+        self.device = local_tensor(gradients[0].owner).device if gradients else self.participants.home()
         self._stores, self._mesh = stores, None if mesh is None else as_mesh(mesh)
         self._meshes = [self._mesh] if self._mesh else [each for layout in layouts for each in layout.meshes]
 
@@ -41,7 +46,7 @@ class Topology:
             return team_along(None, over)
         if self._stores:  # experts reduce over fewer ranks, and their `scale` makes up for it
             return max((store.settings.reducing_team for store in self._stores), key=lambda team: team.size)
-        if self._mesh is not None and DATA_AXIS in self._mesh.axis_names:
+        if self._mesh is not None and DATA_AXIS in self._mesh.axis_names and _has_one_data_axis(self._mesh):
             return self._mesh.team(DATA_AXIS)
         if as_mesh(self._mesh).size() == 1:
             return Team.alone()

@@ -29,7 +29,8 @@ def update_weights(
     )
     # Only the fused kernel can skip on the device. For any other optimizer, the host has to look.
     if not all(group.updater.fused for group in groups) and not grads.skipping:
-        grads.shards()
+        grads.shards()  # applies the pending factor
+        grads.end_stage()
         work = _work(groups, grads, state)
         for group, items in zip(groups, work, strict=True):
             if not group.updater.fused:

@@ -18,7 +18,7 @@ OptimizerFactory = Callable[..., optim.Optimizer]
 # Exactly these classes: a subclass may have changed the rule.
 _ELEMENTWISE = frozenset(
     {optim.ASGD, optim.Adadelta, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam}
-    | {optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD}
+    | {optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD, FusedAdamW}
 )
 _NOT_OPTIONS = ("params", "param_names")
 
@@ -37,8 +37,8 @@ def accepted_by(
 
 
 class Updater:
-    """The optimizer of one group. State and options stay in the outer optimizer, which is the one that schedulers
-    and checkpoints see, so the inner one can be rebuilt at any time.
+    """The optimizer of one group. State and options stay in the outer optimizer, which is the one that
+    schedulers and checkpoints see, so the inner one can be rebuilt at any time.
     """
 
     def __init__(
@@ -109,8 +109,8 @@ class Updater:
         closure = inspect.signature(built.step).parameters.get("closure")
         if closure is not None and closure.default is closure.empty:
             raise ArgumentError(
-                f"{type(built).__name__} evaluates the loss again within a step, which would bypass the stages "
-                "and buffers. Use it on its own."
+                f"{type(built).__name__} evaluates the loss again within a step, which would bypass the "
+                "stages and buffers. Use it on its own."
             )
         return built
 

@@ -12,6 +12,7 @@ from gradkit.clip.scaling import checked_limit, clip_factor
 from gradkit.clip.unitwise import clip_units_
 from gradkit.kernels.errors import ArgumentError
 from gradkit.norms.local import checked_order
+from gradkit.step.capture import refuse_capture
 from gradkit.step.gradients import Gradients
 
 
@@ -47,6 +48,7 @@ class ClipAdaptive:
         grads.expect_norm(self.norm_type)
 
     def __call__(self, grads: Gradients) -> None:
+        refuse_capture(grads.device, "A replay would not advance the history of ClipAdaptive. Use ClipNorm.")
         norm = grads.norm(self.norm_type)
         threshold = self.rule.threshold(norm.masked_fill(grads.skipping, math.nan))
         grads.scale(clip_factor(norm, threshold))

@@ -12,7 +12,7 @@ from gradkit.step.gradients import Gradients
 
 
 class ReportNorms:
-    """On every `every`-th step, reports "grad_norm/NAME", "weight_norm/NAME" and "update_norm/NAME" for each group.
+    """Every `every` steps, reports "grad_norm/NAME", "weight_norm/NAME" and "update_norm/NAME" by group.
 
     Gradient norms are as scaled where the stage stands, and share the step's collective. The others are taken
     after the update, in one more. Update norms keep a copy of this rank's masters; `updates=False` spares it.

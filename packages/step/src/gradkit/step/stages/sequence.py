@@ -1,6 +1,7 @@
 """The stage protocol, and running stages in order."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -40,12 +41,18 @@ class StageSequence:
         self._call("prepare", grads)
         for stage in self.stages[: self._norm_before]:
             stage(grads)
+            grads.end_stage()
         grads.mark_grad_norm()
         for stage in self.stages[self._norm_before :]:
             stage(grads)
+            grads.end_stage()
 
     def after_step(self, skipped: Tensor) -> None:
-        self._call("after_step", skipped)
+        """The step is done, so every stage hears of it even if one of them raises."""
+        with ExitStack() as calls:
+            for stage in reversed(self.stages):
+                if hasattr(stage, "after_step"):
+                    calls.callback(stage.after_step, skipped)
 
     def discard(self) -> None:
         self._call("discard")
@@ -54,11 +61,11 @@ class StageSequence:
         return {key: stage.state_dict() for key, stage in self._stateful().items()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """A stage that was added since starts afresh. State that no stage takes would be lost, so it is refused."""
+        """A new stage starts afresh. State that no stage takes would be lost, so it is refused."""
         stateful = self._stateful()
         if lost := sorted(saved.keys() - stateful.keys()):
             raise ArgumentError(
-                f"The saved state has the stages {lost}, and this optimizer only {sorted(stateful)}. Add them."
+                f"The saved state has the stages {lost}, and this one only {sorted(stateful)}. Add them."
             )
         for key, state in saved.items():
             stateful[key].load_state_dict(state)

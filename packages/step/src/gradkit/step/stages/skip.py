@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.errors import ArgumentError, GradkitError
+from gradkit.step.capture import is_capturing
 from gradkit.step.gradients import Gradients
 
 
@@ -44,8 +45,8 @@ class SkipNonFinite:
             self._seen = self._copies.popleft().value()
         if self._seen >= self._limit:
             raise TooManySkipsError(
-                f"The gradients were NaN or inf, and the step was skipped, {self._seen} times in a row. Go back to "
-                "an earlier checkpoint or lower the learning rate; max_consecutive sets this limit."
+                f"The gradients were NaN or inf, and the step was skipped, {self._seen} times in a row. "
+                "Go back to a checkpoint or lower the learning rate. The limit is max_consecutive."
             )
 
     def state_dict(self) -> dict[str, Any]:
@@ -77,4 +78,4 @@ def _can_be_read(value: Tensor) -> bool:
     """Meta and fake tensors have no value, and a step that is being captured in a CUDA graph does not run."""
     if value.is_meta or type(value) is not Tensor:
         return False
-    return not (value.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not is_capturing(value.device)

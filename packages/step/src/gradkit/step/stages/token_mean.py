@@ -11,8 +11,8 @@ from gradkit.step.gradients import Gradients
 class TokenMean:
     """Divides all ranks' gradient sum by all ranks' tokens. Zero tokens skips the step. Reports "tokens".
 
-    Backpropagate losses *summed* over tokens, and `add` each microbatch's count. Ranks that see the same data, as
-    along a tensor or pipeline axis, each add the same counts.
+    Backpropagate losses *summed* over tokens, and `add` each microbatch's count. Ranks that see the same
+    data, as along a tensor or pipeline axis, each add the same counts.
 
     Args:
         over: The data-parallel ranks, as axes or a group. Buffers say; without, several ranks need it.
