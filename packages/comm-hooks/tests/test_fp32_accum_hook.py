@@ -130,9 +130,9 @@ def test_several_buffers_share_one_model(ranks):
 
 
 def misuse():
-    for options in [{}, {"gradient_as_bucket_view": True}]:
+    for option in ("init_sync", "gradient_as_bucket_view", "find_unused_parameters", "static_graph"):
         model = Weights(5)
-        buffers, ddp = GradBuffers(model), DistributedDataParallel(model, **options)
+        buffers, ddp = GradBuffers(model), DistributedDataParallel(model, **{option: True})
         with pytest.raises(GradkitError, match=r"weights\.0.*fp32_accum_hook"):
             ddp(1.0).backward()
         buffers.close()
@@ -154,21 +154,6 @@ def misuse():
 
 def test_misuse_raises(ranks):
     ranks(2, misuse)
-
-
-def leave_out_the_hook():
-    for option in ("find_unused_parameters", "static_graph"):
-        model = Weights(5)
-        buffers, ddp = GradBuffers(model), DistributedDataParallel(model, **{option: True})
-        for _ in range(3):
-            ddp(4.0 * dist.get_rank()).backward()
-            assert (buffers.full_grad(model.weights[0]) == 2).all()
-            buffers.zero()
-        buffers.close()
-
-
-def test_a_missing_hook_that_goes_unnoticed_does_no_damage(ranks):
-    ranks(2, leave_out_the_hook)
 
 
 def lose_a_peer():

@@ -171,3 +171,18 @@ def converted_dtensors():
 
 def test_a_dtensor_cannot_be_converted_under_its_buffers(ranks):
     ranks(4, converted_dtensors)
+
+
+def partial_and_tied():
+    mesh, (weight,) = mesh_of(pp=2, tp=2), weights((3,))
+    weight.data.fill_(dist.get_rank())
+    set_layout(weight, mesh, partial="tp", tied="pp")
+    buffers = GradBuffers([weight], mesh, replicate=())
+    give([weight], [10.0 ** dist.get_rank()])
+    assert weight.tolist() == [0.0] * 3
+    assert_gradients(buffers, [weight], [1111.0])
+    assert_near(grad_norm([weight]), 1111.0 * 3**0.5)
+
+
+def test_all_ranks_sum_partial_before_tied(ranks):
+    ranks(4, partial_and_tied)

@@ -89,7 +89,7 @@ def unusual_gradients():
 
         ddp = nn.parallel.DistributedDataParallel(nn.Linear(5, 1))
         GradBuffers(ddp, **path)
-        with pytest.raises(GradkitError, match=r"(weight|bias) a second .*fp32_accum_hook"):
+        with pytest.raises(GradkitError, match=r"(weight|bias)\. Under .*fp32_accum_hook"):
             ddp(batch(0)).sum().backward()
 
 

@@ -11,7 +11,7 @@ from gradkit.core.agreement import fingerprint, gather_integers, gather_objects
 from gradkit.core.layout import layout_of
 from gradkit.core.team import Team
 from gradkit.core.torch_private import local_tensor
-from gradkit.grad_buffers.members import Member, Members, is_cut_along
+from gradkit.grad_buffers.members import Member, Members, Turn, is_cut_along
 from gradkit.grad_buffers.settings import Settings
 from gradkit.kernels.errors import ArgumentError
 
@@ -20,13 +20,17 @@ BROADCAST_BYTES = 16 << 20
 _Facts = list[tuple[str, str]]  # a name, and what must be the same about it
 
 
-def sharing_teams(members: Members) -> dict[Team, list[Member]]:
-    """Who shares partial or tied parameters with this rank, in an order that cannot deadlock."""
-    teams: dict[Team, list[Member]] = {}
+def sharing_teams(members: Members) -> dict[Turn, list[Member]]:
+    """Who shares partial or tied parameters with this rank, in an order that cannot deadlock.
+
+    A parameter with several sums takes them in the same order on all ranks, or some would add a finished sum
+    to an unfinished one.
+    """
+    turns: dict[Turn, list[Member]] = {}
     for member in members.trainable:
-        for shared in member.shared_sums:
-            teams.setdefault(shared.team, []).append(member)
-    return dict(sorted(teams.items(), key=lambda item: item[0].ranks))
+        for number, shared in enumerate(member.shared_sums):
+            turns.setdefault((number, shared.team), []).append(member)
+    return dict(sorted(turns.items(), key=lambda item: (item[0][0], item[0][1].ranks)))
 
 
 def check_ranks_agree(members: Members, settings: Settings) -> None:
@@ -36,7 +40,7 @@ def check_ranks_agree(members: Members, settings: Settings) -> None:
         untrained = _untrained_replicas(members, settings.reducing_team)
         facts += [(name, f"untrained {t.dtype} {tuple(t.shape)}") for name, t in untrained.items()]
     _check_same(settings.reducing_team, facts)
-    for team, sharing in sharing_teams(members).items():
+    for (_, team), sharing in sharing_teams(members).items():
         place = [("its place among the shards", str(settings.shard_team.index))]
         _check_same(team, common + place + [_facts_of(member) for member in sharing])
 
@@ -47,7 +51,7 @@ def broadcast_weights(members: Members, settings: Settings) -> None:
     weights = [local_tensor(member.parameter) for member in members.trainable]
     untrained = _untrained_replicas(members, settings.reducing_team)
     _broadcast(settings.reducing_team, [*weights, *untrained.values()])
-    for team, sharing in sharing_teams(members).items():
+    for (_, team), sharing in sharing_teams(members).items():
         _broadcast(team, [local_tensor(member.parameter) for member in sharing])
 
 

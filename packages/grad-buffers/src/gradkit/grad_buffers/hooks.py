@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradkit.core.gradients import store_of
 from gradkit.grad_buffers.members import Member
-from gradkit.grad_buffers.torch_private import untraced
+from gradkit.grad_buffers.torch_private import parameters_of_tolerant_ddp, untraced
 from gradkit.kernels.errors import StateError
 
 
@@ -22,7 +22,7 @@ class ParameterHooks:
         self._handles = [
             member.parameter.register_post_accumulate_grad_hook(_on_gradient) for member in members
         ]
-        self._under_ddp = False
+        self._under_ddp = self._looked_for_ddp = False
         self._left_for_ddp: set[int] = set()
         self._emptied: list[Tensor] = []
 
@@ -60,12 +60,17 @@ class ParameterHooks:
             self._left_for_ddp.update(id(member.parameter) for member in self._members)
             self.drain()
             return
-        refilled = next((parameter for parameter in self._emptied if parameter.grad is not None), None)
-        self._emptied.clear()
-        if refilled is not None:
-            name = next(member.name for member in self._members if member.parameter is refilled)
+        emptied, self._emptied = self._emptied, []
+        # DDP gives a drained parameter a new `.grad`, unless it takes it for an unused one.
+        suspects = [parameter for parameter in emptied if parameter.grad is not None]
+        if not suspects and not self._looked_for_ddp:
+            wrapped = set(map(id, parameters_of_tolerant_ddp()))
+            suspects = [parameter for parameter in emptied if id(parameter) in wrapped]
+            self._looked_for_ddp = not suspects
+        if suspects:
+            name = next(member.name for member in self._members if member.parameter is suspects[0])
             raise StateError(
-                f"Something gave {name} a second `.grad` after the buffers took its gradient. Under "
+                f"Something besides the buffers handles the `.grad` of {name}. Under "
                 "DistributedDataParallel, call ddp.register_comm_hook(Fp32AccumState(buffers), "
                 "fp32_accum_hook) from gradkit.comm_hooks, or drop DDP: the buffers reduce on their own."
             )

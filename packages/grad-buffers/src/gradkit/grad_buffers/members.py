@@ -22,6 +22,8 @@ from gradkit.kernels.errors import ArgumentError, DtypeError, StateError
 
 Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 
+Turn = tuple[int, Team]  # which of a parameter's shared sums, and over whom
+
 
 class SharedSum(NamedTuple):
     """Ranks outside the reduction that each hold a part of a gradient: partial, or tied."""

@@ -22,6 +22,7 @@ from gradkit.core.transport.memory import Outbox
 from gradkit.core.transport.transport import Transport
 from gradkit.core.transport.wires import clear_residuals_if, payload_bytes
 from gradkit.grad_buffers.bucket import Bucket
+from gradkit.grad_buffers.members import Turn
 from gradkit.grad_buffers.settings import Settings
 from gradkit.kernels.errors import StateError
 
@@ -43,7 +44,7 @@ class _News(NamedTuple):
 
 class Reduction:
     def __init__(
-        self, buckets: Sequence[Bucket], settings: Settings, device: torch.device, sharing: Sequence[Team]
+        self, buckets: Sequence[Bucket], settings: Settings, device: torch.device, sharing: Sequence[Turn]
     ) -> None:
         def connect(team: Team, narrow: bool) -> Transport:
             wire, algorithm = (settings.wire, settings.algorithm) if narrow else (None, None)
@@ -54,7 +55,7 @@ class Reduction:
         self._buckets, self._settings, self._device = buckets, settings, device
         self.transport = connect(settings.bucket_team, narrow=True)
         self._replicas = connect(settings.replica_team if settings.sharded else Team.alone(), narrow=True)
-        self._shared = {team: connect(team, narrow=False) for team in sharing}
+        self._shared = {turn: connect(turn[1], narrow=False) for turn in sharing}
         self.communicates = settings.bucket_team.size > 1
         self._hosts = open_channel(settings.reducing_team, CPU, owner=self) if self.communicates else None
         self._outbox = Outbox(device)
@@ -97,8 +98,8 @@ class Reduction:
             self._sum_replicas()
         if self.communicates and self._settings.wire.error_feedback:
             self.clear_residuals_if(self._overflowed())
-        for team, transport in self._shared.items():
-            self._sum_shared(team, transport, used)
+        for turn, transport in self._shared.items():
+            self._sum_shared(turn, transport, used)
         return used
 
     def abandon(self) -> None:
@@ -198,9 +199,11 @@ class Reduction:
             )
         self._wait_for(self._buckets)
 
-    def _sum_shared(self, team: Team, transport: Transport, used: list[bool]) -> None:
+    def _sum_shared(self, turn: Turn, transport: Transport, used: list[bool]) -> None:
         """Sums partial or tied gradients. Their buckets hold nothing else, so the same rows meet."""
-        scales = {b: s.scale for b in self._buckets for s in b.members[0].shared_sums if s.team == team}
+        number, team = turn
+        sums = ((b, s) for b in self._buckets for s in b.members[0].shared_sums[number : number + 1])
+        scales = {bucket: shared.scale for bucket, shared in sums if shared.team == team}
         for bucket, scale in scales.items():
             bucket.reduction = transport.all_reduce(bucket.result, scale=scale)
         indices = [index for bucket in scales for index in bucket.plan.members]

@@ -1,6 +1,7 @@
 """The private names of torch that this package uses."""
 
 import functools
+import gc
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -34,6 +35,16 @@ def direct_parts(module: nn.Module) -> list[object]:
 def pickled_attributes(tensor: Tensor) -> Any:
     """What pickling saves beside the values: a dictionary, or a pair of that and the slots."""
     return torch._utils._get_obj_state(tensor)
+
+
+def parameters_of_tolerant_ddp() -> list[Tensor]:
+    """Those of each running DDP that allows unused ones. torch keeps no list, so this searches memory."""
+    classes = [nn.parallel.DistributedDataParallel, *nn.parallel.DistributedDataParallel.__subclasses__()]
+    wrappers = [vars(found) for found in gc.get_referrers(*classes) if type(found) in classes]
+    tolerant = (ddp for ddp in wrappers if ddp.get("find_unused_parameters") or ddp.get("static_graph"))
+    return [
+        parameter for ddp in tolerant if ddp.get("_lazy_init_ran") for parameter in ddp["_module_parameters"]
+    ]
 
 
 def backward_id() -> int:
