@@ -197,3 +197,19 @@ def tokens_beside_an_empty_stage():
 
 def test_token_counts_travel_when_stages_know_different_ranks(ranks):
     assert ranks(4, tokens_beside_an_empty_stage) == [(3, -3), (3, -3), (3, 0), (3, 0)]
+
+
+def saved_while_the_gather_overlaps():
+    from safetensors.torch import load, save
+
+    model = nn.Linear(300, 2)
+    model.bias.requires_grad_(False)
+    GradBuffers(model, shard="dp", overlap_gather=True)
+    expected = {"weight": model.weight.detach() - 1, "bias": model.bias.clone()}
+    step(ComposedOptimizer(model, optim.SGD, lr=1.0), model(torch.ones(300)))
+    torch.testing.assert_close(load(save(model.state_dict())), expected)
+
+
+def test_safetensors_saves_flat_and_frozen_weights_while_the_gather_overlaps(ranks):
+    pytest.importorskip("safetensors")
+    ranks(2, saved_while_the_gather_overlaps)
