@@ -104,7 +104,7 @@ def memory_use(stage):
     try:
         buffers = GradBuffers(model, shard="dp", zero_stage=stage, bucket_bytes=bucket)
         sizes = []
-        for steps in (3, 197 if stage == 1 else 20):
+        for steps in (3, 197):
             for _ in range(steps):
                 step(buffers, model)
             sizes.append(live_bytes())
