@@ -186,3 +186,16 @@ def partial_and_tied():
 
 def test_all_ranks_sum_partial_before_tied(ranks):
     ranks(4, partial_and_tied)
+
+
+def owners_of_uneven_slices():
+    mesh = device_mesh(dp=2, tp=2)
+    # On the first tensor-parallel rank the first slice is the larger, and on the second it is the smaller.
+    whole = [torch.ones(3, 640), torch.ones(2, 960)]
+    parameters = [nn.Parameter(distribute_tensor(values, mesh["tp"], [Shard(0)])) for values in whole]
+    buffers = GradBuffers(parameters, mesh, shard="dp", split="tensors")
+    return [buffers.local_grad(parameter).numel() > 0 for parameter in parameters]
+
+
+def test_all_slices_of_a_dtensor_have_one_owner(ranks):
+    assert ranks(4, owners_of_uneven_slices) == [[True, False]] * 2 + [[False, True]] * 2

@@ -12,7 +12,7 @@ from torch import nn, optim
 from torch.distributed.fsdp import fully_shard
 
 from gradkit import kernels
-from gradkit.core import Mesh
+from gradkit.core import GradkitError, Mesh
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import (
     ClipNorm,
@@ -213,3 +213,18 @@ def saved_while_the_gather_overlaps():
 def test_safetensors_saves_flat_and_frozen_weights_while_the_gather_overlaps(ranks):
     pytest.importorskip("safetensors")
     ranks(2, saved_while_the_gather_overlaps)
+
+
+def tokens_under_buffers_that_only_accumulate():
+    from torch.distributed.fsdp import fully_shard
+
+    model, tokens = fully_shard(nn.Linear(2, 2), mesh=device_mesh(dp=2)), TokenMean()
+    GradBuffers(model.parameters(), replicate=())
+    optimizer = ComposedOptimizer(model.parameters(), stages=[tokens])
+    tokens.add(1)
+    with pytest.raises(GradkitError, match="over="):
+        optimizer.step()
+
+
+def test_token_mean_asks_where_buffers_name_no_ranks(ranks):
+    ranks(2, tokens_under_buffers_that_only_accumulate)

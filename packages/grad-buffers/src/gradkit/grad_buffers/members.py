@@ -55,7 +55,7 @@ class Member:
             self.layout.tied,
             self.shared_sums,
         )
-        return Entry(self.shape.numel(), self.whole, self.dtype, family)
+        return Entry(self.shape.numel(), self.whole, self.dtype, family, self.parameter.numel())
 
     def view_in(self, flat: Tensor, offset: int) -> Tensor:
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + offset)

@@ -20,6 +20,8 @@ class Entry(NamedTuple):
     # Each family is placed as if it were alone, so ranks that have the same family but differ in the rest, as
     # two pipeline stages with a tied embedding do, still place it alike.
     family: Hashable = None
+    # What it counts for in choosing owners. All slices of a DTensor need the same owner, even uneven ones.
+    load: int | None = None
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def plan_buckets(entries: Sequence[Entry], ranks: int, capacity: int, block: int
     """
     alignment = math.lcm(block, ROW_ALIGNMENT)
     padded = [_round_up(entry.numel, alignment) for entry in entries]
-    owners = _choose_owners(entries, padded, ranks)
+    owners = _choose_owners(entries, [_round_up(e.load or e.numel, alignment) for e in entries], ranks)
     plans = []
     for members in sorted(_fill_buckets(entries, padded, capacity), key=min, reverse=True):
         bounds: Bounds
@@ -85,7 +87,7 @@ def default_bucket_bytes(device_type: str, ranks: int) -> int:
 def _fill_buckets(entries: Sequence[Entry], padded: Sequence[int], capacity: int) -> Iterator[list[int]]:
     filling: dict[Hashable, tuple[list[int], int]] = {}
     for index in reversed(range(len(entries))):
-        kind = entries[index][1:]
+        kind = (entries[index].whole, entries[index].dtype, entries[index].family)
         members, numel = filling.get(kind, ([], 0))
         if members and numel + padded[index] > capacity:
             yield members

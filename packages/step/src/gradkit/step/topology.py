@@ -27,6 +27,7 @@ class Topology:
         layouts = dict.fromkeys(gradient.layout for gradient in gradients)
         self.participants = Participants.find(layouts, mesh, pipeline)
         self.device = local_tensor(gradients[0].owner).device if gradients else self.participants.home()
+        self._may_be_fsdp = any(layout.fills_mesh and layout.cuts for layout in layouts)
         self._stores, self._mesh = stores, None if mesh is None else as_mesh(mesh)
         self._meshes = [self._mesh] if self._mesh else [each for layout in layouts for each in layout.meshes]
 
@@ -44,14 +45,20 @@ class Topology:
             )
         if over is not None:
             return team_along(None, over)
-        if self._stores:  # experts reduce over fewer ranks, and their `scale` makes up for it
-            return max((store.settings.reducing_team for store in self._stores), key=lambda team: team.size)
+        # Buffers that name no axis may only be accumulating what FSDP has reduced.
+        saying = [
+            s.settings
+            for s in self._stores
+            if s.settings.replicate + s.settings.shard or not self._may_be_fsdp
+        ]
+        if saying:  # experts reduce over fewer ranks, and their `scale` makes up for it
+            return max((settings.reducing_team for settings in saying), key=lambda team: team.size)
         if self._mesh is not None and DATA_AXIS in self._mesh.axis_names and _has_one_data_axis(self._mesh):
             return self._mesh.team(DATA_AXIS)
         if as_mesh(self._mesh).size() == 1:
             return Team.alone()
         raise ArgumentError(
-            "Without gradient buffers, the step cannot tell which ranks are data-parallel. "
+            "Without gradient buffers that reduce, the step cannot tell which ranks are data-parallel. "
             "Pass over= (an axis or a process group)."
         )
 
