@@ -41,7 +41,8 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
     by_dtype: dict[torch.dtype, dict[int, list[Tensor]]] = {}
     layers = []
     for index, column in enumerate(columns):
-        ready, dtypes = list(filter(Tensor.numel, column)), column.dtypes
+        ready: list[Tensor] = column if all(column.lengths) else list(filter(Tensor.numel, column))
+        dtypes = column.dtypes
         if not (dtypes <= FLOATS and column.contiguous):
             ready, staged = _split_off_staged(ready, p)
             dtypes = {tensor.dtype for tensor in ready}

@@ -11,10 +11,14 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute_dtype
+from gradkit.kernels.column import lengths_of
 from gradkit.kernels.cpu import adamw, elementwise, power_sums
 from gradkit.kernels.cpu import rows as row_loops
 from gradkit.kernels.cpu.compiling import SPAN_ELEMENTS, Loop
 from gradkit.kernels.cpu.threads import run
+
+# An output this large has left a core's cache before it is read again, so it is written straight to memory.
+STREAMING_BYTES = 4 << 20
 
 _C_TYPES: dict[torch.dtype, Any] = {
     torch.float32: ctypes.c_float,
@@ -34,12 +38,22 @@ class CpuBackend:
     def accumulate(
         self, dst: Sequence[Tensor], src: Sequence[Tensor], scale: Scalar, overwrite: bool
     ) -> None:
-        run(elementwise.accumulate, dst, [src], _operand(scale, dst[0], src[0]), bool(overwrite))
+        operand = _operand(scale, dst[0], src[0])
+        if overwrite:
+            run(elementwise.cast, dst, [src], operand, _outgrows_cache(dst))
+        else:
+            run(elementwise.accumulate, dst, [src], operand)
 
     def add_cast(
         self, dst: Sequence[Tensor], first: Sequence[Tensor], second: Sequence[Tensor], scale: Scalar
     ) -> None:
-        run(elementwise.add_cast, dst, [first, second], _operand(scale, dst[0], first[0], second[0]))
+        run(
+            elementwise.add_cast,
+            dst,
+            [first, second],
+            _operand(scale, dst[0], first[0], second[0]),
+            _outgrows_cache(dst),
+        )
 
     def scale(self, tensors: Sequence[Tensor], factor: Scalar) -> None:
         operand = _operand(factor, tensors[0])
@@ -47,8 +61,8 @@ class CpuBackend:
             run(elementwise.scale, tensors, [], operand)
 
     def power_sums(self, groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
-        tensors = list(itertools.chain.from_iterable(groups))
-        spans = [-sum([-length // SPAN_ELEMENTS for length in map(Tensor.numel, group)]) for group in groups]
+        tensors = groups[0] if len(groups) == 1 else list(itertools.chain.from_iterable(groups))
+        spans = [-sum([-length // SPAN_ELEMENTS for length in lengths_of(group)]) for group in groups]
         sums = np.empty((sum(spans), 2))
         run(power_sums.loop_for(p, tensors[0].dtype == torch.float64), tensors, [], float(p), sums)
         return torch.from_numpy(sums if len(sums) == len(groups) else _merge_spans(sums, spans, p))
@@ -79,6 +93,10 @@ class CpuBackend:
         run(adamw.adamw, tensors.weights, others, signed, tuple(map(float, numbers)))
 
 
+def _outgrows_cache(outputs: Sequence[Tensor]) -> bool:
+    return sum(lengths_of(outputs)) * outputs[0].element_size() >= STREAMING_BYTES
+
+
 def _read(scalar: Scalar) -> float:
     """Reads through the address, so that code which counts or forbids waits for a device sees none."""
     if isinstance(scalar, Tensor):
@@ -96,7 +114,15 @@ def _operand(scalar: Scalar, *tensors: Tensor) -> np.float32 | np.float64:
 def _sum(loop: Loop, dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool) -> Tensor:
     squares = np.empty(-(-dst.numel() // SPAN_ELEMENTS))
     first, offsets = rows if own is None else own, (int(own is None), rows.shape[0], rows.stride(0))
-    run(loop, [dst], [[first], [rows]], offsets, _operand(scale, dst, rows), bool(overwrite), squares)
+    run(
+        loop,
+        [dst],
+        [[first], [rows]],
+        offsets,
+        _operand(scale, dst, rows),
+        (bool(overwrite), _outgrows_cache([dst])),
+        squares,
+    )
     with np.errstate(all="ignore"):
         return torch.from_numpy(np.asarray(squares.sum()))
 
@@ -108,6 +134,8 @@ def _merge_spans(sums: Any, spans: list[int], p: float) -> Any:
     with np.errstate(all="ignore"):
         if math.isinf(p):
             scale = (np.maximum if p > 0 else np.minimum).reduceat(scales, firsts)
+        elif (scales == 1).all():
+            scale = scales[: len(spans)]
         else:
             scales[totals == 0] = 0.0  # the scale of a span of zeros must not drown a tiny one
             scale = np.maximum.reduceat(scales, firsts)

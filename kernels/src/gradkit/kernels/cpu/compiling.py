@@ -19,11 +19,13 @@ import torch
 from llvmlite import binding
 
 from gradkit.kernels.cpu.formats import ELEMENT_TYPES
-from gradkit.kernels.cpu.intrinsics import data_of, pointer_reader, take_number
+from gradkit.kernels.cpu.intrinsics import BLOCK_ELEMENTS, data_of, fence, pointer_reader, take_number
 
 # Reductions keep one result a span, so a fixed size makes them independent of the number of threads. It is a
 # whole number of int8 frames, and small enough for a second pass to find it in the cache.
 SPAN_ELEMENTS = 1 << 15
+# One Ice Lake core reads 12 GB/s from one stream, and 15.5 from eight.
+STREAMS = 8
 
 Loop = Callable[..., None]
 Dtypes = tuple[torch.dtype | None, ...]
@@ -48,6 +50,19 @@ def helper(function: _Function) -> _Function:
     """Lets loops call a function."""
     jitted: _Function = numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
     return jitted
+
+
+@helper
+def block_count(span: Span) -> int:
+    return (span.stop - span.start + BLOCK_ELEMENTS - 1) // BLOCK_ELEMENTS
+
+
+@helper
+def block_start(span: Span, turn: int) -> int:
+    """Where the block begins that is taken at this turn. A whole span is read as several streams at once."""
+    if span.stop - span.start == SPAN_ELEMENTS:
+        return span.start + turn % STREAMS * (SPAN_ELEMENTS // STREAMS) + turn // STREAMS * BLOCK_ELEMENTS
+    return span.start + turn * BLOCK_ELEMENTS
 
 
 def compiled(loop: Loop, dtypes: Dtypes, call: tuple[Any, int, tuple[Any, ...]]) -> Loop:
@@ -79,6 +94,7 @@ def _run_spans(table: Any, entries: int, arguments: tuple[Any, ...]) -> None:
             _loop(*((span,) + pointers + arguments))  # noqa: RUF005 (Numba takes one starred argument)
             number = take_number(counter)
         first = end
+    fence()
 
 
 def _compile(loop: Loop, dtypes: Dtypes, signature: tuple[Any, ...]) -> Loop:

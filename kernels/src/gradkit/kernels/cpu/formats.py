@@ -10,7 +10,7 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from gradkit.kernels.cpu.intrinsics import Emitter, intrinsic
+from gradkit.kernels.cpu.intrinsics import Emitter, intrinsic, prefer_wide_vectors
 
 BF16, FP16 = types.uint16, types.int16
 ELEMENT_TYPES = {
@@ -33,6 +33,7 @@ def load(_: Any, pointer: Any, index: Any) -> Emitter:
     """`pointer[index]` as fp32, or as fp64 if that is what is stored."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        prefer_wide_vectors(builder)
         stored = builder.load(builder.gep(args[0], [args[1]]))
         if pointer.dtype == BF16:
             return builder.bitcast(builder.shl(builder.zext(stored, _I32), _I32(16)), _FLOAT)

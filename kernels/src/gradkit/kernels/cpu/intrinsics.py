@@ -17,11 +17,18 @@ _CACHE_LINE = 64
 _PREFETCH_BYTES_AHEAD = 2048
 
 
+def prefer_wide_vectors(builder: Any) -> None:
+    """Lets the function being built use all of AVX-512, where LLVM would stop at half."""
+    # llvmlite's own `add` knows no such name.
+    set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+
 @intrinsic
 def take_number(_: Any, counter: Any) -> Emitter:
     """`counter[0]`, which is advanced atomically."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        prefer_wide_vectors(builder)
         return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
 
     return types.int64(counter), emit
@@ -76,14 +83,55 @@ def floats_at(_: Any, pointer: Any, index: Any) -> Emitter:
 
 @intrinsic
 def scratch_like(_: Any, model: Any) -> Emitter:
-    """A pointer to BLOCK_ELEMENTS values of the type of `model`, on the stack."""
+    """A pointer to BLOCK_ELEMENTS values on the stack, of the type that `model` has or points to."""
+    element = model.dtype if isinstance(model, types.CPointer) else model
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        memory = cgutils.alloca_once(builder, context.get_value_type(model), size=BLOCK_ELEMENTS)
+        memory = cgutils.alloca_once(builder, context.get_value_type(element), size=BLOCK_ELEMENTS)
         memory.align = _CACHE_LINE
         return memory
 
-    return types.CPointer(model)(model), emit
+    return types.CPointer(element)(model), emit
+
+
+@intrinsic
+def starts_cache_line(_: Any, pointer: Any) -> Emitter:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        address = builder.ptrtoint(args[0], ir.IntType(64))
+        return cgutils.is_null(builder, builder.and_(address, address.type(_CACHE_LINE - 1)))
+
+    return types.boolean(pointer), emit
+
+
+@intrinsic
+def stream_block(_: Any, pointer: Any, index: Any, block: Any) -> Emitter:
+    """Copies a whole block to `pointer[index]`, which starts a cache line, past the cache.
+
+    An ordinary store first reads the line that it is about to overwrite. Other threads see these stores only
+    after a `fence`.
+    """
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        word = ir.IntType(32)
+        line = ir.VectorType(word, _CACHE_LINE // 4).as_pointer()
+        target, source = (
+            builder.bitcast(builder.gep(args[0], [args[1]]), line),
+            builder.bitcast(args[2], line),
+        )
+        for number in range(BLOCK_ELEMENTS * pointer.dtype.bitwidth // 8 // _CACHE_LINE):
+            values = builder.load(builder.gep(source, [word(number)]), align=_CACHE_LINE)
+            stored = builder.store(values, builder.gep(target, [word(number)]), align=_CACHE_LINE)
+            stored.set_metadata("nontemporal", builder.module.add_metadata([word(1)]))
+
+    return types.void(pointer, types.int64, pointer), emit
+
+
+@intrinsic
+def fence(_: Any) -> Emitter:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
 
 
 @intrinsic
@@ -97,6 +145,7 @@ def prefetch(_: Any, pointer: Any, index: Any) -> Emitter:
         word, address = ir.IntType(32), ir.IntType(8).as_pointer()
         kind = ir.FunctionType(ir.VoidType(), [address, word, word, word])
         fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        prefer_wide_vectors(builder)
         block = builder.bitcast(builder.gep(args[0], [args[1]]), address)
         for offset in range(0, BLOCK_ELEMENTS * pointer.dtype.bitwidth // 8, _CACHE_LINE):
             line = builder.gep(block, [word(_PREFETCH_BYTES_AHEAD + offset)])
@@ -116,7 +165,19 @@ def add_in_any_order(_: Any, total: Any, value: Any) -> Emitter:
     """An fp64 addition that LLVM may spread over vector lanes. `fastmath` would loosen the whole function."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        prefer_wide_vectors(builder)
         return builder.fadd(*args, flags=("reassoc",))
+
+    return types.float64(types.float64, types.float64), emit
+
+
+@intrinsic
+def add_square(_: Any, total: Any, value: Any) -> Emitter:
+    """As `add_in_any_order(total, value * value)`, in one instruction where there is one."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        flags = ("reassoc", "contract")
+        return builder.fadd(args[0], builder.fmul(args[1], args[1], flags=flags), flags=flags)
 
     return types.float64(types.float64, types.float64), emit
 
@@ -127,6 +188,7 @@ def size_bits(_: Any, value: Any) -> Emitter:
     integer = ir.IntType(value.bitwidth)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        prefer_wide_vectors(builder)
         return builder.and_(builder.bitcast(args[0], integer), integer((1 << value.bitwidth - 1) - 1))
 
     return types.Integer.from_bitwidth(value.bitwidth)(value), emit

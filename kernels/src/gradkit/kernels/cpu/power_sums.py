@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gradkit.kernels.cpu.compiling import Loop, Span, helper
+from gradkit.kernels.cpu.compiling import STREAMS, Loop, Span, helper
 from gradkit.kernels.cpu.formats import load
-from gradkit.kernels.cpu.intrinsics import add_in_any_order, from_bits, polynomial, size_bits
+from gradkit.kernels.cpu.intrinsics import add_in_any_order, add_square, from_bits, polynomial, size_bits
 
 _FRACTION_BITS, _BIAS = 52, 1023
 _ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
@@ -74,25 +74,22 @@ def _any_power(span: Span, values: Any, p: float, sums: Any) -> None:
 
 @helper
 def _sum_low_powers(span: Span, values: Any, p: float, inverse: float | None) -> float:
-    # One core reads four streams faster than one.
-    total, quarter = 0.0, (span.stop - span.start) // 4
-    for i in range(span.start, span.start + quarter):
-        first = _low_power(values, i, p, inverse) + _low_power(values, i + quarter, p, inverse)
-        second = _low_power(values, i + 2 * quarter, p, inverse) + _low_power(
-            values, i + 3 * quarter, p, inverse
-        )
-        total = add_in_any_order(total, first + second)
-    for i in range(span.start + 4 * quarter, span.stop):
-        total += _low_power(values, i, p, inverse)
+    total, length = 0.0, (span.stop - span.start) // STREAMS if p == 2 else 0
+    for i in range(span.start, span.start + length):
+        across = 0.0
+        for stream in range(STREAMS):
+            across = add_square(across, _scaled(values, i + stream * length, inverse))
+        total = add_in_any_order(total, across)
+    for i in range(span.start + STREAMS * length, span.stop):
+        value = _scaled(values, i, inverse)
+        total = add_in_any_order(total, value * value if p == 2 else abs(value))
     return total
 
 
 @helper
-def _low_power(values: Any, i: int, p: float, inverse: float | None) -> float:
+def _scaled(values: Any, i: int, inverse: float | None) -> float:
     value = np.float64(load(values, i))
-    if inverse is not None:
-        value *= inverse
-    return value * value if p == 2 else abs(value)
+    return value if inverse is None else value * inverse
 
 
 @helper

@@ -7,43 +7,53 @@ import numpy as np
 
 from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES
 from gradkit.kernels.cpu.compiling import Span, helper
+from gradkit.kernels.cpu.elementwise import write_block
 from gradkit.kernels.cpu.formats import load, store
 from gradkit.kernels.cpu.intrinsics import (
     BLOCK_ELEMENTS,
-    add_in_any_order,
+    add_square,
     floats_at,
     from_bits,
+    like,
     prefetch,
     scratch_like,
     size_bits,
 )
+
+Writing = tuple[bool, bool]  # whether to overwrite, and whether to do so past the cache
 
 _LEVELS = np.float32(127)
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
 def sum_rows(
-    span: Span, dst: Any, first: Any, rows: Any, offsets: Any, scale: float, overwrite: bool, squares: Any
+    span: Span, dst: Any, first: Any, rows: Any, offsets: Any, scale: float, writing: Writing, squares: Any
 ) -> None:
     """Adds the rows that start at `rows[offset]` to the row `first`."""
-    total, span_squares = scratch_like(scale), 0.0
+    total, block, span_squares = scratch_like(scale), scratch_like(dst), 0.0
+    second, row_count, stride = offsets
     for start in range(span.start, span.stop, BLOCK_ELEMENTS):
         count = min(BLOCK_ELEMENTS, span.stop - start)
         prefetch(first, start)
-        for i in range(count):
-            total[i] = load(first, start + i)
-        for row in range(offsets[0], offsets[1]):
-            prefetch(rows, row * offsets[2] + start)
+        if second == row_count:
             for i in range(count):
-                total[i] += load(rows, row * offsets[2] + start + i)
-        span_squares += _store_sum(dst, start, count, total, scale, overwrite)
+                total[i] = load(first, start + i)
+        else:
+            prefetch(rows, second * stride + start)
+            for i in range(count):
+                total[i] = like(scale, load(first, start + i)) + load(rows, second * stride + start + i)
+        for row in range(second + 1, row_count):
+            prefetch(rows, row * stride + start)
+            for i in range(count):
+                total[i] += load(rows, row * stride + start + i)
+        span_squares += _store_sum(dst, start, count, total, scale, writing, block)
     squares[span.number] = span_squares
 
 
 def sum_int8(
-    span: Span, dst: Any, first: Any, rows: Any, offsets: Any, scale: float, overwrite: bool, squares: Any
+    span: Span, dst: Any, first: Any, rows: Any, offsets: Any, scale: float, writing: Writing, squares: Any
 ) -> None:
-    total, span_squares = scratch_like(scale), 0.0
+    total, block, span_squares = scratch_like(scale), scratch_like(dst), 0.0
     for start in range(span.start, span.stop, INT8_BLOCK):
         levels_at, step_at = _locate(start)
         prefetch(first, levels_at)
@@ -55,7 +65,9 @@ def sum_int8(
             step = floats_at(rows, row * offsets[2] + step_at)[0]
             for i in range(INT8_BLOCK):
                 total[i] += np.float32(rows[row * offsets[2] + levels_at + i]) * step
-        span_squares += _store_sum(dst, start, min(INT8_BLOCK, span.stop - start), total, scale, overwrite)
+        span_squares += _store_sum(
+            dst, start, min(INT8_BLOCK, span.stop - start), total, scale, writing, block
+        )
     squares[span.number] = span_squares
 
 
@@ -108,12 +120,15 @@ def _locate(start: int) -> tuple[int, int]:
 
 
 @helper
-def _store_sum(dst: Any, start: int, count: int, total: Any, scale: float, overwrite: bool) -> float:
-    prefetch(dst, start)
+def _store_sum(
+    dst: Any, start: int, count: int, total: Any, scale: float, writing: Writing, block: Any
+) -> float:
+    overwrite, streaming = writing
     squares = 0.0
     for i in range(count):
         value = total[i] * scale
-        store(dst, start + i, value if overwrite else load(dst, start + i) + value)
-        stored = np.float64(load(dst, start + i))
-        squares = add_in_any_order(squares, stored * stored)
+        store(block, i, value if overwrite else load(dst, start + i) + value)
+        stored = np.float64(load(block, i))
+        squares = add_square(squares, stored)
+    write_block(dst, start, block, count, overwrite and streaming)
     return squares

@@ -16,6 +16,9 @@ from gradkit.grad_buffers.torch_private import (
     backward_reaches,
 )
 
+# On a CPU, a gradient this large is worth a launch of its own, while it is still in the cache.
+STILL_IN_CACHE_ELEMENTS = 1 << 19
+
 
 class BackwardPasses:
     """Sends or accumulates each bucket as soon as all its members have had a gradient.
@@ -57,6 +60,9 @@ class BackwardPasses:
                 self._send_full_buckets()
                 if not self._settings.shards_accumulator:  # or it awaits its turn as autograd made it
                     bucket.accumulate()
+        only_accumulating = self._reduction.next_bucket is None and not self._settings.shards_accumulator
+        if only_accumulating and gradient.is_cpu and gradient.numel() >= STILL_IN_CACHE_ELEMENTS:
+            bucket.accumulate()
 
     def forget(self) -> None:
         """Drops the traces of a pass that an exception cut short."""

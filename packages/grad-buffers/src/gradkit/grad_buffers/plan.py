@@ -79,9 +79,9 @@ def plan_buckets(entries: Sequence[Entry], ranks: int, capacity: int, block: int
 
 
 def default_bucket_bytes(device_type: str, ranks: int) -> int:
-    # A CPU bucket should stay in cache from packing to summing. A GPU bucket must be long enough to fill the
-    # links, and so must each rank's row of it.
-    return max((16 if device_type == "cpu" else 64) << 20, ranks * (128 << 10))
+    # On two CPU ranks, each bucket costs about 3 ms of Python and wake-ups, which is more than smaller ones
+    # gain from the cache. A GPU bucket must be long enough to fill the links, and so must each row of it.
+    return max((32 if device_type == "cpu" else 64) << 20, ranks * (128 << 10))
 
 
 def _fill_buckets(entries: Sequence[Entry], padded: Sequence[int], capacity: int) -> Iterator[list[int]]:

@@ -11,6 +11,8 @@ from gradkit.tools.bench.workload import Run, Workload
 
 WARM_UP_RUNS = 2
 GPU_CACHE_BYTES = 256 << 20  # several times the L2 of an H100
+# torch's threads spin for a while after each operation, which would slow whoever is timed next.
+OPENMP_SPIN_SECONDS = 0.02
 
 _YARDSTICK = ""
 
@@ -45,6 +47,8 @@ def measure(workload: Workload, device: torch.device, repeats: int) -> list[Resu
 
 def _time(before: Run, run: Run, flush: torch.Tensor | None) -> float:
     before()
+    if flush is None and torch.get_num_threads() > 1:
+        time.sleep(OPENMP_SPIN_SECONDS)
     if dist.is_initialized():
         dist.barrier()
     if flush is None:
