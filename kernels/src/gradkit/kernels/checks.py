@@ -23,6 +23,8 @@ def tensor_list(
     name: str, tensors: Tensor | Iterable[Tensor], dtypes: frozenset[torch.dtype] = FLOATS
 ) -> Column:
     """The argument as a list of dense tensors of the given dtypes."""
+    if isinstance(tensors, Column) and tensors.dtypes <= dtypes:
+        return tensors  # checked already
     if isinstance(tensors, Tensor):
         listed = [tensors]
     elif isinstance(tensors, Iterable):

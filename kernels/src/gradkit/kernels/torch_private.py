@@ -17,8 +17,9 @@ def holds_own_elements(kind: type[Tensor]) -> bool:
 
 
 def add_to_each_(tensors: Sequence[Tensor], amount: Tensor | float) -> None:
-    if isinstance(amount, Tensor):
-        # Passed bare, a tensor can be taken for a number and read by the host.
-        torch._foreach_add_(list(tensors), [amount] * len(tensors))
-    else:
+    if isinstance(amount, float) and not all(tensor.is_cpu for tensor in tensors):
         torch._foreach_add_(list(tensors), amount)
+    else:
+        # Passed bare, a tensor can be read by the host, and on a CPU a number is wrapped anew for each.
+        amount = torch.as_tensor(amount, dtype=tensors[0].dtype, device=tensors[0].device)
+        torch._foreach_add_(list(tensors), [amount] * len(tensors))

@@ -53,8 +53,9 @@ def distinct_locals(gradients: Iterable[Gradient]) -> list[Tensor]:
     tensors = [gradient.local for gradient in gradients if gradient.local is not None]
     if {tensor.layout for tensor in tensors} != {torch.strided}:
         tensors = list(map(stored_values, tensors))
-    if set(map(type, tensors)) == {Tensor} and len(set(map(Tensor.data_ptr, tensors))) == len(tensors):
-        return tensors
+    column = tensor_list("gradients", tensors, FLOATS_AND_COMPLEX)  # the kernel reuses what this reads
+    if len(set(column.addresses)) == len(column):
+        return column
     return list({_memory_of(tensor): tensor for tensor in tensors}.values())
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gradkit.core.gradients import Gradient, finished_gradients, store_of
-from gradkit.core.layout import Layout, layout_of
+from gradkit.core.layout import REPLICATED, Layout, layout_of
 from gradkit.core.partial_sums import sum_copies
 from gradkit.core.placements import placed_like
 from gradkit.core.team import Team
@@ -15,7 +15,8 @@ from gradkit.core.torch_private import is_dtensor, local_tensor
 def complete_gradients(parameters: Sequence[Tensor]) -> list[Gradient]:
     """Each parameter's gradient, with partial and tied ones summed once: by its buffers, or else here."""
     gradients = finished_gradients(parameters)
-    loose = [index for index, parameter in enumerate(parameters) if store_of(parameter) is None]
+    spread = (index for index, gradient in enumerate(gradients) if gradient.layout is not REPLICATED)
+    loose = [index for index in spread if store_of(parameters[index]) is None]
     summed = [_placed(gradients[index]) for index in loose]
     summed = sum_copies(summed, reuse="step, partial", find_missing=True)
     summed = sum_copies(summed, _unsummed_copies, reuse="step, tied", find_missing=True)

@@ -1,6 +1,7 @@
 """AdamW in one pass over each weight."""
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -132,6 +133,7 @@ def fused_update(
 ) -> None:
     """AdamW on `gradient * factor`, unless `skip`."""
     moments = (*MOMENTS, "max_exp_avg_sq") if group["amsgrad"] else MOMENTS
+    moments_of = itemgetter(*moments)
     launches: dict[tuple[torch.device, bool], list[list[Tensor]]] = {}
     for part, gradient, state in work:
         weight = part.weight
@@ -139,12 +141,12 @@ def fused_update(
             refuse_capture(weight.device, "Each replay would reset the new moments. Run one step first.")
             state.setdefault("step", torch.zeros((), dtype=torch.float32, device=weight.device))
             state.update({name: part.new_state() for name in moments if name not in state})
-        tensors = [weight, gradient, *(local_tensor(state[name]) for name in moments)]
-        if part.needs_master:
+        tensors = [weight, gradient, *map(local_tensor, moments_of(state))]
+        if has_master := part.needs_master:
             tensors.append(part.master_in(state))
         if weight.is_complex():
             tensors = list(map(real_view, tensors))
-        launches.setdefault((weight.device, part.needs_master), []).append([state["step"], *tensors])
+        launches.setdefault((weight.device, has_master), []).append([state["step"], *tensors])
 
     for (device, has_masters), rows in launches.items():
         steps, weights, gradients, means, variances, *rest = zip(*rows, strict=True)

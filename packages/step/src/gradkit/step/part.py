@@ -18,6 +18,8 @@ State = dict[str, Any]
 
 MASTER = "master"
 
+_NARROW = frozenset({torch.bfloat16, torch.float16, torch.complex32})
+
 
 class Part:
     """All of the local weight, or under ZeRO a flat run of it, which may be empty.
@@ -49,7 +51,7 @@ class Part:
 
     @property
     def needs_master(self) -> bool:
-        return self.parameter.dtype != self.state_dtype
+        return self.parameter.dtype in _NARROW
 
     @property
     def cuts_matrices(self) -> bool:
