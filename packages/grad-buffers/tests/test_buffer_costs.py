@@ -2,11 +2,14 @@
 
 import gc
 import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradkit import kernels
+from gradkit.core.gradients import store_of
 from gradkit.core.transport import memory
 from gradkit.grad_buffers import GradBuffers
 from testing.buffers import assert_gradients, every_path, give, weights, world_size
@@ -121,3 +124,17 @@ def memory_use(stage):
 
 def test_memory_is_bounded_and_flat(ranks):
     print([ranks(2, memory_use, stage)[0] for stage in (1, 2)])
+
+
+def fill_neighbours_out_of_order():
+    model = weights((4096,), (4096,))
+    GradBuffers(model, shard="dp", bucket_bytes=4096 * 4)
+    spy = mock.Mock(wraps=kernels.ReferenceBackend(), spec=kernels.ReferenceBackend)
+    with kernels.use_backend(spy):
+        give(list(model)[::-1], [1.0, 1.0])
+        store_of(model[0]).finish()
+    return spy.accumulate.call_count
+
+
+def test_a_bucket_that_is_just_early_is_still_packed_in_one_pass(ranks):
+    assert ranks(2, fill_neighbours_out_of_order) == [2, 2]

@@ -18,6 +18,7 @@ from gradkit.grad_buffers.torch_private import (
 
 # On a CPU, a gradient this large is worth a launch of its own, while it is still in the cache.
 STILL_IN_CACHE_ELEMENTS = 1 << 19
+EARLY_BUCKETS = 2
 
 
 class BackwardPasses:
@@ -58,7 +59,7 @@ class BackwardPasses:
             awaited.remove(position)
             if not awaited:
                 self._send_full_buckets()
-                if not self._settings.shards_accumulator:  # or it awaits its turn as autograd made it
+                if not self._may_await_its_turn(index):
                     bucket.accumulate()
         only_accumulating = self._reduction.next_bucket is None and not self._settings.shards_accumulator
         if only_accumulating and gradient.is_cpu and gradient.numel() >= STILL_IN_CACHE_ELEMENTS:
@@ -67,6 +68,14 @@ class BackwardPasses:
     def forget(self) -> None:
         """Drops the traces of a pass that an exception cut short."""
         self._watched.clear()
+
+    def _may_await_its_turn(self, index: int) -> bool:
+        """Whether a full bucket stays as autograd made it, rather than pay a pass through the accumulator."""
+        turn = self._reduction.next_bucket
+        # Neighbours often fill out of order, as a layer's weight and bias do.
+        return self._settings.shards_accumulator or (
+            turn is not None and turn < index <= turn + EARLY_BUCKETS
+        )
 
     def _begin(self) -> None:
         self._unseen = [set(range(len(bucket.members))) for bucket in self._buckets]

@@ -89,7 +89,8 @@ def _fill_buckets(entries: Sequence[Entry], padded: Sequence[int], capacity: int
     for index in reversed(range(len(entries))):
         kind = (entries[index].whole, entries[index].dtype, entries[index].family)
         members, numel = filling.get(kind, ([], 0))
-        if members and numel + padded[index] > capacity:
+        # A few norms and biases ride with the next matrix: alone they would cost a bucket's latency.
+        if numel > capacity // 64 and numel + padded[index] > capacity:
             yield members
             members, numel = [], 0
         members.append(index)
