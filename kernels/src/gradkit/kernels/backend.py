@@ -58,7 +58,13 @@ class AdamWTensors:
 
 
 class Backend(Protocol):
-    """A set of kernels. Subclass `ReferenceBackend` to replace only some of them."""
+    """A set of kernels. Subclass `ReferenceBackend` to replace only some of them.
+
+    It may also have `serves(device)`, to refuse other devices.
+
+    Attributes:
+        name: What messages and reports call it.
+    """
 
     name: str
 

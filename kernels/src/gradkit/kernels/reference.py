@@ -22,7 +22,7 @@ from gradkit.kernels.power_sum import merge_power_sums
 
 
 class ReferenceBackend:
-    """Plain torch operations, on slices small enough that no temporary is the size of a gradient."""
+    """All of `Backend` in plain torch, on slices so small that no temporary is the size of a gradient."""
 
     name = "reference"
 

@@ -46,10 +46,12 @@ class HistoryRule(ABC):
     def _observe(self, norm: Tensor) -> Tensor: ...
 
     def state_dict(self) -> dict[str, Any]:
+        """A copy of the history, without the settings."""
         tensors = {name: value.clone() for name, value in self._state.items()}
         return {"format": _FORMAT, "rule": type(self).__name__, **tensors}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes over a history that the same rule saved."""
         if state.get("format") != _FORMAT or not self._state.keys() <= state.keys():
             raise ArgumentError(
                 f"This is the state of {state.get('rule')} in format {state.get('format')}, and "

@@ -3,7 +3,9 @@
 from gradkit.core.layout import set_layout
 from gradkit.core.mesh import Mesh
 from gradkit.core.transport.transport import Transport
-from gradkit.core.transport.wires import CastWire, Int8Wire, Residuals, Wire
+from gradkit.core.transport.wires import CastWire as CastWire  # not promised: users name these two by dtype
+from gradkit.core.transport.wires import Int8Wire as Int8Wire
+from gradkit.core.transport.wires import Residuals, Wire
 from gradkit.kernels.errors import GradkitError
 
-__all__ = ["CastWire", "GradkitError", "Int8Wire", "Mesh", "Residuals", "Transport", "Wire", "set_layout"]
+__all__ = ["GradkitError", "Mesh", "Residuals", "Transport", "Wire", "set_layout"]

@@ -73,6 +73,7 @@ class Mesh:
 
     @property
     def axis_names(self) -> tuple[str, ...]:
+        """The names of the axes, in the order given."""
         return tuple(self._lines)
 
     def size(self, axes: Axes | None = None) -> int:

@@ -68,6 +68,7 @@ class NormAccumulator:
         self._add(name, tensor, owner_only=True)
 
     def norm(self, name: str) -> Tensor:
+        """The global norm of all that the ranks added under `name`."""
         row = self._row(name)
         return self._merged()[2][row].clone()
 

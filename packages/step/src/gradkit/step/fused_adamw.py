@@ -73,6 +73,7 @@ class FusedAdamW(torch.optim.Optimizer):
 
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient, and returns what `closure` did."""
         loss = run_closure(closure)
         with torch.no_grad():
             groups = self._loose_parts()

@@ -21,7 +21,9 @@ _ALL = "all"
 
 
 class Gradients(Decisions):
-    """Reading methods may communicate, so every rank must make the same calls. None makes the host wait.
+    """What a stage is given: the gradients of one step, as one logical vector.
+
+    Reading methods may communicate, so every rank must make the same calls. None makes the host wait.
 
     `scale` and `skip_if` only record, and the update applies them in passing.
     """
@@ -86,12 +88,14 @@ class Gradients(Decisions):
 
     @property
     def pipeline_stages(self) -> int:
+        """How many ranks lie along the pipeline: 1 without one."""
         pipeline = self._topology.participants.pipeline
         return pipeline.size if pipeline else 1
 
     # In its `prepare`, a stage can say what it will ask for. All of that then travels in one collective.
 
     def expect_norm(self, norm_type: float | str = 2.0) -> None:
+        """Announces a later `norm`. What stages announce in `prepare` travels in one collective."""
         self._expect_norm(norm_type)
 
     def expect_norms(

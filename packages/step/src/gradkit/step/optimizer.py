@@ -79,9 +79,11 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
 
     @property
     def stages(self) -> Sequence[Stage]:
+        """The stages, in the order that they run."""
         return self._stages.stages
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in torch. The group may name its own `optimizer_class` and `elementwise`."""
         if not isinstance(param_group, dict):
             raise ArgumentError(f"A parameter group is a dict, not {type(param_group).__name__}.")
         # torch keeps the caller's dict. A class must stay out of ours, so that `weights_only` can load it.
@@ -103,6 +105,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
 
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Runs the stages, updates the weights and consumes the gradients. All ranks must call it."""
         loss = run_closure(closure)
         with torch.no_grad():
             parts = [part for group in self._current_parts() for part in group]

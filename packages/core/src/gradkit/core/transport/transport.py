@@ -73,6 +73,9 @@ class Transport:
         algorithm: "native", "direct" or "two_level". None chooses by back end, wire and hosts.
         hosts: The number of ranks on each host, or a label for each rank of the world. None asks the ranks.
 
+    Attributes:
+        algorithm: The name of the one that was chosen.
+
     >>> values = torch.tensor([2.0, 4.0])
     >>> _ = Transport(None, "cpu", wire=torch.bfloat16).all_reduce(values, scale=0.5).wait()
     >>> values
