@@ -92,6 +92,16 @@ def test_bad_input_gets_one_line(tmp_path, content, flags, message):
     assert message in errors
 
 
+@pytest.mark.parametrize("name", [".", "notes", "notes/checkpoint"])
+def test_a_folder_that_cannot_take_the_checkpoint_is_refused_before_training(tmp_path, name):
+    (tmp_path / "notes").write_text("mine")
+    status, output, errors = gradkit(
+        "train", "--ranks=1", "--steps=1", *SMALL_FLAGS, "--save", tmp_path / name
+    )
+    assert (status, errors.count("\n"), "step 1/1" in output) == (1, 1, False)
+    assert "Could not save" in errors
+
+
 def test_what_every_rank_refuses_is_said_once(tmp_path):
     (tmp_path / "text").write_text("short")
     done = subprocess.run(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gradkit import kernels
 from gradkit.core import Mesh
 from gradkit.step import ComposedOptimizer, load_checkpoint, save_checkpoint
+from gradkit.step.checkpoint.save import check_can_save
 from gradkit.tools.choices import ReductionPath
 from gradkit.tools.errors import CommandError
 from gradkit.tools.train.corpus import Corpus
@@ -42,6 +43,8 @@ def train(options: Options, text: str, device: torch.device) -> None:
     stopwatch.attach(optimizer)
     display.say(_headline(options, model, len(tokens), device))
     done = _resume(options, model, optimizer, display)
+    if options.save:
+        check_can_save(options.save)  # now, not once the training would be lost
     loss_before = held_out_loss(model, corpus, device)
 
     with display.bar:

@@ -40,6 +40,12 @@ def save_checkpoint(
     ranks.on_first(lambda: folder.sweep(ranks.path))
 
 
+def check_can_save(path: str | os.PathLike[str]) -> None:
+    """Claims the folder as a save would, and raises if that fails. A checkpoint there stays as it is."""
+    ranks = Lockstep("save a checkpoint to", path)
+    ranks.on_first(lambda: (ranks.path / folder.begin_generation(ranks.path)).rmdir())
+
+
 def _describe(ranks: Lockstep, model: Models, optimizer: Optimizers | None, extra: Any) -> Contents:
     contents = Contents()
     with ranks.together():
