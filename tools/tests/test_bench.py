@@ -21,6 +21,11 @@ class ForgetsTheScale(kernels.ReferenceBackend):
         super().accumulate(dst, src, 1.0, overwrite)
 
 
+class ForgetsTheNorm(kernels.ReferenceBackend):
+    def sum_rows(self, *arguments, **options):
+        return super().sum_rows(*arguments, **options) * 0
+
+
 def test_kernels_are_checked_and_reported(tmp_path):
     pytest.importorskip("matplotlib")
     files = ["--json", tmp_path / "out.json", "--plot", tmp_path / "out.png"]
@@ -45,6 +50,11 @@ def test_a_wrong_back_end_is_not_timed():
     assert "A wrong result is not timed" in errors
 
 
+def test_a_sum_of_rows_without_its_norm_is_not_timed():
+    backend = f"--backend={__name__}:ForgetsTheNorm"
+    assert "A wrong result is not timed" in gradkit("bench", "kernels", *QUICK, "--only=sum-rows", backend)[2]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is interpreted only where there is no GPU")
 def test_the_interpreter_is_never_timed():
     pytest.importorskip("triton")
@@ -59,6 +69,9 @@ def test_the_interpreter_is_never_timed():
         ("--only=nothing", "Choose from accumulate"),
         ("--dtype=fp8", "Choose from bf16"),
         ("--backend=nowhere:Class", "Cannot load"),
+        ("--backend=:Class", "Cannot load"),
+        ("--backend=.here:Class", "Cannot load"),
+        ("--size=1000000G", "out of memory"),
         ("--json=no/such/folder.json", "Cannot write"),
         ("--plot=picture.bmp", ".png"),
     ],
@@ -67,6 +80,12 @@ def test_bad_flags_get_one_line(flag, message):
     status, _, errors = gradkit("bench", "kernels", *QUICK, flag)
     assert (status, errors.count("\n")) == (1, 1)
     assert message in errors
+
+
+@pytest.mark.parametrize("size", ["nan", "inf"])
+def test_megabytes_must_be_finite(size):
+    status, _, errors = gradkit("bench", "collectives", f"--megabytes={size}")
+    assert (status, "Invalid value" in errors) == (2, True)
 
 
 def run_quietly(suite, path):

@@ -99,6 +99,10 @@ def _run_rank(main: RankMain, store: dist.Store, rank: int, ranks: int, device: 
         main(device)
     except GradkitError as error:
         raise CommandError(str(error)) from error
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise CommandError(f"Rank {rank} ran out of memory on {device}. Ask for smaller sizes.") from error
     dist.barrier()  # or a rank could close its sockets while another still reads from them
     dist.destroy_process_group()
 

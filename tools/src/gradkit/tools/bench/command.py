@@ -63,7 +63,9 @@ def kernels(
 @app.command()
 def collectives(
     only: Only = None,
-    megabytes: Annotated[list[float], Option(min=0, help="Of fp32 on each rank. May be repeated.")] = [64.0],
+    megabytes: Annotated[
+        list[float], Option(min=0, max=2**20, help="Of fp32 on each rank. May be repeated.")
+    ] = [64.0],
     ranks: Ranks = None,
     device: Where = Device.auto,
     repeats: Repeats = 21,

@@ -137,7 +137,7 @@ def _backend(name: str) -> str | kernels.Backend:
     sys.path.insert(0, os.getcwd())
     try:
         found = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise CommandError(f"Cannot load the back end {name!r}: {error}. Pass module:Class.") from None
     backend: kernels.Backend = found() if isinstance(found, type) else found
     return backend

@@ -23,13 +23,20 @@ def sum_rows(case: Case) -> Workload:
 
     def with_torch() -> Tensor:
         total.copy_(rows[0]).add_(rows[1]).mul_(0.5)
-        return torch.linalg.vector_norm(total)  # type: ignore[no-any-return]
+        return torch.dot(total, total)
 
     contenders: dict[str, Run] = {
         OURS: lambda: kernels.sum_rows_(total, rows, 0.5, overwrite=True),
         "eager torch": with_torch,
     }
-    error_of = _error_in_fresh(total, lambda: rows.sum(0, dtype=torch.float64) / 2)
+
+    def error_of(run: Run) -> float:
+        expected = rows.sum(0, dtype=torch.float64) / 2
+        total.zero_()
+        squares = torch.as_tensor(run())
+        errors = [relative_error([total], [expected]), relative_error([squares], [expected.square_().sum()])]
+        return float(torch.tensor(errors).max())  # unlike Python's, it keeps a NaN
+
     name = f"sum {ROWS} {case.dtype_name} rows into fp32, with its norm"
     return case.workload(name, contenders, error_of, 1e-6, 4 + ROWS * case.dtype.itemsize)
 
