@@ -2,6 +2,7 @@
 
 import gc
 import time
+from collections import Counter
 from unittest import mock
 
 import torch
@@ -138,3 +139,45 @@ def fill_neighbours_out_of_order():
 
 def test_a_bucket_that_is_just_early_is_still_packed_in_one_pass(ranks):
     assert ranks(2, fill_neighbours_out_of_order) == [2, 2]
+
+
+class Passes(TorchDispatchMode):
+    """Counts torch's own operations that write a parameter's worth or more."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        is_large = isinstance(result, torch.Tensor) and result.numel() >= SIZE
+        if is_large and not operator.is_view and "empty" not in str(operator):
+            self.counts[str(operator)] += 1
+        return result
+
+
+def passes_of_a_warm_step():
+    launches_a_bucket = {  # in a step of two microbatches
+        "all-reduce": {"accumulate": 2, "add_cast": 1, "sum_rows": 2},  # it packs and unpacks the way back
+        "zero-1": {"accumulate": 1, "add_cast": 1, "sum_rows": 1},
+        "zero-2": {"accumulate": 2, "sum_rows": 2},
+    }
+    buckets, members, real = 3, 4, kernels.backend_for("cpu")
+    for name, path in every_path().items():
+        model = weights(*[SIZE] * buckets * members, dtype=torch.bfloat16)
+        buffers = GradBuffers(model, wire=torch.bfloat16, bucket_bytes=4 * SIZE * members, **path)
+        step(buffers, model)
+        spy, gradients = mock.Mock(wraps=real, spec=type(real)), [torch.ones_like(p) for p in model]
+        with kernels.use_backend(spy), Passes() as passes:
+            with buffers.no_sync():
+                torch.autograd.backward(list(model), gradients)
+            torch.autograd.backward(list(model), gradients)
+            buffers.finish()
+            buffers.zero()
+        launches = Counter(kernel for kernel, *_ in spy.method_calls if kernel != "serves")
+        assert launches == {kernel: n * buckets for kernel, n in launches_a_bucket[name].items()}, name
+        assert passes.counts == {"aten.copy_.default": 2 * len(model)}, name  # autograd's, of `gradients`
+
+
+def test_launches_grow_with_buckets_and_nothing_is_zeroed(ranks):
+    ranks(2, passes_of_a_warm_step)
