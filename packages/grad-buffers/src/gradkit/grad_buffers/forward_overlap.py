@@ -7,18 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+_InMode = tuple[nn.Module, bool]  # and whether it is training
+
 
 class ForwardOverlap:
     """Makes each module wait for the weights that it is about to use.
 
     Those are its own, and those of submodules that are never called themselves, as the output projection of
-    `MultiheadAttention` is not.
+    `MultiheadAttention` is not. Training and evaluation are learnt apart, since one may take a fused path.
     """
 
     def __init__(self, modules: Sequence[nn.Module], wait: Callable[[Sequence[Tensor] | None], None]) -> None:
         self._wait = wait
-        self._called: set[nn.Module] = set()
-        self._needs: dict[nn.Module, list[Tensor]] = {}
+        self._called: set[_InMode] = set()
+        self._needs: dict[_InMode, list[Tensor]] = {}
         before_use, before_all = _Hook(self._before_use), _Hook(lambda _: wait(None))
         self.handles: list[RemovableHandle] = []
         for module in modules:
@@ -30,17 +32,18 @@ class ForwardOverlap:
         self.handles.append(modules[0].register_forward_hook(before_all))
 
     def _before_use(self, module: nn.Module) -> None:
-        if module not in self._called:
-            self._called.add(module)
+        key = module, module.training
+        if key not in self._called:
+            self._called.add(key)
             self._needs.clear()
-        if module not in self._needs:
-            self._needs[module] = list(self._used_directly(module))
-        self._wait(self._needs[module])
+        if key not in self._needs:
+            self._needs[key] = list(self._used_directly(module))
+        self._wait(self._needs[key])
 
     def _used_directly(self, module: nn.Module) -> Iterator[Tensor]:
         yield from module.parameters(recurse=False)
         for child in module.children():
-            if child not in self._called:
+            if (child, child.training) not in self._called:
                 yield from self._used_directly(child)
 
 
