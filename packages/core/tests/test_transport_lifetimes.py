@@ -213,3 +213,17 @@ def test_a_device_job_keeps_its_tensors_until_it_is_over_or_awaited():
     event.query.return_value = True
     lane.submit(lambda: None)
     assert dropped() is None
+
+
+def wait_for_a_silent_peer():
+    Transport(None, "cpu").close()  # leaves a free communicator with the world's long timeout
+    transport = Transport(dist.new_group(timeout=timedelta(seconds=2)), "cpu")
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="2000ms"):
+            transport.all_reduce(torch.ones(100)).wait()
+    dist.barrier()
+
+
+def test_a_reused_communicator_never_outwaits_the_group(ranks):
+    ranks(2, wait_for_a_silent_peer, timeout=60)
+    ranks.discard(2)

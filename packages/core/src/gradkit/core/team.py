@@ -4,12 +4,13 @@ import functools
 import hashlib
 import weakref
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from gradkit.core.torch_private import create_group
+from gradkit.core.torch_private import create_group, timeout_of
 from gradkit.kernels.errors import ArgumentError
 
 CPU = torch.device("cpu")
@@ -65,14 +66,19 @@ class Team:
         """A group for CPU tensors, so that hosts can agree without waiting for their devices."""
         return self.group if "cpu" in self._backends else self.named_group("host", "gloo")
 
-    def named_group(self, purpose: str, backend: str) -> dist.ProcessGroup:
+    def named_group(self, purpose: str, backend: str, timeout: timedelta | None = None) -> dist.ProcessGroup:
         """The process group that these ranks keep for one purpose, created on first use."""
         digest = hashlib.sha256(repr(self.ranks).encode()).hexdigest()[:16]
         name, groups = f"gradkit-{purpose}-{digest}", world_cache()
         if name not in groups:
-            groups[name] = create_group(self.ranks, backend, name, like=self._parent)
+            groups[name] = create_group(self.ranks, backend, name, timeout or self.timeout)
         group: dist.ProcessGroup = groups[name]
         return group
+
+    @property
+    def timeout(self) -> timedelta | None:
+        """That of the group that the user gave, or of the world."""
+        return timeout_of(self._parent)
 
     def backend(self, device: torch.device) -> str:
         """The back end that carries tensors of `device` between these ranks."""

@@ -69,8 +69,10 @@ def all_gather_single(output: Tensor, source: Tensor, group: dist.ProcessGroup) 
     (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, source, group=group)
 
 
-def create_group(ranks: Sequence[int], backend: str, name: str, like: dist.ProcessGroup) -> dist.ProcessGroup:
-    """A process group that only its members take part in creating, with the timeout of `like`.
+def create_group(
+    ranks: Sequence[int], backend: str, name: str, timeout: timedelta | None
+) -> dist.ProcessGroup:
+    """A process group that only its members take part in creating.
 
     `new_group` cannot do this: it names a group after how many the process already has, so members that have
     made different groups before never find each other.
@@ -86,7 +88,7 @@ def create_group(ranks: Sequence[int], backend: str, name: str, like: dist.Proce
             dist.Backend(backend),
             c10d._get_default_store(),
             group_name=cast("Any", name),
-            timeout=_timeout(like) or c10d._get_default_timeout(dist.Backend(backend)),
+            timeout=timeout or c10d._get_default_timeout(dist.Backend(backend)),
             group_desc="gradkit",
         )[0]
     finally:
@@ -95,6 +97,6 @@ def create_group(ranks: Sequence[int], backend: str, name: str, like: dist.Proce
     return group
 
 
-def _timeout(group: dist.ProcessGroup) -> timedelta | None:
+def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
     options: list[Any] = [getattr(group._get_backend(kind), "options", None) for kind in group._device_types]
     return next((option._timeout for option in options if hasattr(option, "_timeout")), None)

@@ -21,7 +21,7 @@ class Channel:
     """A lane and process groups of its own, so that its collectives cannot cross those of the model."""
 
     def __init__(self, team: Team, device: torch.device, name: str) -> None:
-        self.device, self.backend = device, team.backend(device)
+        self.device, self.backend, self.timeout = device, team.backend(device), team.timeout
         self._name = name
         self._lane = lane_for(device)
         self._owner: Callable[[], object] = lambda: None
@@ -32,7 +32,7 @@ class Channel:
 
     def group_of(self, team: Team) -> dist.ProcessGroup:
         """The channel's own process group for some of its ranks."""
-        group = team.named_group(self._name, self.backend)
+        group = team.named_group(self._name, self.backend, self.timeout)
         if self.backend == "nccl" and team.ranks not in self._connected:
             connect_now(group, self.device)
             self._connected.add(team.ranks)
@@ -81,7 +81,8 @@ def open_channel(team: Team, device: torch.device, owner: object) -> Channel:
     """
     kind = (team.ranks, device.type, team.backend(device))
     channels: list[Channel] = world_cache().setdefault(("channels", kind), [])
-    ours = [channel.reuse_token() if channel.device == device else _UNAVAILABLE for channel in channels]
+    wanted = device, team.timeout
+    ours = [c.reuse_token() if (c.device, c.timeout) == wanted else _UNAVAILABLE for c in channels]
     tokens = zip(*gather_integers(team, ours), strict=True)
     free = (c for c, seen in zip(channels, tokens, strict=True) if len(set(seen)) == 1 and seen[0] >= 0)
     channel = next(free, None)
