@@ -228,3 +228,25 @@ def tokens_under_buffers_that_only_accumulate():
 
 def test_token_mean_asks_where_buffers_name_no_ranks(ranks):
     ranks(2, tokens_under_buffers_that_only_accumulate)
+
+
+def tokens_of_a_discarded_batch(in_buffers):
+    weight = nn.Parameter(torch.zeros(1))
+    tokens = TokenMean() if in_buffers else TokenMean(over="dp", averaged=True)
+    if in_buffers:
+        GradBuffers([weight])
+    else:
+        weight.main_grad = torch.ones(1)
+    optimizer = ComposedOptimizer([weight], optim.SGD, stages=[tokens], lr=1.0)
+    tokens.add(100)
+    if in_buffers and by_rank(True, False):
+        weight.sum().backward()
+    optimizer.zero_grad()
+    tokens.add(1)
+    optimizer.step()
+    return optimizer.report["tokens"].item()
+
+
+@pytest.mark.parametrize("in_buffers", [True, False], ids=["on another rank", "in main_grad"])
+def test_zero_grad_drops_the_counts_wherever_the_gradient_was(ranks, in_buffers):
+    assert ranks(2, tokens_of_a_discarded_batch, in_buffers) == [2, 2]

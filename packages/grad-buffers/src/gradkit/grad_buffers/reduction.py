@@ -102,12 +102,13 @@ class Reduction:
             self._sum_shared(turn, transport, used)
         return used
 
-    def abandon(self) -> None:
+    def abandon(self, used: list[bool]) -> list[bool]:
         """Brings the ranks back in step, and forgets the step so far. All ranks must call it."""
         if self.communicates and self._settings.sends_in_backward:
             self.end_round()
-            self._catch_up([], finishing=False)
+            _, used = self._catch_up(used, finishing=False)
             self._wait()
+        return used
 
     def clear_residuals_if(self, condition: Tensor | bool) -> None:
         if self._settings.wire.error_feedback:

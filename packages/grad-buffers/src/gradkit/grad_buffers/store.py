@@ -125,10 +125,10 @@ class Store:
     @untraced
     @torch.inference_mode(False)
     @torch.no_grad()
-    def zero(self) -> None:
+    def zero(self) -> bool:
+        """Returns whether there was a gradient to discard, here or on a rank that this one heard from."""
         try:
-            if not self.finished:
-                self.reduction.abandon()
+            return any(self.used if self.finished else self.reduction.abandon(self.used))
         finally:
             self._reset()
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.core.gradients import store_of
+from gradkit.core.gradients import gradient_of, store_of
 from gradkit.core.mesh import MeshLike
 from gradkit.core.participants import Participants, Pipeline
 from gradkit.grad_buffers.store import Store
@@ -133,12 +133,10 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards pending gradients. A step has already consumed its own."""
         parts = [part for group in self._current_parts() for part in group]
-        if any(any(store.used) for store in _stores(parts)) or any(
-            p.parameter.grad is not None for p in parts
-        ):
+        dropped = [store.zero() for store in _stores(parts)]
+        dropped += [gradient_of(part.parameter).local is not None for part in parts if part.store is None]
+        if any(dropped):  # or what stages were told is for a backward that is still to come
             self._stages.discard()
-        for store in _stores(parts):
-            store.zero()
         if not set_to_none:
             super().zero_grad(set_to_none=False)
         for part in parts:
