@@ -9,12 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gradkit.core import CastWire, Int8Wire, Residuals, Transport
+from gradkit.core import Residuals, Transport
 from gradkit.core.transport import transport as transport_module
 from gradkit.core.transport.direct import Message, Target
 from gradkit.core.transport.links import CollectiveLink, link_over
 from gradkit.core.transport.transport import default_algorithm
-from gradkit.core.transport.wires import payload_bytes
+from gradkit.core.transport.wires import CastWire, Int8Wire, payload_bytes
 from gradkit.kernels import use_backend
 from testing.collectives import record_collectives
 from testing.user_wire import Fp24Wire

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gradkit.core import CastWire, GradkitError, Int8Wire, Transport
+from gradkit.core import GradkitError, Transport
+from gradkit.core.transport.wires import CastWire, Int8Wire
 from testing.collectives import record_collectives
 
 

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from gradkit.core import CastWire, Int8Wire, Residuals, Wire
-from gradkit.core.transport.wires import payload_bytes
+from gradkit.core import Residuals, Wire
+from gradkit.core.transport.wires import CastWire, Int8Wire, payload_bytes
 from testing.user_wire import Fp24Wire
 
 WIRES = [

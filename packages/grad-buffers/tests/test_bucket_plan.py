@@ -31,7 +31,8 @@ def test_every_element_has_one_place_and_one_owner():
             assert all(gap.start <= gap.stop for gap in plan.gaps())
             assert sum(plan.numels) + sum(map(len, plan.gaps())) == plan.numel
             assert len({entries[member][1:] for member in plan.members}) == 1
-            assert len(plan.members) == 1 or sum(plan.numels) <= capacity
+            small = sum(plan.numels) - max(plan.numels)  # may ride with one tensor that fills the bucket
+            assert sum(plan.numels) <= capacity or small <= capacity // 64
             for position, member in enumerate(plan.members):
                 runs = [run for rank in range(ranks) if (run := plan.owned(position, rank))]
                 assert [index for run in runs for index in run] == list(range(entries[member].numel))

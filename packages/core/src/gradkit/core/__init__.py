@@ -3,8 +3,6 @@
 from gradkit.core.layout import set_layout
 from gradkit.core.mesh import Mesh
 from gradkit.core.transport.transport import Transport
-from gradkit.core.transport.wires import CastWire as CastWire  # not promised: users name these two by dtype
-from gradkit.core.transport.wires import Int8Wire as Int8Wire
 from gradkit.core.transport.wires import Residuals, Wire
 from gradkit.kernels.errors import GradkitError
 

@@ -18,6 +18,7 @@ from gradkit.grad_buffers.torch_private import (
 
 # On a CPU, a gradient this large is worth a launch of its own, while it is still in the cache.
 STILL_IN_CACHE_ELEMENTS = 1 << 19
+# How far ahead of its turn a full bucket may be, and still wait for it as autograd made it.
 EARLY_BUCKETS = 2
 
 

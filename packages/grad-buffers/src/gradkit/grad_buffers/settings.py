@@ -12,7 +12,7 @@ from gradkit.core.mesh import PIPELINE_AXIS, Axes, Mesh
 from gradkit.core.team import Team
 from gradkit.core.transport.hosts import Hosts
 from gradkit.core.transport.transport import check_algorithm
-from gradkit.core.transport.wires import Wire
+from gradkit.core.transport.wires import Wire, identity_of
 from gradkit.kernels.checks import FLOATS
 from gradkit.kernels.errors import ArgumentError
 
@@ -104,7 +104,7 @@ class Settings:
             "overlap",
             "algorithm",
         )
-        wire = (type(self.wire).__name__, getattr(self.wire, "dtype", None), self.wire.block_bytes)
+        wire = identity_of(self.wire)
         sizes = {"shard": self.shard_team.size, "replicate": self.replica_team.size}
         return {**{name: getattr(self, name) for name in plain}, "wire": wire, "hosts": self.hosts, **sizes}
 

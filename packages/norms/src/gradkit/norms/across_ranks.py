@@ -1,6 +1,6 @@
 """Merging every rank's contribution, in one collective."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -23,26 +23,6 @@ class Sums(NamedTuple):
 
     def norms(self) -> Tensor:
         return kernels.norm_from_power_sums(self.values, self.p)
-
-
-def merge_across_ranks(
-    parts: Sequence[Sums], participants: Participants, riders: Tensor | None = None
-) -> tuple[list[Sums], Tensor | None]:
-    """The global sums. `riders` are fp64 values that travel along, and come back with one row a rank.
-
-    Where there are several teams, the riders' rows are those of the first.
-    """
-    merged, rider_rows = list(parts), None if riders is None else riders[None]
-    for level, team in enumerate(participants.teams):
-        sent = [part.values.flatten() for part in merged] + ([] if level or riders is None else [riders])
-        columns = gather_values(team, torch.cat(sent)).split([len(each) for each in sent], dim=1)
-        merged = [
-            Sums(kernels.merge_power_sums(rows.unflatten(1, part.values.shape), part.p), part.p)
-            for part, rows in zip(merged, columns, strict=False)
-        ]
-        if len(columns) > len(merged):
-            rider_rows = columns[-1]
-    return merged, rider_rows
 
 
 def merge_with_dtype(local: Sums, participants: Participants, double: bool) -> tuple[Sums, torch.dtype]:

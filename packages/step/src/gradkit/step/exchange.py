@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradkit import kernels
 from gradkit.core.agreement import gather_values
 from gradkit.core.gradients import Gradient
-from gradkit.core.participants import Participants
 from gradkit.core.team import Team
-from gradkit.norms.across_ranks import Sums, merge_across_ranks
+from gradkit.norms.across_ranks import Sums
 from gradkit.norms.local import local_power_sums
 from gradkit.step.topology import Topology
 
@@ -89,13 +89,14 @@ class Exchange:
         riders = [self._wide(rider).flatten() for rider in self._riders]
         # Riders travel with every team: a pipeline stage that holds nothing knows only the last.
         for team in participants.teams:
-            level = Participants((team,), None)
-            local, rows = merge_across_ranks(local, level, torch.cat(riders) if riders else None)
-            if rows is not None:
-                for rider, columns in zip(
-                    self._riders, rows.split(list(map(len, riders)), dim=1), strict=True
-                ):
-                    self._rows.setdefault(id(rider), []).append(columns)
+            sent = [sums.values.flatten() for sums in local] + riders
+            columns = gather_values(team, torch.cat(sent)).split(list(map(len, sent)), dim=1)
+            for rider, rows in zip(self._riders, columns[len(local) :], strict=True):
+                self._rows.setdefault(id(rider), []).append(rows)
+            local = [
+                Sums(kernels.merge_power_sums(rows.unflatten(1, values.shape), p), p)
+                for (values, p), rows in zip(local, columns, strict=False)
+            ]
         self._norms.update(zip(self._requests, (sums.norms() for sums in local), strict=True))
         self._requests, self._riders = {}, []
 

@@ -31,13 +31,13 @@ def plan(
     mesh: Annotated[
         str, Option(help="Sizes of dp, tp and pp, in rank order, as in pp=2,dp=64,tp=8.")
     ] = "dp=64",
-    ranks_per_host: Annotated[int, Option(min=1)] = 8,
+    ranks_per_host: Annotated[int, Option(min=1, help="Consecutive ranks share a host.")] = 8,
     shards: Annotated[
         int | None, Option(min=1, help="Ranks that hsdp shards over: by default a host's.")
     ] = None,
-    microbatches: Annotated[int, Option(min=1, max=2**16)] = 4,
+    microbatches: Annotated[int, Option(min=1, max=2**16, help="Backward passes a step.")] = 4,
     backend: Annotated[Backend, Option(help="It decides the algorithm and the bucket size.")] = Backend.nccl,
-    bucket_bytes: Annotated[int | None, Option(min=1)] = None,
+    bucket_bytes: Annotated[int | None, Option(min=1, help="As for GradBuffers.")] = None,
     json: Annotated[bool, Option("--json", help="Print JSON, with exact bytes, instead of a table.")] = False,
 ) -> None:
     """Each rank's memory and traffic on every path and wire, for bf16 weights and AdamW."""

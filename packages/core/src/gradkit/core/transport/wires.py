@@ -115,6 +115,11 @@ def as_wire(wire: WireLike, dtype: torch.dtype) -> Wire:
     )
 
 
+def identity_of(wire: Wire) -> object:
+    """What ranks compare. The repr of a user's wire would not do: it may hold an address."""
+    return wire.dtype if isinstance(wire, CastWire) else (type(wire).__name__, wire.block, wire.block_bytes)
+
+
 def payload_bytes(wire: Wire, numel: int) -> int:
     return -(-numel // wire.block) * wire.block_bytes
 
