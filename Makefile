@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Each worker keeps its own pools of ranks, so more than two cost more memory than they save time.
+PARALLEL ?= -n 2 --dist loadfile -p no:benchmark
 
 # The ends of what gradkit supports. A GPU build of torch brings its own Triton.
 OLDEST_PYTHON ?= python3.10
@@ -13,7 +15,7 @@ train: $(VENV)/.product
 	$(BIN)/gradkit train $(ARGS)
 
 test: $(VENV)/.development
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .
@@ -30,7 +32,7 @@ test-long: $(VENV)/.development
 test-versions: test-oldest test-newest
 
 test-oldest test-newest: test-%: .venv-%/.development
-	.venv-$*/bin/pytest $(ARGS)
+	.venv-$*/bin/pytest $(PARALLEL) $(ARGS)
 
 test-installs: $(VENV)/.development
 	$(BIN)/python tools/scripts/check_installs.py
@@ -55,5 +57,5 @@ $(VENV)/.development: pyproject.toml requirements-dev.txt | $(BIN)/python
 
 .venv-oldest/.development .venv-newest/.development: .venv-%/.development: pyproject.toml
 	$(if $(filter oldest,$*),$(OLDEST_PYTHON),$(PYTHON)) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install --quiet torch==$(TORCH_$*) pytest hypothesis -e '.[hf,lightning,plot]'
+	.venv-$*/bin/python -m pip install --quiet torch==$(TORCH_$*) pytest pytest-xdist hypothesis -e '.[hf,lightning,plot]'
 	touch $@
