@@ -86,6 +86,9 @@ def test_a_dead_peer_fails_this_call_and_all_later_ones(ranks):
 
 
 def wait_for_a_silent_peer():
+    patient = dist.new_group([1, 2])
+    if dist.get_rank() > 0:
+        Transport(patient, "cpu").close()  # leaves a free communicator with a long timeout
     dist.barrier()
     group = dist.new_group([1, 2], timeout=timedelta(seconds=3))
     dist.barrier()
@@ -98,7 +101,6 @@ def wait_for_a_silent_peer():
 
 
 def test_the_groups_timeout_holds(ranks):
-    ranks.discard(3)  # a communicator that these two ranks made earlier would have its own
     ranks(3, wait_for_a_silent_peer, timeout=60)
 
 
@@ -213,17 +215,3 @@ def test_a_device_job_keeps_its_tensors_until_it_is_over_or_awaited():
     event.query.return_value = True
     lane.submit(lambda: None)
     assert dropped() is None
-
-
-def wait_for_a_silent_peer():
-    Transport(None, "cpu").close()  # leaves a free communicator with the world's long timeout
-    transport = Transport(dist.new_group(timeout=timedelta(seconds=2)), "cpu")
-    if dist.get_rank() == 0:
-        with pytest.raises(RuntimeError, match="2000ms"):
-            transport.all_reduce(torch.ones(100)).wait()
-    dist.barrier()
-
-
-def test_a_reused_communicator_never_outwaits_the_group(ranks):
-    ranks(2, wait_for_a_silent_peer, timeout=60)
-    ranks.discard(2)

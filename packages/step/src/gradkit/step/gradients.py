@@ -179,7 +179,9 @@ class Gradients(Decisions):
 
     def _scaled_norms(self, key: tuple[Any, ...], factor: float | Tensor) -> Tensor:
         norms = self._exchange.norms(key)
-        return (norms if key[0] == 0 else norms * abs(factor)).to(self._dtype)
+        return (
+            norms if key[0] == 0 else norms * (factor.abs() if isinstance(factor, Tensor) else abs(factor))
+        ).to(self._dtype)
 
     def _apply_factor(self) -> None:
         factor, self._factor = self._factor, 1.0

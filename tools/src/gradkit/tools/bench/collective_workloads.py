@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from gradkit.clip import clip_grad_norm_
 from gradkit.comm_hooks import allreduce_hook, bf16_hook, fp16_hook

@@ -1,7 +1,7 @@
 """A model with real parameters and no arithmetic: its backward only hands over fresh gradients."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -52,8 +52,8 @@ class HandoverLayer(nn.Module):
             )
 
     def forward(self, signal: Tensor) -> Tensor:
-        result: Tensor = _HandOver.apply(signal, self._factor, *self.parameters(recurse=False))
-        return result
+        hand_over: Callable[..., Tensor] = _HandOver.apply
+        return hand_over(signal, self._factor, *self.parameters(recurse=False))
 
 
 def handover_model(
