@@ -13,6 +13,9 @@ from gradkit.step import FusedAdamW
 from gradkit.tools.bench.torch_private import foreach_add_, foreach_copy_, foreach_mul_, foreach_norm
 from gradkit.tools.bench.workload import OURS, Run, Workload, memory_yardstick, relative_error
 
+# torch's fp32 norm drifts with the length: it is 3% off at 192M elements on a CPU.
+PEER_TOLERANCE = 0.2
+
 
 @dataclass(frozen=True)
 class Case:
@@ -51,6 +54,7 @@ class Case:
             contenders,
             lambda contender: error_of(contenders[contender]),
             tolerance,
+            peer_tolerance=PEER_TOLERANCE,
             nbytes=nbytes,
             yardstick=memory_yardstick(nbytes, self.device),
         )
@@ -100,9 +104,7 @@ def sum_of_squares(case: Case) -> Workload:
     exact = torch.stack([value.double().square_().sum() for value in values]).sum()
     contenders: dict[str, Run] = {
         OURS: lambda: kernels.sum_of_squares(values),
-        "eager torch": lambda: (
-            torch.stack([torch.linalg.vector_norm(value) for value in values]).square().sum()
-        ),
+        "eager torch": lambda: torch.stack([torch.dot(v.view(-1), v.view(-1)) for v in values]).sum(),
         "_foreach": lambda: torch.stack(foreach_norm(values)).square().sum(),
     }
     return case.workload(

@@ -20,7 +20,8 @@ from gradkit.tools.shapes import Layer
 
 LR = 2.0**-8
 MAX_NORM = 1.0
-_ADAMW: dict[str, Any] = {"lr": LR, "weight_decay": 0.01}
+EPS = 1e-3  # near the clipped gradients, so that the first update shows whether they were clipped
+_ADAMW: dict[str, Any] = {"lr": LR, "eps": EPS, "weight_decay": 0.01}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 from gradkit.tools.bench import step_contenders as contenders
 from gradkit.tools.bench.handover_model import WEIGHT, factor_of, gradient
 from gradkit.tools.bench.peak_memory import PeakMemory
-from gradkit.tools.bench.step_contenders import LR, Job, Trainer
+from gradkit.tools.bench.step_contenders import EPS, LR, MAX_NORM, Job, Trainer
 from gradkit.tools.bench.workload import OURS, Workload
 from gradkit.tools.errors import CommandError
 from gradkit.tools.shapes import layers_of
@@ -58,15 +58,19 @@ def whole_step(model: str, microbatches: int, peers: Sequence[str], device: torc
 
 @torch.no_grad()
 def _error_of_first_step(job: Job, trainer: Trainer) -> float:
-    """The norm is known, and Adam's first step moves each weight by `lr` against the sign of its gradient."""
+    """The norm is known, and Adam's first step moves a weight by `lr * g / (|g| + eps)` for clipped g."""
     with torch.enable_grad():
         norm = float(_whole(trainer.step()))
-    ranks, squares, errors = dist.get_world_size(), 0.0, []
-    for weight in trainer.model.parameters():
-        unit = gradient(weight.shape, 1, job.device)
-        squares += float(unit.double().square_().sum())
-        errors.append((_whole(weight).float() - WEIGHT + LR * unit.sign()).abs().max() / LR)
-    exact = math.sqrt(squares) * job.microbatches * sum(map(factor_of, range(ranks))) / ranks
+    weights, ranks, errors = list(trainer.model.parameters()), dist.get_world_size(), []
+    unit_norm = math.sqrt(
+        sum(float(gradient(w.shape, 1, job.device).double().square_().sum()) for w in weights)
+    )
+    exact = unit_norm * job.microbatches * sum(map(factor_of, range(ranks))) / ranks
+    for weight in weights:
+        clipped = gradient(weight.shape, 1, job.device).float() * (min(exact, MAX_NORM) / unit_norm)
+        errors.append(
+            (_whole(weight).float() - WEIGHT + LR * clipped / (clipped.abs() + EPS)).abs().max() / LR
+        )
     return float(torch.stack([*errors, errors[0].new_tensor(abs(norm / exact - 1))]).max())
 
 
