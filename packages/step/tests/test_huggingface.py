@@ -126,7 +126,9 @@ def follows_the_plain_trainer(folder):
         adafactor, whole = {"optim": "adafactor", "max_steps": 2}, {"split": "tensors"}
         by_tensors = run(ComposedTrainer, folder, adafactor, zero_stage=1, buffer_options=whole)
         assert_close(by_tensors, run(Trainer, folder, adafactor))
-        other = {"optim": "sgd", "average_tokens_across_devices": False, "activation_checkpointing": True}
+        other = {"optim": "sgd", "average_tokens_across_devices": False}
+        renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+        other["activation_checkpointing" if renamed else "gradient_checkpointing"] = True
         ours = run(ComposedTrainer, folder, other, zero_stage=1)
         assert_close(ours, run(Trainer, folder, other))
         return ours

@@ -44,8 +44,12 @@ def reloaded(state):
 def trained(build):
     torch.manual_seed(0)
     weights = [nn.Parameter(torch.randn(5, 3)) for _ in range(3)]
-    optimizer = build([{"params": weights[:1], "lr": torch.tensor(0.1)}])
-    optimizer.add_param_group({"params": weights[1:]})
+    groups = [{"params": weights[:1], "lr": torch.tensor(0.1)}, {"params": weights[1:]}]
+    if build is optim.Adagrad:  # torch 2.11's cannot step a group that was added later
+        optimizer = build(groups)
+    else:
+        optimizer = build(groups[:1])
+        optimizer.add_param_group(groups[1])
     scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
     for step in range(6):
         optimizer.zero_grad()
