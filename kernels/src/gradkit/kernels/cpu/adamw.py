@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from gradkit.kernels.cpu.compiling import Span
-from gradkit.kernels.cpu.formats import holds, load, store
-from gradkit.kernels.cpu.intrinsics import like
+from gradkit.kernels.cpu.intrinsics import helper, like
+from gradkit.kernels.cpu.memory import load, load_unless_rounded, store
+from gradkit.kernels.cpu.spans import Span, over_span
+from gradkit.kernels.cpu.vectors import Place, lanes_like, larger, root
 
 
 def adamw(
@@ -26,19 +27,25 @@ def adamw(
     correction = like(factor, 1 / math.sqrt(1 - beta2**count))
     decay, floor = like(factor, 1 - lr * weight_decay), like(factor, eps)
     mean_rate, variance_rate, kept = like(factor, 1 - beta1), like(factor, 1 - beta2), like(factor, beta2)
-    for i in range(span.start, span.stop):
-        scaled = like(factor, load(grad, i)) * factor
-        new_mean = mean[i] + (scaled - mean[i]) * mean_rate
-        spread = variance[i] * kept + scaled * variance_rate * scaled
-        mean[i], variance[i] = new_mean, spread
-        if peak is not None:
-            spread = peak[i] if (peak[i] > spread) | math.isnan(peak[i]) else spread
-            peak[i] = spread
-        value = load(weight, i)
-        if master is not None:
-            precise = master[i]
-            value = precise if holds(weight, i, precise) else value
-        value = value * decay - step_size * new_mean / (math.sqrt(spread) * correction + floor)
-        if master is not None:
-            master[i] = value
-        store(weight, i, value)
+    numbers = (factor, mean_rate, variance_rate, kept, decay, step_size, correction, floor)
+    _update(span, weight, master, mean, variance, peak, grad, numbers)
+
+
+@helper
+@over_span()
+def _update(
+    at: Place, weight: Any, master: Any, mean: Any, variance: Any, peak: Any, grad: Any, numbers: Any
+) -> None:
+    factor, mean_rate, variance_rate, kept, decay, step_size, correction, floor = numbers
+    scaled, old_mean = lanes_like(factor, load(grad, at)) * factor, load(mean, at)
+    new_mean = old_mean + (scaled - old_mean) * mean_rate
+    spread = load(variance, at) * kept + scaled * variance_rate * scaled
+    value = load(weight, at) if master is None else load_unless_rounded(weight, at, load(master, at))
+    store(mean, at, new_mean, False)
+    store(variance, at, spread, False)
+    if peak is not None:
+        spread = store(peak, at, larger(load(peak, at), spread), False)
+    value = value * decay - step_size * new_mean / (root(spread) * correction + floor)
+    if master is not None:
+        store(master, at, value, False)
+    store(weight, at, value, False)

@@ -14,7 +14,7 @@ from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute
 from gradkit.kernels.column import lengths_of
 from gradkit.kernels.cpu import adamw, elementwise, power_sums
 from gradkit.kernels.cpu import rows as row_loops
-from gradkit.kernels.cpu.compiling import SPAN_ELEMENTS, Loop
+from gradkit.kernels.cpu.spans import SPAN_ELEMENTS, Loop
 from gradkit.kernels.cpu.threads import run
 
 # An output this large has left a core's cache before it is read again, so it is written straight to memory.

@@ -9,60 +9,26 @@ import hashlib
 import os
 import threading
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numba
 import torch
-from llvmlite import binding
 
 from gradkit.kernels.cpu.formats import ELEMENT_TYPES
-from gradkit.kernels.cpu.intrinsics import BLOCK_ELEMENTS, data_of, fence, pointer_reader, take_number
+from gradkit.kernels.cpu.intrinsics import OPTIONS, data_of, fence, helper, pointer_reader, take_number
+from gradkit.kernels.cpu.processor import NAME
+from gradkit.kernels.cpu.spans import SPAN_ELEMENTS, Loop, Span
 
-# Reductions keep one result a span, so a fixed size makes them independent of the number of threads. It is a
-# whole number of int8 frames, and small enough for a second pass to find it in the cache.
-SPAN_ELEMENTS = 1 << 15
-# One Ice Lake core reads 12 GB/s from one stream, and 15.5 from eight.
-STREAMS = 8
-
-Loop = Callable[..., None]
 Dtypes = tuple[torch.dtype | None, ...]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}  # no test for zero before each division
 _compiled: dict[object, Loop] = {}
 
 # A child that is forked in the middle of a compilation would wait for Numba's lock for ever.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-
-
-class Span(NamedTuple):
-    number: int  # counted over all entries of the launch
-    start: int
-    stop: int
-
-
-def helper(function: _Function) -> _Function:
-    """Lets loops call a function."""
-    jitted: _Function = numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
-    return jitted
-
-
-@helper
-def block_count(span: Span) -> int:
-    return (span.stop - span.start + BLOCK_ELEMENTS - 1) // BLOCK_ELEMENTS
-
-
-@helper
-def block_start(span: Span, turn: int) -> int:
-    """Where the block begins that is taken at this turn. A whole span is read as several streams at once."""
-    if span.stop - span.start == SPAN_ELEMENTS:
-        return span.start + turn % STREAMS * (SPAN_ELEMENTS // STREAMS) + turn // STREAMS * BLOCK_ELEMENTS
-    return span.start + turn * BLOCK_ELEMENTS
 
 
 def compiled(loop: Loop, dtypes: Dtypes, call: tuple[Any, int, tuple[Any, ...]]) -> Loop:
@@ -105,7 +71,7 @@ def _compile(loop: Loop, dtypes: Dtypes, signature: tuple[Any, ...]) -> Loop:
     # from swapping their code, and the digest catches edits to other files than this, which Numba misses.
     variant = repr((dtypes, signature, _sources_and_processor())).encode()
     function.__qualname__ = f"{loop.__name__}_{hashlib.sha256(variant).hexdigest()[:16]}"
-    jit = functools.partial(numba.njit, signature, nogil=True, **_OPTIONS)
+    jit = functools.partial(numba.njit, signature, nogil=True, **OPTIONS)
     try:
         dispatcher: Loop = jit(cache=True)(function)
     except (OSError, RuntimeError):
@@ -123,7 +89,7 @@ def _sources_and_processor() -> str:
     sources = b"".join(
         path.read_bytes() for path in [*sorted(folder.glob("*.py")), folder.parent / "backend.py"]
     )
-    return f"{hashlib.sha256(sources).hexdigest()} {numba.__version__} {binding.get_host_cpu_name()}"
+    return f"{hashlib.sha256(sources).hexdigest()} {numba.__version__} {NAME}"
 
 
 @functools.cache

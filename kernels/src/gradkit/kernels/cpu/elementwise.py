@@ -2,61 +2,30 @@
 
 from typing import Any
 
-from gradkit.kernels.cpu.compiling import Span, block_count, block_start, helper
-from gradkit.kernels.cpu.formats import load, store
-from gradkit.kernels.cpu.intrinsics import (
-    BLOCK_ELEMENTS,
-    like,
-    prefetch,
-    scratch_like,
-    starts_cache_line,
-    stream_block,
-)
+from gradkit.kernels.cpu.memory import load, store
+from gradkit.kernels.cpu.processor import FETCHING
+from gradkit.kernels.cpu.spans import over_span
+from gradkit.kernels.cpu.vectors import Place, lanes_like
+
+# Stores past the cache are merged in a few buffers, which shorter turns would flush half full.
+_TURN = 256
 
 
-def accumulate(span: Span, dst: Any, src: Any, scale: float) -> None:
-    for start in range(span.start, span.stop, BLOCK_ELEMENTS):
-        prefetch(dst, start)
-        prefetch(src, start)
-        for i in range(start, min(start + BLOCK_ELEMENTS, span.stop)):
-            store(dst, i, load(dst, i) + load(src, i) * scale)
+@over_span(FETCHING.updating_streams, _TURN)
+def accumulate(at: Place, dst: Any, src: Any, scale: float) -> None:
+    store(dst, at, load(dst, at) + load(src, at) * scale, False)
 
 
-def cast(span: Span, dst: Any, src: Any, scale: float, streaming: bool) -> None:
-    block = scratch_like(dst)
-    for turn in range(block_count(span)):
-        start = block_start(span, turn)
-        count = min(BLOCK_ELEMENTS, span.stop - start)
-        prefetch(src, start)
-        for i in range(count):
-            store(block, i, load(src, start + i) * scale)
-        write_block(dst, start, block, count, streaming)
+@over_span(FETCHING.casting_streams, _TURN)
+def cast(at: Place, dst: Any, src: Any, scale: float, streaming: bool) -> None:
+    store(dst, at, load(src, at) * scale, streaming)
 
 
-def add_cast(span: Span, dst: Any, first: Any, second: Any, scale: float, streaming: bool) -> None:
-    block = scratch_like(dst)
-    for turn in range(block_count(span)):
-        start = block_start(span, turn)
-        count = min(BLOCK_ELEMENTS, span.stop - start)
-        prefetch(first, start)
-        prefetch(second, start)
-        for i in range(count):
-            store(block, i, (like(scale, load(first, start + i)) + load(second, start + i)) * scale)
-        write_block(dst, start, block, count, streaming)
+@over_span(FETCHING.casting_streams, _TURN)
+def add_cast(at: Place, dst: Any, first: Any, second: Any, scale: float, streaming: bool) -> None:
+    store(dst, at, (lanes_like(scale, load(first, at)) + load(second, at)) * scale, streaming)
 
 
-@helper
-def write_block(dst: Any, start: int, block: Any, count: int, streaming: bool) -> None:
-    if streaming and count == BLOCK_ELEMENTS and starts_cache_line(dst):
-        stream_block(dst, start, block)
-    else:
-        prefetch(dst, start)
-        for i in range(count):
-            dst[start + i] = block[i]
-
-
-def scale(span: Span, tensor: Any, factor: float) -> None:
-    for start in range(span.start, span.stop, BLOCK_ELEMENTS):
-        prefetch(tensor, start)
-        for i in range(start, min(start + BLOCK_ELEMENTS, span.stop)):
-            store(tensor, i, load(tensor, i) * factor)
+@over_span(FETCHING.updating_streams, _TURN)
+def scale(at: Place, tensor: Any, factor: float) -> None:
+    store(tensor, at, load(tensor, at) * factor, False)

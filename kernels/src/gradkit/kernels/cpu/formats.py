@@ -1,4 +1,4 @@
-"""Loads and stores that convert between the stored dtype and the one that arithmetic uses.
+"""The instructions that convert between a stored dtype and the one that arithmetic uses, on any lanes.
 
 Numba has no 16-bit floats, so a pointer to uint16 stands for bf16 and one to int16 for fp16. The conversions
 are LLVM instructions because Numba would widen integer arithmetic to 64 bits, halving the lanes of a vector.
@@ -10,7 +10,7 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from gradkit.kernels.cpu.intrinsics import Emitter, intrinsic, prefer_wide_vectors
+from gradkit.kernels.cpu.vectors import shaped_like
 
 BF16, FP16 = types.uint16, types.int16
 ELEMENT_TYPES = {
@@ -21,62 +21,52 @@ ELEMENT_TYPES = {
     torch.uint8: types.int8,
 }
 
-_I16, _I32, _HALF, _FLOAT = ir.IntType(16), ir.IntType(32), ir.HalfType(), ir.FloatType()
+_I8, _I16, _I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
+_HALF, _FLOAT = ir.HalfType(), ir.FloatType()
 _FP32_INF = 0x7F800000
+_FP32_NAN = 0x7FC00000
 _FP16_REBIAS = (127 - 15) << 23
 _FP16_SMALLEST_NORMAL = (127 - 14) << 23
 _FP16_OVERFLOW = (127 + 16) << 23
 
 
-@intrinsic
-def load(_: Any, pointer: Any, index: Any) -> Emitter:
-    """`pointer[index]` as fp32, or as fp64 if that is what is stored."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        prefer_wide_vectors(builder)
-        stored = builder.load(builder.gep(args[0], [args[1]]))
-        if pointer.dtype == BF16:
-            return builder.bitcast(builder.shl(builder.zext(stored, _I32), _I32(16)), _FLOAT)
-        if pointer.dtype != FP16:
-            return stored
-        if _converts_fp16(context):
-            return builder.fpext(builder.bitcast(stored, _HALF), _FLOAT)
-        return _from_fp16(builder, stored)
-
-    result = types.float64 if pointer.dtype == types.float64 else types.float32
-    return result(pointer, types.int64), emit
+def widen(context: Any, builder: Any, stored: Any, element: Any) -> Any:
+    """What is stored as `element`, in fp32. fp64 stays as it is."""
+    word, single = shaped_like(stored, _I32), shaped_like(stored, _FLOAT)
+    if element == BF16:
+        return builder.bitcast(builder.shl(builder.zext(stored, word), word(16)), single)
+    if element == types.int8:
+        return builder.sitofp(stored, single)
+    if element != FP16:
+        return stored
+    if _converts_fp16(context):
+        return builder.fpext(builder.bitcast(stored, shaped_like(stored, _HALF)), single)
+    return _from_fp16(builder, stored)
 
 
-@intrinsic
-def store(_: Any, pointer: Any, index: Any, value: Any) -> Emitter:
-    """`pointer[index] = value`, rounded to nearest even. As in torch, fp64 reaches 16 bits through fp32."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        builder.store(_narrow(context, builder, args[2], pointer.dtype), builder.gep(args[0], [args[1]]))
-
-    wide = types.float64 if pointer.dtype == types.float64 else types.float32
-    return types.void(pointer, types.int64, wide), emit
-
-
-@intrinsic
-def holds(_: Any, pointer: Any, index: Any, value: Any) -> Emitter:
-    """Whether storing the fp32 `value` would leave the 16 bits of `pointer[index]` as they are."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        stored = builder.load(builder.gep(args[0], [args[1]]))
-        return builder.icmp_unsigned("==", stored, _narrow(context, builder, args[2], pointer.dtype))
-
-    return types.boolean(pointer, types.int64, value), emit
-
-
-def _narrow(context: Any, builder: Any, value: Any, element: Any) -> Any:
+def narrow(context: Any, builder: Any, value: Any, element: Any) -> Any:
+    """The inverse of `widen`, which rounds to nearest even."""
     if element == BF16:
         return _to_bf16(builder, value)
+    if element == types.int8:  # a level, which is whole already
+        return builder.trunc(builder.fptosi(value, shaped_like(value, _I32)), shaped_like(value, _I8))
     if element != FP16:
         return value
     if _converts_fp16(context):
-        return builder.bitcast(builder.fptrunc(value, _HALF), _I16)
+        return builder.bitcast(builder.fptrunc(value, shaped_like(value, _HALF)), shaped_like(value, _I16))
     return _to_fp16(builder, value)
+
+
+def narrows_to(context: Any, builder: Any, value: Any, stored: Any, element: Any) -> Any:
+    """Whether the fp32 `value` is a number that rounds to the 16 bits `stored`."""
+    word = shaped_like(value, _I32)
+    if element == BF16:  # compared in 32 bits, which saves packing the lanes
+        rounded, stored = _drop_bits(builder, builder.bitcast(value, word), 16), builder.zext(stored, word)
+    else:
+        rounded = narrow(context, builder, value, element)
+    return builder.and_(
+        builder.icmp_unsigned("==", rounded, stored), builder.fcmp_ordered("ord", value, value)
+    )
 
 
 def _converts_fp16(context: Any) -> bool:
@@ -87,40 +77,45 @@ def _converts_fp16(context: Any) -> bool:
 
 def _drop_bits(builder: Any, bits: Any, count: int) -> Any:
     """`bits >> count`, rounded to nearest even."""
-    odd = builder.and_(builder.lshr(bits, _I32(count)), _I32(1))
-    return builder.lshr(builder.add(builder.add(bits, _I32((1 << count - 1) - 1)), odd), _I32(count))
+    word = bits.type
+    odd = builder.and_(builder.lshr(bits, word(count)), word(1))
+    return builder.lshr(builder.add(builder.add(bits, word((1 << count - 1) - 1)), odd), word(count))
 
 
 def _to_bf16(builder: Any, value: Any) -> Any:
-    rounded = _drop_bits(builder, builder.bitcast(value, _I32), 16)
+    word = shaped_like(value, _I32)
     is_nan = builder.fcmp_unordered("uno", value, value)  # rounding could carry a NaN over into inf or zero
-    return builder.trunc(builder.select(is_nan, _I32(0x7FC0), rounded), _I16)
+    bits = builder.select(is_nan, word(_FP32_NAN), builder.bitcast(value, word))
+    return builder.trunc(_drop_bits(builder, bits, 16), shaped_like(value, _I16))
 
 
 def _to_fp16(builder: Any, value: Any) -> Any:
-    bits = builder.bitcast(value, _I32)
-    size = builder.and_(bits, _I32(0x7FFFFFFF))
-    result = _drop_bits(builder, builder.sub(size, _I32(_FP16_REBIAS)), 13)
+    word, single = shaped_like(value, _I32), value.type
+    bits = builder.bitcast(value, word)
+    size = builder.and_(bits, word(0x7FFFFFFF))
+    result = _drop_bits(builder, builder.sub(size, word(_FP16_REBIAS)), 13)
     # Beside 0.5, fp32 has the spacing of fp16's denormals, so the addition does the rounding.
-    beside_half = builder.bitcast(builder.fadd(builder.bitcast(size, _FLOAT), _FLOAT(0.5)), _I32)
+    beside_half = builder.bitcast(builder.fadd(builder.bitcast(size, single), single(0.5)), word)
     for comparison, limit, special in (
-        ("<", _FP16_SMALLEST_NORMAL, builder.and_(beside_half, _I32(0x7FF))),
-        (">=", _FP16_OVERFLOW, _I32(0x7C00)),
-        (">", _FP32_INF, _I32(0x7E00)),
+        ("<", _FP16_SMALLEST_NORMAL, builder.and_(beside_half, word(0x7FF))),
+        (">=", _FP16_OVERFLOW, word(0x7C00)),
+        (">", _FP32_INF, word(0x7E00)),
     ):
-        result = builder.select(builder.icmp_signed(comparison, size, _I32(limit)), special, result)
-    return builder.trunc(builder.or_(result, builder.lshr(builder.xor(bits, size), _I32(16))), _I16)
+        result = builder.select(builder.icmp_signed(comparison, size, word(limit)), special, result)
+    sign = builder.lshr(builder.xor(bits, size), word(16))
+    return builder.trunc(builder.or_(result, sign), shaped_like(value, _I16))
 
 
 def _from_fp16(builder: Any, stored: Any) -> Any:
-    bits = builder.zext(stored, _I32)
-    size = builder.and_(bits, _I32(0x7FFF))
-    shifted = builder.shl(size, _I32(13))
-    result = builder.add(shifted, _I32(_FP16_REBIAS))
-    denormal = builder.fmul(builder.sitofp(size, _FLOAT), _FLOAT(2.0**-24))
+    word, single = shaped_like(stored, _I32), shaped_like(stored, _FLOAT)
+    bits = builder.zext(stored, word)
+    size = builder.and_(bits, word(0x7FFF))
+    shifted = builder.shl(size, word(13))
+    result = builder.add(shifted, word(_FP16_REBIAS))
+    denormal = builder.fmul(builder.sitofp(size, single), single(2.0**-24))
     for comparison, limit, special in (
-        ("<", 0x0400, builder.bitcast(denormal, _I32)),
-        (">=", 0x7C00, builder.or_(shifted, _I32(_FP32_INF))),
+        ("<", 0x0400, builder.bitcast(denormal, word)),
+        (">=", 0x7C00, builder.or_(shifted, word(_FP32_INF))),
     ):
-        result = builder.select(builder.icmp_signed(comparison, size, _I32(limit)), special, result)
-    return builder.bitcast(builder.or_(result, builder.shl(builder.xor(bits, size), _I32(16))), _FLOAT)
+        result = builder.select(builder.icmp_signed(comparison, size, word(limit)), special, result)
+    return builder.bitcast(builder.or_(result, builder.shl(builder.xor(bits, size), word(16))), single)

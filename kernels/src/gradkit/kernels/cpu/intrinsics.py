@@ -1,20 +1,29 @@
 """The operations that the loops need and Numba lacks."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import numba
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
+
+from gradkit.kernels.backend import INT8_BLOCK
 
 # Each function gets the Numba types of its arguments, and returns a signature and what emits its code.
 Emitter = tuple[Any, Callable[..., Any]]
 intrinsic: Callable[[Callable[..., Emitter]], Callable[..., Any]] = extending.intrinsic
 
-# Loops work in blocks of this many elements: each fits scratch memory, and prefetches for a later one.
-BLOCK_ELEMENTS = 256
-_CACHE_LINE = 64
-_PREFETCH_BYTES_AHEAD = 2048
+CACHE_LINE = 64
+OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}  # no test for zero before each division
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def helper(function: _Function) -> _Function:
+    """Lets loops call a function."""
+    jitted: _Function = numba.njit(function, no_cpython_wrapper=True, forceinline=True, **OPTIONS)
+    return jitted
 
 
 def prefer_wide_vectors(builder: Any) -> None:
@@ -82,48 +91,15 @@ def floats_at(_: Any, pointer: Any, index: Any) -> Emitter:
 
 
 @intrinsic
-def scratch_like(_: Any, model: Any) -> Emitter:
-    """A pointer to BLOCK_ELEMENTS values on the stack, of the type that `model` has or points to."""
-    element = model.dtype if isinstance(model, types.CPointer) else model
+def scratch_for_block(_: Any) -> Emitter:
+    """A pointer to INT8_BLOCK fp32 values on the stack."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        memory = cgutils.alloca_once(builder, context.get_value_type(element), size=BLOCK_ELEMENTS)
-        memory.align = _CACHE_LINE
+        memory = cgutils.alloca_once(builder, ir.FloatType(), size=INT8_BLOCK)
+        memory.align = CACHE_LINE
         return memory
 
-    return types.CPointer(element)(model), emit
-
-
-@intrinsic
-def starts_cache_line(_: Any, pointer: Any) -> Emitter:
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        address = builder.ptrtoint(args[0], ir.IntType(64))
-        return cgutils.is_null(builder, builder.and_(address, address.type(_CACHE_LINE - 1)))
-
-    return types.boolean(pointer), emit
-
-
-@intrinsic
-def stream_block(_: Any, pointer: Any, index: Any, block: Any) -> Emitter:
-    """Copies a whole block to `pointer[index]`, which starts a cache line, past the cache.
-
-    An ordinary store first reads the line that it is about to overwrite. Other threads see these stores only
-    after a `fence`.
-    """
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        word = ir.IntType(32)
-        line = ir.VectorType(word, _CACHE_LINE // 4).as_pointer()
-        target, source = (
-            builder.bitcast(builder.gep(args[0], [args[1]]), line),
-            builder.bitcast(args[2], line),
-        )
-        for number in range(BLOCK_ELEMENTS * pointer.dtype.bitwidth // 8 // _CACHE_LINE):
-            values = builder.load(builder.gep(source, [word(number)]), align=_CACHE_LINE)
-            stored = builder.store(values, builder.gep(target, [word(number)]), align=_CACHE_LINE)
-            stored.set_metadata("nontemporal", builder.module.add_metadata([word(1)]))
-
-    return types.void(pointer, types.int64, pointer), emit
+    return types.CPointer(types.float32)(), emit
 
 
 @intrinsic
@@ -132,26 +108,6 @@ def fence(_: Any) -> Emitter:
         builder.fence("seq_cst")
 
     return types.void(), emit
-
-
-@intrinsic
-def prefetch(_: Any, pointer: Any, index: Any) -> Emitter:
-    """Asks for a block that lies ahead of `pointer[index]`. Past the end of a tensor that does no harm.
-
-    The processor's own prefetcher stops at every page, which leaves one core short of its bandwidth.
-    """
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        word, address = ir.IntType(32), ir.IntType(8).as_pointer()
-        kind = ir.FunctionType(ir.VoidType(), [address, word, word, word])
-        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        prefer_wide_vectors(builder)
-        block = builder.bitcast(builder.gep(args[0], [args[1]]), address)
-        for offset in range(0, BLOCK_ELEMENTS * pointer.dtype.bitwidth // 8, _CACHE_LINE):
-            line = builder.gep(block, [word(_PREFETCH_BYTES_AHEAD + offset)])
-            builder.call(fetch, [line, word(0), word(3), word(1)])  # to read, into every cache, as data
-
-    return types.void(pointer, types.int64), emit
 
 
 @intrinsic
@@ -167,17 +123,6 @@ def add_in_any_order(_: Any, total: Any, value: Any) -> Emitter:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         prefer_wide_vectors(builder)
         return builder.fadd(*args, flags=("reassoc",))
-
-    return types.float64(types.float64, types.float64), emit
-
-
-@intrinsic
-def add_square(_: Any, total: Any, value: Any) -> Emitter:
-    """As `add_in_any_order(total, value * value)`, in one instruction where there is one."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        flags = ("reassoc", "contract")
-        return builder.fadd(args[0], builder.fmul(args[1], args[1], flags=flags), flags=flags)
 
     return types.float64(types.float64, types.float64), emit
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from gradkit.kernels.cpu.compiling import STREAMS, Loop, Span, helper
-from gradkit.kernels.cpu.formats import load
-from gradkit.kernels.cpu.intrinsics import add_in_any_order, add_square, from_bits, polynomial, size_bits
+from gradkit.kernels.cpu.intrinsics import add_in_any_order, from_bits, helper, polynomial, size_bits
+from gradkit.kernels.cpu.memory import load
+from gradkit.kernels.cpu.processor import FETCHING
+from gradkit.kernels.cpu.spans import Loop, Span, over_span
+from gradkit.kernels.cpu.vectors import Place
 
 _FRACTION_BITS, _BIAS = 52, 1023
 _ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
@@ -74,22 +76,20 @@ def _any_power(span: Span, values: Any, p: float, sums: Any) -> None:
 
 @helper
 def _sum_low_powers(span: Span, values: Any, p: float, inverse: float | None) -> float:
-    total, length = 0.0, (span.stop - span.start) // STREAMS if p == 2 else 0
-    for i in range(span.start, span.start + length):
-        across = 0.0
-        for stream in range(STREAMS):
-            across = add_square(across, _scaled(values, i + stream * length, inverse))
-        total = add_in_any_order(total, across)
-    for i in range(span.start + STREAMS * length, span.stop):
-        value = _scaled(values, i, inverse)
-        total = add_in_any_order(total, value * value if p == 2 else abs(value))
+    if p == 2:
+        squares: float = _sum_squares(span, values, inverse)
+        return squares
+    total = 0.0
+    for i in range(span.start, span.stop):
+        size = abs(np.float64(load(values, i)))
+        total = add_in_any_order(total, size if inverse is None else size * inverse)
     return total
 
 
 @helper
-def _scaled(values: Any, i: int, inverse: float | None) -> float:
-    value = np.float64(load(values, i))
-    return value if inverse is None else value * inverse
+@over_span(FETCHING.reducing_streams)
+def _sum_squares(at: Place, values: Any, inverse: float | None) -> Any:
+    return load(values, at) if inverse is None else load(values, at) * inverse
 
 
 @helper

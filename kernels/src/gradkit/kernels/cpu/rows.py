@@ -1,4 +1,4 @@
-"""The loops at the two ends of a wire. Rows add up a block at a time in scratch memory."""
+"""The loops at the two ends of a wire."""
 
 import math
 from typing import Any
@@ -6,129 +6,134 @@ from typing import Any
 import numpy as np
 
 from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES
-from gradkit.kernels.cpu.compiling import Span, helper
-from gradkit.kernels.cpu.elementwise import write_block
-from gradkit.kernels.cpu.formats import load, store
-from gradkit.kernels.cpu.intrinsics import (
-    BLOCK_ELEMENTS,
-    add_square,
-    floats_at,
-    from_bits,
-    like,
-    prefetch,
-    scratch_like,
-    size_bits,
+from gradkit.kernels.cpu.intrinsics import floats_at, helper, scratch_for_block
+from gradkit.kernels.cpu.memory import load, shifted, store
+from gradkit.kernels.cpu.spans import Span, over_span
+from gradkit.kernels.cpu.vectors import (
+    LANES,
+    Place,
+    Rest,
+    Whole,
+    lanes_like,
+    larger_size,
+    largest_size,
+    rounded_within,
 )
 
+Offsets = tuple[int, int, int]  # the first row to add, the number of rows, and their stride
 Writing = tuple[bool, bool]  # whether to overwrite, and whether to do so past the cache
 
+# Shifts, since Python's rules for dividing negative numbers would cost as much as the unpacking.
+_FRAME_BITS, _BLOCK_BITS = int(math.log2(INT8_FRAME)), int(math.log2(INT8_BLOCK))
 _LEVELS = np.float32(127)
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
 def sum_rows(
-    span: Span, dst: Any, first: Any, rows: Any, offsets: Any, scale: float, writing: Writing, squares: Any
+    span: Span,
+    dst: Any,
+    first: Any,
+    rows: Any,
+    offsets: Offsets,
+    scale: float,
+    writing: Writing,
+    squares: Any,
 ) -> None:
-    """Adds the rows that start at `rows[offset]` to the row `first`."""
-    total, block, span_squares = scratch_like(scale), scratch_like(dst), 0.0
-    second, row_count, stride = offsets
-    for start in range(span.start, span.stop, BLOCK_ELEMENTS):
-        count = min(BLOCK_ELEMENTS, span.stop - start)
-        prefetch(first, start)
-        if second == row_count:
-            for i in range(count):
-                total[i] = load(first, start + i)
-        else:
-            prefetch(rows, second * stride + start)
-            for i in range(count):
-                total[i] = like(scale, load(first, start + i)) + load(rows, second * stride + start + i)
-        for row in range(second + 1, row_count):
-            prefetch(rows, row * stride + start)
-            for i in range(count):
-                total[i] += load(rows, row * stride + start + i)
-        span_squares += _store_sum(dst, start, count, total, scale, writing, block)
-    squares[span.number] = span_squares
+    """Adds `rows` to the row `first`."""
+    squares[span.number] = _sum_rows(span, dst, first, rows, offsets, scale, writing)
 
 
 def sum_int8(
-    span: Span, dst: Any, first: Any, rows: Any, offsets: Any, scale: float, writing: Writing, squares: Any
+    span: Span,
+    dst: Any,
+    first: Any,
+    rows: Any,
+    offsets: Offsets,
+    scale: float,
+    writing: Writing,
+    squares: Any,
 ) -> None:
-    total, block, span_squares = scratch_like(scale), scratch_like(dst), 0.0
-    for start in range(span.start, span.stop, INT8_BLOCK):
-        levels_at, step_at = _locate(start)
-        prefetch(first, levels_at)
-        step = floats_at(first, step_at)[0]
-        for i in range(INT8_BLOCK):
-            total[i] = np.float32(first[levels_at + i]) * step
-        for row in range(offsets[0], offsets[1]):
-            prefetch(rows, row * offsets[2] + levels_at)
-            step = floats_at(rows, row * offsets[2] + step_at)[0]
-            for i in range(INT8_BLOCK):
-                total[i] += np.float32(rows[row * offsets[2] + levels_at + i]) * step
-        span_squares += _store_sum(
-            dst, start, min(INT8_BLOCK, span.stop - start), total, scale, writing, block
-        )
-    squares[span.number] = span_squares
+    squares[span.number] = _sum_int8(span, dst, first, rows, offsets, scale, writing)
 
 
 def pack_int8(span: Span, values: Any, payload: Any, residual: Any, scale: float) -> None:
-    exact = scratch_like(scale)
+    exact = scratch_for_block()
     frames_end = (span.stop + INT8_FRAME - 1) // INT8_FRAME * INT8_FRAME
     for start in range(span.start, frames_end, INT8_BLOCK):
-        count = max(0, min(INT8_BLOCK, span.stop - start))
-        prefetch(values, start)
-        if residual is not None:
-            prefetch(residual, start)
-        largest = size_bits(_ZERO)
-        for i in range(count):
-            value = load(values, start + i) * scale
-            if residual is not None:
-                value += residual[start + i]
-            exact[i] = value
-            largest = max(largest, size_bits(value))
-        for i in range(count, INT8_BLOCK):
-            exact[i] = _ZERO
+        count, largest = span.stop - start, lanes_like(_ZERO, _ZERO)
+        for i in range(0, INT8_BLOCK, LANES):
+            if i + LANES <= count:
+                value = _to_send(Whole(start + i), values, residual, scale)
+            else:
+                left = max(0, count - i)
+                value = _to_send(Rest(start + i, left), values, residual, scale)
+                value = store(exact, Rest(i, left), value, False)  # pads with zeros, whatever the scale
+            largest = larger_size(largest, store(exact, Whole(i), value, False))
         levels_at, step_at = _locate(start)
-        step = from_bits(largest) / _LEVELS
-        floats_at(payload, step_at)[0] = step
-        _quantize(payload, levels_at, exact, step)
-        if residual is not None:
-            for i in range(count):
-                residual[start + i] = exact[i]
+        step = floats_at(payload, step_at)[0] = largest_size(largest) / _LEVELS
+        for i in range(0, INT8_BLOCK, LANES):
+            missed = _quantize(payload, Whole(levels_at + i), load(exact, Whole(i)), step)
+            if residual is not None:
+                if i + LANES <= count:
+                    store(residual, Whole(start + i), missed, False)
+                else:
+                    store(residual, Rest(start + i, max(0, count - i)), missed, False)
 
 
 @helper
-def _quantize(payload: Any, levels_at: int, exact: Any, step: Any) -> None:
-    """Writes the levels of one block, and leaves what they miss in `exact`."""
-    prefetch(payload, levels_at)
+@over_span()
+def _sum_rows(
+    at: Place, dst: Any, first: Any, rows: Any, offsets: Offsets, scale: float, writing: Writing
+) -> Any:
+    total = lanes_like(scale, load(first, at))
+    for row in range(offsets[0], offsets[1]):
+        total = total + load(shifted(rows, row * offsets[2]), at)
+    return _write_sum(dst, at, total * scale, writing)
+
+
+@helper
+@over_span()
+def _sum_int8(
+    at: Place, dst: Any, first: Any, rows: Any, offsets: Offsets, scale: float, writing: Writing
+) -> Any:
+    total = lanes_like(scale, _unpacked(first, at.start))
+    for row in range(offsets[0], offsets[1]):
+        total = total + _unpacked(shifted(rows, row * offsets[2]), at.start)
+    return _write_sum(dst, at, total * scale, writing)
+
+
+@helper
+def _write_sum(dst: Any, at: Place, total: Any, writing: Writing) -> Any:
+    overwrite, streaming = writing
+    return store(dst, at, total if overwrite else load(dst, at) + total, overwrite and streaming)
+
+
+@helper
+def _unpacked(payload: Any, start: int) -> Any:
+    """A payload is whole frames, so a whole vector can be read even at the end of the values."""
+    levels_at, step_at = _locate(start)
+    return load(payload, Whole(levels_at)) * floats_at(payload, step_at)[0]
+
+
+@helper
+def _to_send(at: Place, values: Any, residual: Any, scale: float) -> Any:
+    value = load(values, at) * scale
+    return value if residual is None else value + load(residual, at)
+
+
+@helper
+def _quantize(payload: Any, at: Whole, exact: Any, step: Any) -> Any:
+    """Writes the levels, and returns what they miss."""
     if not math.isfinite(step):
-        for i in range(INT8_BLOCK):
-            payload[levels_at + i], exact[i] = 1, _ZERO
-        return
-    divisor = step if step else _ONE
-    for i in range(INT8_BLOCK):
-        level = min(max(np.rint(exact[i] / divisor), -_LEVELS), _LEVELS)
-        payload[levels_at + i] = np.int32(level)
-        exact[i] -= level * step
+        store(payload, at, _ONE, False)
+        return lanes_like(_ZERO, _ZERO)
+    levels = rounded_within(exact / (step if step else _ONE), _LEVELS)
+    store(payload, at, levels, False)
+    return exact - levels * step
 
 
 @helper
 def _locate(start: int) -> tuple[int, int]:
-    """The byte offsets of the levels and of the step of the block that begins at value `start`."""
-    frame, within = start // INT8_FRAME * INT8_FRAME_BYTES, start % INT8_FRAME
-    return frame + within, frame + INT8_FRAME + 4 * (within // INT8_BLOCK)
-
-
-@helper
-def _store_sum(
-    dst: Any, start: int, count: int, total: Any, scale: float, writing: Writing, block: Any
-) -> float:
-    overwrite, streaming = writing
-    squares = 0.0
-    for i in range(count):
-        value = total[i] * scale
-        store(block, i, value if overwrite else load(dst, start + i) + value)
-        stored = np.float64(load(block, i))
-        squares = add_square(squares, stored)
-    write_block(dst, start, block, count, overwrite and streaming)
-    return squares
+    """The byte offsets of the level of value `start`, and of its block's step."""
+    frame, within = (start >> _FRAME_BITS) * INT8_FRAME_BYTES, start & INT8_FRAME - 1
+    return frame + within, frame + INT8_FRAME + 4 * (within >> _BLOCK_BITS)

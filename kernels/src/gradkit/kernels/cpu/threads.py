@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.column import addresses_of, lengths_of
-from gradkit.kernels.cpu.compiling import Loop, compiled
+from gradkit.kernels.cpu.compiling import compiled
+from gradkit.kernels.cpu.spans import Loop
 
 # Waking a thread takes about as long as this many elements do.
 _ELEMENTS_PER_THREAD = 1 << 18
