@@ -23,8 +23,12 @@ from testing.user_wire import Fp24Wire
 WIRES = {None: 2**-23, torch.bfloat16: 2**-8, torch.float16: 2**-11, torch.int8: 1 / 254, Fp24Wire(): 2**-15}
 
 
+def collective_link(channel, team, scratch):
+    return CollectiveLink(channel.group_of(team), scratch)
+
+
 def connect(wire, algorithm=None, hosts=None, as_on_nccl=False, **settings):
-    link = (lambda group, _, __, scratch: CollectiveLink(group, scratch)) if as_on_nccl else link_over
+    link = collective_link if as_on_nccl else link_over
     with mock.patch.object(transport_module, "link_over", link):
         return closing(Transport(None, "cpu", wire=wire, algorithm=algorithm, hosts=hosts, **settings))
 

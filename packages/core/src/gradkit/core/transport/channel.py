@@ -30,9 +30,9 @@ class Channel:
         self._connected: set[tuple[int, ...]] = set()
         self.group = self.group_of(team)
 
-    def group_of(self, team: Team) -> dist.ProcessGroup:
-        """The channel's own process group for some of its ranks."""
-        group = team.named_group(self._name, self.backend, self.timeout)
+    def group_of(self, team: Team, suffix: str = "") -> dist.ProcessGroup:
+        """The channel's own process group for some of its ranks. Each suffix gives another."""
+        group = team.named_group(self._name + suffix, self.backend, self.timeout)
         if self.backend == "nccl" and team.ranks not in self._connected:
             connect_now(group, self.device)
             self._connected.add(team.ranks)

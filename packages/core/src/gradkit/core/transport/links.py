@@ -2,12 +2,13 @@
 
 from typing import Protocol
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradkit.core.team import Team
 from gradkit.core.torch_private import all_gather_single
 from gradkit.core.transport.bounds import Bounds, row_lengths, row_of
+from gradkit.core.transport.channel import Channel
 from gradkit.core.transport.memory import Scratch
 
 
@@ -21,18 +22,24 @@ class Link(Protocol):
         """Fills each row `r`, in place, with what rank `r` has there."""
 
 
-def link_over(group: dist.ProcessGroup, backend: str, device: torch.device, scratch: Scratch) -> Link:
+def link_over(channel: Channel, team: Team, scratch: Scratch) -> Link:
     # On gloo, sends and receives take a third of the time of its all-gather, and spare the copy to itself
     # that its all-to-all makes. They do not take device tensors.
-    kind = PeerLink if backend == "gloo" and device.type == "cpu" else CollectiveLink
-    return kind(group, scratch)
+    if channel.backend == "gloo" and channel.device.type == "cpu":
+        return PeerLink(channel.group_of(team), channel.group_of(team, "-down"), scratch)
+    return CollectiveLink(channel.group_of(team), scratch)
 
 
 class PeerLink:
-    def __init__(self, group: dist.ProcessGroup, scratch: Scratch) -> None:
-        self.rank, size = group.rank(), group.size()
+    """Rows for higher ranks go through one group, and rows for lower ones through another.
+
+    Two ranks that send to each other over one gloo connection take about a quarter longer than over two.
+    """
+
+    def __init__(self, up: dist.ProcessGroup, down: dist.ProcessGroup, scratch: Scratch) -> None:
+        self.rank, size = up.rank(), up.size()
         self._peers = [(self.rank + step) % size for step in range(1, size)]  # no two start at the same peer
-        self._group, self._scratch = group, scratch
+        self._up, self._down, self._scratch = up, down, scratch
 
     def exchange(self, payload: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor | None]:
         own = row_of(payload, bounds, self.rank)
@@ -46,12 +53,12 @@ class PeerLink:
 
     def _swap(self, outgoing: list[Tensor], incoming: list[Tensor]) -> None:
         receives = [
-            dist.irecv(row, group=self._group, group_src=peer)
+            dist.irecv(row, group=self._up if peer < self.rank else self._down, group_src=peer)
             for peer, row in zip(self._peers, incoming, strict=True)
             if len(row)
         ]
         sends = [
-            dist.isend(row, group=self._group, group_dst=peer)
+            dist.isend(row, group=self._up if peer > self.rank else self._down, group_dst=peer)
             for peer, row in zip(self._peers, outgoing, strict=True)
             if len(row)
         ]

@@ -204,7 +204,7 @@ class Transport:
 
     def _build(self, team: Team, channel: Channel, by_host: list[list[int]]) -> Algorithm:
         def connect(members: Team) -> Link:
-            return link_over(channel.group_of(members), channel.backend, self._device, self._scratch)
+            return link_over(channel, members, self._scratch)
 
         if self.algorithm == "native":
             return Native(channel.group, self._scratch)
