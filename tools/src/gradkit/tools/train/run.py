@@ -1,5 +1,6 @@
 """One rank of `gradkit train`: everything around the loop."""
 
+import hashlib
 import os
 from typing import Any
 
@@ -42,7 +43,8 @@ def train(options: Options, text: str, device: torch.device) -> None:
     buffers, optimizer = set_up(model, options.learning_rate, **reduction_settings(options, ranks))
     stopwatch.attach(optimizer)
     display.say(_headline(options, model, len(tokens), device))
-    done = _resume(options, model, optimizer, display)
+    recipe = _recipe(options, text)
+    done = _resume(options, recipe, model, optimizer, display)
     if options.save:
         check_can_save(options.save)  # now, not once the training would be lost
     loss_before = held_out_loss(model, corpus, device)
@@ -59,11 +61,20 @@ def train(options: Options, text: str, device: torch.device) -> None:
             display.step(
                 step, _sum_over_ranks(loss) / ranks, float(report["grad_norm"]), bool(report["skipped"])
             )
-            if options.save and (step == options.steps or step % (options.save_every or options.steps) == 0):
-                save_checkpoint(options.save, model, optimizer, extra={"step": step})
+            if (
+                options.save
+                and options.save_every
+                and step % options.save_every == 0
+                and step < options.steps
+            ):
+                save_checkpoint(options.save, model, optimizer, extra={"step": step, "recipe": recipe})
             if step == done + 1 < options.steps:
                 stopwatch.reset()  # the first step loads or compiles the kernels
     share = stopwatch.share()
+    if options.save:
+        save_checkpoint(
+            options.save, model, optimizer, extra={"step": max(done, options.steps), "recipe": recipe}
+        )
 
     display.say(f"Held-out loss: {loss_before:.3f} before, {held_out_loss(model, corpus, device):.3f} after.")
     if done < options.steps:
@@ -105,7 +116,16 @@ def held_out_loss(model: nn.Module, corpus: Corpus, device: torch.device) -> flo
     return _sum_over_ranks(total) / corpus.held_out[:, 1:].numel()
 
 
-def _resume(options: Options, model: nn.Module, optimizer: ComposedOptimizer, display: Display) -> int:
+def _recipe(options: Options, text: str) -> dict[str, Any]:
+    """The flags that decide the loss curve. Ranks, path and wire only change its rounding."""
+    sizes = {"--batch": options.batch, "--context": options.context}
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    return {"--text": digest, "--seed": options.seed, "--lr": options.learning_rate, **sizes}
+
+
+def _resume(
+    options: Options, recipe: dict[str, Any], model: nn.Module, optimizer: ComposedOptimizer, display: Display
+) -> int:
     """How many steps are already done."""
     if options.resume is None:
         return 0
@@ -121,6 +141,10 @@ def _resume(options: Options, model: nn.Module, optimizer: ComposedOptimizer, di
             f"{options.resume} was not saved by `gradkit train`, so it has no step to resume from."
         )
     display.say(f"Resuming after step {extra['step']}.")
+    if changed := [flag for flag, saved in extra.get("recipe", {}).items() if recipe.get(flag) != saved]:
+        display.say(
+            f"The checkpoint was trained with another {', '.join(changed)}, so the curve will differ."
+        )
     return int(extra["step"])
 
 
