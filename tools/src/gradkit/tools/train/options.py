@@ -8,7 +8,7 @@ from gradkit.tools.choices import ReductionPath, WireName
 
 @dataclass(frozen=True)
 class Options:
-    steps: int = 150
+    steps: int = 400
     model: str | None = None
     batch: int = 24
     microbatches: int = 2
