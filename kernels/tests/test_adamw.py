@@ -139,6 +139,16 @@ def test_a_weight_set_from_outside_is_adopted_and_the_others_keep_their_masters(
     assert tensors.masters[0].tolist() == pytest.approx([0.5001, 4.5], abs=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_master_is_kept_by_a_zero_of_either_sign_and_a_nan_by_no_weight(device, dtype):
+    tensors = fresh_state([torch.tensor([0.0, -0.0], dtype=dtype, device=device)])
+    tiny, carrying_nan = -(2.0**-140), torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
+    tensors.masters[0].copy_(torch.stack([torch.tensor(tiny), carrying_nan]))
+    tensors.grads[0].zero_()
+    adamw_(tensors, AdamWSettings(lr=0.5, weight_decay=0))
+    assert tensors.masters[0].tolist() == [tiny, 0.0]
+
+
 def test_a_nan_gradient_reaches_its_own_weight_only(device):
     tensors = fresh_state([torch.ones(3, dtype=BF16, device=device)], amsgrad=True)
     tensors.grads[0][1] = math.nan

@@ -151,9 +151,16 @@ def test_an_install_with_nowhere_to_write_works_after_one_warning(install):
     assert result.stderr.count("Set NUMBA_CACHE_DIR") == 1
 
 
-def test_a_processor_without_fp16_instructions_rounds_alike(tmp_path):
+def test_a_processor_without_fp16_instructions_or_settings_of_its_own_computes_alike(tmp_path):
+    large = Path(__file__).with_name("test_cpu_streaming.py")
+    streaming = f"{large}::test_large_outputs_match_the_reference_bit_for_bit"
     rounding = f"{Path(__file__).with_name('test_table.py')}::test_all_16_bit_values_and_ties"
-    arguments = [f"{rounding}[cpu-float16]", "-p", "no:cacheprovider"]
+    arguments = [
+        f"{rounding}[cpu-float16]",
+        f"{streaming}[on a cache line-torch.float16]",
+        "-p",
+        "no:cacheprovider",
+    ]
     code = f"import pytest; raise SystemExit(pytest.main({arguments}))"
     run_python(
         code, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"

@@ -19,7 +19,7 @@ def each_kernel(first, second, payload):
         yield lambda out, o=overwrite: kernels.sum_int8_(out, payload[None], 0.3, overwrite=o)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("offset", [0, 1], ids=["on a cache line", "off it"])
 def test_large_outputs_match_the_reference_bit_for_bit(dtype, offset):
     torch.manual_seed(0)

@@ -53,10 +53,10 @@ def test_a_resumed_run_repeats_the_undisturbed_one(ranks, tmp_path):
 def test_a_resume_names_changed_flags_and_saves_even_with_no_steps_left(ranks, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     ranks(2, train_on_rank, steps=2, save=first)
-    assert "another" not in ranks(2, train_on_rank, steps=1, resume=first, save=second)[0]
-    output = ranks(2, train_on_rank, steps=3, resume=second, seed=1)[0]
+    assert "another --seed, so" in ranks(2, train_on_rank, steps=1, resume=first, save=second, seed=1)[0]
+    output = ranks(2, train_on_rank, steps=3, resume=second)[0]
     assert "Resuming after step 2" in output
-    assert "another --seed, so" in output
+    assert "another" not in output
 
 
 def test_a_hugging_face_model_trains(tmp_path):

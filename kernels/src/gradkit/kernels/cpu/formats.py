@@ -57,16 +57,16 @@ def narrow(context: Any, builder: Any, value: Any, element: Any) -> Any:
     return _to_fp16(builder, value)
 
 
-def narrows_to(context: Any, builder: Any, value: Any, stored: Any, element: Any) -> Any:
-    """Whether the fp32 `value` is a number that rounds to the 16 bits `stored`."""
-    word = shaped_like(value, _I32)
-    if element == BF16:  # compared in 32 bits, which saves packing the lanes
-        rounded, stored = _drop_bits(builder, builder.bitcast(value, word), 16), builder.zext(stored, word)
-    else:
-        rounded = narrow(context, builder, value, element)
-    return builder.and_(
-        builder.icmp_unsigned("==", rounded, stored), builder.fcmp_ordered("ord", value, value)
-    )
+def rounds_to(context: Any, builder: Any, value: Any, loaded: Any, element: Any) -> Any:
+    """Whether the fp32 `value`, stored as the 16-bit `element` and loaded again, would equal `loaded`."""
+    if element != BF16:
+        return builder.fcmp_ordered(
+            "==", widen(context, builder, narrow(context, builder, value, element), element), loaded
+        )
+    word = shaped_like(value, _I32)  # staying in 32 bits saves packing the lanes
+    rounded = builder.shl(_drop_bits(builder, builder.bitcast(value, word), 16), word(16))
+    same = builder.fcmp_ordered("==", builder.bitcast(rounded, value.type), loaded)
+    return builder.and_(same, builder.fcmp_ordered("ord", value, value))
 
 
 def _converts_fp16(context: Any) -> bool:

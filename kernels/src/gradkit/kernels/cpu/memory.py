@@ -1,4 +1,4 @@
-"""Loads and stores of any dtype. `at` is an index for one value, or a `Whole` or a `Rest` for a vector."""
+"""Loads and stores of any dtype. `at` is a `Whole` or a `Rest`; `load` also takes an index, for one value."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from gradkit.kernels.cpu.formats import narrow, narrows_to, widen
+from gradkit.kernels.cpu.formats import narrow, rounds_to, widen
 from gradkit.kernels.cpu.intrinsics import CACHE_LINE, Emitter, intrinsic, prefer_wide_vectors
 from gradkit.kernels.cpu.processor import FETCHING
 from gradkit.kernels.cpu.vectors import LANES, Rest, Vector, converted
@@ -29,9 +29,8 @@ def load_unless_rounded(_: Any, pointer: Any, at: Any, precise: Any) -> Emitter:
     """As `load` of 16 bits, but the fp32 `precise` wherever those are its rounding."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        stored = _read(builder, pointer, at, *args[:2])
-        same = narrows_to(context, builder, args[2], stored, pointer.dtype)
-        return builder.select(same, args[2], widen(context, builder, stored, pointer.dtype))
+        loaded = widen(context, builder, _read(builder, pointer, at, *args[:2]), pointer.dtype)
+        return builder.select(rounds_to(context, builder, args[2], loaded, pointer.dtype), args[2], loaded)
 
     return precise(pointer, at, precise), emit
 
@@ -48,9 +47,7 @@ def store(_: Any, pointer: Any, at: Any, value: Any, streaming: Any) -> Emitter:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         stored = narrow(context, builder, converted(context, builder, args[2], value, result), pointer.dtype)
         target, size = _address(builder, at, *args[:2]), pointer.dtype.bitwidth // 8
-        if isinstance(at, types.Integer):
-            builder.store(stored, target)
-        elif at.instance_class is Rest:
+        if at.instance_class is Rest:
             _copy_rest(builder, target, cgutils.alloca_once_value(builder, stored), args[1], size)
             stored = _read(builder, pointer, at, *args[:2])
         else:

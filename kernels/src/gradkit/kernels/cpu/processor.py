@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numba
 from llvmlite import binding
 
 
@@ -19,5 +20,5 @@ _USUAL = Fetching(reducing_streams=8, casting_streams=8, updating_streams=1, byt
 # Those settings cost a Zen 3 core up to a third of its bandwidth.
 _ZEN = Fetching(reducing_streams=4, casting_streams=2, updating_streams=2, bytes_ahead=1024)
 
-NAME: str = binding.get_host_cpu_name()
+NAME: str = numba.config.CPU_NAME or binding.get_host_cpu_name()
 FETCHING = _ZEN if NAME.startswith("znver") else _USUAL

@@ -55,9 +55,7 @@ def shaped_like(value: Any, element: Any) -> Any:
 
 
 def converted(context: Any, builder: Any, value: Any, kind: Any, wanted: Any) -> Any:
-    """A number or a vector as the type `wanted`. A number fills every lane of a vector."""
-    if not isinstance(wanted, Vector):
-        return context.cast(builder, value, kind, wanted)
+    """A number or a vector as the vector type `wanted`. A number fills every lane."""
     target = context.get_value_type(wanted)
     if isinstance(kind, Vector):
         return (builder.fpext if wanted.dtype == types.float64 else builder.fptrunc)(value, target)

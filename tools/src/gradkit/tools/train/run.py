@@ -44,7 +44,8 @@ def train(options: Options, text: str, device: torch.device) -> None:
     stopwatch.attach(optimizer)
     display.say(_headline(options, model, len(tokens), device))
     recipe = _recipe(options, text)
-    done = _resume(options, recipe, model, optimizer, display)
+    progress = _resume(options, recipe, model, optimizer, display)
+    done = progress["step"]
     if options.save:
         check_can_save(options.save)  # now, not once the training would be lost
     loss_before = held_out_loss(model, corpus, device)
@@ -61,20 +62,14 @@ def train(options: Options, text: str, device: torch.device) -> None:
             display.step(
                 step, _sum_over_ranks(loss) / ranks, float(report["grad_norm"]), bool(report["skipped"])
             )
-            if (
-                options.save
-                and options.save_every
-                and step % options.save_every == 0
-                and step < options.steps
-            ):
-                save_checkpoint(options.save, model, optimizer, extra={"step": step, "recipe": recipe})
+            progress = {"step": step, "recipe": recipe}
+            if options.save and step < options.steps and step % (options.save_every or options.steps) == 0:
+                save_checkpoint(options.save, model, optimizer, extra=progress)
             if step == done + 1 < options.steps:
                 stopwatch.reset()  # the first step loads or compiles the kernels
     share = stopwatch.share()
     if options.save:
-        save_checkpoint(
-            options.save, model, optimizer, extra={"step": max(done, options.steps), "recipe": recipe}
-        )
+        save_checkpoint(options.save, model, optimizer, extra=progress)
 
     display.say(f"Held-out loss: {loss_before:.3f} before, {held_out_loss(model, corpus, device):.3f} after.")
     if done < options.steps:
@@ -117,7 +112,7 @@ def held_out_loss(model: nn.Module, corpus: Corpus, device: torch.device) -> flo
 
 
 def _recipe(options: Options, text: str) -> dict[str, Any]:
-    """The flags that decide the loss curve. Ranks, path and wire only change its rounding."""
+    """What decides the loss curve of a given model. Ranks, path and wire only change its rounding."""
     sizes = {"--batch": options.batch, "--context": options.context}
     digest = hashlib.sha256(text.encode()).hexdigest()
     return {"--text": digest, "--seed": options.seed, "--lr": options.learning_rate, **sizes}
@@ -125,17 +120,17 @@ def _recipe(options: Options, text: str) -> dict[str, Any]:
 
 def _resume(
     options: Options, recipe: dict[str, Any], model: nn.Module, optimizer: ComposedOptimizer, display: Display
-) -> int:
-    """How many steps are already done."""
+) -> dict[str, Any]:
+    """How many steps are already done, and by which recipe."""
     if options.resume is None:
-        return 0
+        return {"step": 0}
     try:
         extra = load_checkpoint(options.resume, model, optimizer)
     except FileNotFoundError:
         if options.save is None or options.save.resolve() != options.resume.resolve():
             raise
         display.say(f"There is no checkpoint in {options.resume} yet, so this run starts afresh.")
-        return 0
+        return {"step": 0}
     if not isinstance(extra, dict) or "step" not in extra:
         raise CommandError(
             f"{options.resume} was not saved by `gradkit train`, so it has no step to resume from."
@@ -145,7 +140,7 @@ def _resume(
         display.say(
             f"The checkpoint was trained with another {', '.join(changed)}, so the curve will differ."
         )
-    return int(extra["step"])
+    return extra
 
 
 def _sum_over_ranks(value: Tensor) -> float:
