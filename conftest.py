@@ -21,8 +21,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def ranks():
-    """`ranks(n, function, *args)` runs the function on n real gloo ranks and returns their results."""
+def rank_pools():
     pools = RankPools()
     yield pools
     pools.close()
+
+
+@pytest.fixture
+def ranks(rank_pools):
+    """`ranks(n, function, *args)` runs the function on n real gloo ranks and returns their results."""
+    yield rank_pools
+    rank_pools.discard_crowded()

@@ -19,6 +19,8 @@ import torch.distributed as dist
 
 # After one rank has failed, the others are probably waiting for it and get this long to finish.
 GRACE_SECONDS = 2
+# Each gloo group has a thread that wakes 100 times a second. A thousand of them keep two cores busy.
+MOST_GROUPS = 100
 
 
 class RankFailure(AssertionError):
@@ -48,6 +50,11 @@ class RankPools:
         if size in self._pools:
             self._pools.pop(size).close()
 
+    def discard_crowded(self):
+        """Ends the pool with the most process groups, if all together have piled up too many."""
+        if sum(pool.groups for pool in self._pools.values()) > MOST_GROUPS:
+            self.discard(max(self._pools, key=lambda size: self._pools[size].groups))
+
     def close(self):
         for size in list(self._pools):
             self.discard(size)
@@ -59,6 +66,7 @@ class _Pool:
         context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor", "pytest"])
         self._folder = tempfile.TemporaryDirectory(prefix="gradkit-ranks-")
         self._pipes, self._processes = [], []
+        self.groups = 0  # summed over the ranks
         for rank in range(size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, size, self._folder.name, theirs))
@@ -75,7 +83,9 @@ class _Pool:
         replies = self._collect(time.monotonic() + timeout, grace)
         ranks = range(len(self._pipes))
         if len(replies) == len(ranks) and all(succeeded for succeeded, _ in replies.values()):
-            return [pickle.loads(replies[rank][1]) for rank in ranks]
+            results, groups = zip(*(pickle.loads(replies[rank][1]) for rank in ranks), strict=True)
+            self.groups = sum(groups)
+            return list(results)
         raise RankFailure("\n".join(f"--- rank {rank} {self._outcome(rank, replies)}" for rank in ranks))
 
     def _collect(self, deadline, grace):
@@ -123,7 +133,8 @@ def _serve(rank, size, folder, pipe):
             try:
                 module = _load(module_name, source)
                 name, args, kwargs = pickle.loads(call)
-                pipe.send((True, pickle.dumps(getattr(module, name)(*args, **kwargs))))
+                result = getattr(module, name)(*args, **kwargs)
+                pipe.send((True, pickle.dumps((result, len(dist.distributed_c10d._world.pg_map)))))
             except BaseException:  # pytest's own failures are not Exceptions
                 pipe.send((False, f"raised:\n{traceback.format_exc()}"))
 
