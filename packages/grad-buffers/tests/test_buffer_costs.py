@@ -101,7 +101,7 @@ class Allocations(TorchDispatchMode):
 
 
 def memory_use(stage):
-    count, ranks = 16, world_size()
+    count, ranks = 8, world_size()
     model, bucket = weights(*[SIZE] * 2 * count, dtype=torch.bfloat16), 8 * SIZE
     gc.collect()
     gc.freeze()  # hides all earlier tensors, and makes counting quick

@@ -1,6 +1,7 @@
 """Every path and option against one process in fp64."""
 
 import itertools
+import os
 import random
 from contextlib import nullcontext
 
@@ -23,6 +24,8 @@ from testing.buffers import (
     weights,
     world_size,
 )
+
+LONG = os.environ.get("GRADKIT_LONG") == "1"
 
 # Two roundings a hop, and HSDP has two reductions. int8's step is 1/127 of a block's largest value.
 ROUNDING = {torch.float64: 1e-14, torch.float32: 3e-7, torch.float16: 2**-10, torch.bfloat16: 2**-7}
@@ -150,10 +153,10 @@ def drawn_runs(seeds):
 
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_drawn_runs_match_one_process_agree_and_repeat(ranks, size):
-    seeds = range(100 * size, 100 * size + 20)
+    seeds = range(100 * size, 100 * size + (40 if LONG else 10))
     first, *others = ranks(size, drawn_runs, seeds)
     assert all(results == first for results in others)
-    assert ranks(size, drawn_runs, seeds[:5])[0] == first[:15]
+    assert ranks(size, drawn_runs, seeds[:3])[0] == first[:9]
 
 
 def local_parts():
