@@ -29,7 +29,7 @@ def large():
             for layout in layouts
             for dtype in (torch.float32, torch.bfloat16)
         ]
-        grid = init_device_mesh("meta", (8, 64, 8), mesh_dim_names=("pp", "dp", "tp"))["dp", "tp"]
+        grid = init_device_mesh("cpu", (8, 64, 8), mesh_dim_names=("pp", "dp", "tp"))["dp", "tp"]
         for placements in ([Shard(0), Shard(1)], [Replicate(), Shard(0)]):
             local = torch.empty(8, 8, device="meta")
             parameters.append(with_grad(DTensor.from_local(local, grid, placements)))
