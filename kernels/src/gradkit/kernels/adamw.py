@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,11 +11,13 @@ from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute
 from gradkit.kernels.checks import check_aligned, check_writable, checked_scalar, tensor_list
 from gradkit.kernels.column import Column
 from gradkit.kernels.errors import ArgumentError, DtypeError
-from gradkit.kernels.launches import launches
+from gradkit.kernels.prepared import Lists, Prepared
 from gradkit.kernels.selection import backend_of
-from gradkit.kernels.torch_private import add_to_each_
 
 _STATE = ("exp_avgs", "exp_avg_sqs", "masters", "max_exp_avg_sqs")
+_COLUMNS = ("weights", *_STATE, "grads")
+_COUNTS = frozenset({torch.float32})
+_ONE_STEP_EACH = "steps must hold one 0-d tensor for each weight, on that weight's device."
 
 
 def adamw_(
@@ -25,29 +28,71 @@ def adamw_(
     If the 0-d bool tensor `skip` is true, nothing changes, not even the steps. Where a 16-bit weight is no
     longer its master rounded, it was set from outside, and the update starts from the weight.
     """
-    written = {
-        name: tensor_list(name, column)
-        for name in ("weights", *_STATE)
-        if (column := getattr(tensors, name)) is not None
-    }
-    columns = {**written, "grads": tensor_list("grads", tensors.grads)}
-    weights, steps = columns["weights"], tensor_list("steps", tensors.steps, frozenset({torch.float32}))
+    weights = tensor_list("weights", tensors.weights)
+    is_flag = isinstance(skip, Tensor) and skip.dtype == torch.bool and not skip.dim()
+    if skip is not None and not (is_flag and set(weights.devices) <= {skip.device}):
+        raise ArgumentError("skip must be a 0-d bool tensor on the device of the weights.")
+    scalars = StepScalars.of(checked_scalar("factor", factor, weights), skip)
+    listed = replace(tensors, weights=weights, steps=tensor_list("steps", tensors.steps, _COUNTS))
+    PreparedAdamW(once=True)(listed, settings, scalars)
+
+
+class StepScalars(NamedTuple):
+    """What all launches of one step on one device share. Tensors are as a `Backend` takes them."""
+
+    factor: Scalar
+    skip: Tensor | None
+    advance: Scalar  # what the step counts gain
+
+    @classmethod
+    def of(cls, factor: Scalar, skip: Tensor | None) -> "StepScalars":
+        return cls(factor, skip, 1.0 if skip is None else (~skip).float())
+
+
+class PreparedAdamW:
+    """`adamw_` on the same weights and state step after step."""
+
+    def __init__(self, *, once: bool = False) -> None:
+        self._update, self._count = (
+            Prepared(_checked, read=1, once=once),
+            Prepared(_checked_steps, read=0, once=once),
+        )
+        self._ones = Column([])  # one for each step count, all the same tensor
+
+    def __call__(self, tensors: AdamWTensors, settings: AdamWSettings, scalars: StepScalars) -> None:
+        lists = {name: column for name in _COLUMNS if (column := getattr(tensors, name)) is not None}
+        (weights, *_), updates = self._update.bind(lists)
+        (steps,), counts = self._count.bind({"steps": tensors.steps})
+        if steps.devices != weights.devices:
+            raise ArgumentError(_ONE_STEP_EACH)
+        _check_settings(settings)
+        if type(settings.lr) is not float:
+            settings = replace(settings, lr=checked_scalar("lr", settings.lr, weights))
+        for columns, entries in updates:
+            own = steps if len(entries) == len(steps) else [steps[index] for index in entries]
+            batch = AdamWTensors(**dict(zip(lists, columns, strict=True)), steps=own)
+            backend_of(batch.weights[0]).adamw(batch, settings, scalars.factor, scalars.skip)
+        for (counted,), _ in counts:
+            if len(self._ones) != len(counted) or self._ones[0].device != counted[0].device:
+                self._ones = Column([counted[0].new_ones(())] * len(counted))
+            backend_of(counted[0]).accumulate(counted, self._ones, scalars.advance, False)
+
+
+def _checked(lists: Lists) -> list[Column]:
+    columns = {name: tensor_list(name, tensors) for name, tensors in lists.items()}
+    written = {name: column for name, column in columns.items() if name != "grads"}
     check_aligned(columns)
     for name, column in written.items():
         check_writable(name, column)
     _check_state_dtypes(written)
-    _check_settings(settings)
-    _check_device_scalars(weights, steps, skip)
-    settings = replace(settings, lr=checked_scalar("lr", settings.lr, weights))
-    factor = checked_scalar("factor", factor, weights)
-    if not weights:
-        return
+    return list(columns.values())
 
-    for launch in launches(list(columns.values()), len(written)):
-        named = dict(zip(columns, launch.columns, strict=True))
-        batch = AdamWTensors(**named, steps=[steps[index] for index in launch.entries])
-        backend_of(batch.weights[0]).adamw(batch, settings, factor, skip)
-    add_to_each_(steps, 1.0 if skip is None else (~skip).float())
+
+def _checked_steps(lists: Lists) -> list[Column]:
+    steps = tensor_list("steps", lists["steps"], _COUNTS)
+    if set(steps.lengths) - {1}:
+        raise ArgumentError(_ONE_STEP_EACH)
+    return [steps]
 
 
 def _check_settings(settings: AdamWSettings) -> None:
@@ -69,13 +114,3 @@ def _check_state_dtypes(written: dict[str, Column]) -> None:
             state.dtype != compute_dtype(weight) for state, weight in zip(written[name], weights, strict=True)
         ):
             raise DtypeError(f"{name} must be float32, or float64 for float64 weights.")
-
-
-def _check_device_scalars(weights: Column, steps: Column, skip: Tensor | None) -> None:
-    devices = weights.devices
-    if steps.devices != devices or set(map(Tensor.numel, steps)) - {1}:
-        raise ArgumentError("steps must hold one 0-d tensor for each weight, on that weight's device.")
-    if skip is None:
-        return
-    if not isinstance(skip, Tensor) or skip.dtype != torch.bool or skip.dim() or set(devices) - {skip.device}:
-        raise ArgumentError("skip must be a 0-d bool tensor on the device of the weights.")

@@ -1,8 +1,9 @@
 """Argument checks. They all run before a kernel writes anything."""
 
 from collections.abc import Iterable, Mapping
+from itertools import compress, repeat
 from numbers import Real
-from operator import attrgetter, eq
+from operator import attrgetter, eq, mul, ne
 
 import torch
 from torch import Tensor
@@ -35,10 +36,22 @@ def tensor_list(
     for kind in unusual:
         _check_type(name, kind)
     column = Column(listed, maybe_fake=bool(unusual))
-    if not (column.dtypes <= dtypes and all(column.addresses)):
+    if not (column.dtypes <= dtypes and has_memory(column)):
         for index, tensor in enumerate(column):
             check_tensor(f"{name}[{index}]", tensor, dtypes)
     return column
+
+
+def has_memory(column: Column) -> bool:
+    """Whether each tensor has an address. A view of freed storage reports its offset as one."""
+    if not column.contiguous or len(column.dtypes) != 1:
+        return not column or (all(column.addresses) and all(map(_has_storage, column)))
+    offsets = map(mul, map(Tensor.storage_offset, column), repeat(column[0].element_size()))
+    return all(compress(map(ne, column.addresses, offsets), column.lengths))
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.element_size()
 
 
 def check_aligned(lists: Mapping[str, Column]) -> None:
@@ -105,7 +118,12 @@ def check_tensor(name: str, tensor: Tensor, dtypes: frozenset[torch.dtype]) -> N
         raise DtypeError(f"{name} is {tensor.dtype}. Convert it to one of: {accepted}.")
     if tensor.layout is not torch.strided:
         raise DtypeError(f"{name} is {tensor.layout}. Pass its to_dense() or its values.")
-    if (tensor.is_cpu or tensor.is_cuda) and not is_fake(tensor) and tensor.numel() and not tensor.data_ptr():
+    if (
+        (tensor.is_cpu or tensor.is_cuda)
+        and not is_fake(tensor)
+        and tensor.numel()
+        and not _has_storage(tensor)
+    ):
         raise ArgumentError(f"{name} has no memory: its storage was freed. Pass a tensor that holds values.")
 
 

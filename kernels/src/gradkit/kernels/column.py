@@ -4,7 +4,9 @@ Reading an attribute of a tensor takes as long as a kernel does for a hundred el
 tensors the speed of a call is the number of attributes that it reads.
 """
 
+from array import array
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from operator import attrgetter
 
 import torch
@@ -12,18 +14,15 @@ from torch import Tensor
 
 from gradkit.kernels.torch_private import is_fake
 
-_CPU, _IS_CPU = torch.device("cpu"), attrgetter("is_cpu")
+_CPU, _IS_CPU, _DTYPE = torch.device("cpu"), attrgetter("is_cpu"), attrgetter("dtype")
 
 
 class Column(list[Tensor]):
     """One list argument of one call. It must not be changed."""
 
-    __slots__ = ("_lengths", "addresses", "contiguous", "devices", "dtypes")
-
     def __init__(self, tensors: Iterable[Tensor], maybe_fake: bool = True) -> None:
         super().__init__(tensors)
-        self._lengths: list[int] | None = None
-        self.dtypes = {tensor.dtype for tensor in self}
+        self.dtypes: set[torch.dtype] = set(map(_DTYPE, self))
         on_cpu = all(map(_IS_CPU, self))  # quicker than making a device object for each, and comparing them
         self.devices = [_CPU] * len(self) if on_cpu else [tensor.device for tensor in self]
         try:
@@ -32,19 +31,32 @@ class Column(list[Tensor]):
         except RuntimeError:  # from a sparse tensor, which the checks go on to name
             self.addresses, self.contiguous = [0] * len(self), False
 
-    @property
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor]) -> "Column":
+        return tensors if isinstance(tensors, Column) else cls(tensors, maybe_fake=False)
+
+    @cached_property
     def lengths(self) -> list[int]:
-        if self._lengths is None:
-            self._lengths = list(map(Tensor.numel, self))
-        return self._lengths
+        return list(map(Tensor.numel, self))
 
+    @cached_property
+    def length_words(self) -> bytes:
+        """The lengths as int64, as the tables of the back ends hold them."""
+        return array("q", self.lengths).tobytes()
 
-def lengths_of(tensors: Sequence[Tensor]) -> list[int]:
-    return tensors.lengths if isinstance(tensors, Column) else list(map(Tensor.numel, tensors))
+    @cached_property
+    def address_words(self) -> bytes:
+        return array("q", self.addresses).tobytes()
 
-
-def addresses_of(tensors: Sequence[Tensor]) -> list[int]:
-    return tensors.addresses if isinstance(tensors, Column) else list(map(Tensor.data_ptr, tensors))
+    def holding(self, tensors: Iterable[Tensor], addresses: list[int] | None = None) -> "Column":
+        """What was read here, for other tensors that differ in nothing but their `addresses`."""
+        column = Column.__new__(Column)
+        column.extend(tensors)
+        vars(column).update(vars(self))
+        if addresses is not None:
+            column.addresses = addresses
+            vars(column).pop("address_words", None)
+        return column
 
 
 def _address(tensor: Tensor) -> int:

@@ -1,6 +1,6 @@
 """Cast, scale and add, over many tensors a launch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from gradkit.kernels.checks import (
 )
 from gradkit.kernels.column import Column
 from gradkit.kernels.launches import launches
+from gradkit.kernels.prepared import Prepared
 from gradkit.kernels.selection import backend_of
 
 Tensors = Tensor | Iterable[Tensor]
@@ -33,12 +34,28 @@ def cast_scale_accumulate_(
     >>> total
     tensor([2., 3.])
     """
-    dst, src = tensor_list("dst", dst), tensor_list("src", src)
-    check_aligned({"dst": dst, "src": src})
-    check_writable("dst", dst)
-    scale = checked_scalar("scale", scale, dst)
-    for (targets, sources), _ in launches([dst, src], written=1):
-        backend_of(targets[0]).accumulate(targets, sources, scale, overwrite)
+    dst = tensor_list("dst", dst)
+    PreparedAccumulate(once=True)(
+        dst, tensor_list("src", src), checked_scalar("scale", scale, dst), overwrite
+    )
+
+
+class PreparedAccumulate:
+    """`cast_scale_accumulate_` into the same tensors step after step. The caller checks the scale."""
+
+    def __init__(self, *, once: bool = False) -> None:
+        self._prepared = Prepared(_checked, read=1, once=once)
+
+    def __call__(self, dst: Sequence[Tensor], src: Sequence[Tensor], scale: Scalar, overwrite: bool) -> None:
+        for (targets, sources), _ in self._prepared.bind({"dst": dst, "src": src})[1]:
+            backend_of(targets[0]).accumulate(targets, sources, scale, overwrite)
+
+
+def _checked(lists: Mapping[str, Tensors]) -> list[Column]:
+    columns = {name: tensor_list(name, tensors) for name, tensors in lists.items()}
+    check_aligned(columns)
+    check_writable("dst", columns["dst"])
+    return list(columns.values())
 
 
 def add_cast_(dst: Tensors, first: Tensors, second: Tensors, scale: Scalar = 1.0) -> None:
@@ -46,11 +63,9 @@ def add_cast_(dst: Tensors, first: Tensors, second: Tensors, scale: Scalar = 1.0
 
     It takes an accumulator and the last gradient to the wire format without writing the accumulator.
     """
-    dst, first, second = tensor_list("dst", dst), tensor_list("first", first), tensor_list("second", second)
-    check_aligned({"dst": dst, "first": first, "second": second})
-    check_writable("dst", dst)
-    scale = checked_scalar("scale", scale, dst)
-    for (targets, firsts, seconds), _ in launches([dst, first, second], written=1):
+    columns = _checked({"dst": dst, "first": first, "second": second})
+    scale = checked_scalar("scale", scale, columns[0])
+    for (targets, firsts, seconds), _ in launches(columns, written=1):
         backend_of(targets[0]).add_cast(targets, firsts, seconds, scale)
 
 

@@ -1,4 +1,4 @@
-"""The errors of all gradkit parts. They live here because every part depends on this one."""
+"""The errors that kernels raise, and the base of all others. `gradkit.core` exports them all."""
 
 
 class GradkitError(Exception):

@@ -17,7 +17,7 @@ from gradkit.kernels.errors import ArgumentError
 from gradkit.kernels.torch_private import is_fake
 
 # Tensors whose strides leave gaps, or disagree, pass through contiguous copies of at most this many elements.
-STAGE_ELEMENTS = 1 << 20
+SLICE_ELEMENTS = 1 << 20
 
 Columns = Sequence[Sequence[Tensor]]
 
@@ -49,6 +49,19 @@ def launches(columns: Sequence[Column], written: int) -> Iterator[Launch]:
         increment_version(column)  # a kernel that writes through an address leaves no other trace
 
 
+def is_one_launch(columns: Sequence[Column]) -> bool:
+    """Whether addresses and lengths say all there is to say: each entry's tensors lie alike, without gaps."""
+    lead = columns[0]
+    if not any(lead.lengths) or is_fake(lead[0]) or len(set(lead.devices)) > 1:
+        return False
+    if any(len(column.dtypes) > 1 or any(map(Tensor.is_neg, column)) for column in columns):
+        return False
+    if all(column.contiguous for column in columns):
+        return True
+    entries = (entry for entry in zip(*columns, strict=True) if not all(map(_is_plain, entry)))
+    return all(all(map(_is_plain, in_memory_order(entry))) for entry in entries)
+
+
 def in_memory_order(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Views with the dimensions of all tensors ordered as the first one's lie in memory."""
     strides = tensors[0].stride()
@@ -56,15 +69,15 @@ def in_memory_order(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.detach().permute(order) for tensor in tensors]
 
 
-def stages(tensor: Tensor, limit: int = STAGE_ELEMENTS) -> Iterator[Tensor]:
+def slices(tensor: Tensor, limit: int = SLICE_ELEMENTS) -> Iterator[Tensor]:
     """Views of at most `limit` elements that cover the tensor. Equal shapes are cut alike."""
     if tensor.numel() <= limit or tensor.is_meta:  # a meta copy costs nothing, and each cut costs time
         yield tensor
     elif len(tensor) == 1:
-        yield from stages(tensor[0], limit)
+        yield from slices(tensor[0], limit)
     else:
         for part in tensor.split(max(1, limit // (tensor.numel() // len(tensor)))):
-            yield from stages(part, limit)
+            yield from slices(part, limit)
 
 
 def _uniform(columns: Sequence[Column]) -> bool:
@@ -94,7 +107,7 @@ def _launch_by_kind(columns: Columns, written: int, entries: Sequence[int]) -> I
 
 
 def _launch_staged(tensors: Sequence[Tensor], written: int, index: int) -> Iterator[Launch]:
-    for parts in zip(*map(stages, tensors), strict=True):
+    for parts in zip(*map(slices, tensors), strict=True):
         copies = [part.resolve_neg().contiguous() for part in parts]
         yield Launch([[copy] for copy in copies], [index])
         for part, copy in zip(parts[:written], copies, strict=False):

@@ -9,7 +9,7 @@ from torch import Tensor
 from gradkit.kernels.checks import FLOATS, FLOATS_AND_COMPLEX, tensor_list
 from gradkit.kernels.elementwise import stored_parts
 from gradkit.kernels.errors import ArgumentError
-from gradkit.kernels.launches import in_memory_order, stages
+from gradkit.kernels.launches import in_memory_order, slices
 from gradkit.kernels.power_sum import empty_power_sums, merge_power_sums
 from gradkit.kernels.selection import backend_of
 
@@ -71,7 +71,7 @@ def _split_off_staged(tensors: list[Tensor], p: float) -> tuple[list[Tensor], li
 
 def _real_copies(tensors: list[Tensor]) -> Iterator[Tensor]:
     for tensor in tensors:
-        for part in stages(tensor.detach()):
+        for part in slices(tensor.detach()):
             yield (part.to(torch.complex128).abs() if part.is_complex() else part).contiguous()
 
 

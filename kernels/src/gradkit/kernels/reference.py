@@ -17,7 +17,7 @@ from gradkit.kernels.backend import (
     compute_dtype,
     int8_bytes,
 )
-from gradkit.kernels.launches import STAGE_ELEMENTS
+from gradkit.kernels.launches import SLICE_ELEMENTS
 from gradkit.kernels.power_sum import merge_power_sums
 
 
@@ -138,7 +138,7 @@ def _as(scalar: Scalar, dtype: torch.dtype) -> Scalar:
 def _ranges(tensor: Tensor) -> Iterator[tuple[int, int]]:
     numel = tensor.numel()
     # Meta temporaries cost nothing, and slices cost time.
-    length = numel if tensor.is_meta else STAGE_ELEMENTS
+    length = numel if tensor.is_meta else SLICE_ELEMENTS
     return ((start, min(start + length, numel)) for start in range(0, numel, length))
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute_dtype
-from gradkit.kernels.column import lengths_of
+from gradkit.kernels.column import Column
 from gradkit.kernels.cpu import adamw, elementwise, power_sums
 from gradkit.kernels.cpu import rows as row_loops
 from gradkit.kernels.cpu.spans import SPAN_ELEMENTS, Loop
@@ -31,6 +31,7 @@ class CpuBackend:
     """Numba loops over the tensors' own memory."""
 
     name = "cpu"
+    uses_only_addresses = True  # so a prepared call may pass tensors that are empty, or dense in any order
 
     def serves(self, device: torch.device) -> bool:
         return device.type == "cpu"
@@ -62,7 +63,7 @@ class CpuBackend:
 
     def power_sums(self, groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
         tensors = groups[0] if len(groups) == 1 else list(itertools.chain.from_iterable(groups))
-        spans = [-sum([-length // SPAN_ELEMENTS for length in lengths_of(group)]) for group in groups]
+        spans = [-sum([-length // SPAN_ELEMENTS for length in Column.of(group).lengths]) for group in groups]
         sums = np.empty((sum(spans), 2))
         run(power_sums.loop_for(p, tensors[0].dtype == torch.float64), tensors, [], float(p), sums)
         return torch.from_numpy(sums if len(sums) == len(groups) else _merge_spans(sums, spans, p))
@@ -94,7 +95,7 @@ class CpuBackend:
 
 
 def _outgrows_cache(outputs: Sequence[Tensor]) -> bool:
-    return sum(lengths_of(outputs)) * outputs[0].element_size() >= STREAMING_BYTES
+    return sum(Column.of(outputs).lengths) * outputs[0].element_size() >= STREAMING_BYTES
 
 
 def _read(scalar: Scalar) -> float:

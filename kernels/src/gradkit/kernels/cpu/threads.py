@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradkit.kernels.column import addresses_of, lengths_of
+from gradkit.kernels.column import Column
 from gradkit.kernels.cpu.compiling import compiled
 from gradkit.kernels.cpu.spans import Loop
 
@@ -40,12 +40,10 @@ def run(loop: Loop, lead: Sequence[Tensor], others: Columns, *arguments: Any) ->
 
     The loop gets a pointer for each tensor, and None for a column that is None.
     """
-    columns = (lead, *others)
-    numbers = [0, *lengths_of(lead)]
-    wanted = sum(numbers) // _ELEMENTS_PER_THREAD
-    for column in filter(None, columns):
-        numbers += addresses_of(column)
-    call = (np.fromiter(numbers, np.int64, len(numbers)), len(lead), arguments)
+    columns = (first := Column.of(lead), *(Column.of(column) if column else None for column in others))
+    words = [bytes(8), first.length_words, *(column.address_words for column in columns if column)]
+    wanted = sum(first.lengths) // _ELEMENTS_PER_THREAD
+    call = (np.frombuffer(bytearray().join(words), np.int64), len(lead), arguments)
     kernel = compiled(loop, tuple([column[0].dtype if column else None for column in columns]), call)
     if wanted < 2:
         kernel(*call)

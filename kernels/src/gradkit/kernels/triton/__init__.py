@@ -17,6 +17,7 @@ class TritonBackend:
     """Launches on the current stream of the tensors' device, and never waits for it."""
 
     name = "triton"
+    uses_only_addresses = True  # so a prepared call may pass tensors that are empty, or dense in any order
 
     accumulate = staticmethod(elementwise.accumulate)
     add_cast = staticmethod(elementwise.add_cast)

@@ -13,6 +13,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from gradkit.kernels.column import Column
 from gradkit.kernels.triton.launch import device_function
 
 # Every replay of a CUDA graph copies from the host again, and nothing tells us when the graph is gone.
@@ -23,23 +24,21 @@ class Table:
     """Equally long columns of tensors, cut into tiles by the lengths in the first."""
 
     def __init__(self, columns: Sequence[Sequence[Tensor]], tile: int) -> None:
-        lengths = list(map(Tensor.numel, columns[0]))
-        self.device = columns[0][0].device
-        self.entries = len(lengths)
-        self.first_tiles = list(accumulate((-(-length // tile) for length in lengths), initial=0))
+        lead = Column.of(columns[0])
+        self.device, self.entries = lead[0].device, len(lead)
+        self.first_tiles, first_tile_words = _tiling(lead.length_words, tile)
         self.tiles = self.first_tiles[-1]
-        self._words = array("q", self.first_tiles[:-1] + lengths)
-        for column in columns:
-            self._words.extend(map(Tensor.data_ptr, column))
+        addresses = (Column.of(column).address_words for column in (lead, *columns[1:]))
+        self._content = b"".join([first_tile_words, lead.length_words, *addresses])
 
     def append(self, words: Sequence[int]) -> int:
         """Adds words at the end, and returns the index of the first."""
-        self._words.extend(words)
-        return len(self._words) - len(words)
+        self._content += array("q", words).tobytes()
+        return len(self._content) // 8 - len(words)
 
     def upload(self) -> Tensor:
         """The table on the device, for kernels on the current stream."""
-        content = self._words.tobytes()
+        content = self._content
         if self.device.type != "cuda":
             return _on_host(content)
         with torch.cuda.device(self.device.index):
@@ -49,6 +48,12 @@ class Table:
             pinned = _pinned(content)
             _captured.append(pinned)
             return pinned.to(self.device, non_blocking=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tiling(length_words: bytes, tile: int) -> tuple[list[int], bytes]:
+    first_tiles = list(accumulate((-(-length // tile) for length in array("q", length_words)), initial=0))
+    return first_tiles, array("q", first_tiles[:-1]).tobytes()
 
 
 @functools.lru_cache(maxsize=1024)
