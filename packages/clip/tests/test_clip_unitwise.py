@@ -23,7 +23,7 @@ def unit_factors(weight, grad, clipping, eps=1e-3):
 @pytest.mark.parametrize("stage", [1 << 20, 7])
 @pytest.mark.parametrize("shape", [(), (9,), (9, 2), (9, 3, 2, 2)])
 def test_the_result_is_the_papers(shape, stage, monkeypatch):
-    monkeypatch.setattr(unitwise, "STAGE_ELEMENTS", stage)
+    monkeypatch.setattr(unitwise, "SLICE_ELEMENTS", stage)
     torch.manual_seed(0)
     parameter, grad = nn.Parameter(torch.randn(shape)), torch.randn(shape)
     parameter.grad = grad.clone()

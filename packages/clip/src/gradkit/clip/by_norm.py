@@ -6,15 +6,20 @@ import torch
 from torch import Tensor
 
 from gradkit.clip.scaling import check_all_writable, checked_limit, clip_factor, scale_gradients_
-from gradkit.core.culprits import blamed, names_culprits
-from gradkit.core.gradients import Parameters, check_floating, distinct_tensors, finished_gradients
-from gradkit.core.mesh import MeshLike
-from gradkit.core.participants import Pipeline
-from gradkit.core.team import CPU
-from gradkit.core.torch_private import is_dtensor
-from gradkit.kernels.errors import ArgumentError
-from gradkit.norms.functions import listed_groups
-from gradkit.norms.measurement import TOTAL, measure
+from gradkit.core import ArgumentError
+from gradkit.core.internal import (
+    CPU,
+    MeshLike,
+    Parameters,
+    Pipeline,
+    blamed,
+    check_floating,
+    distinct_tensors,
+    finished_gradients,
+    is_dtensor,
+    names_blamed_parameters,
+)
+from gradkit.norms.internal import TOTAL, listed_groups, measure
 
 
 def clip_grad_norm_(
@@ -40,7 +45,7 @@ def clip_grad_norm_(
     return clip_to_threshold_(parameters, lambda _: limit, norm_type, error_if_nonfinite, mesh, pipeline)
 
 
-@names_culprits
+@names_blamed_parameters
 @torch.no_grad()
 def clip_to_threshold_(
     parameters: Parameters,
@@ -60,7 +65,7 @@ def clip_to_threshold_(
     return measured.norms()[TOTAL]
 
 
-@names_culprits
+@names_blamed_parameters
 @torch.no_grad()
 def clip_grads_with_norm_(
     parameters: Parameters, max_norm: float, total_norm: Tensor | float, foreach: bool | None = None
@@ -81,7 +86,7 @@ def clip_grads_with_norm_(
     scale_gradients_(gradients, clip_factor(norm.full_tensor() if is_dtensor(norm) else norm, limit))
 
 
-@names_culprits
+@names_blamed_parameters
 @torch.no_grad()
 def clip_grad_norms_(
     groups: Mapping[str, Parameters],

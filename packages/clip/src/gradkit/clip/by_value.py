@@ -8,15 +8,23 @@ from torch import Tensor
 
 from gradkit.clip.scaling import check_all_writable, checked_limit
 from gradkit.clip.torch_private import clamp_each_, stored_values
-from gradkit.core.culprits import blamed, names_culprits
-from gradkit.core.gradients import Gradient, Parameters, check_floating, distinct_tensors, finished_gradients
-from gradkit.core.layout import attach_layout
-from gradkit.core.partial_sums import sum_copies
-from gradkit.core.torch_private import is_dtensor, local_tensor
-from gradkit.kernels.errors import DtypeError
+from gradkit.core import DtypeError
+from gradkit.core.internal import (
+    Gradient,
+    Parameters,
+    attach_layout,
+    blamed,
+    check_floating,
+    distinct_tensors,
+    finished_gradients,
+    is_dtensor,
+    local_tensor,
+    names_blamed_parameters,
+    sum_copies,
+)
 
 
-@names_culprits
+@names_blamed_parameters
 @torch.no_grad()
 def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | None = None) -> None:
     """Clamps each element of the gradients to `[-clip_value, clip_value]`.

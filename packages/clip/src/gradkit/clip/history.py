@@ -10,11 +10,8 @@ from torch import Tensor
 
 from gradkit.clip.by_norm import clip_to_threshold_
 from gradkit.clip.scaling import checked_limit
-from gradkit.core.gradients import Parameters
-from gradkit.core.mesh import MeshLike
-from gradkit.core.participants import Pipeline
-from gradkit.core.team import CPU
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
+from gradkit.core.internal import CPU, MeshLike, Parameters, Pipeline
 
 _FORMAT = 1
 

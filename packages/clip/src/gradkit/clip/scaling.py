@@ -7,11 +7,9 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.clip.torch_private import stored_values
-from gradkit.core.culprits import blamed
-from gradkit.core.gradients import Gradient
-from gradkit.kernels.checks import FLOATS_AND_COMPLEX, check_writable, tensor_list
-from gradkit.kernels.errors import ArgumentError
-from gradkit.kernels.launches import in_memory_order
+from gradkit.core import ArgumentError
+from gradkit.core.internal import Gradient, blamed
+from gradkit.kernels.internal import FLOATS_AND_COMPLEX, check_writable, in_memory_order, tensor_list
 
 
 def checked_limit(name: str, limit: float) -> float:

@@ -7,26 +7,31 @@ from torch import Tensor
 
 from gradkit.clip.scaling import check_all_writable, checked_limit
 from gradkit.clip.torch_private import stored_indices, stored_values
-from gradkit.core.agreement import sum_in_place_
-from gradkit.core.boxes import boxes_of
-from gradkit.core.culprits import blamed, names_culprits
-from gradkit.core.gradients import (
+from gradkit.core import ArgumentError, DtypeError
+from gradkit.core.internal import (
+    REPLICATED,
+    Cut,
     Gradient,
+    Layout,
     Parameters,
+    Team,
+    blamed,
+    boxes_of,
     check_floating,
     distinct_tensors,
     finished_gradients,
+    is_dtensor,
+    layout_of,
+    local_tensor,
+    names_blamed_parameters,
     store_of,
+    sum_copies,
+    sum_in_place_,
 )
-from gradkit.core.layout import REPLICATED, Cut, Layout, layout_of
-from gradkit.core.partial_sums import sum_copies
-from gradkit.core.team import Team
-from gradkit.core.torch_private import is_dtensor, local_tensor
-from gradkit.kernels.errors import ArgumentError, DtypeError
-from gradkit.kernels.launches import STAGE_ELEMENTS, stages
+from gradkit.kernels.internal import SLICE_ELEMENTS, slices
 
 
-@names_culprits
+@names_blamed_parameters
 def clip_grad_unitwise_(parameters: Parameters, clipping: float = 0.01, eps: float = 1e-3) -> None:
     """AGC: limits each unit's gradient norm to `clipping * max(weight norm, eps)`.
 
@@ -150,10 +155,10 @@ def _dense_runs(part: Gradient) -> Iterator[tuple[slice, Tensor]]:
         return
     for offsets, values in boxes_of(part.local, local_tensor(part.owner), part.start):
         first, values = (offsets[0], values) if values.dim() > 1 else (0, values.reshape(1, -1))
-        count = max(1, STAGE_ELEMENTS // values[0].numel())
+        count = max(1, SLICE_ELEMENTS // values[0].numel())
         for index, rows in enumerate(values.split(count)):
             start = first + index * count
-            for run in [rows] if len(rows) > 1 else (stage[None] for stage in stages(rows[0])):
+            for run in [rows] if len(rows) > 1 else (piece[None] for piece in slices(rows[0])):
                 yield slice(start, start + len(rows)), run
 
 

@@ -6,10 +6,8 @@ from torch import Tensor
 from torch.futures import Future
 
 from gradkit.comm_hooks.torch_private import GradBucket
-from gradkit.core.team import world_cache
-from gradkit.core.transport.transport import Transport
-from gradkit.core.transport.wires import WireLike, as_wire
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError, Transport
+from gradkit.core.internal import WireLike, as_wire, world_cache
 
 
 def reduce_bucket(

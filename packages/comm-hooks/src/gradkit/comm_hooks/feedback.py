@@ -5,10 +5,8 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from gradkit.core.agreement import gather_values
-from gradkit.core.team import Team
-from gradkit.core.transport.lanes import Pending
-from gradkit.core.transport.wires import Residuals, clear_residuals_if
+from gradkit.core import Residuals
+from gradkit.core.internal import Pending, Team, clear_residuals_if, gather_values
 
 
 class Feedback:

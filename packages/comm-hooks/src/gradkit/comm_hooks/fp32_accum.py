@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.futures import Future
 
 from gradkit.comm_hooks.torch_private import GradBucket
-from gradkit.core.gradients import store_of
-from gradkit.grad_buffers.buffers import GradBuffers, store_behind
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
+from gradkit.core.internal import store_of
+from gradkit.grad_buffers import GradBuffers
+from gradkit.grad_buffers.internal import store_behind
 
 
 class Fp32AccumState:

@@ -10,9 +10,8 @@ from torch import Tensor
 from gradkit.comm_hooks.buckets import shared_transport
 from gradkit.comm_hooks.feedback import Feedback
 from gradkit.comm_hooks.torch_private import premultiplier
-from gradkit.core.team import Team
-from gradkit.core.transport.wires import WireLike, as_wire
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
+from gradkit.core.internal import Team, WireLike, as_wire
 
 
 def compress_fsdp(model: torch.nn.Module, wire: WireLike = torch.bfloat16) -> None:

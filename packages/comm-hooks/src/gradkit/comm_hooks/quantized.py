@@ -10,8 +10,8 @@ from torch.futures import Future
 from gradkit.comm_hooks.buckets import reduce_bucket, shared_transport
 from gradkit.comm_hooks.feedback import Feedback
 from gradkit.comm_hooks.torch_private import GradBucket
-from gradkit.core.team import Team
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
+from gradkit.core.internal import Team
 
 
 class QuantizedState:

@@ -1,9 +1,32 @@
 """Meshes, gradient layouts and a transport with fp32 sums for PyTorch."""
 
+from gradkit.core.errors import (
+    CheckpointError,
+    NoCheckpointError,
+    NonFiniteNormError,
+    OutOfStepError,
+    TooManySkipsError,
+)
 from gradkit.core.layout import set_layout
 from gradkit.core.mesh import Mesh
 from gradkit.core.transport.transport import Transport
 from gradkit.core.transport.wires import Residuals, Wire
-from gradkit.kernels.errors import GradkitError
+from gradkit.kernels import GradkitError
+from gradkit.kernels.internal import ArgumentError, DtypeError, StateError
 
-__all__ = ["GradkitError", "Mesh", "Residuals", "Transport", "Wire", "set_layout"]
+__all__ = [
+    "ArgumentError",
+    "CheckpointError",
+    "DtypeError",
+    "GradkitError",
+    "Mesh",
+    "NoCheckpointError",
+    "NonFiniteNormError",
+    "OutOfStepError",
+    "Residuals",
+    "StateError",
+    "TooManySkipsError",
+    "Transport",
+    "Wire",
+    "set_layout",
+]

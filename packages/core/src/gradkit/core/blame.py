@@ -9,23 +9,23 @@ from typing import ParamSpec, TypeVar
 from torch import Tensor, nn
 
 from gradkit.core.naming import named_parameters
-from gradkit.kernels.errors import ArgumentError
+from gradkit.kernels.internal import ArgumentError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_CULPRIT = "culprit"
+_BLAMED = "blamed"
 
 
 def blamed(error: ArgumentError, index: int, tensor: Tensor) -> ArgumentError:
     """The error, now saying which of the caller's tensors it is about."""
     detail = f", of shape {tuple(tensor.shape)}: {error}"
-    vars(error)[_CULPRIT] = id(tensor), detail
+    vars(error)[_BLAMED] = id(tensor), detail
     error.args = (f"Tensor {index}{detail}",)
     return error
 
 
-def names_culprits(function: Callable[P, T]) -> Callable[P, T]:
+def names_blamed_parameters(function: Callable[P, T]) -> Callable[P, T]:
     """Gives a blamed parameter its name, if its module is an argument. Until then, names cost nothing."""
 
     @functools.wraps(function)
@@ -33,9 +33,9 @@ def names_culprits(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*args, **kwargs)
         except ArgumentError as error:
-            culprit, detail = vars(error).pop(_CULPRIT, (None, ""))
+            blamed_id, detail = vars(error).pop(_BLAMED, (None, ""))
             for name, parameter in _parameters_among([*args, *kwargs.values()]):
-                if id(parameter) == culprit:
+                if id(parameter) == blamed_id:
                     error.args = (f"Parameter {name!r}{detail}",)
             raise
 

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from gradkit.core.culprits import blamed, warn_caller
+from gradkit.core.blame import blamed, warn_caller
 from gradkit.core.layout import Layout, layout_of, layout_of_values
 from gradkit.core.torch_private import local_tensor
-from gradkit.kernels.checks import FLOATS_AND_COMPLEX
-from gradkit.kernels.errors import ArgumentError, DtypeError
+from gradkit.kernels.internal import FLOATS_AND_COMPLEX, ArgumentError, DtypeError
 
 Parameters = torch.nn.Module | Tensor | Iterable[Tensor | None]
 

@@ -15,7 +15,7 @@ from gradkit.core.torch_private import (
     mesh_and_placements,
     sharded_dimension,
 )
-from gradkit.kernels.errors import ArgumentError, DtypeError
+from gradkit.kernels.internal import ArgumentError, DtypeError
 
 _LAYOUT = "_gradkit_layout"
 

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from gradkit.core.agreement import gather_integers
 from gradkit.core.team import CPU, Team, are_orthogonal, world_rank
-from gradkit.kernels.errors import ArgumentError
+from gradkit.kernels.internal import ArgumentError
 
 Axes = str | Sequence[str]
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
-from gradkit.core.culprits import blamed
+from gradkit.core.blame import blamed
 from gradkit.core.gradients import Gradient
 from gradkit.core.layout import Layout
 from gradkit.core.mesh import PIPELINE_AXIS, Axes, Mesh, MeshLike, as_mesh, team_along
 from gradkit.core.team import CPU, Team, are_orthogonal
-from gradkit.kernels.errors import ArgumentError
+from gradkit.kernels.internal import ArgumentError
 
 Pipeline = Axes | MeshLike
 

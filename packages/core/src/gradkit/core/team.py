@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from gradkit.core.torch_private import create_group, timeout_of
-from gradkit.kernels.errors import ArgumentError
+from gradkit.kernels.internal import ArgumentError
 
 CPU = torch.device("cpu")
 

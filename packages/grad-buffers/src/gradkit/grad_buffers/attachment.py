@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradkit.core.gradients import GradientStore, set_store
+from gradkit.core.internal import GradientStore, set_store
 from gradkit.grad_buffers.torch_private import pickled_attributes
 
 

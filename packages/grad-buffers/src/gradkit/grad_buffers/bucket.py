@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from gradkit import kernels
-from gradkit.core.transport.lanes import Pending
-from gradkit.core.transport.memory import Pool
-from gradkit.core.transport.wires import CastWire, Residuals, Wire
+from gradkit.core import Residuals, Wire
+from gradkit.core.internal import CastWire, Pending, Pool
 from gradkit.grad_buffers.members import Member
 from gradkit.grad_buffers.plan import BucketPlan
 from gradkit.grad_buffers.settings import Settings

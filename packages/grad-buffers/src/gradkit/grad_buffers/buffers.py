@@ -7,15 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradkit.core.layout import attach_layout
-from gradkit.core.mesh import Axes, MeshLike, as_mesh
-from gradkit.core.transport.hosts import Hosts
-from gradkit.core.transport.wires import WireLike, as_wire
+from gradkit.core import ArgumentError, StateError
+from gradkit.core.internal import Axes, Hosts, MeshLike, WireLike, as_mesh, as_wire, attach_layout
 from gradkit.grad_buffers.members import Members, Model
 from gradkit.grad_buffers.settings import Settings, Split, reducing_axes
 from gradkit.grad_buffers.store import Slot, Store
 from gradkit.grad_buffers.torch_private import untraced
-from gradkit.kernels.errors import ArgumentError, StateError
 
 
 class GradBuffers:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.core.gradients import store_of
+from gradkit.core import StateError
+from gradkit.core.internal import store_of
 from gradkit.grad_buffers.members import Member
 from gradkit.grad_buffers.torch_private import parameters_of_tolerant_ddp, untraced
-from gradkit.kernels.errors import StateError
 
 
 class ParameterHooks:

@@ -7,18 +7,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradkit.core.boxes import memory_order
-from gradkit.core.gradients import distinct_tensors, store_of
-from gradkit.core.layout import Layout, declared_layout, layout_of
-from gradkit.core.naming import named_modules, named_parameters
-from gradkit.core.placements import placed_like
-from gradkit.core.team import Team, are_orthogonal
-from gradkit.core.torch_private import local_tensor
+from gradkit.core import ArgumentError, DtypeError, StateError
+from gradkit.core.internal import (
+    Layout,
+    Team,
+    are_orthogonal,
+    declared_layout,
+    distinct_tensors,
+    layout_of,
+    local_tensor,
+    memory_order,
+    named_modules,
+    named_parameters,
+    placed_like,
+    store_of,
+)
 from gradkit.grad_buffers.plan import Entry
 from gradkit.grad_buffers.settings import Settings
 from gradkit.grad_buffers.torch_private import direct_parts
-from gradkit.kernels.checks import FLOATS
-from gradkit.kernels.errors import ArgumentError, DtypeError, StateError
+from gradkit.kernels.internal import FLOATS
 
 Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from gradkit.core.transport.bounds import Bounds, even_bounds
-from gradkit.core.transport.transport import ROW_ALIGNMENT
+from gradkit.core.internal import ROW_ALIGNMENT, Bounds, even_bounds
 
 
 class Entry(NamedTuple):

@@ -13,27 +13,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradkit.core.agreement import any_rank
-from gradkit.core.team import CPU, Team
-from gradkit.core.transport.channel import open_channel
-from gradkit.core.transport.direct import Message, Target
-from gradkit.core.transport.lanes import Pending
-from gradkit.core.transport.memory import Outbox
-from gradkit.core.transport.transport import Transport
-from gradkit.core.transport.wires import clear_residuals_if, payload_bytes
+from gradkit.core import OutOfStepError, Transport
+from gradkit.core.internal import (
+    CPU,
+    Message,
+    Outbox,
+    Pending,
+    Target,
+    Team,
+    any_rank,
+    clear_residuals_if,
+    open_channel,
+    payload_bytes,
+)
 from gradkit.grad_buffers.bucket import Bucket
 from gradkit.grad_buffers.members import Turn
 from gradkit.grad_buffers.settings import Settings
-from gradkit.kernels.errors import StateError
 
 CLOSING_PATIENCE_SECONDS = 5.0
 
 
-class OutOfStepError(StateError):
-    """Some ranks finished a step that others discarded. All of them raise it."""
-
-
-class _News(NamedTuple):
+class _Status(NamedTuple):
     """What the hosts tell each other. A flag arrives set if any rank set it."""
 
     began: bool = False  # the step has a first round
@@ -60,13 +60,15 @@ class Reduction:
         self._hosts = open_channel(settings.reducing_team, CPU, owner=self) if self.communicates else None
         self._outbox = Outbox(device)
         self._announcements: list[Pending[Any]] = []
-        self._flag_count = len(_News._fields) + len(buckets) + sum(len(bucket.members) for bucket in buckets)
+        self._flag_count = (
+            len(_Status._fields) + len(buckets) + sum(len(bucket.members) for bucket in buckets)
+        )
         self._rounds = 0
         self.next_bucket: int | None = None  # of the round under way
 
     def begin_round(self) -> None:
         if self._rounds:
-            self._announcements.append(self._exchange([*_News(began=True, another_round=True)]))
+            self._announcements.append(self._exchange([*_Status(began=True, another_round=True)]))
         self._rounds += 1
         self.next_bucket = 0
 
@@ -152,17 +154,17 @@ class Reduction:
 
     def _catch_up(self, used: list[bool], finishing: bool) -> tuple[list[bool], list[bool]]:
         """Joins the rounds that other ranks have begun. Returns which buckets are late and members used."""
-        count = len(_News._fields)
+        count = len(_Status._fields)
         while True:
-            ours = _News(began=self._rounds > 0, finishing=finishing, discarding=not finishing)
+            ours = _Status(began=self._rounds > 0, finishing=finishing, discarding=not finishing)
             flags = self._exchange([*ours, *(bucket.has_unsent for bucket in self._buckets), *used]).wait()
-            news, flags = _News(*flags[:count]), flags[count:]
-            if news.began and not self._rounds:
+            status, flags = _Status(*flags[:count]), flags[count:]
+            if status.began and not self._rounds:
                 self._run_round()
-            if not news.another_round:
+            if not status.another_round:
                 break
             self._run_round()
-        if news.finishing and news.discarding:
+        if status.finishing and status.discarding:
             self._wait()
             raise OutOfStepError(
                 "Some ranks called zero() or zero_grad() while others finished the step, so all have "

@@ -8,13 +8,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gradkit.core.mesh import PIPELINE_AXIS, Axes, Mesh
-from gradkit.core.team import Team
-from gradkit.core.transport.hosts import Hosts
-from gradkit.core.transport.transport import check_algorithm
-from gradkit.core.transport.wires import Wire, identity_of
-from gradkit.kernels.checks import FLOATS
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError, Mesh, Wire
+from gradkit.core.internal import PIPELINE_AXIS, Axes, Hosts, Team, check_algorithm, identity_of
+from gradkit.kernels.internal import FLOATS
 
 Split = str | Callable[[Tensor], str]
 

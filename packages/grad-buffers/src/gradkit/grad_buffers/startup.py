@@ -7,13 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradkit.core.agreement import fingerprint, gather_integers, gather_objects
-from gradkit.core.layout import layout_of
-from gradkit.core.team import Team
-from gradkit.core.torch_private import local_tensor
+from gradkit.core import ArgumentError
+from gradkit.core.internal import Team, fingerprint, gather_integers, gather_objects, layout_of, local_tensor
 from gradkit.grad_buffers.members import Member, Members, Turn, is_cut_along
 from gradkit.grad_buffers.settings import Settings
-from gradkit.kernels.errors import ArgumentError
 
 BROADCAST_BYTES = 16 << 20
 

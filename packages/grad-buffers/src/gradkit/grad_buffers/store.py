@@ -8,22 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradkit.core.gradients import Gradient, KeptSquares
-from gradkit.core.layout import Cut, Layout, attach_layout
-from gradkit.core.torch_private import write_count
-from gradkit.core.transport.memory import Pool
+from gradkit.core import ArgumentError, OutOfStepError, StateError
+from gradkit.core.internal import Cut, Gradient, KeptSquares, Layout, Pool, attach_layout, write_count
 from gradkit.grad_buffers.attachment import Attachment
 from gradkit.grad_buffers.backward import BackwardPasses
 from gradkit.grad_buffers.bucket import Bucket
-from gradkit.grad_buffers.first_contact import broadcast_weights, check_ranks_agree, sharing_teams
 from gradkit.grad_buffers.hooks import ParameterHooks
 from gradkit.grad_buffers.members import Member, Members
 from gradkit.grad_buffers.plan import default_bucket_bytes, plan_buckets
-from gradkit.grad_buffers.reduction import OutOfStepError, Reduction
+from gradkit.grad_buffers.reduction import Reduction
 from gradkit.grad_buffers.settings import Settings
+from gradkit.grad_buffers.startup import broadcast_weights, check_ranks_agree, sharing_teams
 from gradkit.grad_buffers.torch_private import NO_BACKWARD, backward_id, untraced
 from gradkit.grad_buffers.weights import ShardedWeights
-from gradkit.kernels.errors import ArgumentError, StateError
 
 
 class Slot(NamedTuple):

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.core.torch_private import local_tensor
-from gradkit.core.transport.lanes import Pending
-from gradkit.core.transport.transport import Transport
+from gradkit.core import Transport
+from gradkit.core.internal import Pending, local_tensor
 from gradkit.grad_buffers.bucket import Bucket
 from gradkit.grad_buffers.forward_overlap import ForwardOverlap
 from gradkit.grad_buffers.members import Members

@@ -1,9 +1,9 @@
 """Gradient norms that are right on any PyTorch layout, in one collective."""
 
+from gradkit.core import NonFiniteNormError
 from gradkit.norms.accumulator import NormAccumulator
 from gradkit.norms.functions import grad_norm, grad_norms, total_norm
 from gradkit.norms.grouping import group_parameters
-from gradkit.norms.measurement import NonFiniteNormError
 
 __all__ = [
     "NonFiniteNormError",

@@ -6,14 +6,19 @@ import torch
 from torch import Tensor
 
 from gradkit import kernels
-from gradkit.core.gradients import Gradient, as_gradient, check_floating
-from gradkit.core.layout import Layout
-from gradkit.core.mesh import MeshLike
-from gradkit.core.partial_sums import sum_copies
-from gradkit.core.participants import Participants, Pipeline
-from gradkit.core.team import Team
-from gradkit.kernels.errors import ArgumentError, DtypeError
-from gradkit.kernels.reductions import merge_ragged_power_sums
+from gradkit.core import ArgumentError, DtypeError
+from gradkit.core.internal import (
+    Gradient,
+    Layout,
+    MeshLike,
+    Participants,
+    Pipeline,
+    Team,
+    as_gradient,
+    check_floating,
+    sum_copies,
+)
+from gradkit.kernels.internal import merge_ragged_power_sums
 from gradkit.norms.across_ranks import (
     DOUBLE,
     Sums,

@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gradkit import kernels
-from gradkit.core.agreement import gather_objects, gather_values
-from gradkit.core.participants import Participants
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
+from gradkit.core.internal import Participants, gather_objects, gather_values
 
 DOUBLE = (torch.float64, torch.complex128)
 

@@ -5,15 +5,20 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from gradkit.core.culprits import names_culprits
-from gradkit.core.gradients import Parameters, as_gradients, distinct_tensors, finished_gradients
-from gradkit.core.mesh import MeshLike
-from gradkit.core.participants import Pipeline
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
+from gradkit.core.internal import (
+    MeshLike,
+    Parameters,
+    Pipeline,
+    as_gradients,
+    distinct_tensors,
+    finished_gradients,
+    names_blamed_parameters,
+)
 from gradkit.norms.measurement import TOTAL, measure
 
 
-@names_culprits
+@names_blamed_parameters
 @torch.no_grad()
 def total_norm(
     tensors: Parameters,
@@ -42,7 +47,7 @@ def total_norm(
     return measured.norms()[TOTAL]
 
 
-@names_culprits
+@names_blamed_parameters
 @torch.no_grad()
 def grad_norm(
     parameters: Parameters,
@@ -56,7 +61,7 @@ def grad_norm(
     return measure(groups, finished_gradients, norm_type, [TOTAL], mesh, pipeline).norms()[TOTAL]
 
 
-@names_culprits
+@names_blamed_parameters
 @torch.no_grad()
 def grad_norms(
     groups: Mapping[str, Parameters],

@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from gradkit.core.naming import named_parameters
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
+from gradkit.core.internal import named_parameters
 
 
 def group_parameters(

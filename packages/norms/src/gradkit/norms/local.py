@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from gradkit import kernels
-from gradkit.core.gradients import Gradient, store_of, stores_of
-from gradkit.core.participants import Participants
-from gradkit.kernels.errors import ArgumentError
-from gradkit.kernels.reductions import merge_ragged_power_sums
+from gradkit.core import ArgumentError
+from gradkit.core.internal import Gradient, Participants, store_of, stores_of
+from gradkit.kernels.internal import merge_ragged_power_sums
 
 
 class _Class(NamedTuple):

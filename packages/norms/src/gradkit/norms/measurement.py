@@ -7,11 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradkit.core.gradients import Gradient, check_floating
-from gradkit.core.mesh import MeshLike
-from gradkit.core.partial_sums import sum_copies
-from gradkit.core.participants import Participants, Pipeline
-from gradkit.kernels.errors import GradkitError
+from gradkit.core import NonFiniteNormError
+from gradkit.core.internal import Gradient, MeshLike, Participants, Pipeline, check_floating, sum_copies
 from gradkit.norms.across_ranks import (
     DOUBLE,
     Sums,
@@ -24,10 +21,6 @@ from gradkit.norms.across_ranks import (
 from gradkit.norms.local import checked_order, local_power_sums
 
 TOTAL = "total"
-
-
-class NonFiniteNormError(GradkitError, RuntimeError):
-    """The norm is NaN or inf, and `error_if_nonfinite` is set. All ranks raise it together."""
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """A composed, sharded optimizer step for PyTorch."""
 
-from gradkit.step.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
+from gradkit.core import CheckpointError, TooManySkipsError
+from gradkit.step.checkpoint import load_checkpoint, save_checkpoint
 from gradkit.step.fused_adamw import FusedAdamW
 from gradkit.step.gradients import Gradients
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.clipping import ClipAdaptive, ClipNorm, ClipUnitwise, ClipValue
 from gradkit.step.stages.loss_scale import LossScale
 from gradkit.step.stages.report_norms import ReportNorms
-from gradkit.step.stages.skip import SkipNonFinite, TooManySkipsError
+from gradkit.step.stages.skip import SkipNonFinite
 from gradkit.step.stages.token_mean import TokenMean
 
 __all__ = [

@@ -2,7 +2,7 @@
 
 import torch
 
-from gradkit.kernels.errors import StateError
+from gradkit.core import StateError
 
 
 def is_capturing(device: torch.device) -> bool:

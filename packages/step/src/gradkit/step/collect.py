@@ -4,12 +4,19 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gradkit.core.gradients import Gradient, finished_gradients, store_of
-from gradkit.core.layout import REPLICATED, Layout, layout_of
-from gradkit.core.partial_sums import sum_copies
-from gradkit.core.placements import placed_like
-from gradkit.core.team import Team
-from gradkit.core.torch_private import is_dtensor, local_tensor
+from gradkit.core.internal import (
+    REPLICATED,
+    Gradient,
+    Layout,
+    Team,
+    finished_gradients,
+    is_dtensor,
+    layout_of,
+    local_tensor,
+    placed_like,
+    store_of,
+    sum_copies,
+)
 
 
 def complete_gradients(parameters: Sequence[Tensor]) -> list[Gradient]:

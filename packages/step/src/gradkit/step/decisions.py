@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
 
 
 class Decisions:

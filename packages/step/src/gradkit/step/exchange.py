@@ -8,11 +8,8 @@ import torch
 from torch import Tensor
 
 from gradkit import kernels
-from gradkit.core.agreement import gather_values
-from gradkit.core.gradients import Gradient
-from gradkit.core.team import Team
-from gradkit.norms.across_ranks import Sums
-from gradkit.norms.local import local_power_sums
+from gradkit.core.internal import Gradient, Team, gather_values
+from gradkit.norms.internal import Sums, local_power_sums
 from gradkit.step.topology import Topology
 
 

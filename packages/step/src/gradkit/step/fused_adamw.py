@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from gradkit import kernels
-from gradkit.core.gradients import store_of
-from gradkit.core.torch_private import local_tensor
-from gradkit.kernels.errors import ArgumentError, DtypeError, StateError
+from gradkit.core import ArgumentError, DtypeError, StateError
+from gradkit.core.internal import local_tensor, store_of
 from gradkit.step.capture import refuse_capture
 from gradkit.step.collect import complete_gradients
 from gradkit.step.loading import load_uncast, parts_of, restored_state

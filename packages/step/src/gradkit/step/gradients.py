@@ -6,12 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.clip.scaling import scale_gradients_
-from gradkit.core.gradients import Gradient, Parameters, distinct_tensors
-from gradkit.core.layout import Layout, attach_layout
-from gradkit.core.mesh import Axes, MeshLike
-from gradkit.norms.across_ranks import DOUBLE, agreed_names, check_declared, wire_order
-from gradkit.norms.local import checked_order
+from gradkit.clip.internal import scale_gradients_
+from gradkit.core.internal import (
+    Axes,
+    Gradient,
+    Layout,
+    MeshLike,
+    Parameters,
+    attach_layout,
+    distinct_tensors,
+)
+from gradkit.norms.internal import DOUBLE, agreed_names, check_declared, checked_order, wire_order
 from gradkit.step.decisions import Decisions
 from gradkit.step.exchange import Exchange
 from gradkit.step.part import Part, State

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradkit.kernels.errors import ArgumentError, StateError
+from gradkit.core import ArgumentError, StateError
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.clipping import ClipNorm
 from gradkit.step.stages.sequence import Stage

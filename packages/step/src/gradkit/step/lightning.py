@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from gradkit.kernels.errors import ArgumentError, StateError
+from gradkit.core import ArgumentError, StateError
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.clipping import ClipNorm, ClipValue
 from gradkit.step.stages.sequence import Stage

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.core.torch_private import is_dtensor, local_tensor
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
+from gradkit.core.internal import is_dtensor, local_tensor
 from gradkit.step.part import MASTER, Part, State
 
 # Takes a part, its saved group, its saved state and its key there. Returns the state to install.

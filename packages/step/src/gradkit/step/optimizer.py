@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.core.gradients import gradient_of, store_of
-from gradkit.core.mesh import MeshLike
-from gradkit.core.participants import Participants, Pipeline
-from gradkit.grad_buffers.store import Store
-from gradkit.kernels.errors import ArgumentError, StateError
+from gradkit.core import ArgumentError, StateError
+from gradkit.core.internal import MeshLike, Participants, Pipeline, gradient_of, store_of
+from gradkit.grad_buffers.internal import Store
 from gradkit.step.collect import complete_gradients, discard_loose_gradient
 from gradkit.step.fused_adamw import FusedAdamW, run_closure
 from gradkit.step.gradients import StepGradients

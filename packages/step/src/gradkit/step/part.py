@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 
 from gradkit import kernels
-from gradkit.core.boxes import memory_order, view_in_order
-from gradkit.core.gradients import store_of
-from gradkit.core.layout import layout_of
-from gradkit.core.placements import wrapped_like
-from gradkit.core.torch_private import is_dtensor, local_tensor
-from gradkit.grad_buffers.store import Store
-from gradkit.kernels.launches import stages
+from gradkit.core.internal import (
+    is_dtensor,
+    layout_of,
+    local_tensor,
+    memory_order,
+    store_of,
+    view_in_order,
+    wrapped_like,
+)
+from gradkit.grad_buffers.internal import Store
+from gradkit.kernels.internal import slices
 
 State = dict[str, Any]
 
@@ -106,7 +110,7 @@ class Part:
         if not self.needs_master:
             return self.weight.detach()
         master = self.master_in(state)
-        for kept, current in zip(stages(master), stages(self.weight.detach()), strict=True):
+        for kept, current in zip(slices(master), slices(self.weight.detach()), strict=True):
             kept.copy_(torch.where(kept.to(current.dtype) == current, kept, current))
         return master
 

@@ -7,11 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.core.agreement import gather_objects
-from gradkit.core.placements import wrapped_like
-from gradkit.core.team import world_rank
-from gradkit.core.torch_private import is_dtensor, local_tensor
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
+from gradkit.core.internal import gather_objects, is_dtensor, local_tensor, world_rank, wrapped_like
 from gradkit.step.fused_adamw import check_adamw_state
 from gradkit.step.loading import load_uncast, restored_state
 from gradkit.step.part import Part, State

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradkit.core.mesh import DATA_AXIS
+from gradkit.core import ArgumentError, StateError
+from gradkit.core.internal import DATA_AXIS
 from gradkit.grad_buffers import GradBuffers
-from gradkit.kernels.errors import ArgumentError, StateError
 from gradkit.step.fused_adamw import FusedAdamW
 from gradkit.step.gradients import Gradients
 from gradkit.step.optimizer import ComposedOptimizer

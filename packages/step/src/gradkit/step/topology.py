@@ -2,13 +2,21 @@
 
 from collections.abc import Sequence
 
-from gradkit.core.gradients import Gradient
-from gradkit.core.mesh import DATA_AXIS, PIPELINE_AXIS, Axes, Mesh, MeshLike, as_mesh, team_along
-from gradkit.core.participants import Participants, Pipeline
-from gradkit.core.team import Team
-from gradkit.core.torch_private import local_tensor
-from gradkit.grad_buffers.store import Store
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError, Mesh
+from gradkit.core.internal import (
+    DATA_AXIS,
+    PIPELINE_AXIS,
+    Axes,
+    Gradient,
+    MeshLike,
+    Participants,
+    Pipeline,
+    Team,
+    as_mesh,
+    local_tensor,
+    team_along,
+)
+from gradkit.grad_buffers.internal import Store
 
 
 def _has_one_data_axis(mesh: Mesh) -> bool:

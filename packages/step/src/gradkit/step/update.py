@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.autograd.graph import increment_version
 
-from gradkit.grad_buffers.store import Store
+from gradkit.grad_buffers.internal import Store
 from gradkit.step.fused_adamw import Work, check_dense, fused_update
 from gradkit.step.gradients import StepGradients
 from gradkit.step.part import Part, State

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, optim
 
 from gradkit import kernels
-from gradkit.core.torch_private import local_tensor
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
+from gradkit.core.internal import local_tensor
 from gradkit.step.fused_adamw import FusedAdamW, Work
 from gradkit.step.part import MASTER, Part
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from gradkit.clip import clip_grad_norm_
 from gradkit.comm_hooks import allreduce_hook, bf16_hook, fp16_hook
 from gradkit.core import Residuals, Transport
-from gradkit.core.torch_private import all_gather_single, reduce_scatter_single
+from gradkit.core.internal import all_gather_single, reduce_scatter_single
 from gradkit.tools.bench.workload import OURS, Run, Workload, relative_error
 
 _WIRES = {OURS: None, f"{OURS}, bf16 wire": torch.bfloat16, f"{OURS}, int8 wire": torch.int8}

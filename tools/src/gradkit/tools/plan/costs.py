@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from gradkit.core.transport.memory import BUCKETS_IN_FLIGHT
-from gradkit.core.transport.transport import default_algorithm
-from gradkit.core.transport.wires import Wire, as_wire, payload_bytes
-from gradkit.grad_buffers.plan import Entry, default_bucket_bytes, plan_buckets
+from gradkit.core import Wire
+from gradkit.core.internal import BUCKETS_IN_FLIGHT, as_wire, default_algorithm, payload_bytes
+from gradkit.grad_buffers.internal import Entry, default_bucket_bytes, plan_buckets
 from gradkit.tools.choices import ReductionPath, WireName
 
 WEIGHT_BYTES, GRADIENT_BYTES, OPTIMIZER_BYTES = 2, 4, 12

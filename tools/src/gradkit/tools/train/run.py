@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradkit import kernels
 from gradkit.core import Mesh
 from gradkit.step import ComposedOptimizer, load_checkpoint, save_checkpoint
-from gradkit.step.checkpoint.save import check_can_save
+from gradkit.step.internal import check_can_save
 from gradkit.tools.choices import ReductionPath
 from gradkit.tools.errors import CommandError
 from gradkit.tools.train.corpus import Corpus

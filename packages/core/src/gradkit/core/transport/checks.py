@@ -10,8 +10,7 @@ from gradkit.core.team import Team
 from gradkit.core.torch_private import is_dtensor
 from gradkit.core.transport.bounds import Bounds
 from gradkit.core.transport.wires import Residuals, Wire, identity_of
-from gradkit.kernels.checks import FLOATS
-from gradkit.kernels.errors import ArgumentError, DtypeError
+from gradkit.kernels.internal import FLOATS, ArgumentError, DtypeError
 
 
 def check_ranks_agree(team: Team, wire: Wire, algorithm: str | None, hosts: list[list[int]] | None) -> None:

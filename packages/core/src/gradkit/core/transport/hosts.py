@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from gradkit.core.agreement import fingerprint, gather_integers
 from gradkit.core.team import Team
-from gradkit.kernels.errors import ArgumentError
+from gradkit.kernels.internal import ArgumentError
 
 # How many consecutive ranks each host has, or a label for each rank of the world.
 Hosts = int | Sequence[Hashable]

@@ -17,7 +17,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from gradkit.kernels.errors import StateError
+from gradkit.kernels.internal import StateError
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

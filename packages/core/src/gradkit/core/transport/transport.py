@@ -33,9 +33,7 @@ from gradkit.core.transport.wires import (
     as_wire,
     payload_bytes,
 )
-from gradkit.kernels.checks import FLOATS
-from gradkit.kernels.errors import ArgumentError, DtypeError, StateError
-from gradkit.kernels.launches import overlap
+from gradkit.kernels.internal import FLOATS, ArgumentError, DtypeError, StateError, overlap
 
 ALGORITHMS = ("native", "direct", "two_level")
 

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from gradkit import kernels
-from gradkit.kernels.backend import INT8_FRAME, INT8_FRAME_BYTES
-from gradkit.kernels.checks import FLOATS
-from gradkit.kernels.errors import ArgumentError
+from gradkit.kernels.internal import FLOATS, INT8_FRAME, INT8_FRAME_BYTES, ArgumentError
 
 
 @runtime_checkable

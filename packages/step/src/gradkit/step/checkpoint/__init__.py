@@ -1,7 +1,6 @@
 """Checkpoints that load on any number of ranks. docs/checkpoints.md describes the format."""
 
-from gradkit.step.checkpoint.errors import CheckpointError
 from gradkit.step.checkpoint.load import load_checkpoint
 from gradkit.step.checkpoint.save import save_checkpoint
 
-__all__ = ["CheckpointError", "load_checkpoint", "save_checkpoint"]
+__all__ = ["load_checkpoint", "save_checkpoint"]

@@ -8,15 +8,13 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from gradkit.core.agreement import gather_objects
-from gradkit.core.team import Team
-from gradkit.kernels.errors import GradkitError
-from gradkit.step.checkpoint.errors import CheckpointError, NoCheckpointError
+from gradkit.core import CheckpointError, GradkitError, NoCheckpointError
+from gradkit.core.internal import Team, gather_objects
 
 T = TypeVar("T")
 
 
-class Lockstep:
+class AllRanks:
     """Anything that can fail belongs inside `together`, and every exchange outside it."""
 
     def __init__(self, action: str, path: str | os.PathLike[str]) -> None:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradkit.core.boxes import Box
-from gradkit.step.checkpoint.errors import CheckpointError
+from gradkit.core import CheckpointError
+from gradkit.core.internal import Box
 from gradkit.step.checkpoint.index import Chunk, dtype_name
 from gradkit.step.checkpoint.regions import Region
 

@@ -1,16 +1,8 @@
-"""What a save or a load raises."""
+"""The wording that errors of a save or a load share."""
 
 from collections.abc import Iterable
 
-from gradkit.kernels.errors import GradkitError
-
-
-class CheckpointError(GradkitError, RuntimeError):
-    """A save or a load failed, on every rank. Checkpoint, model and optimizer are as they were."""
-
-
-class NoCheckpointError(CheckpointError, FileNotFoundError):
-    """Nothing was ever saved there. Never raised for damage, so that starting afresh is safe."""
+from gradkit.core import CheckpointError
 
 
 def damaged(cause: str) -> CheckpointError:

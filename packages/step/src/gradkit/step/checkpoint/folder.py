@@ -9,7 +9,8 @@ import secrets
 from pathlib import Path
 from typing import NamedTuple
 
-from gradkit.step.checkpoint.errors import CheckpointError, NoCheckpointError, damaged
+from gradkit.core import CheckpointError, NoCheckpointError
+from gradkit.step.checkpoint.errors import damaged
 
 FORMAT = 1
 POINTER = "gradkit-checkpoint.json"

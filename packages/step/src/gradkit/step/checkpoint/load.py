@@ -6,10 +6,11 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from gradkit.core import CheckpointError
 from gradkit.step.checkpoint import folder
-from gradkit.step.checkpoint.errors import CheckpointError, listed
+from gradkit.step.checkpoint.all_ranks import AllRanks
+from gradkit.step.checkpoint.errors import listed
 from gradkit.step.checkpoint.index import EXTRA
-from gradkit.step.checkpoint.lockstep import Lockstep
 from gradkit.step.checkpoint.models import MODEL, Models, ModelState
 from gradkit.step.checkpoint.optimizers import Optimizers, OptimizerState, optimizer_states
 from gradkit.step.checkpoint.reader import Reader
@@ -34,7 +35,7 @@ def load_checkpoint(path: str | os.PathLike[str], model: Models, optimizer: Opti
     ...     load_checkpoint(path, model, optimizer)
     {'step': 7}
     """
-    ranks = Lockstep("load the checkpoint at", path)
+    ranks = AllRanks("load the checkpoint at", path)
     generation, index_sha256 = ranks.on_first(lambda: folder.current_generation(ranks.path))
     with ranks.together():
         reader = Reader(ranks.path / generation, index_sha256, ranks.rank, ranks.size)
@@ -88,7 +89,7 @@ def _check_nothing_is_lost(reader: Reader, wishes: Sequence[tuple[set[str], set[
         )
 
 
-def _install(ranks: Lockstep, targets: Sequence[Any], staged: Sequence[Any], before: Sequence[Any]) -> None:
+def _install(ranks: AllRanks, targets: Sequence[Any], staged: Sequence[Any], before: Sequence[Any]) -> None:
     """A user's hook, stage or `set_extra_state` can still refuse. Then every rank puts back what it had."""
     touched = 0
     try:

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradkit.core.gradients import store_of
-from gradkit.core.placements import wrapped_like
-from gradkit.core.torch_private import WRAPPED_MODULE_NAMES, local_tensor
-from gradkit.grad_buffers.store import Store
+from gradkit.core import CheckpointError
+from gradkit.core.internal import WRAPPED_MODULE_NAMES, local_tensor, store_of, wrapped_like
+from gradkit.grad_buffers.internal import Store
 from gradkit.step.checkpoint.contents import Contents, is_dense, on_host
-from gradkit.step.checkpoint.errors import CheckpointError, listed
+from gradkit.step.checkpoint.errors import listed
 from gradkit.step.checkpoint.reader import Reader
 from gradkit.step.checkpoint.regions import PlainShard, Region, plain_region, plain_shards, region_of
 

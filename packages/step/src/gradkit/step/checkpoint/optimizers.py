@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradkit.core import CheckpointError
 from gradkit.step.checkpoint.contents import Contents
-from gradkit.step.checkpoint.errors import CheckpointError, listed
+from gradkit.step.checkpoint.errors import listed
 from gradkit.step.checkpoint.models import MODEL, ModelState, labelled
 from gradkit.step.checkpoint.parameter_state import Trained, read_state, save_state, widen_weight
 from gradkit.step.checkpoint.reader import Reader

@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradkit.core.boxes import Box
-from gradkit.core.layout import layout_of
-from gradkit.core.torch_private import is_dtensor, local_tensor, sharded_dimension
+from gradkit.core import CheckpointError
+from gradkit.core.internal import Box, is_dtensor, layout_of, local_tensor, sharded_dimension
 from gradkit.step.checkpoint.contents import Contents, Holders, is_dense
-from gradkit.step.checkpoint.errors import CheckpointError
 from gradkit.step.checkpoint.index import Version, dtype_name, dtype_named
 from gradkit.step.checkpoint.reader import Reader
 from gradkit.step.checkpoint.regions import Region, local_shape, placed_region, region_of

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from gradkit.core.boxes import Box
-from gradkit.step.checkpoint.errors import CheckpointError, damaged
+from gradkit.core import CheckpointError
+from gradkit.core.internal import Box
+from gradkit.step.checkpoint.errors import damaged
 from gradkit.step.checkpoint.index import INDEX, Chunk, Index, Version
 from gradkit.step.checkpoint.regions import Region
 

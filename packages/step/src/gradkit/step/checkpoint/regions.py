@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradkit.core.boxes import Box, boxes_of
-from gradkit.core.layout import layout_of
-from gradkit.core.torch_private import is_dtensor, local_tensor, sharded_dimension
-from gradkit.step.checkpoint.errors import CheckpointError
+from gradkit.core import CheckpointError
+from gradkit.core.internal import Box, boxes_of, is_dtensor, layout_of, local_tensor, sharded_dimension
 
 Run = tuple[int, int]  # the first index, and how many
 

@@ -3,11 +3,11 @@
 import os
 from typing import Any
 
+from gradkit.core import CheckpointError
 from gradkit.step.checkpoint import folder
+from gradkit.step.checkpoint.all_ranks import AllRanks
 from gradkit.step.checkpoint.contents import Contents
-from gradkit.step.checkpoint.errors import CheckpointError
 from gradkit.step.checkpoint.index import EXTRA
-from gradkit.step.checkpoint.lockstep import Lockstep
 from gradkit.step.checkpoint.models import Models, ModelState
 from gradkit.step.checkpoint.optimizers import Optimizers, optimizer_states
 from gradkit.step.checkpoint.plan import assign_writers, merge_claims
@@ -27,7 +27,7 @@ def save_checkpoint(
     Raises:
         CheckpointError: On every rank, if any fails.
     """
-    ranks = Lockstep("save a checkpoint to", path)
+    ranks = AllRanks("save a checkpoint to", path)
     contents = _describe(ranks, model, optimizer, extra)
     generation = ranks.on_first(lambda: folder.begin_generation(ranks.path))
     try:
@@ -42,11 +42,11 @@ def save_checkpoint(
 
 def check_can_save(path: str | os.PathLike[str]) -> None:
     """Claims the folder as a save would, and raises if that fails. A checkpoint there stays as it is."""
-    ranks = Lockstep("save a checkpoint to", path)
+    ranks = AllRanks("save a checkpoint to", path)
     ranks.on_first(lambda: (ranks.path / folder.begin_generation(ranks.path)).rmdir())
 
 
-def _describe(ranks: Lockstep, model: Models, optimizer: Optimizers | None, extra: Any) -> Contents:
+def _describe(ranks: AllRanks, model: Models, optimizer: Optimizers | None, extra: Any) -> Contents:
     contents = Contents()
     with ranks.together():
         contents.add_object([EXTRA], extra, "`extra`")
@@ -60,7 +60,7 @@ def _describe(ranks: Lockstep, model: Models, optimizer: Optimizers | None, extr
     return contents
 
 
-def _write(ranks: Lockstep, generation: str, contents: Contents) -> str:
+def _write(ranks: AllRanks, generation: str, contents: Contents) -> str:
     claims = ranks.collect(contents.claims)
     sizes = ranks.collect({name: blob.size for name, blob in contents.blobs.items()})
     with ranks.together():

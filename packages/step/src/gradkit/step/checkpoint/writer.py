@@ -15,8 +15,8 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.storage import WriteResult
 
+from gradkit.core import CheckpointError
 from gradkit.step.checkpoint.contents import Blob, on_host
-from gradkit.step.checkpoint.errors import CheckpointError
 from gradkit.step.checkpoint.folder import write_durably
 from gradkit.step.checkpoint.index import INDEX, Index, Location, Version, dtype_named
 

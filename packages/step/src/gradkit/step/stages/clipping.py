@@ -6,12 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from gradkit.clip.by_value import check_real, clamp_
-from gradkit.clip.history import HistoryRule
-from gradkit.clip.scaling import checked_limit, clip_factor
-from gradkit.clip.unitwise import clip_units_
-from gradkit.kernels.errors import ArgumentError
-from gradkit.norms.local import checked_order
+from gradkit.clip.internal import HistoryRule, check_real, checked_limit, clamp_, clip_factor, clip_units_
+from gradkit.core import ArgumentError
+from gradkit.norms.internal import checked_order
 from gradkit.step.capture import refuse_capture
 from gradkit.step.gradients import Gradients
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
 from gradkit.step.gradients import Gradients
 
 

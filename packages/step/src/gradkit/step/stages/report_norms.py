@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.core.gradients import Parameters, distinct_tensors
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
+from gradkit.core.internal import Parameters, distinct_tensors
 from gradkit.step.gradients import Gradients
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
 from gradkit.step.gradients import Gradients, StepGradients
 
 Stage = Callable[[Gradients], object]

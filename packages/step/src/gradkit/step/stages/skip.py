@@ -7,13 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.kernels.errors import ArgumentError, GradkitError
+from gradkit.core import ArgumentError, TooManySkipsError
 from gradkit.step.capture import is_capturing
 from gradkit.step.gradients import Gradients
-
-
-class TooManySkipsError(GradkitError, RuntimeError):
-    """The gradients were NaN or inf too many steps in a row. All ranks raise it after the same step."""
 
 
 class SkipNonFinite:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from gradkit.core.mesh import Axes, MeshLike
-from gradkit.kernels.errors import ArgumentError
+from gradkit.core import ArgumentError
+from gradkit.core.internal import Axes, MeshLike
 from gradkit.step.gradients import Gradients
 
 

@@ -1,0 +1,24 @@
+"""The errors of all packages, so that one import catches any. Those that kernels raise lie below this."""
+
+from gradkit.kernels import GradkitError
+from gradkit.kernels.internal import StateError
+
+
+class NonFiniteNormError(GradkitError, RuntimeError):
+    """The norm is NaN or inf, and `error_if_nonfinite` is set. All ranks raise it together."""
+
+
+class OutOfStepError(StateError):
+    """Some ranks finished a step that others discarded. All of them raise it."""
+
+
+class TooManySkipsError(GradkitError, RuntimeError):
+    """The gradients were NaN or inf too many steps in a row. All ranks raise it after the same step."""
+
+
+class CheckpointError(GradkitError, RuntimeError):
+    """A save or a load failed, on every rank. Checkpoint, model and optimizer are as they were."""
+
+
+class NoCheckpointError(CheckpointError, FileNotFoundError):
+    """Nothing was ever saved there. Never raised for damage, so that starting afresh is safe."""

@@ -1,0 +1,58 @@
+"""What gradkit's other packages may import beyond the public names. It may change in any release."""
+
+from gradkit.core.agreement import (
+    any_rank,
+    fingerprint,
+    gather_integers,
+    gather_objects,
+    gather_values,
+    sum_in_place_,
+)
+from gradkit.core.blame import blamed, names_blamed_parameters
+from gradkit.core.boxes import Box, boxes_of, memory_order, view_in_order
+from gradkit.core.gradients import (
+    Gradient,
+    GradientStore,
+    KeptSquares,
+    Parameters,
+    as_gradient,
+    as_gradients,
+    check_floating,
+    distinct_tensors,
+    finished_gradients,
+    gradient_of,
+    set_store,
+    store_of,
+    stores_of,
+)
+from gradkit.core.layout import REPLICATED, Cut, Layout, attach_layout, declared_layout, layout_of
+from gradkit.core.mesh import DATA_AXIS, PIPELINE_AXIS, Axes, MeshLike, as_mesh, team_along
+from gradkit.core.naming import named_modules, named_parameters
+from gradkit.core.partial_sums import sum_copies
+from gradkit.core.participants import Participants, Pipeline
+from gradkit.core.placements import placed_like, wrapped_like
+from gradkit.core.team import CPU, Team, are_orthogonal, world_cache, world_rank
+from gradkit.core.torch_private import (
+    WRAPPED_MODULE_NAMES,
+    all_gather_single,
+    is_dtensor,
+    local_tensor,
+    reduce_scatter_single,
+    sharded_dimension,
+    write_count,
+)
+from gradkit.core.transport.bounds import Bounds, even_bounds
+from gradkit.core.transport.channel import open_channel
+from gradkit.core.transport.direct import Message, Target
+from gradkit.core.transport.hosts import Hosts
+from gradkit.core.transport.lanes import Pending
+from gradkit.core.transport.memory import BUCKETS_IN_FLIGHT, Outbox, Pool
+from gradkit.core.transport.transport import ROW_ALIGNMENT, check_algorithm, default_algorithm
+from gradkit.core.transport.wires import (
+    CastWire,
+    WireLike,
+    as_wire,
+    clear_residuals_if,
+    identity_of,
+    payload_bytes,
+)

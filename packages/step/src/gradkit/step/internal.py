@@ -1,0 +1,3 @@
+"""What gradkit's other packages may import beyond the public names. It may change in any release."""
+
+from gradkit.step.checkpoint.save import check_can_save
