@@ -99,6 +99,47 @@ def step(
     )
 
 
+@app.command()
+def overhead(
+    only: Only = None,
+    tensors: Annotated[int, Option(min=1, help="How many fp32 parameters.")] = 600,
+    elements: Annotated[int, Option(min=1, help="In each of them.")] = 64,
+    model: Annotated[
+        str | None, Option(help="Instead, time this model's Python and count its launches, with no values.")
+    ] = None,
+    as_rank_of: Annotated[int, Option(min=1, help="The ranks of which --model plays one.")] = 8,
+    device: Where = Device.auto,
+    repeats: Annotated[int | None, Option(min=2, help="Timed rounds: 201, or 21 with --model.")] = None,
+    threads: Threads = 1,
+    backend: Backend = None,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """The Python that each tensor costs in AdamW, clipping and the composed step, beside torch's."""
+    if model is None:
+        _run(
+            "overhead_suite",
+            (only or [], tensors, elements),
+            1,
+            device,
+            repeats or 201,
+            threads,
+            backend,
+            json,
+            plot,
+        )
+        return
+    if only or backend:
+        raise CommandError(
+            "--model has a workload and a back end of its own. Leave --only and --backend out."
+        )
+    _check_outputs(json, plot)
+
+    from gradkit.tools.bench import suites
+
+    suites.run_at_scale(model, as_rank_of, suites.Settings(repeats or 21, threads, None, json, plot))
+
+
 def _run(
     suite: str,
     arguments: tuple[Any, ...],
@@ -110,13 +151,7 @@ def _run(
     json: Path | None,
     plot: Path | None,
 ) -> None:
-    for path in filter(None, (json, plot)):  # found out now, not after minutes of measuring
-        if not path.parent.is_dir() or path.is_dir():
-            raise CommandError(f"Cannot write {path}. Name a file in a folder that exists.")
-    if plot and plot.suffix not in (".png", ".svg", ".pdf"):
-        raise CommandError(f"Cannot draw into {plot}. End its name with .png, .svg or .pdf.")
-    if plot and importlib.util.find_spec("matplotlib") is None:
-        raise CommandError("--plot needs the `plot` extra. Run `pip install matplotlib`.")
+    _check_outputs(json, plot)
 
     from gradkit.tools.bench import suites
     from gradkit.tools.launch import run_on_ranks
@@ -124,3 +159,13 @@ def _run(
     workloads = functools.partial(getattr(suites, suite), *arguments)
     settings = suites.Settings(repeats, threads, backend, json, plot)
     run_on_ranks(functools.partial(suites.run_suite, workloads, settings), ranks, device)
+
+
+def _check_outputs(json: Path | None, plot: Path | None) -> None:
+    for path in filter(None, (json, plot)):  # found out now, not after minutes of measuring
+        if not path.parent.is_dir() or path.is_dir():
+            raise CommandError(f"Cannot write {path}. Name a file in a folder that exists.")
+    if plot and plot.suffix not in (".png", ".svg", ".pdf"):
+        raise CommandError(f"Cannot draw into {plot}. End its name with .png, .svg or .pdf.")
+    if plot and importlib.util.find_spec("matplotlib") is None:
+        raise CommandError("--plot needs the `plot` extra. Run `pip install matplotlib`.")

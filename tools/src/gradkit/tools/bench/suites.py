@@ -18,6 +18,7 @@ from gradkit import kernels
 from gradkit.tools.bench import kernel_workloads, report, wire_workloads
 from gradkit.tools.bench.kernel_workloads import Case
 from gradkit.tools.bench.timing import Result, measure
+from gradkit.tools.bench.torch_private import fake_collectives
 from gradkit.tools.bench.workload import OURS, Workload
 from gradkit.tools.errors import CommandError
 from gradkit.tools.shapes import MODELS, layers_of
@@ -83,6 +84,35 @@ def step_suite(
     for model in models:
         for count in microbatches:
             yield whole_step(model, count, peers or installed_peers(), device)
+
+
+def overhead_suite(
+    only: Sequence[str], tensors: int, elements: int, device: torch.device
+) -> Iterator[Workload]:
+    from gradkit.tools.bench.overhead_workloads import WORKLOADS
+
+    for build in _choose(WORKLOADS, only):
+        yield build(Case(f"{tensors}x{elements} fp32", [(elements,)] * tensors, torch.float32, device))
+
+
+def run_at_scale(model: str, ranks: int, settings: Settings) -> None:
+    from gradkit.tools.bench.at_scale import CountingBackend, measure_at_scale
+
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    dist.init_process_group(fake_collectives(), store=dist.HashStore(), world_size=ranks, rank=0)
+    try:
+        results, launches = measure_at_scale(model, settings.repeats)
+        _report(
+            results,
+            {**report.describe_machine(torch.device("meta")), "kernels": CountingBackend.name},
+            settings,
+        )
+    finally:
+        dist.destroy_process_group()
+    for phase, counts in launches.items():
+        listed = ", ".join(f"{kernel} {count}" for kernel, count in sorted(counts.items()))
+        print(f"Launches in the {phase}: {counts.total()} ({listed or 'none'})")
 
 
 def shapes_of(size: str) -> list[tuple[int, ...]]:

@@ -36,7 +36,8 @@ def measure(workload: Workload, device: torch.device, repeats: int) -> list[Resu
     runs = {**workload.contenders, **({_YARDSTICK: workload.yardstick} if workload.yardstick else {})}
     flush = torch.empty(GPU_CACHE_BYTES, dtype=torch.uint8, device=device) if device.type == "cuda" else None
     rounds = [
-        [_time(workload.before, run, flush) for run in runs.values()] for _ in range(WARM_UP_RUNS + repeats)
+        [_time(workload.prepare.get(name, workload.before), run, flush) for name, run in runs.items()]
+        for _ in range(WARM_UP_RUNS + repeats)
     ]
     table = torch.tensor(rounds[WARM_UP_RUNS:], dtype=torch.float64, device=device)
     if dist.is_initialized():

@@ -25,6 +25,7 @@ class Workload:
     lossy: dict[str, float] = field(default_factory=dict)  # the tolerances of contenders with a narrow wire
     nbytes: int | None = None  # that must be read plus written, or sent
     before: Run = lambda: None  # untimed, ahead of every run
+    prepare: dict[str, Run] = field(default_factory=dict)  # in place of `before`, for those contenders
     yardstick: Run | None = None  # moves `nbytes` at the limit of the memory
     bytes_per_parameter: dict[str, float] = field(default_factory=dict)
 
