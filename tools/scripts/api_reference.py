@@ -20,7 +20,7 @@ _STAGES = "ClipAdaptive|ClipNorm|LossScale|ReportNorms|SkipNonFinite|TokenMean"
 # Members that look public, but that only gradkit itself or a framework calls.
 INTERNAL = re.compile(
     r"Mesh\.(__init__|team|known)"
-    r"|Transport\.(channel|pack_scale|send)"
+    r"|Transport\.(channel|prepare_gather|reclaim|send)"
     r"|Residuals\.(at|tensors)"
     r"|Gradients\.(__init__|shards)"
     rf"|({_STAGES})\.(prepare|after_step|discard|state_dict|load_state_dict)"

@@ -11,10 +11,9 @@ import torch.distributed as dist
 
 from gradkit.core import Residuals, Transport
 from gradkit.core.transport import transport as transport_module
-from gradkit.core.transport.direct import Message, Target
 from gradkit.core.transport.links import CollectiveLink, link_over
 from gradkit.core.transport.transport import default_algorithm
-from gradkit.core.transport.wires import CastWire, Int8Wire, payload_bytes
+from gradkit.core.transport.wires import CastWire, Int8Wire
 from gradkit.kernels import use_backend
 from testing.collectives import record_collectives
 from testing.user_wire import Fp24Wire
@@ -103,13 +102,16 @@ def uneven_bounds(unit):
 def send_uneven_rows():
     rank, bounds = dist.get_rank(), uneven_bounds(Int8Wire.block * Fp24Wire.block)
     rows = draw(bounds[-1])
+
+    def pack(payload, wire, factor):
+        wire.pack(payload, rows[rank], factor, None)
+
     for transport, wire, case in every_transport():
         for scatter in (True, False):
-            payload = torch.empty(payload_bytes(transport.wire, bounds[-1]), dtype=torch.uint8)
-            transport.wire.pack(payload, rows[rank], transport.pack_scale, None)
             exact = rows.double().sum(0)[slice(*bounds[rank : rank + 2]) if scatter else slice(None)]
-            out, message = torch.ones(len(exact)), Message(payload, bounds, transport.wire, Residuals())
-            transport.send(message, Target(out, overwrite=False), scatter=scatter).wait()
+            out = torch.ones(len(exact))
+            transport.send(pack, bounds, out, scatter=scatter, overwrite=False, residuals=Residuals())
+            transport.reclaim()
             assert_sum(out, exact + 1, WIRES[wire], case)
 
 

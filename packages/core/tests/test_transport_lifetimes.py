@@ -8,14 +8,13 @@ import time
 import weakref
 from contextlib import nullcontext
 from datetime import timedelta
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from gradkit.core import GradkitError, Transport
+from gradkit.core import GradkitError, Transport, streams
 from gradkit.core.transport import lanes, memory
 from gradkit.core.transport.channel import connect_now
 from testing.collectives import record_collectives
@@ -198,10 +197,8 @@ def test_a_graph_that_always_stalls_is_rarely_waited_for():
 def test_a_device_job_keeps_its_tensors_until_it_is_over_or_awaited():
     event, stream = mock.Mock(**{"query.return_value": False}), mock.Mock()
     stream.record_event.return_value = event
-    module = SimpleNamespace(
-        Stream=lambda *_, **__: stream, current_stream=mock.Mock(), stream=lambda _: nullcontext()
-    )
-    with mock.patch.object(torch, "get_device_module", return_value=module):
+    device = mock.Mock(create=lambda: stream, use=lambda _: nullcontext())
+    with mock.patch.dict(streams.BY_DEVICE_TYPE, cuda=lambda _: device):
         lane = lanes.lane_for(torch.device("cuda", 0))
     tensors = [torch.ones(1), torch.ones(1)]
     dropped, awaited = map(weakref.ref, tensors)
@@ -209,7 +206,7 @@ def test_a_device_job_keeps_its_tensors_until_it_is_over_or_awaited():
     pending = lane.submit(lambda: None, tensors[1:])
     del tensors
     assert awaited() is not None
-    assert not module.current_stream().wait_event.called
+    assert not device.current().wait_event.called
     pending.wait()
     assert (dropped() is None, awaited() is None) == (False, True)
     event.query.return_value = True

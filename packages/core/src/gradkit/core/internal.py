@@ -31,6 +31,7 @@ from gradkit.core.naming import named_modules, named_parameters
 from gradkit.core.partial_sums import sum_copies
 from gradkit.core.participants import Participants, Pipeline
 from gradkit.core.placements import placed_like, wrapped_like
+from gradkit.core.streams import is_capturing, streams_of
 from gradkit.core.team import CPU, Team, are_orthogonal, world_cache, world_rank
 from gradkit.core.torch_private import (
     WRAPPED_MODULE_NAMES,
@@ -43,10 +44,9 @@ from gradkit.core.torch_private import (
 )
 from gradkit.core.transport.bounds import Bounds, even_bounds
 from gradkit.core.transport.channel import open_channel
-from gradkit.core.transport.direct import Message, Target
 from gradkit.core.transport.hosts import Hosts
 from gradkit.core.transport.lanes import Pending
-from gradkit.core.transport.memory import BUCKETS_IN_FLIGHT, Outbox, Pool
+from gradkit.core.transport.memory import BUCKETS_IN_FLIGHT, Pool
 from gradkit.core.transport.transport import ROW_ALIGNMENT, check_algorithm, default_algorithm
 from gradkit.core.transport.wires import (
     CastWire,

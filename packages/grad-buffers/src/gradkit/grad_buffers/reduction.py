@@ -14,18 +14,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core import OutOfStepError, Transport
-from gradkit.core.internal import (
-    CPU,
-    Message,
-    Outbox,
-    Pending,
-    Target,
-    Team,
-    any_rank,
-    clear_residuals_if,
-    open_channel,
-    payload_bytes,
-)
+from gradkit.core.internal import CPU, Pending, Team, any_rank, clear_residuals_if, open_channel
 from gradkit.grad_buffers.bucket import Bucket
 from gradkit.grad_buffers.members import Turn
 from gradkit.grad_buffers.settings import Settings
@@ -58,7 +47,6 @@ class Reduction:
         self._shared = {turn: connect(turn[1], narrow=False) for turn in sharing}
         self.communicates = settings.bucket_team.size > 1
         self._hosts = open_channel(settings.reducing_team, CPU, owner=self) if self.communicates else None
-        self._outbox = Outbox(device)
         self._announcements: list[Pending[Any]] = []
         self._flag_count = (
             len(_Status._fields) + len(buckets) + sum(len(bucket.members) for bucket in buckets)
@@ -137,15 +125,16 @@ class Reduction:
                 self._hosts.release()
 
     def _send(self, bucket: Bucket) -> None:
-        settings, wire = self._settings, self.transport.wire
-        nbytes = payload_bytes(wire, bucket.plan.numel)
-        memory = self._outbox.take(nbytes)
-        bucket.pack(memory[:nbytes], wire, self.transport.pack_scale)
-        scale = settings.scale / (settings.bucket_team.size if settings.average else 1)
-        target = Target(bucket.result, scale, overwrite=bucket.reduction is None)
-        message = Message(memory[:nbytes], bucket.plan.bounds, wire, bucket.residuals)
-        bucket.reduction = self.transport.send(message, target, scatter=settings.sharded)
-        self._outbox.sent(memory, bucket.reduction)
+        settings = self._settings
+        bucket.reduction = self.transport.send(
+            bucket.pack,
+            bucket.plan.bounds,
+            bucket.result,
+            scatter=settings.sharded,
+            scale=settings.scale / (settings.bucket_team.size if settings.average else 1),
+            overwrite=bucket.reduction is None,
+            residuals=bucket.residuals,
+        )
 
     def _run_round(self) -> None:
         self._rounds += 1
@@ -188,7 +177,7 @@ class Reduction:
         return ~alarm[0].isfinite()
 
     def _wait(self) -> None:
-        self._outbox.reclaim()
+        self.transport.reclaim()
         for announcement in self._announcements:
             announcement.wait()
         self._announcements.clear()

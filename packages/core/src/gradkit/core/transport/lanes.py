@@ -17,6 +17,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from gradkit.core.streams import Streams, streams_of
 from gradkit.kernels.internal import StateError
 
 T = TypeVar("T")
@@ -45,9 +46,27 @@ class Lane(Protocol):
 
 
 def lane_for(device: torch.device) -> Lane:
-    if device.type == "meta":
-        return InlineLane()
-    return _ThreadLane() if device.type == "cpu" else _StreamLane(device)
+    if streams := streams_of(device):
+        return _StreamLane(streams)
+    return InlineLane() if device.type == "meta" else _ThreadLane()
+
+
+class Finished(Generic[T]):
+    """A job that ran at once."""
+
+    def __init__(self, result: T) -> None:
+        self._result = result
+
+    def wait(self) -> T:
+        return self._result
+
+    def ends_within(self, seconds: float) -> bool:
+        return True
+
+    def as_future(self, value: Tensor) -> torch.futures.Future[Tensor]:
+        future: torch.futures.Future[Tensor] = torch.futures.Future()
+        future.set_result(value)
+        return future
 
 
 class _HostJob(Generic[T]):
@@ -74,10 +93,8 @@ class InlineLane:
     """Runs each job at once, where there is nothing to overlap."""
 
     def submit(self, job: Callable[[], T], tensors: Sequence[Tensor] = ()) -> Pending[T]:
-        pending: _HostJob[T] = _HostJob()
         with torch.no_grad():
-            pending.future.set_result(job())
-        return pending
+            return Finished(job())
 
 
 _workers: "weakref.WeakKeyDictionary[threading.Thread, queue.SimpleQueue[Any]]" = weakref.WeakKeyDictionary()
@@ -132,17 +149,15 @@ def _stop_workers() -> None:
 
 
 class _StreamLane:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.module: Any = torch.get_device_module(device)
-        self.stream = self.module.Stream(device, priority=-1)
+    def __init__(self, streams: Streams) -> None:
+        self.streams, self.stream = streams, streams.create()
         self._running: deque[_DeviceJob[Any]] = deque()  # keeps their tensors, even if no one waits
 
     def submit(self, job: Callable[[], T], tensors: Sequence[Tensor] = ()) -> Pending[T]:
         while self._running and self._running[0].ends_within(0):
             self._running.popleft()
-        self.stream.wait_stream(self.module.current_stream(self.device))
-        with self.module.stream(self.stream), torch.no_grad():
+        self.stream.wait_stream(self.streams.current())
+        with self.streams.use(self.stream), torch.no_grad():
             pending = _DeviceJob(self, job(), self.stream.record_event(), tensors)
         self._running.append(pending)
         return pending
@@ -155,7 +170,7 @@ class _DeviceJob(Generic[T]):
         self._tensors = tensors
 
     def wait(self) -> T:
-        self._lane.module.current_stream(self._lane.device).wait_event(self._event)
+        self._lane.streams.current().wait_event(self._event)
         self._tensors = ()
         return self._result
 
@@ -166,7 +181,7 @@ class _DeviceJob(Generic[T]):
         return ended
 
     def as_future(self, value: Tensor) -> torch.futures.Future[Tensor]:
-        future: torch.futures.Future[Tensor] = torch.futures.Future(devices=[self._lane.device])
-        with self._lane.module.stream(self._lane.stream):
-            future.set_result(value)  # records an event on the lane, for which the future's consumer waits
+        future = self._lane.streams.future()
+        with self._lane.streams.use(self._lane.stream):
+            future.set_result(value)
         return future

@@ -1,6 +1,7 @@
 """Asynchronous all-reduce, reduce-scatter and all-gather over one set of ranks."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -19,9 +20,9 @@ from gradkit.core.transport.checks import (
 )
 from gradkit.core.transport.direct import Algorithm, Direct, Message, Target
 from gradkit.core.transport.hosts import Hosts, ranks_by_host
-from gradkit.core.transport.lanes import InlineLane, Pending
+from gradkit.core.transport.lanes import Finished, InlineLane, Pending
 from gradkit.core.transport.links import Link, link_over
-from gradkit.core.transport.memory import Scratch
+from gradkit.core.transport.memory import Outbox, Scratch
 from gradkit.core.transport.native import Native, sums_natively
 from gradkit.core.transport.two_level import TwoLevel
 from gradkit.core.transport.wires import (
@@ -101,6 +102,8 @@ class Transport:
         by_host = None if hosts is None else ranks_by_host(team, hosts)
         self.algorithm = algorithm or "direct"
         self._scratch = Scratch(self._device)
+        self._outbox = Outbox(self._device)
+        self._pack_scale = 1 / team.size if self.wire.divides_first else 1.0
         self._channel: Channel | None = None
         self._closed = False
         if team.size > 1:
@@ -163,16 +166,7 @@ class Transport:
 
     def all_gather(self, tensor: Tensor, bounds: Bounds | None = None) -> Pending[None]:
         """Fills `tensor[bounds[r]:bounds[r + 1]]` from rank `r`, exactly. By default the rows are equal."""
-        self._check(tensor)
-        ranks = self._ranks
-        bounds = even_bounds(len(tensor) // ranks, ranks) if bounds is None else bounds
-        check_bounds(bounds, len(tensor), ranks)
-        if ranks == 1 or not len(tensor):
-            return InlineLane().submit(lambda: None)
-        byte_bounds = in_bytes(bounds, CastWire(tensor.dtype))
-        return self.channel.submit(
-            lambda: self._algorithm.gather(tensor.view(torch.uint8), byte_bounds), [tensor]
-        )
+        return self.prepare_gather(tensor, bounds)()
 
     def close(self) -> None:
         """Frees the staging memory and hands the communicator back, as dropping the last reference does."""
@@ -182,7 +176,7 @@ class Transport:
             self._channel.release()
             self._channel = None
 
-    # For senders that write the wire format themselves.
+    # For gradkit's other packages.
 
     @property
     def channel(self) -> Channel:
@@ -190,15 +184,44 @@ class Transport:
             raise StateError("This transport is closed, or has one rank and so no channel.")
         return self._channel
 
-    @property
-    def pack_scale(self) -> float:
-        """What the values of a message must have been multiplied by."""
-        return 1 / self._ranks if self.wire.divides_first else 1.0
+    def prepare_gather(self, tensor: Tensor, bounds: Bounds | None = None) -> Callable[[], Pending[None]]:
+        """`all_gather` for a tensor that is gathered again and again: it is checked and cut only here."""
+        self._check(tensor)
+        length, ranks = len(tensor), self._ranks
+        bounds = even_bounds(length // ranks, ranks) if bounds is None else bounds
+        check_bounds(bounds, length, ranks)
+        if ranks == 1 or not length:
+            return lambda: self._check() or Finished(None)  # type: ignore[func-returns-value]
+        payload, byte_bounds = tensor.view(torch.uint8), in_bytes(bounds, CastWire(tensor.dtype))
+        return lambda: self.channel.submit(lambda: self._algorithm.gather(payload, byte_bounds), [payload])
 
-    def send(self, message: Message, target: Target, *, scatter: bool) -> Pending[Tensor | None]:
-        """Reduce-scatters or all-reduces a packed message, whose payload it may overwrite."""
-        reduce = self._reduce_scatter if scatter else self._all_reduce
-        return self.channel.submit(lambda: reduce(message, target), [message.payload, target.out])
+    def send(
+        self,
+        pack: Callable[[Tensor, Wire, float], None],
+        bounds: Bounds,
+        out: Tensor,
+        *,
+        scatter: bool,
+        scale: float = 1.0,
+        overwrite: bool = True,
+        residuals: Residuals | None = None,
+    ) -> Pending[Tensor | None]:
+        """Reduce-scatters or all-reduces into `out` what `pack(payload, wire, factor)` writes at once.
+
+        That is `bounds[-1]` values times `factor`. It may first wait for an earlier payload's memory.
+        """
+        channel, nbytes = self.channel, payload_bytes(self.wire, bounds[-1])
+        memory = self._outbox.take(nbytes)
+        message = Message(memory[:nbytes], bounds, self.wire, residuals or NoResiduals())
+        pack(message.payload, self.wire, self._pack_scale)
+        reduce, target = self._reduce_scatter if scatter else self._all_reduce, Target(out, scale, overwrite)
+        pending = channel.submit(lambda: reduce(message, target), [message.payload, out])
+        self._outbox.sent(memory, pending)
+        return pending
+
+    def reclaim(self) -> None:
+        """Waits for all that `send` has sent, and takes its memory back. Call it at the end of a step."""
+        self._outbox.reclaim()
 
     def _build(self, team: Team, channel: Channel, by_host: list[list[int]]) -> Algorithm:
         def connect(members: Team) -> Link:
@@ -224,7 +247,7 @@ class Transport:
             check_vector(tensor, self._device)
 
     def _travels_as_is(self, tensor: Tensor) -> bool:
-        return self.wire == CastWire(tensor.dtype) and self.pack_scale == 1
+        return self.wire == CastWire(tensor.dtype) and self._pack_scale == 1
 
     def _pack(self, runs: list[Tensor], bounds: Bounds, residuals: Residuals | None) -> Message:
         """A message with the runs at equal distances, and zeros between them."""
@@ -234,18 +257,18 @@ class Transport:
         payload = self._scratch.take("outbox", payload_bytes(wire, bounds[-1]))
         for index, (run, room) in enumerate(zip(runs, payload.view(len(runs), -1), strict=True)):
             used = payload_bytes(wire, len(run))
-            wire.pack(room[:used], run, self.pack_scale, residuals.at(f"send {index}", wire, run))
+            wire.pack(room[:used], run, self._pack_scale, residuals.at(f"send {index}", wire, run))
             if used < len(room):
                 room[used:].zero_()
         return Message(payload, bounds, wire, residuals)
 
     def _reduce_scatter(self, message: Message, target: Target) -> Tensor:
-        undivided = Target(target.out, target.scale / self.pack_scale, target.overwrite)
+        undivided = Target(target.out, target.scale / self._pack_scale, target.overwrite)
         return self._algorithm.reduce_scatter(message, undivided)
 
     def _all_reduce(self, message: Message, target: Target) -> Tensor | None:
         wire, bounds, rank = message.wire, message.bounds, self._rank
-        remaining = target.scale / self.pack_scale
+        remaining = target.scale / self._pack_scale
         if isinstance(self._algorithm, Native):
             self._algorithm.all_reduce(message)
         else:

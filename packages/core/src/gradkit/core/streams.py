@@ -1,0 +1,52 @@
+"""The one way to an accelerator's streams, and through them to its events."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Streams:
+    """Those of one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def current(self) -> Any:
+        return torch.get_device_module(self._device).current_stream(self._device)
+
+    def create(self) -> Any:
+        """A side stream, whose work goes ahead of the model's."""
+        return torch.get_device_module(self._device).Stream(self._device, priority=-1)
+
+    def use(self, stream: Any) -> Any:
+        """A context in which `stream` is the current one."""
+        return torch.get_device_module(self._device).stream(stream)
+
+    def record_stream(self, tensor: Tensor, stream: Any) -> None:
+        tensor.record_stream(stream)
+
+    def future(self) -> torch.futures.Future[Tensor]:
+        """Setting its result records an event on the current stream, for which its consumer waits."""
+        return torch.futures.Future(devices=[self._device])
+
+    def is_capturing(self) -> bool:
+        cuda = torch.cuda
+        return self._device.type == "cuda" and cuda.is_initialized() and cuda.is_current_stream_capturing()
+
+
+# The device types that differ from torch's accelerators. A test can enter a simulated one.
+BY_DEVICE_TYPE: dict[str, Callable[[torch.device], Streams] | None] = {"cpu": None, "meta": None}
+
+
+def streams_of(device: torch.device) -> Streams | None:
+    """None for a device that has no streams."""
+    kind = BY_DEVICE_TYPE.get(device.type, Streams)
+    return kind(device) if kind else None
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on the device is going into a CUDA graph instead of running."""
+    streams = streams_of(device)
+    return streams is not None and streams.is_capturing()
