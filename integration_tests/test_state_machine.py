@@ -1,0 +1,95 @@
+"""Random sequences of everything that a training script does, against one fp64 process.
+
+`testing/machine/` has the tables of set-ups and of actions. GRADKIT_LONG=1 runs many more seeds, and
+`run(ranks, size, seed)` repeats the one that a failure names.
+"""
+
+import os
+
+import pytest
+
+from testing.machine.actions import ACTIONS
+from testing.machine.machine import Mismatch
+from testing.machine.oracle import Oracle
+from testing.machine.runs import run, run_on_rank
+from testing.machine.set_ups import AXES, choices, set_up_of
+from testing.ranks import RankFailure
+
+LONG = os.environ.get("GRADKIT_LONG") == "1"
+SIZES = [1, 2, 3, 4]
+QUICK_SEEDS = range(12)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_the_quick_seeds_follow_the_oracle_through_every_action_and_set_up(ranks, size):
+    events = [event for seed in QUICK_SEEDS for event in run(ranks, size, seed)]
+    assert {event.action for event in events} == set(ACTIONS)
+    for axis in AXES:
+        assert {event.set_up[axis] for event in events if event.action == "step"} == set(choices(axis, size))
+
+
+def test_some_number_of_ranks_takes_each_value():
+    for axis, values in AXES.items():
+        assert {name for size in SIZES for name in choices(axis, size)} == set(values)
+
+
+@pytest.mark.skipif(not LONG, reason="set GRADKIT_LONG=1")
+@pytest.mark.parametrize("first", range(len(QUICK_SEEDS), 400, 32))
+@pytest.mark.parametrize("size", SIZES)
+def test_many_more_seeds_follow_the_oracle(ranks, size, first):
+    for seed in range(first, first + 32):
+        assert run(ranks, size, seed)[-1].action == "consolidate"
+
+
+class OmitsTheClip(Oracle):
+    def clip_norm(self, *arguments, **options):
+        pass
+
+
+class KeepsDiscardedGradients(Oracle):
+    def zero_grad(self):
+        pass
+
+
+class MissesNewWeights(Oracle):
+    def set_weight(self, name, value):
+        pass
+
+
+class KeepsClearedState(Oracle):
+    def forget(self, name):
+        pass
+
+
+class StepsSlightlyTooFar(Oracle):
+    """By less than bf16 weights can show, so only their masters do."""
+
+    def add_group(self, weights, rule):
+        super().add_group(weights, rule._replace(options={**rule.options, "lr": rule.options["lr"] * 1.0005}))
+
+
+SCRIPT = [
+    *["backward", "zero_grad", "backward", "backward", "step", "write_weights_in_place"],
+    *["clear_all_state", "backward", "backward", "step", "consolidate"],
+]
+PLAIN = {"path": "zero-1", "rules": "fused", "clip": "norm", "dtype": "bf16"}
+
+
+def faults_noticed(wire, folder):
+    set_up = {**set_up_of(0, 2), **PLAIN, "wire": wire}
+    run_on_rank(0, set_up, folder, SCRIPT)
+    faults = [OmitsTheClip, KeepsDiscardedGradients, MissesNewWeights, KeepsClearedState]
+    for fault in faults if wire == "int8" else [*faults, StepsSlightlyTooFar]:
+        with pytest.raises(Mismatch):
+            run_on_rank(0, set_up, folder, SCRIPT, fault)
+
+
+@pytest.mark.parametrize("wire", AXES["wire"])
+def test_planted_faults_are_noticed_on_every_wire(ranks, tmp_path, wire):
+    ranks(2, faults_noticed, wire, tmp_path)
+
+
+def test_a_failure_tells_the_seed_the_set_up_and_the_history(ranks):
+    with pytest.raises(RankFailure, match=r"(?s)Mismatch.*Seed 5 on 1 ranks.*'zero-1'") as failure:
+        run(ranks, 1, 5, ["backward", "zero_grad", "backward", "step", "consolidate"], OmitsTheClip, **PLAIN)
+    assert str(failure.value).endswith("0: backward\n1: zero_grad\n2: backward\n3: step\n")

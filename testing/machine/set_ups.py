@@ -1,0 +1,105 @@
+"""The axes along which runs differ."""
+
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from gradkit.clip import AutoClip
+from gradkit.step import ClipAdaptive, ClipNorm, ClipUnitwise, ClipValue, FusedAdamW
+from testing.buffers import HSDP_PATHS, PATHS
+from testing.user_wire import Fp24Wire
+
+# Shapes by block. A run starts with the first block, and adds the others as groups. Each has its own buffers.
+BLOCKS = [
+    [(7, 5), (3,), (4, 3, 2, 2), (), (33, 41), (0, 3), (1,), (2, 150)],
+    [(5, 3), (2,)],
+    [(70,), (2, 2)],
+]
+LOSS_SCALE = {"initial": 8.0, "growth_interval": 3}
+
+
+class Wire(NamedTuple):
+    wire: object
+    tolerance: float = 1e-5  # as a share of how far the weights have moved, or of a norm or a state
+
+
+class Rule(NamedTuple):
+    ours: type
+    torchs: type
+    options: dict
+    needs_matrices: bool = False
+
+
+class Clip(NamedTuple):
+    stages: Callable  # makes gradkit's
+    follow: Callable  # does the same to an oracle
+    rounds_gradients: bool = False  # if they are bf16
+
+
+# With a usual eps, these rules hardly notice a gradient of the wrong scale, and magnify a wire's rounding.
+ADAMW = {"lr": 0.1, "eps": 0.3, "betas": (0.8, 0.6), "weight_decay": 0.1}
+FUSED = Rule(FusedAdamW, torch.optim.AdamW, ADAMW)
+AMSGRAD = Rule(FusedAdamW, torch.optim.AdamW, {**ADAMW, "amsgrad": True})
+TORCH_ADAMW = Rule(torch.optim.AdamW, torch.optim.AdamW, ADAMW)
+SGD = Rule(torch.optim.SGD, torch.optim.SGD, {"lr": 0.1, "momentum": 0.7})
+ADAFACTOR = Rule(torch.optim.Adafactor, torch.optim.Adafactor, {"lr": 0.1, "eps": (0.3, 0.5)}, True)
+
+AXES = {
+    "path": {"no buffers": None, **PATHS, **HSDP_PATHS},
+    "split": {
+        "elements": lambda parameter: "elements",
+        "tensors": lambda parameter: "tensors",
+        "both": lambda parameter: "tensors" if parameter.dim() == 2 else "elements",
+    },
+    "overlap": {"on": True, "off": False},
+    "overlap_gather": {"on": True, "off": False},
+    "bucket_bytes": {"tiny": 16, "small": 400, "medium": 4096, "default": None},
+    # The gradients have so few bits that bf16 holds all their sums and means exactly.
+    "wire": {
+        "full": Wire(None),
+        "bf16": Wire(torch.bfloat16),
+        "int8": Wire(torch.int8, 3e-2),
+        "user's": Wire(Fp24Wire(), 2e-4),
+    },
+    # The parameters take these in turn, and the groups take the rules in turn.
+    "dtype": {"fp32": [torch.float32], "bf16": [torch.bfloat16], "both": [torch.bfloat16, torch.float32]},
+    "rules": {
+        "fused": [FUSED],
+        "amsgrad": [AMSGRAD],
+        "torch's AdamW": [TORCH_ADAMW],
+        "SGD": [SGD],
+        "Adafactor": [ADAFACTOR],
+        "fused, amsgrad": [FUSED, AMSGRAD],
+        "fused, SGD": [FUSED, SGD],
+        "Adafactor, amsgrad, torch's AdamW": [ADAFACTOR, AMSGRAD, TORCH_ADAMW],
+    },
+    "clip": {
+        "none": Clip(list, lambda oracle: None),
+        "norm": Clip(lambda: [ClipNorm(12.0)], lambda oracle: oracle.clip_norm(12.0)),
+        "largest": Clip(lambda: [ClipNorm(0.5, "inf")], lambda oracle: oracle.clip_norm(0.5, torch.inf)),
+        "value": Clip(lambda: [ClipValue(0.5)], lambda oracle: oracle.clip_value(0.5)),
+        "unitwise": Clip(lambda: [ClipUnitwise(0.5, 0.5)], lambda oracle: oracle.clip_units(0.5, 0.5), True),
+        "adaptive": Clip(lambda: [ClipAdaptive(AutoClip(30))], lambda oracle: oracle.clip_to_quantile(0.3)),
+    },
+    "loss_scale": {"off": False, "on": True},
+}
+# These may change within a run, when its state moves to another layout.
+LAYOUT = ("path", "split", "overlap", "overlap_gather", "bucket_bytes")
+
+
+def choices(axis, ranks):
+    """The names of the values that this many ranks can take."""
+    needs = {"no buffers": 1, **dict.fromkeys(HSDP_PATHS, 4)} if axis == "path" else {}
+    return [name for name in AXES[axis] if needs.get(name, ranks) == ranks]
+
+
+def set_up_of(seed, ranks):
+    """Consecutive seeds deal each axis like a pack of cards, so that a few of them reach every value."""
+    set_up = {}
+    for axis in AXES:
+        names = choices(axis, ranks)
+        deal, card = divmod(seed, len(names))
+        set_up[axis] = random.Random(f"{axis} {ranks} {deal}").sample(names, len(names))[card]
+    return set_up
