@@ -15,7 +15,7 @@ from testing.collectives import record_collectives
 from testing.hooked_models import Branches, Weights, assert_gradients, exact_sums, images_of
 from testing.user_wire import Fp24Wire
 
-# The error allowed, as a part of the largest gradient, and the bytes that a value takes.
+# The error allowed, as a fraction of the largest gradient, and the bytes that a value takes.
 WIRES = {
     None: (2e-6, 4),
     torch.bfloat16: (2**-7, 2),

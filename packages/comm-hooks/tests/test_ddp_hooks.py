@@ -19,7 +19,7 @@ from testing.collectives import record_collectives
 from testing.hooked_models import Branches, Weights, assert_gradients, exact_sums, images_of
 from testing.ranks import RankFailure
 
-# The error allowed, as a part of the largest gradient: two roundings, of values up to twice as large.
+# The error allowed, as a fraction of the largest gradient: two roundings, of values up to twice as large.
 HOOKS = {allreduce_hook: 2e-6, sum_hook: 2e-6, fp16_hook: 2**-9, bf16_hook: 2**-6, quantized_hook: 2**-5}
 TINY_BUCKETS = {"bucket_cap_mb": 0.002}
 

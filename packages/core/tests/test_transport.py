@@ -10,25 +10,20 @@ import torch
 import torch.distributed as dist
 
 from gradkit.core import Residuals, Transport
-from gradkit.core.transport import transport as transport_module
-from gradkit.core.transport.links import CollectiveLink, link_over
-from gradkit.core.transport.transport import default_algorithm
+from gradkit.core.transport import links
+from gradkit.core.transport.algorithms import default_algorithm
+from gradkit.core.transport.links.collective import CollectiveLink
 from gradkit.core.transport.wires import CastWire, Int8Wire
 from gradkit.kernels import use_backend
 from testing.collectives import record_collectives
 from testing.user_wire import Fp24Wire
 
-# For each wire, the most that one packing changes a value, as a part of the largest value beside it.
+# For each wire, the most that one packing changes a value, as a fraction of the largest value beside it.
 WIRES = {None: 2**-23, torch.bfloat16: 2**-8, torch.float16: 2**-11, torch.int8: 1 / 254, Fp24Wire(): 2**-15}
 
 
-def collective_link(channel, team, scratch):
-    return CollectiveLink(channel.group_of(team), scratch)
-
-
 def connect(wire, algorithm=None, hosts=None, as_on_nccl=False, **settings):
-    link = collective_link if as_on_nccl else link_over
-    with mock.patch.object(transport_module, "link_over", link):
+    with mock.patch.object(links, "LINKS", [CollectiveLink] if as_on_nccl else links.LINKS):
         return closing(Transport(None, "cpu", wire=wire, algorithm=algorithm, hosts=hosts, **settings))
 
 
@@ -54,7 +49,7 @@ def draw(length, dtype=torch.float32, seed=0):
 
 
 def assert_sum(result, exact, rounding, case):
-    # Each rank's values, the hosts' sums and the total are each rounded once, and every value is below 1.
+    # Each rank's values, the nodes' sums and the total are each rounded once, and every value is below 1.
     limit = rounding * dist.get_world_size() * (3 if case[1] == "two_level" else 2)
     torch.testing.assert_close(result.double(), exact, rtol=0, atol=limit, msg=lambda text: f"{case}: {text}")
 
@@ -137,6 +132,28 @@ def all_gather_everywhere():
 @pytest.mark.parametrize("size", [1, 3, 4])
 def test_all_gather_is_exact_whatever_the_wire(ranks, size):
     ranks(size, all_gather_everywhere)
+
+
+def gather_again_and_again():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for transport, _, case in every_transport([None]):
+        prepared = []
+        for bounds in (range(0, 7 * size + 1, 7), uneven_bounds(5)):
+            tensor = torch.empty(bounds[-1])
+            prepared.append(
+                (tensor, slice(*bounds[rank : rank + 2]), transport.prepare_gather(tensor, bounds))
+            )
+        for seed, (tensor, own, gather) in itertools.product((1, 2), prepared):
+            whole = draw(len(tensor), seed=seed)[0]
+            tensor.zero_()[own] = whole[own]
+            transport.all_gather(torch.zeros(1000 * seed * size))  # replaces the staging memory
+            gather().wait()
+            assert torch.equal(tensor, whole), case
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_prepared_gather_sends_the_current_values(ranks, size):
+    ranks(size, gather_again_and_again)
 
 
 @use_backend("reference")  # compiling a kernel for each pair of dtypes would take longer than all these tests
@@ -226,18 +243,18 @@ def test_error_feedback_converges_and_can_be_cleared(ranks):
 def count_bytes():
     rank, length = dist.get_rank(), 4096
     for wire, nbytes in [(None, 4 * length), (torch.bfloat16, 2 * length), (torch.int8, length * 260 // 256)]:
-        for algorithm, leaving_host in [("direct", nbytes // 2), ("two_level", nbytes // 4)]:
+        for algorithm, leaving_node in [("direct", nbytes // 2), ("two_level", nbytes // 4)]:
             with connect(wire, algorithm, hosts=2) as transport:
                 with record_collectives() as scatter:
                     transport.reduce_scatter(torch.empty(length // 4), torch.ones(length)).wait()
                 with record_collectives() as both:
                     transport.all_reduce(torch.ones(length)).wait()
             assert (scatter.sent, both.sent) == (nbytes * 3 // 4, nbytes * 3 // 2)
-            assert sum(call.sent for call in scatter if call.peer // 2 != rank // 2) == leaving_host
-            assert sum(call.sent for call in both if call.peer // 2 != rank // 2) == 2 * leaving_host
+            assert sum(call.sent for call in scatter if call.peer // 2 != rank // 2) == leaving_node
+            assert sum(call.sent for call in both if call.peer // 2 != rank // 2) == 2 * leaving_node
 
 
-def test_bytes_sent_follow_the_wire_and_two_levels_keep_them_inside_hosts(ranks):
+def test_bytes_sent_follow_the_wire_and_two_levels_keep_them_inside_nodes(ranks):
     ranks(4, count_bytes)
 
 
@@ -255,7 +272,7 @@ def test_padding_carries_no_stale_memory(ranks):
 
 
 @pytest.mark.parametrize(
-    ("backend", "wire", "host_sizes", "expected"),
+    ("backend", "wire", "node_sizes", "expected"),
     [
         ("nccl", CastWire(torch.float32), [8, 8], "native"),
         ("nccl", CastWire(torch.bfloat16), [8], "direct"),
@@ -266,8 +283,8 @@ def test_padding_carries_no_stale_memory(ranks):
         ("gloo", CastWire(torch.float32), [2, 2], "two_level"),
     ],
 )
-def test_default_algorithm(backend, wire, host_sizes, expected):
-    assert default_algorithm(backend, wire, host_sizes) == expected
+def test_default_algorithm(backend, wire, node_sizes, expected):
+    assert default_algorithm(backend, wire, node_sizes) == expected
 
 
 def choose_algorithms():
@@ -276,7 +293,7 @@ def choose_algorithms():
         return [*chosen, Transport(None, "cpu").algorithm]
 
 
-def test_hosts_are_given_or_found(ranks):
+def test_nodes_are_given_or_found(ranks):
     assert ranks(4, choose_algorithms) == [["direct", "two_level", "direct", "two_level", "two_level"]] * 4
 
 

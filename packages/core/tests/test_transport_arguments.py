@@ -75,7 +75,7 @@ def disagree():
             Transport(
                 None, "cpu", **{"wire": torch.bfloat16, **({name: odd} if dist.get_rank() == 2 else {})}
             )
-    with pytest.raises(GradkitError, match=r"equally many ranks on each host, not \[2, 1\]"):
+    with pytest.raises(GradkitError, match=r"equally many ranks on each node, not \[2, 1\]"):
         Transport(None, "cpu", algorithm="two_level", hosts=2)
 
 

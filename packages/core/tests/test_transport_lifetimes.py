@@ -47,6 +47,46 @@ def test_communicators_are_reused(ranks):
     ranks(2, open_and_drop)
 
 
+def outlive_a_prepared_gather():
+    transport, tensors = Transport(None, "cpu"), [torch.ones(100) for _ in range(3)]
+    freed, replaced, intact = map(transport.prepare_gather, tensors)
+    tensors[0].untyped_storage().resize_(0)
+    tensors[1].data = torch.ones(100)
+    for gather in (freed, replaced):
+        with pytest.raises(GradkitError, match="replaced or freed"):
+            gather()
+    assert intact().as_future(tensors[2]).wait() is tensors[2]
+    transport.close()
+    with pytest.raises(GradkitError, match="closed"):
+        intact()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_prepared_gather_refuses_lost_memory_and_a_closed_transport(ranks, size):
+    ranks(size, outlive_a_prepared_gather)
+
+
+def send_and_close():
+    transport, memories = Transport(None, "cpu"), []
+
+    def pack(payload, wire, factor):
+        memories.append(weakref.ref(payload.untyped_storage()))
+        wire.pack(payload, torch.ones(128), factor, None)
+
+    for _ in range(2):
+        transport.send(pack, [0, 64, 128], torch.empty(64), scatter=True)
+        transport.reclaim()
+    assert memories[0]() is memories[1]() is not None
+    for _ in range(2):
+        transport.close()
+        transport.reclaim()
+    assert memories[0]() is None
+
+
+def test_payload_memory_is_reused_until_the_transport_closes(ranks):
+    ranks(2, send_and_close)
+
+
 def cross_the_models_collective():
     transport, ours, theirs = Transport(None, "cpu"), torch.ones(100), torch.full((100,), 10.0)
     if dist.get_rank() == 0:

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from gradkit.core import Residuals, Wire
-from gradkit.core.transport.wires import CastWire, Int8Wire, payload_bytes
+from gradkit.core.transport.wires import CastWire, Int8Wire
+from gradkit.core.transport.wires.protocol import payload_bytes
 from testing.user_wire import Fp24Wire
 
 WIRES = [

@@ -29,7 +29,7 @@ class Feedback:
         return self._residuals[piece][1]
 
     def record(self, piece: Hashable, reduction: Pending[Tensor | None], holders: Team) -> None:
-        """`holders` are the ranks that each get a different part of the result."""
+        """`holders` are the ranks that each get a different shard of the result."""
         self._this_pass[piece] = reduction, holders
 
     def _end_pass(self) -> None:

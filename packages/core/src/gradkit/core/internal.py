@@ -42,17 +42,14 @@ from gradkit.core.torch_private import (
     sharded_dimension,
     write_count,
 )
+from gradkit.core.transport.algorithms import ALGORITHMS, check_algorithm, default_algorithm
 from gradkit.core.transport.bounds import Bounds, even_bounds
 from gradkit.core.transport.channel import open_channel
-from gradkit.core.transport.hosts import Hosts
 from gradkit.core.transport.lanes import Pending
 from gradkit.core.transport.memory import BUCKETS_IN_FLIGHT, Pool
-from gradkit.core.transport.transport import ROW_ALIGNMENT, check_algorithm, default_algorithm
-from gradkit.core.transport.wires import (
-    CastWire,
-    WireLike,
-    as_wire,
-    clear_residuals_if,
-    identity_of,
-    payload_bytes,
-)
+from gradkit.core.transport.nodes import Hosts
+from gradkit.core.transport.residuals import clear_residuals_if
+from gradkit.core.transport.transport import ROW_ALIGNMENT
+from gradkit.core.transport.wires import WireLike, as_wire, identity_of
+from gradkit.core.transport.wires.cast import CastWire
+from gradkit.core.transport.wires.protocol import payload_bytes

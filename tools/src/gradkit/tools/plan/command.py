@@ -12,7 +12,7 @@ from typer import Option
 
 from gradkit.tools.choices import ReductionPath, WireName
 from gradkit.tools.errors import CommandError
-from gradkit.tools.plan.setting import data_parallel_per_host, local_numels, parse_mesh
+from gradkit.tools.plan.setting import data_parallel_per_node, local_numels, parse_mesh
 
 JSON_FORMAT = 1
 
@@ -31,9 +31,9 @@ def plan(
     mesh: Annotated[
         str, Option(help="Sizes of dp, tp and pp, in rank order, as in pp=2,dp=64,tp=8.")
     ] = "dp=64",
-    ranks_per_host: Annotated[int, Option(min=1, help="Consecutive ranks share a host.")] = 8,
+    ranks_per_host: Annotated[int, Option(min=1, help="Consecutive ranks share a node.")] = 8,
     shards: Annotated[
-        int | None, Option(min=1, help="Ranks that hsdp shards over: by default a host's.")
+        int | None, Option(min=1, help="Ranks that hsdp shards over: by default a node's.")
     ] = None,
     microbatches: Annotated[int, Option(min=1, max=2**16, help="Backward passes a step.")] = 4,
     backend: Annotated[Backend, Option(help="It decides the algorithm and the bucket size.")] = Backend.nccl,
@@ -42,18 +42,18 @@ def plan(
 ) -> None:
     """Each rank's memory and traffic on every path and wire, for bf16 weights and AdamW."""
     sizes = parse_mesh(mesh)
-    per_host = data_parallel_per_host(sizes, ranks_per_host)
-    shards = shards or per_host
-    if sizes["dp"] % shards or max(shards, per_host) % min(shards, per_host):
+    per_node = data_parallel_per_node(sizes, ranks_per_host)
+    shards = shards or per_node
+    if sizes["dp"] % shards or max(shards, per_node) % min(shards, per_node):
         raise CommandError(
-            f"Groups of {shards} do not fit {sizes['dp']} ranks with {per_host} a host. Change --shards."
+            f"Groups of {shards} do not fit {sizes['dp']} ranks with {per_node} a node. Change --shards."
         )
     numels = local_numels(model, sizes)
 
     from gradkit.tools.plan.costs import Setting, Spread, cost_of
 
     setting = Setting(
-        numels, Spread(sizes["dp"], per_host), shards, microbatches, backend.value, bucket_bytes
+        numels, Spread(sizes["dp"], per_node), shards, microbatches, backend.value, bucket_bytes
     )
     costs = [asdict(cost_of(setting, path, wire)) for path in ReductionPath for wire in WireName]
     if json:
@@ -77,7 +77,7 @@ def plan(
     console.width = max(console.width, 116)
     console.print(
         f"{model}: {sum(numels):,} parameters in {len(numels)} tensors on each of {sizes['dp']} "
-        f"data-parallel ranks, {per_host} a host.\nhsdp shards over {shards}. {name} that a rank stores, and "
+        f"data-parallel ranks, {per_node} a node.\nhsdp shards over {shards}. {name} that a rank stores, and "
         f"sends in a step of {microbatches} microbatches. Activations are not counted.",
         table,
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from gradkit.core import Wire
-from gradkit.core.internal import BUCKETS_IN_FLIGHT, as_wire, default_algorithm, payload_bytes
+from gradkit.core.internal import ALGORITHMS, BUCKETS_IN_FLIGHT, as_wire, default_algorithm, payload_bytes
 from gradkit.grad_buffers.internal import Entry, default_bucket_bytes, plan_buckets
 from gradkit.tools.choices import ReductionPath, WireName
 
@@ -15,14 +15,14 @@ WEIGHT_BYTES, GRADIENT_BYTES, OPTIMIZER_BYTES = 2, 4, 12
 
 
 class Spread(NamedTuple):
-    """Ranks that communicate, and how they lie on hosts."""
+    """Ranks that communicate, and how they lie on nodes."""
 
     ranks: int
-    per_host: int
+    per_node: int
 
     @property
-    def hosts(self) -> int:
-        return self.ranks // self.per_host
+    def nodes(self) -> int:
+        return self.ranks // self.per_node
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def cost_of(setting: Setting, path: ReductionPath, wire_name: WireName) -> Cost:
     gradient_elements = shard + padded * accumulates if sharded else padded
     if wire.error_feedback and team.ranks > 1:
         gradient_elements += (
-            padded + (0 if sharded else shard) + (algorithm == "two_level") * padded // team.per_host
+            padded + (0 if sharded else shard) + ALGORITHMS[algorithm].sums_by_node * padded // team.per_node
         )
         gradient_elements += (replicas.ranks > 1) * (shard + shard // replicas.ranks)
     largest = sorted((plan.numel for plan in plans), reverse=True)
@@ -94,33 +94,25 @@ def cost_of(setting: Setting, path: ReductionPath, wire_name: WireName) -> Cost:
 
 def _split(everyone: Spread, shards: int) -> tuple[Spread, Spread]:
     """Consecutive ranks shard, and the rest replicate."""
-    together = min(shards, everyone.per_host)
-    return Spread(shards, together), Spread(everyone.ranks // shards, everyone.per_host // together)
+    together = min(shards, everyone.per_node)
+    return Spread(shards, together), Spread(everyone.ranks // shards, everyone.per_node // together)
 
 
 def _algorithm(backend: str, wire: Wire, spread: Spread) -> str:
-    return default_algorithm(backend, wire, [spread.per_host] * spread.hosts)
+    return default_algorithm(backend, wire, [spread.per_node] * spread.nodes)
 
 
 def _sent(algorithm: str, spread: Spread, nbytes: int) -> tuple[float, float]:
-    """Bytes inside and between hosts for one reduce-scatter or gather of a whole tensor of `nbytes`."""
-    ranks, per_host, hosts = spread.ranks, spread.per_host, spread.hosts
-    if algorithm == "two_level":
-        return nbytes * (per_host - 1) / per_host, nbytes / per_host * (hosts - 1) / hosts
-    total = nbytes * (ranks - 1) / ranks
-    if algorithm == "native":  # taken to be a ring that leaves each host once
-        between = total / per_host if hosts > 1 else 0.0
-    else:
-        between = nbytes * (ranks - per_host) / ranks
-    return total - between, between
+    """Bytes inside and between nodes for one reduce-scatter or gather of a whole tensor of `nbytes`."""
+    between = ALGORITHMS[algorithm].bytes_between_nodes(nbytes, spread.nodes, spread.per_node)
+    return nbytes * (spread.ranks - 1) / spread.ranks - between, between
 
 
 def _staging(largest: Sequence[int], wire: Wire, algorithm: str, team: Spread) -> int:
     """An estimate: the payloads in flight, and the receiver's areas for the largest bucket."""
     if team.ranks == 1:
         return 0
-    inbox = payload_bytes(wire, largest[0]) // (team.ranks if algorithm == "native" else 1)
-    regrouping = payload_bytes(wire, largest[0]) + GRADIENT_BYTES * largest[0] // team.per_host
-    return (
-        sum(payload_bytes(wire, numel) for numel in largest) + inbox + regrouping * (algorithm == "two_level")
-    )
+    kind, payloads = ALGORITHMS[algorithm], [payload_bytes(wire, numel) for numel in largest]
+    inbox = payloads[0] // (1 if kind.receives_rows else team.ranks)
+    regrouping = payloads[0] + GRADIENT_BYTES * largest[0] // team.per_node
+    return sum(payloads) + inbox + regrouping * kind.sums_by_node

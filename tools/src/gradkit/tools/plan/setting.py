@@ -13,7 +13,7 @@ MAX_RANKS = 2**17
 
 def parse_mesh(text: str) -> dict[str, int]:
     """Sizes by axis, from the slowest in rank order to the fastest."""
-    pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*([1-9]\d{0,17})\s*", part) for part in text.split(",")]
+    pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*([1-9]\d{0,17})\s*", item) for item in text.split(",")]
     mesh = {pair[1]: int(pair[2]) for pair in pairs if pair}
     if len(mesh) < len(pairs) or not mesh.keys() <= set(AXES):
         raise CommandError(
@@ -26,16 +26,16 @@ def parse_mesh(text: str) -> dict[str, int]:
     return {**{axis: 1 for axis in AXES if axis not in mesh}, **mesh}
 
 
-def data_parallel_per_host(mesh: dict[str, int], ranks_per_host: int) -> int:
-    """How many ranks of one data-parallel group share a host."""
+def data_parallel_per_node(mesh: dict[str, int], ranks_per_node: int) -> int:
+    """How many ranks of one data-parallel group share a node."""
     stride = math.prod(list(mesh.values())[list(mesh).index("dp") + 1 :])
-    per_host = min(mesh["dp"], max(1, ranks_per_host // stride))
+    per_node = min(mesh["dp"], max(1, ranks_per_node // stride))
     spans = (stride, stride * mesh["dp"])
-    if math.prod(mesh.values()) > ranks_per_host and any(
-        max(n, ranks_per_host) % min(n, ranks_per_host) for n in spans
+    if math.prod(mesh.values()) > ranks_per_node and any(
+        max(n, ranks_per_node) % min(n, ranks_per_node) for n in spans
     ):
-        raise CommandError(f"That mesh lies unevenly on hosts of {ranks_per_host} ranks. Change one of them.")
-    return per_host
+        raise CommandError(f"That mesh lies unevenly on nodes of {ranks_per_node} ranks. Change one of them.")
+    return per_node
 
 
 def local_numels(model: str, mesh: dict[str, int]) -> list[int]:

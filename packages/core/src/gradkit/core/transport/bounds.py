@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from gradkit.core.transport.wires import Wire, payload_bytes
+from gradkit.core.transport.wires.protocol import Wire, payload_bytes
 
 Bounds = Sequence[int]
 

@@ -9,13 +9,15 @@ from gradkit.core.agreement import fingerprint, gather_integers
 from gradkit.core.team import Team
 from gradkit.core.torch_private import is_dtensor
 from gradkit.core.transport.bounds import Bounds
-from gradkit.core.transport.wires import Residuals, Wire, identity_of
+from gradkit.core.transport.residuals import Residuals
+from gradkit.core.transport.wires import identity_of
+from gradkit.core.transport.wires.protocol import Wire
 from gradkit.kernels.internal import FLOATS, ArgumentError, DtypeError
 
 
-def check_ranks_agree(team: Team, wire: Wire, algorithm: str | None, hosts: list[list[int]] | None) -> None:
+def check_ranks_agree(team: Team, wire: Wire, algorithm: str | None, nodes: list[list[int]] | None) -> None:
     """Messages of different lengths would hang, or make gloo abort the process."""
-    settings = {"wire": identity_of(wire), "algorithm": algorithm, "hosts": hosts}
+    settings = {"wire": identity_of(wire), "algorithm": algorithm, "hosts": nodes}
     everyone = gather_integers(team, [fingerprint(value) for value in settings.values()])
     for name, seen in zip(settings, zip(*everyone, strict=True), strict=True):
         other = next((rank for rank, value in zip(team.ranks, seen, strict=True) if value != seen[0]), None)

@@ -69,15 +69,12 @@ class Finished(Generic[T]):
         return future
 
 
-class _HostJob(Generic[T]):
-    def __init__(self) -> None:
-        self.future: concurrent.futures.Future[T] = concurrent.futures.Future()
-
+class _HostJob(concurrent.futures.Future[T]):
     def wait(self) -> T:
-        return self.future.result()
+        return self.result()
 
     def ends_within(self, seconds: float) -> bool:
-        return self.future.done() or bool(concurrent.futures.wait([self.future], seconds).done)
+        return self.done() or bool(concurrent.futures.wait([self], seconds).done)
 
     def as_future(self, value: Tensor) -> torch.futures.Future[Tensor]:
         def unwrap(_: object) -> Tensor:
@@ -85,7 +82,7 @@ class _HostJob(Generic[T]):
             return value
 
         ended: torch.futures.Future[None] = torch.futures.Future()
-        self.future.add_done_callback(lambda _: ended.set_result(None))
+        self.add_done_callback(lambda _: ended.set_result(None))
         return ended.then(unwrap)
 
 
@@ -115,7 +112,7 @@ class _ThreadLane:
         if not self._thread.is_alive():
             raise StateError("The transport has stopped, because this process is exiting or is a fork.")
         pending: _HostJob[T] = _HostJob()
-        self._jobs.put((job, pending.future))
+        self._jobs.put((job, pending))
         return pending
 
 

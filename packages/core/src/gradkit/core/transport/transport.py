@@ -9,7 +9,8 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core.team import Team
-from gradkit.core.transport.bounds import Bounds, even_bounds, in_bytes, row_of
+from gradkit.core.transport.algorithms import ALGORITHMS, check_algorithm, default_algorithm
+from gradkit.core.transport.bounds import Bounds, even_bounds, in_bytes
 from gradkit.core.transport.channel import Channel, open_channel
 from gradkit.core.transport.checks import (
     check_bounds,
@@ -18,46 +19,19 @@ from gradkit.core.transport.checks import (
     check_residuals,
     check_vector,
 )
-from gradkit.core.transport.direct import Algorithm, Direct, Message, Target
-from gradkit.core.transport.hosts import Hosts, ranks_by_host
 from gradkit.core.transport.lanes import Finished, InlineLane, Pending
-from gradkit.core.transport.links import Link, link_over
-from gradkit.core.transport.memory import Outbox, Scratch
-from gradkit.core.transport.native import Native, sums_natively
-from gradkit.core.transport.two_level import TwoLevel
-from gradkit.core.transport.wires import (
-    CastWire,
-    NoResiduals,
-    Residuals,
-    Wire,
-    WireLike,
-    as_wire,
-    payload_bytes,
-)
+from gradkit.core.transport.links.protocol import Route
+from gradkit.core.transport.memory import Scratch
+from gradkit.core.transport.message import Message, Target
+from gradkit.core.transport.nodes import Hosts, ranks_by_node
+from gradkit.core.transport.residuals import Residuals
+from gradkit.core.transport.wires import WireLike, as_wire
+from gradkit.core.transport.wires.cast import CastWire
+from gradkit.core.transport.wires.protocol import Wire, payload_bytes
 from gradkit.kernels.internal import FLOATS, ArgumentError, DtypeError, StateError, overlap
-
-ALGORITHMS = ("native", "direct", "two_level")
 
 # Rows start at multiples of this many values, so that kernels get their widest loads.
 ROW_ALIGNMENT = 64
-
-
-def check_algorithm(algorithm: str | None, wire: Wire) -> None:
-    if algorithm is not None and algorithm not in ALGORITHMS:
-        raise ArgumentError(f"Unknown algorithm {algorithm!r}. Choose one of {ALGORITHMS}, or None.")
-    if algorithm == "native" and not sums_natively(wire):
-        raise ArgumentError(
-            f"The native collectives would sum in the wire's own precision, and {wire} is narrower than "
-            "fp32. Use algorithm='direct', or a full wire."
-        )
-
-
-def default_algorithm(backend: str, wire: Wire, host_sizes: list[int]) -> str:
-    """The algorithm for a back end, a wire and the number of ranks on each host."""
-    if backend != "gloo" and sums_natively(wire):
-        return "native"  # gloo's are slower than plain sends; NCCL's know the topology
-    has_two_levels = len(host_sizes) > 1 and len(set(host_sizes)) == 1 and host_sizes[0] > 1
-    return "two_level" if has_two_levels else "direct"
 
 
 class Transport:
@@ -69,8 +43,8 @@ class Transport:
     Args:
         dtype: That of the values to be reduced, or a wider one.
         wire: What travels in a reduction: None for `dtype`, a narrower dtype, or a `Wire`.
-        algorithm: "native", "direct" or "two_level". None chooses by back end, wire and hosts.
-        hosts: The number of ranks on each host, or a label for each rank of the world. None asks the ranks.
+        algorithm: "native", "direct" or "two_level". None chooses by back end, wire and nodes.
+        hosts: The number of ranks on each node, or a label for each rank of the world. None asks the ranks.
 
     Attributes:
         algorithm: The name of the one that was chosen.
@@ -99,20 +73,21 @@ class Transport:
             raise DtypeError(f"dtype must be float64, float32, bfloat16 or float16, not {dtype!r}.")
         self.wire = as_wire(wire, dtype)
         check_algorithm(algorithm, self.wire)
-        by_host = None if hosts is None else ranks_by_host(team, hosts)
+        nodes = None if hosts is None else ranks_by_node(team, hosts)
         self.algorithm = algorithm or "direct"
-        self._scratch = Scratch(self._device)
-        self._outbox = Outbox(self._device)
         self._pack_scale = 1 / team.size if self.wire.divides_first else 1.0
         self._channel: Channel | None = None
         self._closed = False
         if team.size > 1:
             backend = team.backend(self._device)
-            check_ranks_agree(team, self.wire, algorithm, by_host)
-            by_host = by_host or ranks_by_host(team, None)
-            self.algorithm = algorithm or default_algorithm(backend, self.wire, list(map(len, by_host)))
+            check_ranks_agree(team, self.wire, algorithm, nodes)
+            nodes = nodes or ranks_by_node(team, None)
+            sizes = list(map(len, nodes))
+            self.algorithm = algorithm or default_algorithm(backend, self.wire, sizes)
+            check_algorithm(algorithm, self.wire, sizes)
             self._channel = open_channel(team, self._device, owner=self)
-            self._algorithm = self._build(team, self._channel, by_host)
+            route = Route(team, nodes, self._channel, Scratch(self._device))
+            self._algorithm = ALGORITHMS[self.algorithm].over(route)
 
     def all_reduce(
         self, tensor: Tensor, *, scale: float = 1.0, residuals: Residuals | None = None
@@ -130,10 +105,10 @@ class Transport:
         quantum, ranks = math.lcm(self.wire.block, ROW_ALIGNMENT), self._ranks
         row_length = -(-len(tensor) // (quantum * ranks)) * quantum
         bounds = even_bounds(row_length, ranks)
-        takes_uneven_rows = self.algorithm == "native" or self.channel.backend == "gloo"
+        takes_uneven_rows = self._algorithm.takes_uneven_rows or self._algorithm.link.takes_uneven_rows
         if bounds[-1] > len(tensor) and self._travels_as_is(tensor) and takes_uneven_rows:
             bounds = [min(bound, len(tensor)) for bound in bounds]  # a short last row saves a padded copy
-        target = Target(tensor, float(scale))
+        target = self._target(tensor, scale)
         return self.channel.submit(
             lambda: self._all_reduce(self._pack([tensor], bounds, residuals), target), [tensor]
         )
@@ -159,9 +134,9 @@ class Transport:
             )
         padding = -len(out) % self.wire.block
         runs = list(tensor.view(ranks, -1)) if padding else [tensor]
-        bounds, target = even_bounds(len(out) + padding, ranks), Target(out, float(scale))
+        bounds, target = even_bounds(len(out) + padding, ranks), self._target(out, scale)
         return self.channel.submit(
-            lambda: self._reduce_scatter(self._pack(runs, bounds, residuals), target), [out, tensor]
+            lambda: self._algorithm.reduce_scatter(self._pack(runs, bounds, residuals), target), [out, tensor]
         )
 
     def all_gather(self, tensor: Tensor, bounds: Bounds | None = None) -> Pending[None]:
@@ -171,8 +146,8 @@ class Transport:
     def close(self) -> None:
         """Frees the staging memory and hands the communicator back, as dropping the last reference does."""
         self._closed = True
-        self._scratch.clear()
         if self._channel is not None:
+            self._algorithm.close()
             self._channel.release()
             self._channel = None
 
@@ -190,10 +165,20 @@ class Transport:
         length, ranks = len(tensor), self._ranks
         bounds = even_bounds(length // ranks, ranks) if bounds is None else bounds
         check_bounds(bounds, length, ranks)
-        if ranks == 1 or not length:
-            return lambda: self._check() or Finished(None)  # type: ignore[func-returns-value]
-        payload, byte_bounds = tensor.view(torch.uint8), in_bytes(bounds, CastWire(tensor.dtype))
-        return lambda: self.channel.submit(lambda: self._algorithm.gather(payload, byte_bounds), [payload])
+        gather, payload = None, tensor
+        if ranks > 1 and length:
+            payload = tensor.view(torch.uint8)
+            gather = self._algorithm.prepare_gather(payload, in_bytes(bounds, CastWire(tensor.dtype)))
+        storage = tensor.untyped_storage()
+        nbytes = storage.nbytes()
+
+        def start() -> Pending[None]:
+            self._check()
+            if tensor.untyped_storage() is not storage or storage.nbytes() < nbytes:
+                raise StateError("This tensor's memory was replaced or freed. Prepare its gather again.")
+            return self.channel.submit(gather, [payload]) if gather else Finished(None)
+
+        return start
 
     def send(
         self,
@@ -210,35 +195,21 @@ class Transport:
 
         That is `bounds[-1]` values times `factor`. It may first wait for an earlier payload's memory.
         """
-        channel, nbytes = self.channel, payload_bytes(self.wire, bounds[-1])
-        memory = self._outbox.take(nbytes)
-        message = Message(memory[:nbytes], bounds, self.wire, residuals or NoResiduals())
+        channel, outbox = self.channel, self._algorithm.link.outbox
+        nbytes = payload_bytes(self.wire, bounds[-1])
+        memory = outbox.take(nbytes)
+        message = Message(memory[:nbytes], bounds, self.wire, residuals)
+        target = self._target(out, scale, overwrite)
         pack(message.payload, self.wire, self._pack_scale)
-        reduce, target = self._reduce_scatter if scatter else self._all_reduce, Target(out, scale, overwrite)
+        reduce = self._algorithm.reduce_scatter if scatter else self._all_reduce
         pending = channel.submit(lambda: reduce(message, target), [message.payload, out])
-        self._outbox.sent(memory, pending)
+        outbox.sent(memory, pending)
         return pending
 
     def reclaim(self) -> None:
         """Waits for all that `send` has sent, and takes its memory back. Call it at the end of a step."""
-        self._outbox.reclaim()
-
-    def _build(self, team: Team, channel: Channel, by_host: list[list[int]]) -> Algorithm:
-        def connect(members: Team) -> Link:
-            return link_over(channel, members, self._scratch)
-
-        if self.algorithm == "native":
-            return Native(channel.group, self._scratch)
-        sizes = list(map(len, by_host))
-        if self.algorithm == "two_level" and len(set(sizes)) > 1:
-            self.close()
-            raise ArgumentError(
-                f"The two-level algorithm needs equally many ranks on each host, not {sizes}. "
-                "Use algorithm='direct'."
-            )
-        if self.algorithm == "two_level" and 1 < len(by_host) < self._ranks:
-            return TwoLevel(team, by_host, connect, self._scratch, self._device)
-        return Direct(connect(team))  # also what two levels come to when one has a single member
+        if self._channel is not None:
+            self._algorithm.link.outbox.reclaim()
 
     def _check(self, *tensors: Tensor) -> None:
         if self._closed:
@@ -251,37 +222,24 @@ class Transport:
 
     def _pack(self, runs: list[Tensor], bounds: Bounds, residuals: Residuals | None) -> Message:
         """A message with the runs at equal distances, and zeros between them."""
-        wire, residuals = self.wire, residuals or NoResiduals()
+        wire = self.wire
         if self._travels_as_is(runs[0]) and len(runs[0]) == bounds[-1]:
             return Message(runs[0].view(torch.uint8), bounds, wire, residuals)
-        payload = self._scratch.take("outbox", payload_bytes(wire, bounds[-1]))
+        payload = self._algorithm.link.scratch.take("outbox", payload_bytes(wire, bounds[-1]))
+        message = Message(payload, bounds, wire, residuals)
         for index, (run, room) in enumerate(zip(runs, payload.view(len(runs), -1), strict=True)):
             used = payload_bytes(wire, len(run))
-            wire.pack(room[:used], run, self._pack_scale, residuals.at(f"send {index}", wire, run))
+            message.pack(f"send {index}", room[:used], run, self._pack_scale)
             if used < len(room):
                 room[used:].zero_()
-        return Message(payload, bounds, wire, residuals)
+        return message
 
-    def _reduce_scatter(self, message: Message, target: Target) -> Tensor:
-        undivided = Target(target.out, target.scale / self._pack_scale, target.overwrite)
-        return self._algorithm.reduce_scatter(message, undivided)
+    def _target(self, out: Tensor, scale: float, overwrite: bool = True) -> Target:
+        return Target(out, float(scale) / self._pack_scale, overwrite)
 
     def _all_reduce(self, message: Message, target: Target) -> Tensor | None:
-        wire, bounds, rank = message.wire, message.bounds, self._rank
-        remaining = target.scale / self._pack_scale
-        if isinstance(self._algorithm, Native):
-            self._algorithm.all_reduce(message)
-        else:
-            # Scaling before the second hop saves a rounding, but a wire of small range must carry the mean.
-            early, remaining = (1.0, remaining) if wire.divides_first else (remaining, 1.0)
-            total = self._scratch.take("sum", bounds[rank + 1] - bounds[rank], target.sum_dtype)
-            self._algorithm.reduce_scatter(message, Target(total, early))
-            byte_bounds = in_bytes(bounds, wire)
-            if len(total):
-                residual = message.residuals.at("gather", wire, total)
-                wire.pack(row_of(message.payload, byte_bounds, rank), total, 1.0, residual)
-            self._algorithm.gather(message.payload, byte_bounds)
+        remaining = self._algorithm.all_reduce(message, target, self._rank)
         if self._travels_as_is(target.out) and overlap(message.payload, target.out):
             kernels.scale_(target.out, remaining)
             return None
-        return Target(target.out, remaining, target.overwrite).store(wire, message.payload[None])
+        return target._replace(scale=remaining).store(message.wire, message.payload[None])

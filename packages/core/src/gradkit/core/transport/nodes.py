@@ -1,4 +1,4 @@
-"""Which ranks share a host."""
+"""Which ranks share a node."""
 
 import os
 import socket
@@ -10,12 +10,12 @@ from gradkit.core.agreement import fingerprint, gather_integers
 from gradkit.core.team import Team
 from gradkit.kernels.internal import ArgumentError
 
-# How many consecutive ranks each host has, or a label for each rank of the world.
+# How many consecutive ranks each node has, or a label for each rank of the world.
 Hosts = int | Sequence[Hashable]
 
 
-def ranks_by_host(team: Team, hosts: Hosts | None) -> list[list[int]]:
-    """For each host, the places in `team` of its ranks. Without `hosts`, the ranks ask each other."""
+def ranks_by_node(team: Team, hosts: Hosts | None) -> list[list[int]]:
+    """For each node, the places in `team` of its ranks. Without `hosts`, the ranks ask each other."""
     labels: Sequence[Hashable]
     world_size = dist.get_world_size() if dist.is_initialized() else 1
     if hosts is None:
@@ -28,7 +28,7 @@ def ranks_by_host(team: Team, hosts: Hosts | None) -> list[list[int]]:
         labels = [hosts[rank] for rank in team.ranks]
     else:
         raise ArgumentError(
-            f"hosts must be the number of ranks on each host, or one label for each of the "
+            f"hosts must be the number of ranks on each node, or one label for each of the "
             f"{world_size} ranks of the world, not {hosts!r}."
         )
     places: dict[Hashable, list[int]] = {}

@@ -1,0 +1,54 @@
+"""The link through sends and receives, for gloo."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch.distributed as dist
+from torch import Tensor
+
+from gradkit.core.transport.bounds import Bounds, row_of
+from gradkit.core.transport.links.protocol import Link, Route
+
+
+class PeerLink(Link):
+    """Rows for higher ranks go through one group, and rows for lower ones through another.
+
+    Two ranks that send to each other over one gloo connection take about a quarter longer than over two.
+    """
+
+    @staticmethod
+    def suits(route: Route) -> bool:
+        # On gloo, sends and receives take a third of the time of its all-gather, and spare the copy to itself
+        # that its all-to-all makes. They do not take device tensors.
+        return route.channel.backend == "gloo" and route.channel.device.type == "cpu"
+
+    def __init__(self, route: Route) -> None:
+        super().__init__(route)
+        self._up, self._down = self.group, route.channel.group_of(route.team, "-down")
+        self._peers = [(self.rank + n) % self.size for n in range(1, self.size)]  # no two start at one peer
+
+    def exchange(self, payload: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor | None]:
+        own = row_of(payload, bounds, self.rank)
+        inbox = self.scratch.take("inbox", len(self._peers) * len(own)).view(len(self._peers), len(own))
+        self._swap([row_of(payload, bounds, peer) for peer in self._peers], list(inbox))
+        return inbox, own
+
+    def prepare_gather(self, payload: Tensor, bounds: Bounds) -> Callable[[], None]:
+        own = row_of(payload, bounds, self.rank)
+        rows = [row_of(payload, bounds, peer) for peer in self._peers]
+        return partial(self._swap, [own] * len(rows), rows)
+
+    def _swap(self, outgoing: list[Tensor], incoming: list[Tensor]) -> None:
+        receives = [
+            dist.irecv(row, group=self._up if peer < self.rank else self._down, group_src=peer)
+            for peer, row in zip(self._peers, incoming, strict=True)
+            if len(row)
+        ]
+        sends = [
+            dist.isend(row, group=self._up if peer > self.rank else self._down, group_dst=peer)
+            for peer, row in zip(self._peers, outgoing, strict=True)
+            if len(row)
+        ]
+        for work in receives + sends:
+            assert work is not None
+            work.wait()

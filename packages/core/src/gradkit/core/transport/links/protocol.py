@@ -1,0 +1,56 @@
+"""What a link is built from, and what it does."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gradkit.core.team import Team
+from gradkit.core.transport.bounds import Bounds
+from gradkit.core.transport.channel import Channel
+from gradkit.core.transport.memory import Outbox, Scratch
+
+
+class Route(NamedTuple):
+    """Ranks to connect. Do not keep it: its team would keep the world's group alive for ever."""
+
+    team: Team
+    nodes: list[list[int]]  # for each node, the places in `team` of its ranks
+    channel: Channel
+    scratch: Scratch
+
+    def among(self, places: Iterable[int]) -> "Route":
+        new = {old: place for place, old in enumerate(places)}
+        nodes = [kept for node in self.nodes if (kept := [new[old] for old in node if old in new])]
+        return self._replace(team=Team(self.team.ranks[old] for old in new), nodes=nodes)
+
+
+class Link(ABC):
+    """Callers pack payloads into its `outbox`, and jobs into its `scratch`. A link may bring its own.
+
+    It must also take payloads that lie elsewhere, such as a tensor that travels as it is.
+    """
+
+    def __init__(self, route: Route) -> None:
+        self.group = route.channel.group_of(route.team)
+        self.rank, self.size = self.group.rank(), self.group.size()
+        self.outbox, self.scratch = Outbox(route.channel.device), route.scratch
+        self.takes_uneven_rows = route.channel.backend == "gloo"  # as fast as even ones
+
+    @staticmethod
+    def suits(route: Route) -> bool:
+        """Whether to use it there. All ranks of the route must answer alike."""
+        return True
+
+    @abstractmethod
+    def exchange(self, payload: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor | None]:
+        """Sends row `r` to rank `r`. Returns the rows that arrived, and this rank's own if not among them."""
+
+    @abstractmethod
+    def prepare_gather(self, payload: Tensor, bounds: Bounds) -> Callable[[], None]:
+        """A job that fills each row `r` from rank `r`. Jobs come between its runs, so it keeps no scratch."""
+
+    def close(self) -> None:
+        del self.outbox  # jobs that still run keep their payloads alive
+        self.scratch.clear()
