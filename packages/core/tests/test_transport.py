@@ -134,6 +134,19 @@ def test_all_gather_is_exact_whatever_the_wire(ranks, size):
     ranks(size, all_gather_everywhere)
 
 
+def gather_in_inference_mode():
+    for transport, _, case in every_transport([None]):
+        made_outside = torch.full((2,), dist.get_rank())
+        with torch.inference_mode():
+            for tensor in (made_outside, made_outside.clone()):
+                transport.all_gather(tensor).wait()
+                assert tensor.tolist() == [0, 1], case
+
+
+def test_all_gather_works_in_inference_mode(ranks):
+    ranks(2, gather_in_inference_mode)
+
+
 def gather_again_and_again():
     rank, size = dist.get_rank(), dist.get_world_size()
     for transport, _, case in every_transport([None]):

@@ -167,8 +167,9 @@ class Transport:
         check_bounds(bounds, length, ranks)
         gather, payload = None, tensor
         if ranks > 1 and length:
-            payload = tensor.view(torch.uint8)
-            gather = self._algorithm.prepare_gather(payload, in_bytes(bounds, CastWire(tensor.dtype)))
+            with torch.inference_mode(False):  # or the lane's thread could not write to the views
+                payload = tensor.view(torch.uint8)
+                gather = self._algorithm.prepare_gather(payload, in_bytes(bounds, CastWire(tensor.dtype)))
         storage = tensor.untyped_storage()
         nbytes = storage.nbytes()
 
