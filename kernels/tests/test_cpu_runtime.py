@@ -54,7 +54,7 @@ def test_no_bit_depends_on_the_number_of_threads(set_threads):
 
 
 @pytest.mark.parametrize("p", [2.0, 1.0, 3.0])
-def test_spans_of_very_different_sizes_merge(p):
+def test_spans_of_very_different_magnitudes_merge(p):
     values = torch.zeros(LENGTH, dtype=torch.float64)
     values[[5, -5]] = torch.tensor([3e-300, 4e-301], dtype=torch.float64)
     norms = norm_from_power_sums(power_sums([[values], [values, values.new_full((1,), 1e300)]], p), p)
@@ -137,7 +137,7 @@ def test_the_disk_cache_is_used_until_any_source_file_changes(install):
     package, environment = install
     assert run_python(DOUBLE, **environment).stdout == "6.0 0\n"
     assert run_python(DOUBLE, **environment).stdout == "6.0 1\n"
-    loops = package / "cpu" / "elementwise.py"
+    loops = package / "elementwise" / "cpu.py"
     loops.write_text(loops.read_text().replace("* factor", "+ factor"))
     assert run_python(DOUBLE, **environment).stdout == "5.0 0\n"
 

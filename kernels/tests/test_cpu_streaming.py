@@ -5,7 +5,7 @@ import torch
 
 from gradkit import kernels
 
-cpu = pytest.importorskip("gradkit.kernels.cpu.backend")
+cpu = pytest.importorskip("gradkit.kernels.cpu.arguments")
 
 GUARD = 64
 

@@ -25,13 +25,13 @@ def unpacked(payload, length):
 def decoded(payload, length):
     """The values in fp64, read as the format's description says."""
     frames = payload.cpu().view(-1, 1040)
-    steps = frames[:, 1024:].contiguous().view(FP32).double().repeat_interleave(256, 1)
-    return (frames[:, :1024].view(torch.int8) * steps).flatten()[:length]
+    scales = frames[:, 1024:].contiguous().view(FP32).double().repeat_interleave(256, 1)
+    return (frames[:, :1024].view(torch.int8) * scales).flatten()[:length]
 
 
 @pytest.mark.parametrize("feedback", [False, True])
 @pytest.mark.parametrize("dtype", [FP32, BF16, FP16], ids=label)
-def test_packing_is_within_half_a_step_and_alike_on_every_back_end(device, dtype, feedback):
+def test_packing_is_within_half_a_scale_and_alike_on_every_back_end(device, dtype, feedback):
     for length in LENGTHS[1:] if dtype == FP32 else LENGTHS[1:5]:
         values = random(length + 1, dtype, device)[1:]
         residual = random(length, FP32, device) / 100 if feedback else None
@@ -71,9 +71,9 @@ def test_ties_round_to_even(device):
     assert unpacked(packed(values), 7).tolist() == [127, 0, 2, 2, 0, -2, -126]
 
 
-@pytest.mark.parametrize("size", [0.0, 2.0**-149, 2.0**-142, 1e-38, 3e38])
-def test_extreme_blocks_lose_nothing_that_the_residual_does_not_keep(device, size):
-    values = torch.tensor([size, -size, 0.0], device=device)
+@pytest.mark.parametrize("magnitude", [0.0, 2.0**-149, 2.0**-142, 1e-38, 3e38])
+def test_extreme_blocks_lose_nothing_that_the_residual_does_not_keep(device, magnitude):
+    values = torch.tensor([magnitude, -magnitude, 0.0], device=device)
     residual = torch.zeros_like(values)
     assert_same_bits(unpacked(packed(values, residual=residual), 3) + residual + 0.0, values + 0.0)
 

@@ -23,11 +23,11 @@ def close_to(expected, dtype=FP64, p=2):
 
 
 def fp64_norm(tensors, p):
-    sizes = torch.cat([torch.empty(0), *(exact(tensor).flatten() for tensor in tensors)]).abs()
-    if not sizes.any():
+    magnitudes = torch.cat([torch.empty(0), *(exact(tensor).flatten() for tensor in tensors)]).abs()
+    if not magnitudes.any():
         return 0.0
-    largest = sizes.max().item() if p in POWERS else 1.0
-    return largest * torch.linalg.vector_norm(sizes / largest, p).item()
+    largest = magnitudes.max().item() if p in POWERS else 1.0
+    return largest * torch.linalg.vector_norm(magnitudes / largest, p).item()
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=label)
@@ -45,9 +45,11 @@ def test_mixed_dtypes_strides_and_complex_values(device, p):
     views = [view(random(2000, FLOATS[i % 4], device)) for i, view in enumerate(LAYOUTS.values())]
     views.append(random(3, FP32, device).expand(4, 3))
     waves = torch.randn(6, 5, dtype=torch.complex64).to(device)
-    sizes = waves.to(torch.complex128).abs()
+    magnitudes = waves.to(torch.complex128).abs()
     result = norms([views, [waves.t().conj(), waves[:, 1], views[0]]], p)
-    assert result == close_to([fp64_norm(views, p), fp64_norm([sizes, sizes[:, 1], views[0]], p)], FP32, p)
+    assert result == close_to(
+        [fp64_norm(views, p), fp64_norm([magnitudes, magnitudes[:, 1], views[0]], p)], FP32, p
+    )
 
 
 @pytest.mark.parametrize(

@@ -44,10 +44,10 @@ def test_every_pairing_follows_fp64(device, case):
 def test_every_pairing_keeps_nan_inf_denormals_and_signed_zeros(device, case):
     def extremes(dtype):
         info = torch.finfo(dtype)
-        sizes = torch.tensor(
+        magnitudes = torch.tensor(
             [0, 1, info.tiny, info.tiny * info.eps, info.max, math.inf, math.nan], dtype=FP64
         )
-        return torch.cat([sizes, -sizes])[torch.randint(14, (1000,))].to(dtype).to(device)
+        return torch.cat([magnitudes, -magnitudes])[torch.randint(14, (1000,))].to(dtype).to(device)
 
     tensors = [extremes(dtype) for dtype in case.dtypes]
     expected = stepwise(case, tensors, 1.5)

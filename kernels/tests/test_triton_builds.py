@@ -5,6 +5,7 @@ That takes a process without the interpreter, so this file is also the script of
 builds every combination of dtypes and modes.
 """
 
+import importlib
 import itertools
 import json
 import math
@@ -14,10 +15,12 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
+import gradkit.kernels
 from gradkit.kernels import AdamWSettings, AdamWTensors, int8_bytes
 
 triton = pytest.importorskip("triton")
@@ -145,7 +148,7 @@ def describe(build):
 
 
 def build_all(target):
-    from gradkit.kernels.triton import TritonBackend
+    from gradkit.kernels.triton.backend import TritonBackend
 
     triton.runtime.driver.set_active(AbsentGpu(target))
     launched, run = [], triton.JITFunction.run
@@ -188,11 +191,9 @@ def builds(calls, target):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_builds(calls, target):
-    from gradkit.kernels.triton import adamw, elementwise, norms, rows
-
-    declared = {
-        name for m in (adamw, elementwise, norms, rows) for name in vars(m) if name.endswith("_kernel")
-    }
+    folders = [path.parent.name for path in Path(gradkit.kernels.__file__).parent.glob("*/triton.py")]
+    forms = [importlib.import_module(f"gradkit.kernels.{folder}.triton") for folder in folders]
+    declared = {name for form in forms for name in vars(form) if name.endswith("_kernel")}
     assert {build["name"] for _, build in builds(calls, target)} == declared
 
 

@@ -11,7 +11,9 @@ from gradkit.kernels import AdamWSettings, AdamWTensors, ReferenceBackend, int8_
 
 pytest.importorskip("triton")
 
-from gradkit.kernels.triton import TritonBackend, launch, norms
+from gradkit.kernels.norms import triton as norms
+from gradkit.kernels.triton import launch
+from gradkit.kernels.triton.backend import TritonBackend
 
 DEVICE = "cpu" if launch.INTERPRETED else "cuda"
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64

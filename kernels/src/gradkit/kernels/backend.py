@@ -21,8 +21,8 @@ from torch import Tensor
 
 Scalar = float | Tensor
 
-# The int8 format is a run of frames. A frame holds FRAME int8 values, then the fp32 step of each BLOCK of
-# them. Four steps a frame keep every frame on a 16-byte boundary.
+# The int8 format is a run of frames. A frame holds FRAME int8 values, then the fp32 scale of each BLOCK of
+# them. Four scales a frame keep every frame on a 16-byte boundary.
 INT8_BLOCK = 256
 INT8_FRAME = 1024
 INT8_FRAME_BYTES = INT8_FRAME + 4 * (INT8_FRAME // INT8_BLOCK)

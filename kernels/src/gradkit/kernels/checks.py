@@ -14,15 +14,15 @@ from gradkit.kernels.errors import ArgumentError, DtypeError
 from gradkit.kernels.selection import check_served
 from gradkit.kernels.torch_private import holds_own_elements, is_fake
 
+Tensors = Tensor | Iterable[Tensor]
+
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 FLOATS_AND_COMPLEX = FLOATS | {torch.complex32, torch.complex64, torch.complex128}
 _SHAPE = attrgetter("shape")
 _USUAL_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
-def tensor_list(
-    name: str, tensors: Tensor | Iterable[Tensor], dtypes: frozenset[torch.dtype] = FLOATS
-) -> Column:
+def tensor_list(name: str, tensors: Tensors, dtypes: frozenset[torch.dtype] = FLOATS) -> Column:
     """The argument as a list of dense tensors of the given dtypes."""
     if isinstance(tensors, Column) and tensors.dtypes <= dtypes:
         return tensors  # checked already
@@ -54,7 +54,16 @@ def _has_storage(tensor: Tensor) -> bool:
     return tensor.data_ptr() != tensor.storage_offset() * tensor.element_size()
 
 
-def check_aligned(lists: Mapping[str, Column]) -> None:
+def checked_columns(lists: Mapping[str, Tensors], written: int) -> list[Column]:
+    """The lists of an operation that goes element by element, and writes the first `written` of them."""
+    columns = {name: tensor_list(name, tensors) for name, tensors in lists.items()}
+    _check_aligned(columns)
+    for name in list(columns)[:written]:
+        check_writable(name, columns[name])
+    return list(columns.values())
+
+
+def _check_aligned(lists: Mapping[str, Column]) -> None:
     """The lists are equally long, and corresponding tensors share shape and device."""
     (lead_name, lead), *others = lists.items()
     for name, tensors in others:

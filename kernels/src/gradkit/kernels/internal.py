@@ -1,11 +1,11 @@
 """What gradkit's other packages may import beyond the public names. It may change in any release."""
 
-from gradkit.kernels.adamw import PreparedAdamW, StepScalars
+from gradkit.kernels.adamw.api import PreparedAdamW, StepScalars
 from gradkit.kernels.backend import INT8_FRAME, INT8_FRAME_BYTES
 from gradkit.kernels.checks import FLOATS, FLOATS_AND_COMPLEX, check_writable, tensor_list
 from gradkit.kernels.column import Column
-from gradkit.kernels.elementwise import PreparedAccumulate
+from gradkit.kernels.elementwise.api import PreparedAccumulate
 from gradkit.kernels.errors import ArgumentError, DtypeError, StateError
 from gradkit.kernels.launches import SLICE_ELEMENTS, in_memory_order, overlap, slices
-from gradkit.kernels.reductions import merge_ragged_power_sums
+from gradkit.kernels.norms.pairs import merge_ragged_power_sums
 from gradkit.kernels.torch_private import form_check

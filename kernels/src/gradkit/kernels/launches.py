@@ -9,6 +9,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
@@ -69,6 +70,13 @@ def in_memory_order(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.detach().permute(order) for tensor in tensors]
 
 
+def real_view(tensor: Tensor) -> Tensor:
+    """A real view of a complex tensor's memory, whose imaginary parts may have the opposite sign."""
+    if not tensor.is_complex():
+        return tensor
+    return torch.view_as_real(tensor.detach().conj() if tensor.is_conj() else tensor.detach())
+
+
 def slices(tensor: Tensor, limit: int = SLICE_ELEMENTS) -> Iterator[Tensor]:
     """Views of at most `limit` elements that cover the tensor. Equal shapes are cut alike."""
     if tensor.numel() <= limit or tensor.is_meta:  # a meta copy costs nothing, and each cut costs time
@@ -100,13 +108,13 @@ def _launch_by_kind(columns: Columns, written: int, entries: Sequence[int]) -> I
             kind = (tensors[0].device, *(tensor.dtype for tensor in tensors))
             kinds.setdefault(kind, []).append((index, tensors))
         else:
-            yield from _launch_staged(tensors, written, index)
+            yield from _launch_on_copies(tensors, written, index)
     for members in kinds.values():
         indices, rows = zip(*members, strict=True)
         yield Launch(list(zip(*rows, strict=True)), indices)
 
 
-def _launch_staged(tensors: Sequence[Tensor], written: int, index: int) -> Iterator[Launch]:
+def _launch_on_copies(tensors: Sequence[Tensor], written: int, index: int) -> Iterator[Launch]:
     for parts in zip(*map(slices, tensors), strict=True):
         copies = [part.resolve_neg().contiguous() for part in parts]
         yield Launch([[copy] for copy in copies], [index])

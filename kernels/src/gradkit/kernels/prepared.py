@@ -22,13 +22,13 @@ Lists = Mapping[str, Sequence[Tensor]]
 
 
 class Prepared:
-    """`check` turns the lists of a call into columns, or raises. The last `read` of them are only read.
+    """`check(lists, written)` turns a call's lists into columns, or raises. The last `read` are only read.
 
     Those may move from call to call, as autograd's gradients do. Any other change prepares again. With
     `once`, there will be no second call to prepare for.
     """
 
-    def __init__(self, check: Callable[[Lists], list[Column]], read: int, *, once: bool = False) -> None:
+    def __init__(self, check: Callable[[Lists, int], list[Column]], read: int, *, once: bool = False) -> None:
         self._check, self._read, self._once = check, read, once
         self._names: list[str] | None = None  # of the lists that are prepared
 
@@ -37,7 +37,7 @@ class Prepared:
         written = len(lists) - self._read
         columns = self._rebound(lists, written) if self._names == list(lists) else None
         if columns is None:
-            self._names, columns = None, self._check(lists)
+            self._names, columns = None, self._check(lists, written)
             if self._once or not self._prepare(columns, written):
                 return columns, launches(columns, written)
             self._names = list(lists)

@@ -10,13 +10,14 @@ import torch
 
 from gradkit.kernels.backend import Backend
 from gradkit.kernels.errors import ArgumentError
-from gradkit.kernels.reference import ReferenceBackend
+from gradkit.kernels.reference.backend import ReferenceBackend
 from gradkit.kernels.torch_private import is_fake
 
 _DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
-_CLASSES = {"cpu": "CpuBackend", "triton": "TritonBackend"}
 _LIBRARIES = {"cpu": "numba", "triton": "triton"}
-_REFERENCE = ReferenceBackend()
+# All that a user's back end must have. For any later kernel that it lacks, the reference's runs.
+_REQUIRED = ("accumulate", "add_cast", "scale", "power_sums", "sum_rows", "pack_int8", "sum_int8", "adamw")
+REFERENCE = ReferenceBackend()
 
 # Not per thread: autograd hooks and reductions run on threads that the caller never sees.
 _chosen: Backend | None = None
@@ -55,7 +56,7 @@ def backend_for(device: torch.device | str) -> Backend:
 def backend_of(tensor: torch.Tensor) -> Backend:
     # A fake tensor names a real device but has no memory for a compiled kernel to touch.
     if is_fake(tensor):
-        return _REFERENCE
+        return REFERENCE
     return _default("cpu") if _chosen is None and tensor.is_cpu else backend_for(tensor.device)
 
 
@@ -68,16 +69,15 @@ def check_served(tensors: Sequence[torch.Tensor]) -> None:
 
 def _resolve(backend: str | Backend) -> Backend:
     if not isinstance(backend, str):
-        missing = [name for name in vars(Backend) if not name.startswith("_") and not hasattr(backend, name)]
-        if missing or isinstance(backend, type):
+        if isinstance(backend, type) or not all(hasattr(backend, name) for name in _REQUIRED):
             raise ArgumentError(
                 f"{backend!r} is not a back end. Pass an instance of a subclass of ReferenceBackend, "
                 "which supplies the kernels that you do not replace."
             )
         return backend
     if backend == "reference":
-        return _REFERENCE
-    if backend not in _CLASSES:
+        return REFERENCE
+    if backend not in _LIBRARIES:
         raise ArgumentError(f"Unknown back end {backend!r}. Choose 'triton', 'cpu' or 'reference'.")
     try:
         return _load(backend)
@@ -87,20 +87,21 @@ def _resolve(backend: str | Backend) -> Backend:
 
 @functools.cache
 def _load(name: str) -> Backend:
-    backend: Backend = getattr(importlib.import_module(f"gradkit.kernels.{name}"), _CLASSES[name])()
+    module = importlib.import_module(f"gradkit.kernels.{name}.backend")
+    backend: Backend = getattr(module, f"{name.title()}Backend")()
     return backend
 
 
 @functools.cache
 def _default(device_type: str) -> Backend:
     if device_type not in _DEFAULTS:
-        return _REFERENCE
+        return REFERENCE
     try:
         return _load(_DEFAULTS[device_type])
     except ImportError as error:
         advice = _how_to_install(_DEFAULTS[device_type], error)
         warnings.warn(f"{advice} Until then gradkit uses its slower reference kernels.", stacklevel=2)
-        return _REFERENCE
+        return REFERENCE
 
 
 def _how_to_install(name: str, error: ImportError) -> str:

@@ -69,7 +69,7 @@ def _compile(loop: Loop, dtypes: Dtypes, signature: tuple[Any, ...]) -> Loop:
     function = FunctionType(_run_spans.__code__, scope)
     # Numba names cache files after the function. A name for each variant keeps ranks that compile at once
     # from swapping their code, and the digest catches edits to other files than this, which Numba misses.
-    variant = repr((dtypes, signature, _sources_and_processor())).encode()
+    variant = repr((loop.__module__, dtypes, signature, _sources_and_processor())).encode()
     function.__qualname__ = f"{loop.__name__}_{hashlib.sha256(variant).hexdigest()[:16]}"
     jit = functools.partial(numba.njit, signature, nogil=True, **OPTIONS)
     try:
@@ -85,10 +85,8 @@ _as_helper = functools.cache(helper)
 
 @functools.cache
 def _sources_and_processor() -> str:
-    folder = Path(__file__).parent
-    sources = b"".join(
-        path.read_bytes() for path in [*sorted(folder.glob("*.py")), folder.parent / "backend.py"]
-    )
+    # The whole package, since a loop may take a constant from any file.
+    sources = b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))
     return f"{hashlib.sha256(sources).hexdigest()} {numba.__version__} {NAME}"
 
 

@@ -92,30 +92,30 @@ def _to_bf16(builder: Any, value: Any) -> Any:
 def _to_fp16(builder: Any, value: Any) -> Any:
     word, single = shaped_like(value, _I32), value.type
     bits = builder.bitcast(value, word)
-    size = builder.and_(bits, word(0x7FFFFFFF))
-    result = _drop_bits(builder, builder.sub(size, word(_FP16_REBIAS)), 13)
+    magnitude = builder.and_(bits, word(0x7FFFFFFF))
+    result = _drop_bits(builder, builder.sub(magnitude, word(_FP16_REBIAS)), 13)
     # Beside 0.5, fp32 has the spacing of fp16's denormals, so the addition does the rounding.
-    beside_half = builder.bitcast(builder.fadd(builder.bitcast(size, single), single(0.5)), word)
+    beside_half = builder.bitcast(builder.fadd(builder.bitcast(magnitude, single), single(0.5)), word)
     for comparison, limit, special in (
         ("<", _FP16_SMALLEST_NORMAL, builder.and_(beside_half, word(0x7FF))),
         (">=", _FP16_OVERFLOW, word(0x7C00)),
         (">", _FP32_INF, word(0x7E00)),
     ):
-        result = builder.select(builder.icmp_signed(comparison, size, word(limit)), special, result)
-    sign = builder.lshr(builder.xor(bits, size), word(16))
+        result = builder.select(builder.icmp_signed(comparison, magnitude, word(limit)), special, result)
+    sign = builder.lshr(builder.xor(bits, magnitude), word(16))
     return builder.trunc(builder.or_(result, sign), shaped_like(value, _I16))
 
 
 def _from_fp16(builder: Any, stored: Any) -> Any:
     word, single = shaped_like(stored, _I32), shaped_like(stored, _FLOAT)
     bits = builder.zext(stored, word)
-    size = builder.and_(bits, word(0x7FFF))
-    shifted = builder.shl(size, word(13))
+    magnitude = builder.and_(bits, word(0x7FFF))
+    shifted = builder.shl(magnitude, word(13))
     result = builder.add(shifted, word(_FP16_REBIAS))
-    denormal = builder.fmul(builder.sitofp(size, single), single(2.0**-24))
+    denormal = builder.fmul(builder.sitofp(magnitude, single), single(2.0**-24))
     for comparison, limit, special in (
         ("<", 0x0400, builder.bitcast(denormal, word)),
         (">=", 0x7C00, builder.or_(shifted, word(_FP32_INF))),
     ):
-        result = builder.select(builder.icmp_signed(comparison, size, word(limit)), special, result)
-    return builder.bitcast(builder.or_(result, builder.shl(builder.xor(bits, size), word(16))), single)
+        result = builder.select(builder.icmp_signed(comparison, magnitude, word(limit)), special, result)
+    return builder.bitcast(builder.or_(result, builder.shl(builder.xor(bits, magnitude), word(16))), single)

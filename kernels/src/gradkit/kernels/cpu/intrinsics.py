@@ -128,8 +128,8 @@ def add_in_any_order(_: Any, total: Any, value: Any) -> Emitter:
 
 
 @intrinsic
-def size_bits(_: Any, value: Any) -> Emitter:
-    """The bits of `abs(value)`. They sort as the sizes do with NaN last, and their maximum vectorises."""
+def magnitude_bits(_: Any, value: Any) -> Emitter:
+    """The bits of `abs(value)`. They sort as magnitudes do, NaN last, and their maximum vectorises."""
     integer = ir.IntType(value.bitwidth)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:

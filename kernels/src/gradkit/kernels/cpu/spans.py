@@ -19,6 +19,17 @@ class Span(NamedTuple):
     stop: int
 
 
+def named_after(function: Loop) -> Callable[[Loop], Loop]:
+    """The disk cache tells loops apart by name. `functools.wraps` would show Numba the wrong signature."""
+
+    def rename(loop: Loop) -> Loop:
+        loop.__name__ = loop.__qualname__ = function.__name__
+        loop.__module__ = function.__module__
+        return loop
+
+    return rename
+
+
 def over_span(streams: int = 1, turn: int = LANES) -> Callable[[Callable[..., Any]], Loop]:
     """Turns `function(at, *operands)` into `loop(span, *operands)`, which calls it at every place.
 
@@ -30,6 +41,7 @@ def over_span(streams: int = 1, turn: int = LANES) -> Callable[[Callable[..., An
     def make_loop(function: Callable[..., Any]) -> Loop:
         visit = helper(function)
 
+        @named_after(function)
         def loop(span: Span, *operands: Any) -> Any:
             totals, length = lanes_like(0.0, 0.0), span.stop - span.start
             left_over = length % LANES
@@ -47,7 +59,6 @@ def over_span(streams: int = 1, turn: int = LANES) -> Callable[[Callable[..., An
                 totals = add_squares(totals, visit(Rest(span.stop - left_over, left_over), *operands))
             return sum_lanes(totals)
 
-        loop.__name__ = loop.__qualname__ = function.__name__
         return loop
 
     return make_loop

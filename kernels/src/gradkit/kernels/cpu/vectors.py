@@ -1,7 +1,7 @@
 """A value of `LANES` floats, with its arithmetic.
 
-Where LLVM vectorises a loop by itself, it gives AVX2 too few lanes to hide a division or to narrow in one
-step, and it cannot store past the cache. The loops that need either work on these vectors.
+Every loop but the rarer norms' is written on these. Left to vectorise by itself, LLVM gives AVX2 too few
+lanes to hide a division or to narrow in one step, and cannot store past the cache.
 """
 
 import functools
@@ -134,26 +134,26 @@ def rounded_within(_: Any, value: Any, bound: Any) -> Emitter:
 
 
 @intrinsic
-def larger_size(_: Any, sizes: Any, value: Any) -> Emitter:
-    """The fp32 `max(sizes, abs(value))`. It compares the bits, which sort as the sizes do with NaN last."""
+def larger_magnitude(_: Any, largest: Any, value: Any) -> Emitter:
+    """The fp32 `max(largest, abs(value))`. It compares the bits, which sort as magnitudes do, NaN last."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         bits = [builder.bitcast(each, _WORDS) for each in (args[0], _call(builder, "fabs", args[1]))]
         return builder.bitcast(builder.select(builder.icmp_signed(">", *bits), *bits), args[0].type)
 
-    return sizes(sizes, sizes), emit
+    return largest(largest, largest), emit
 
 
 @intrinsic
-def largest_size(_: Any, sizes: Any) -> Emitter:
-    """The largest lane of what `larger_size` gave."""
+def largest_magnitude(_: Any, magnitudes: Any) -> Emitter:
+    """The largest lane of what `larger_magnitude` gave."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         signature, name = ir.FunctionType(_WORD, [_WORDS]), f"llvm.vector.reduce.smax.v{LANES}i32"
         reduce = cgutils.get_or_insert_function(builder.module, signature, name)
         return builder.bitcast(builder.call(reduce, [builder.bitcast(args[0], _WORDS)]), ir.FloatType())
 
-    return types.float32(sizes), emit
+    return types.float32(magnitudes), emit
 
 
 @intrinsic

@@ -83,8 +83,8 @@ def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @device_function
-def size_bits(values: tl.tensor) -> tl.tensor:
-    """The bits of `|values|`. They order as the sizes do, with NaN on top, where `tl.max` would drop it."""
+def magnitude_bits(values: tl.tensor) -> tl.tensor:
+    """The bits of `|values|`. They order as magnitudes do, with NaN on top, where `tl.max` would drop it."""
     if values.dtype == tl.float64:
         bits = values.to(tl.int64, bitcast=True) & 0x7FFFFFFFFFFFFFFF
     else:

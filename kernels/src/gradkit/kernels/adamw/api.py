@@ -1,4 +1,4 @@
-"""The AdamW update: one pass that scales the gradient, updates, and writes the model's weight."""
+"""`adamw_`, its prepared form, and their checks."""
 
 import math
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute_dtype
-from gradkit.kernels.checks import check_aligned, check_writable, checked_scalar, tensor_list
+from gradkit.kernels.checks import checked_columns, checked_scalar, tensor_list
 from gradkit.kernels.column import Column
 from gradkit.kernels.errors import ArgumentError, DtypeError
 from gradkit.kernels.prepared import Lists, Prepared
@@ -53,10 +53,8 @@ class PreparedAdamW:
     """`adamw_` on the same weights and state step after step."""
 
     def __init__(self, *, once: bool = False) -> None:
-        self._update, self._count = (
-            Prepared(_checked, read=1, once=once),
-            Prepared(_checked_steps, read=0, once=once),
-        )
+        self._update = Prepared(_checked, read=1, once=once)
+        self._count = Prepared(_checked_steps, read=0, once=once)
         self._ones = Column([])  # one for each step count, all the same tensor
 
     def __call__(self, tensors: AdamWTensors, settings: AdamWSettings, scalars: StepScalars) -> None:
@@ -78,17 +76,22 @@ class PreparedAdamW:
             backend_of(counted[0]).accumulate(counted, self._ones, scalars.advance, False)
 
 
-def _checked(lists: Lists) -> list[Column]:
-    columns = {name: tensor_list(name, tensors) for name, tensors in lists.items()}
-    written = {name: column for name, column in columns.items() if name != "grads"}
-    check_aligned(columns)
-    for name, column in written.items():
-        check_writable(name, column)
-    _check_state_dtypes(written)
+def _checked(lists: Lists, written: int) -> list[Column]:
+    columns = dict(zip(lists, checked_columns(lists, written), strict=True))
+    weights = columns["weights"]
+    if {dtype.itemsize == 2 for dtype in weights.dtypes} - {"masters" in columns}:
+        raise DtypeError(
+            "16-bit weights need masters, and wider ones take none. Make one call for each kind."
+        )
+    for name in filter(columns.__contains__, _STATE):
+        if (columns[name].dtypes != {torch.float32} or torch.float64 in weights.dtypes) and any(
+            state.dtype != compute_dtype(weight) for state, weight in zip(columns[name], weights, strict=True)
+        ):
+            raise DtypeError(f"{name} must be float32, or float64 for float64 weights.")
     return list(columns.values())
 
 
-def _checked_steps(lists: Lists) -> list[Column]:
+def _checked_steps(lists: Lists, written: int) -> list[Column]:
     steps = tensor_list("steps", lists["steps"], _COUNTS)
     if set(steps.lengths) - {1}:
         raise ArgumentError(_ONE_STEP_EACH)
@@ -101,16 +104,3 @@ def _check_settings(settings: AdamWSettings) -> None:
             raise ArgumentError(
                 f"{name} must be at least 0 and below {limit}, not {getattr(settings, name)}."
             )
-
-
-def _check_state_dtypes(written: dict[str, Column]) -> None:
-    weights = written["weights"]
-    if {dtype.itemsize == 2 for dtype in weights.dtypes} - {"masters" in written}:
-        raise DtypeError(
-            "16-bit weights need masters, and wider ones take none. Make one call for each kind."
-        )
-    for name in filter(written.__contains__, _STATE):
-        if (written[name].dtypes != {torch.float32} or torch.float64 in weights.dtypes) and any(
-            state.dtype != compute_dtype(weight) for state, weight in zip(written[name], weights, strict=True)
-        ):
-            raise DtypeError(f"{name} must be float32, or float64 for float64 weights.")

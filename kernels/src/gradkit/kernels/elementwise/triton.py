@@ -1,11 +1,13 @@
-"""Cast, scale and add."""
+"""Cast, scale and add in Triton."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
-from gradkit.kernels.backend import Scalar, compute_dtype
+from gradkit.kernels.backend import Scalar
 from gradkit.kernels.triton.launch import DTYPES, device_function, kernel, launch, scalar_arguments
 from gradkit.kernels.triton.tables import Table, address_of, locate
 from gradkit.kernels.triton.tiles import PIECES, is_fast, load, narrow, piece, read_scalar, store
@@ -59,20 +61,7 @@ def accumulate_kernel(
 
 
 def accumulate(dst: Sequence[Tensor], src: Sequence[Tensor], scale: Scalar, overwrite: bool) -> None:
-    table = Table([dst, src], _TILE)
-    launch(
-        accumulate_kernel,
-        table.device,
-        table.tiles,
-        table.upload(),
-        table.entries,
-        *scalar_arguments(scale),
-        DST=DTYPES[dst[0].dtype],
-        SRC=DTYPES[src[0].dtype],
-        WIDE=DTYPES[compute_dtype(dst[0], src[0])],
-        OVERWRITE=bool(overwrite),
-        TILE=_TILE,
-    )
+    _launch(accumulate_kernel, {"DST": dst, "SRC": src}, scale, _TILE, OVERWRITE=bool(overwrite))
 
 
 @device_function
@@ -120,20 +109,7 @@ def add_cast_kernel(
 
 
 def add_cast(dst: Sequence[Tensor], first: Sequence[Tensor], second: Sequence[Tensor], scale: Scalar) -> None:
-    table = Table([dst, first, second], _TILE)
-    launch(
-        add_cast_kernel,
-        table.device,
-        table.tiles,
-        table.upload(),
-        table.entries,
-        *scalar_arguments(scale),
-        DST=DTYPES[dst[0].dtype],
-        FIRST=DTYPES[first[0].dtype],
-        SECOND=DTYPES[second[0].dtype],
-        WIDE=DTYPES[compute_dtype(dst[0], first[0], second[0])],
-        TILE=_TILE,
-    )
+    _launch(add_cast_kernel, {"DST": dst, "FIRST": first, "SECOND": second}, scale, _TILE)
 
 
 @kernel
@@ -161,17 +137,17 @@ def scale_kernel(
 
 
 def scale(tensors: Sequence[Tensor], factor: Scalar) -> None:
-    if not isinstance(factor, Tensor) and factor == 1:
-        return
-    table = Table([tensors], _SCALE_TILE)
-    launch(
-        scale_kernel,
-        table.device,
-        table.tiles,
-        table.upload(),
-        table.entries,
-        *scalar_arguments(factor),
-        DTYPE=DTYPES[tensors[0].dtype],
-        WIDE=DTYPES[compute_dtype(tensors[0])],
-        TILE=_SCALE_TILE,
-    )
+    if isinstance(factor, Tensor) or factor != 1:
+        _launch(scale_kernel, {"DTYPE": tensors}, factor, _SCALE_TILE)
+
+
+def _launch(
+    function: Any, lists: dict[str, Sequence[Tensor]], scalar: Scalar, tile: int, **constants: Any
+) -> None:
+    """Each list is named after the kernel's constant for its dtype."""
+    table, wide = Table(list(lists.values()), tile), torch.float32
+    for name, tensors in lists.items():
+        constants[name] = DTYPES[dtype := tensors[0].dtype]
+        wide = dtype if dtype is torch.float64 else wide
+    arguments = (table.upload(), table.entries, *scalar_arguments(scalar))
+    launch(function, table.device, table.tiles, *arguments, **constants, WIDE=DTYPES[wide], TILE=tile)

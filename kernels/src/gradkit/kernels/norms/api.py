@@ -1,4 +1,4 @@
-"""Norms of many tensors, accumulated in fp64."""
+"""The public reductions, which sort tensors into one launch a dtype."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.checks import FLOATS, FLOATS_AND_COMPLEX, tensor_list
-from gradkit.kernels.elementwise import stored_parts
 from gradkit.kernels.errors import ArgumentError
-from gradkit.kernels.launches import in_memory_order, slices
-from gradkit.kernels.power_sum import empty_power_sums, merge_power_sums
+from gradkit.kernels.launches import in_memory_order, real_view, slices
+from gradkit.kernels.norms.pairs import merge_power_sums, merge_ragged_power_sums
 from gradkit.kernels.selection import backend_of
 
 
@@ -44,10 +43,10 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
         ready: list[Tensor] = column if all(column.lengths) else list(filter(Tensor.numel, column))
         dtypes = column.dtypes
         if not (dtypes <= FLOATS and column.contiguous):
-            ready, staged = _split_off_staged(ready, p)
+            ready, to_copy = _split_off_copied(ready, p)
             dtypes = {tensor.dtype for tensor in ready}
-            if staged:
-                sums = [backend_of(copy).power_sums([[copy]], p) for copy in _real_copies(staged)]
+            if to_copy:
+                sums = [backend_of(copy).power_sums([[copy]], p) for copy in _real_copies(to_copy)]
                 layers.append(([index], merge_power_sums(torch.stack(sums), p)))
         # Sorted, because the order of a set, and so of the sum, may differ between ranks.
         for dtype in sorted(dtypes, key=str):
@@ -59,14 +58,14 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
     return _merge_layers(layers, len(columns), p, device)
 
 
-def _split_off_staged(tensors: list[Tensor], p: float) -> tuple[list[Tensor], list[Tensor]]:
+def _split_off_copied(tensors: list[Tensor], p: float) -> tuple[list[Tensor], list[Tensor]]:
     """Real, contiguous views of the tensors that have one, and the tensors that must be copied."""
     ready: list[Tensor] = []
-    staged: list[Tensor] = []
-    for tensor in map(stored_parts, tensors) if p == 2 else tensors:
+    to_copy: list[Tensor] = []
+    for tensor in map(real_view, tensors) if p == 2 else tensors:
         view = tensor if tensor.is_contiguous() else in_memory_order([tensor])[0]
-        (ready if view.is_contiguous() and not view.is_complex() else staged).append(view)
-    return ready, staged
+        (ready if view.is_contiguous() and not view.is_complex() else to_copy).append(view)
+    return ready, to_copy
 
 
 def _real_copies(tensors: list[Tensor]) -> Iterator[Tensor]:
@@ -86,13 +85,3 @@ def _merge_layers(
         for index, row in zip(indices, sums.unbind(), strict=True):
             rows[index].append(row)
     return merge_ragged_power_sums(rows, p, device)
-
-
-def merge_ragged_power_sums(rows: Sequence[Sequence[Tensor]], p: float, device: torch.device) -> Tensor:
-    """One power sum for each list of single power sums, of which there may be any number."""
-    depth = max(map(len, rows), default=0)
-    if depth == 0:
-        return empty_power_sums((len(rows),), p, device)
-    empty = empty_power_sums((), p, device)
-    padded = [row[level] if level < len(row) else empty for level in range(depth) for row in rows]
-    return merge_power_sums(torch.stack(padded).view(depth, len(rows), 2), p)

@@ -1,25 +1,23 @@
-"""Cast, scale and add, over many tensors a launch."""
+"""The public functions that cast, scale and add, and the prepared accumulation."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import Scalar
 from gradkit.kernels.checks import (
     FLOATS,
     FLOATS_AND_COMPLEX,
-    check_aligned,
+    Tensors,
     check_writable,
+    checked_columns,
     checked_scalar,
     tensor_list,
 )
 from gradkit.kernels.column import Column
-from gradkit.kernels.launches import launches
+from gradkit.kernels.launches import launches, real_view
 from gradkit.kernels.prepared import Prepared
 from gradkit.kernels.selection import backend_of
-
-Tensors = Tensor | Iterable[Tensor]
 
 
 def cast_scale_accumulate_(
@@ -29,6 +27,7 @@ def cast_scale_accumulate_(
 
     `dst` and `src` are tensors, or equally long lists, of any floating-point dtypes and any strides.
 
+    >>> import torch
     >>> total = torch.ones(2)
     >>> cast_scale_accumulate_(total, torch.tensor([2.0, 4.0], dtype=torch.bfloat16), 0.5)
     >>> total
@@ -44,18 +43,11 @@ class PreparedAccumulate:
     """`cast_scale_accumulate_` into the same tensors step after step. The caller checks the scale."""
 
     def __init__(self, *, once: bool = False) -> None:
-        self._prepared = Prepared(_checked, read=1, once=once)
+        self._prepared = Prepared(checked_columns, read=1, once=once)
 
     def __call__(self, dst: Sequence[Tensor], src: Sequence[Tensor], scale: Scalar, overwrite: bool) -> None:
         for (targets, sources), _ in self._prepared.bind({"dst": dst, "src": src})[1]:
             backend_of(targets[0]).accumulate(targets, sources, scale, overwrite)
-
-
-def _checked(lists: Mapping[str, Tensors]) -> list[Column]:
-    columns = {name: tensor_list(name, tensors) for name, tensors in lists.items()}
-    check_aligned(columns)
-    check_writable("dst", columns["dst"])
-    return list(columns.values())
 
 
 def add_cast_(dst: Tensors, first: Tensors, second: Tensors, scale: Scalar = 1.0) -> None:
@@ -63,7 +55,7 @@ def add_cast_(dst: Tensors, first: Tensors, second: Tensors, scale: Scalar = 1.0
 
     It takes an accumulator and the last gradient to the wire format without writing the accumulator.
     """
-    columns = _checked({"dst": dst, "first": first, "second": second})
+    columns = checked_columns({"dst": dst, "first": first, "second": second}, written=1)
     scale = checked_scalar("scale", scale, columns[0])
     for (targets, firsts, seconds), _ in launches(columns, written=1):
         backend_of(targets[0]).add_cast(targets, firsts, seconds, scale)
@@ -75,13 +67,6 @@ def scale_(tensors: Tensors, factor: Scalar) -> None:
     check_writable("tensors", tensors)
     factor = checked_scalar("factor", factor, tensors)
     if not tensors.dtypes <= FLOATS:
-        tensors = Column(map(stored_parts, tensors))
+        tensors = Column(map(real_view, tensors))
     for (targets,), _ in launches([tensors], written=1):
         backend_of(targets[0]).scale(targets, factor)
-
-
-def stored_parts(tensor: Tensor) -> Tensor:
-    """A real view of a complex tensor's memory, whose imaginary parts may have the opposite sign."""
-    if not tensor.is_complex():
-        return tensor
-    return torch.view_as_real(tensor.detach().conj() if tensor.is_conj() else tensor.detach())

@@ -1,13 +1,22 @@
-"""The two ends of a wire. A tile is a matrix with one int8 block to a line, so that a step is a line's."""
+"""Packing and summing rows in Triton. A tile is a matrix with one int8 block, and so one scale, to a line."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES, compute_dtype
+from gradkit.kernels.norms.triton import MERGE_TILING, sum_of_parts
 from gradkit.kernels.triton.launch import DTYPES, device_function, float_bits, kernel, launch, register_budget
-from gradkit.kernels.triton.norms import MERGE_TILING, sum_of_parts
-from gradkit.kernels.triton.tiles import PIECES, is_fast, is_finite, load, narrow, size_bits, store, widen
+from gradkit.kernels.triton.tiles import (
+    PIECES,
+    is_fast,
+    is_finite,
+    load,
+    magnitude_bits,
+    narrow,
+    store,
+    widen,
+)
 
 # 16 values a thread, which is one 128-bit access of int8. The masked path takes a frame at a time.
 _TILE, _WARPS = PIECES.value * INT8_FRAME, 8
@@ -45,13 +54,12 @@ def _offsets(TILE: tl.constexpr) -> tl.tensor:
 
 @device_function
 def _frame_offsets(TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Where a tile's levels lie in its frames, in bytes, and where its steps do, in fp32 values."""
+    """Where a tile's levels lie in its frames, in bytes, and where its scales do, in fp32 values."""
     lines = tl.arange(0, TILE // _BLOCK)
     frames = lines // _FRAME_BLOCKS * _FRAME_BYTES
     blocks = lines % _FRAME_BLOCKS
-    return (frames + blocks * _BLOCK)[:, None] + tl.arange(0, _BLOCK)[None, :], (
-        frames + _FRAME
-    ) // 4 + blocks
+    levels = (frames + blocks * _BLOCK)[:, None] + tl.arange(0, _BLOCK)[None, :]
+    return levels, (frames + _FRAME) // 4 + blocks
 
 
 @device_function
@@ -64,10 +72,10 @@ def _load_row(
     FAST: tl.constexpr,
 ) -> tl.tensor:
     if tl.int8 == ROWS:
-        level_offsets, step_offsets = _frame_offsets(TILE)
+        level_offsets, scale_offsets = _frame_offsets(TILE)
         size = _bytes_in(count, ROWS)
-        steps = load(address, step_offsets, size // 4, tl.float32, WIDE, False)
-        values = load(address, level_offsets, size, ROWS, WIDE, FAST) * steps[:, None]
+        block_scales = load(address, scale_offsets, size // 4, tl.float32, WIDE, False)
+        values = load(address, level_offsets, size, ROWS, WIDE, FAST) * block_scales[:, None]
     else:
         values = load(address, _offsets(TILE), count, ROWS, WIDE, FAST)
     return values
@@ -201,16 +209,16 @@ def _pack_tile(
         exact += load(residual, offsets, count, tl.float32, tl.float32, FAST)
     if not FAST:
         exact = tl.where(offsets < count, exact, 0.0)  # padding is zero even under an infinite scale
-    steps = tl.div_rn(tl.max(size_bits(exact), 1).to(tl.float32, bitcast=True), 127.0)
-    finite = is_finite(steps)[:, None]
-    ratios = tl.div_rn(exact, tl.where(steps == 0, 1.0, steps)[:, None])
+    block_scales = tl.div_rn(tl.max(magnitude_bits(exact), 1).to(tl.float32, bitcast=True), 127.0)
+    finite = is_finite(block_scales)[:, None]
+    ratios = tl.div_rn(exact, tl.where(block_scales == 0, 1.0, block_scales)[:, None])
     rounded = tl.where(finite, tl.minimum(tl.maximum(ratios, -127.0), 127.0), 1.0) + _ROUNDER
-    level_offsets, step_offsets = _frame_offsets(TILE)
+    level_offsets, scale_offsets = _frame_offsets(TILE)
     size = _bytes_in(count, tl.int8)
     store(payload, level_offsets, size, rounded.to(tl.int32, bitcast=True).to(tl.int8), FAST)
-    store(payload, step_offsets, size // 4, steps, False)
+    store(payload, scale_offsets, size // 4, block_scales, False)
     if RESIDUAL:
-        lost = exact - (rounded - _ROUNDER) * steps[:, None] + 0.0  # the reference never leaves -0
+        lost = exact - (rounded - _ROUNDER) * block_scales[:, None] + 0.0  # the reference never leaves -0
         store(residual, offsets, count, tl.where(finite, lost, 0.0), FAST)
 
 

@@ -13,6 +13,7 @@ go unseen, either one makes it NaN. To count a part `w` times, multiply its tota
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -48,3 +49,13 @@ def norm_from_power_sums(sums: Tensor, p: float) -> Tensor:
         half_root = total ** (0.5 / p)  # the whole root can overflow where a small scale brings it back
         return scale * half_root * half_root
     return total.round() if p == 0 else scale * total ** (1 / p)
+
+
+def merge_ragged_power_sums(rows: Sequence[Sequence[Tensor]], p: float, device: torch.device) -> Tensor:
+    """One power sum for each list of single power sums, of which there may be any number."""
+    depth = max(map(len, rows), default=0)
+    if depth == 0:
+        return empty_power_sums((len(rows),), p, device)
+    empty = empty_power_sums((), p, device)
+    padded = [row[level] if level < len(row) else empty for level in range(depth) for row in rows]
+    return merge_power_sums(torch.stack(padded).view(depth, len(rows), 2), p)

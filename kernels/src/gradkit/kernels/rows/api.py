@@ -1,4 +1,4 @@
-"""The two ends of a wire: packing values, and summing the rows that arrive."""
+"""The public functions that pack and sum rows, and their checks."""
 
 import torch
 from torch import Tensor
@@ -26,27 +26,14 @@ def sum_rows_(
     >>> sum_rows_(dst, torch.tensor([[1.0, 2.0], [2.0, 2.0]], dtype=torch.bfloat16), overwrite=True)
     tensor(25., dtype=torch.float64)
     """
-    _check_vector("dst", dst, FLOATS, dst, dst.numel())
-    _check_rows(dst, rows, own, FLOATS, dst.numel())
-    if not dst.numel():
-        return dst.new_zeros((), dtype=torch.float64)
-    squares = backend_of(dst).sum_rows(dst, rows, own, float(scale), overwrite)
-    increment_version(dst)
-    return squares
+    return _sum(dst, rows, scale, own, overwrite, packed=False)
 
 
 def sum_int8_(
     dst: Tensor, rows: Tensor, scale: float = 1.0, *, own: Tensor | None = None, overwrite: bool = False
 ) -> Tensor:
     """As `sum_rows_`, for rows of bytes that `pack_int8_` wrote."""
-    _check_vector("dst", dst, _UP_TO_FP32, dst, dst.numel())
-    _check_rows(dst, rows, own, _BYTES, int8_bytes(dst.numel()))
-    if not dst.numel():
-        return dst.new_zeros((), dtype=torch.float64)
-    _check_frames_aligned(rows, own)
-    squares = backend_of(dst).sum_int8(dst, rows, own, float(scale), overwrite)
-    increment_version(dst)
-    return squares
+    return _sum(dst, rows, scale, own, overwrite, packed=True)
 
 
 def pack_int8_(
@@ -70,6 +57,31 @@ def pack_int8_(
         increment_version([payload] if residual is None else [payload, residual])
 
 
+def _sum(
+    dst: Tensor, rows: Tensor, scale: float, own: Tensor | None, overwrite: bool, packed: bool
+) -> Tensor:
+    _check_vector("dst", dst, _UP_TO_FP32 if packed else FLOATS, dst, dst.numel())
+    dtypes, length = (_BYTES, int8_bytes(dst.numel())) if packed else (FLOATS, dst.numel())
+    check_tensor("rows", rows, dtypes)
+    if rows.dim() != 2 or rows.shape[0] == 0:
+        raise ArgumentError(f"rows must be a matrix of one row or more, not of shape {tuple(rows.shape)}.")
+    _check_vector("each of rows", rows[0], dtypes, dst, length)
+    _check_apart("dst", dst, rows)
+    if own is not None:
+        _check_vector("own", own, dtypes, dst, length)
+        _check_apart("dst", dst, own)
+        if own.dtype != rows.dtype:
+            raise DtypeError(f"own is {own.dtype} and rows are {rows.dtype}. Give them one dtype.")
+    if not dst.numel():
+        return dst.new_zeros((), dtype=torch.float64)
+    if packed:
+        _check_frames_aligned(rows, own)
+    backend = backend_of(dst)
+    squares = (backend.sum_int8 if packed else backend.sum_rows)(dst, rows, own, float(scale), overwrite)
+    increment_version(dst)
+    return squares
+
+
 def _check_vector(
     name: str, tensor: Tensor, dtypes: frozenset[torch.dtype], lead: Tensor, length: int
 ) -> None:
@@ -86,21 +98,6 @@ def _check_vector(
         )
 
 
-def _check_rows(
-    dst: Tensor, rows: Tensor, own: Tensor | None, dtypes: frozenset[torch.dtype], length: int
-) -> None:
-    check_tensor("rows", rows, dtypes)
-    if rows.dim() != 2 or rows.shape[0] == 0:
-        raise ArgumentError(f"rows must be a matrix of one row or more, not of shape {tuple(rows.shape)}.")
-    _check_vector("each of rows", rows[0], dtypes, dst, length)
-    _check_apart("dst", dst, rows)
-    if own is not None:
-        _check_vector("own", own, dtypes, dst, length)
-        _check_apart("dst", dst, own)
-        if own.dtype != rows.dtype:
-            raise DtypeError(f"own is {own.dtype} and rows are {rows.dtype}. Give them one dtype.")
-
-
 def _check_apart(name: str, output: Tensor, *others: Tensor) -> None:
     if any(overlap(output, other) for other in others):
         raise ArgumentError(f"{name} shares memory with another argument. Give it memory of its own.")
@@ -112,5 +109,5 @@ def _check_frames_aligned(*payloads: Tensor | None) -> None:
             n % 4 for n in (int(payload.storage_offset()), *payload.stride()[:-1])
         ):
             raise ArgumentError(
-                "An int8 payload holds fp32 steps, so it must start at a multiple of 4 bytes."
+                "An int8 payload holds fp32 scales, so it must start at a multiple of 4 bytes."
             )

@@ -1,7 +1,7 @@
-"""Power sums in two stages: a part for each tile, then one program a group that merges them in a fixed order.
+"""Power sums in two launches: a part for each tile, then one program a group to merge them in a fixed order.
 
 `ORDER` is "0", "1", "2", "inf", "-inf", or "p" for any other. A tile leaves a total, an extreme, or, if its
-powers could leave the range of fp64 (`SCALED`), its largest size and the total relative to that.
+powers could leave the range of fp64 (`SCALED`), its largest magnitude and the total relative to that.
 """
 
 import math
@@ -15,7 +15,7 @@ from torch import Tensor
 from gradkit.kernels.backend import compute_dtype
 from gradkit.kernels.triton.launch import DTYPES, device_function, float_bits, kernel, launch, register_budget
 from gradkit.kernels.triton.tables import Table, address_of, locate
-from gradkit.kernels.triton.tiles import is_fast, is_finite, load, size_bits
+from gradkit.kernels.triton.tiles import is_fast, is_finite, load, magnitude_bits
 
 _ORDERS = {0.0: "0", 1.0: "1", 2.0: "2", math.inf: "inf", -math.inf: "-inf"}
 
@@ -25,23 +25,23 @@ _WIDE_TILING = (1024, 4)
 MERGE_TILING = (4096, 16)
 
 _INF_BITS = tl.constexpr(float_bits(math.inf))
-# A NaN that is also the least of the sizes' bits, so that a minimum keeps it.
+# A NaN that is also the least of the magnitudes' bits, so that a minimum keeps it.
 _NAN_BITS = tl.constexpr(-1)
 
 
 @device_function
-def _power(sizes: tl.tensor, p: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+def _power(magnitudes: tl.tensor, p: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     if ORDER == "1":
-        powers = sizes
+        powers = magnitudes
     elif ORDER == "2":
-        powers = sizes * sizes
+        powers = magnitudes * magnitudes
     else:
-        powers = tl.exp(p * tl.log(sizes))
+        powers = tl.exp(p * tl.log(magnitudes))
     return powers
 
 
 @device_function
-def _size_from_bits(bits: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
+def _magnitude_from_bits(bits: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
     return bits.to(WIDE, bitcast=True).to(tl.float64)
 
 
@@ -65,23 +65,23 @@ def _measure_tile(
 ) -> None:
     offsets = tl.arange(0, TILE)
     values = load(address, offsets, count, DTYPE, WIDE, FAST)
-    bits = size_bits(values)
+    bits = magnitude_bits(values)
     top = tl.max(bits, 0)  # compiled away for the orders that do not use it
-    largest = _size_from_bits(top, WIDE)
+    largest = _magnitude_from_bits(top, WIDE)
     if SCALED:
         scale = tl.where(is_finite(largest), largest, 1.0)
-        ratios = _size_from_bits(bits, WIDE) / tl.where(scale == 0, 1.0, scale)
+        ratios = _magnitude_from_bits(bits, WIDE) / tl.where(scale == 0, 1.0, scale)
         tl.store(part + 1, tl.sum(_power(ratios, p, ORDER), 0))
         result = scale
     elif ORDER == "inf":
         result = largest
     elif ORDER == "-inf":
-        smallest = _size_from_bits(tl.min(tl.where(offsets < count, bits, top), 0), WIDE)
+        smallest = _magnitude_from_bits(tl.min(tl.where(offsets < count, bits, top), 0), WIDE)
         result = _nan_unless(is_finite(largest), smallest)
     elif ORDER == "0":
         result = _nan_unless(is_finite(largest), tl.sum((bits != 0).to(tl.int32), 0).to(tl.float64))
     elif ORDER == "1":
-        result = tl.sum(_size_from_bits(bits, WIDE), 0)
+        result = tl.sum(_magnitude_from_bits(bits, WIDE), 0)
     else:
         result = tl.sum(_power(values.to(tl.float64), p, ORDER), 0)
     tl.store(part, result)

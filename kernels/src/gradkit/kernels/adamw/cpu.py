@@ -1,15 +1,29 @@
-"""The AdamW loop. Numba drops the branches on `master` and `peak` when it compiles."""
+"""AdamW on the CPU. Numba drops the branches on `master` and `peak` when it compiles."""
 
 import math
 from typing import Any
 
+from torch import Tensor
+
+from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar
+from gradkit.kernels.cpu.arguments import operand, read_scalar
 from gradkit.kernels.cpu.intrinsics import helper, like
 from gradkit.kernels.cpu.memory import load, load_unless_rounded, store
 from gradkit.kernels.cpu.spans import Span, over_span
+from gradkit.kernels.cpu.threads import run
 from gradkit.kernels.cpu.vectors import Place, lanes_like, larger, root
 
 
-def adamw(
+def adamw(tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip: Tensor | None) -> None:
+    if skip is not None and read_scalar(skip):
+        return
+    state = [tensors.masters, tensors.exp_avgs, tensors.exp_avg_sqs, tensors.max_exp_avg_sqs]
+    signed = operand(-read_scalar(factor) if settings.maximize else factor, tensors.weights[0])
+    numbers = (read_scalar(settings.lr), settings.beta1, settings.beta2, settings.eps, settings.weight_decay)
+    run(_adamw, tensors.weights, [*state, tensors.grads, tensors.steps], signed, tuple(map(float, numbers)))
+
+
+def _adamw(
     span: Span,
     weight: Any,
     master: Any,

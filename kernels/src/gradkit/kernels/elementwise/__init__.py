@@ -1,0 +1,1 @@
+"""Cast, scale and add, over many tensors a launch."""

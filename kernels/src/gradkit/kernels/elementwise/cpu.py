@@ -1,0 +1,53 @@
+"""Cast, scale and add on the CPU. A loop's scalar has the dtype of the arithmetic, and widens the rest."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from gradkit.kernels.backend import Scalar
+from gradkit.kernels.cpu.arguments import operand, outgrows_cache
+from gradkit.kernels.cpu.memory import load, store
+from gradkit.kernels.cpu.processor import FETCHING
+from gradkit.kernels.cpu.spans import over_span
+from gradkit.kernels.cpu.threads import run
+from gradkit.kernels.cpu.vectors import Place, lanes_like
+
+# Stores past the cache are merged in a few buffers, which shorter turns would flush half full.
+_TURN = 256
+
+
+def accumulate(dst: Sequence[Tensor], src: Sequence[Tensor], scale: Scalar, overwrite: bool) -> None:
+    if overwrite:
+        run(_cast, dst, [src], operand(scale, dst[0], src[0]), outgrows_cache(dst))
+    else:
+        run(_accumulate, dst, [src], operand(scale, dst[0], src[0]))
+
+
+def add_cast(dst: Sequence[Tensor], first: Sequence[Tensor], second: Sequence[Tensor], scale: Scalar) -> None:
+    run(_add_cast, dst, [first, second], operand(scale, dst[0], first[0], second[0]), outgrows_cache(dst))
+
+
+def scale(tensors: Sequence[Tensor], factor: Scalar) -> None:
+    if (rounded := operand(factor, tensors[0])) != 1:
+        run(_scale, tensors, [], rounded)
+
+
+@over_span(FETCHING.updating_streams, _TURN)
+def _accumulate(at: Place, dst: Any, src: Any, scale: float) -> None:
+    store(dst, at, load(dst, at) + load(src, at) * scale, False)
+
+
+@over_span(FETCHING.casting_streams, _TURN)
+def _cast(at: Place, dst: Any, src: Any, scale: float, streaming: bool) -> None:
+    store(dst, at, load(src, at) * scale, streaming)
+
+
+@over_span(FETCHING.casting_streams, _TURN)
+def _add_cast(at: Place, dst: Any, first: Any, second: Any, scale: float, streaming: bool) -> None:
+    store(dst, at, (lanes_like(scale, load(first, at)) + load(second, at)) * scale, streaming)
+
+
+@over_span(FETCHING.updating_streams, _TURN)
+def _scale(at: Place, tensor: Any, factor: float) -> None:
+    store(tensor, at, load(tensor, at) * factor, False)

@@ -1,0 +1,36 @@
+"""Cast, scale and add in plain torch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradkit.kernels.backend import Scalar, compute_dtype
+from gradkit.kernels.reference.slices import as_dtype, flat_slices
+
+
+class ElementwiseReference:
+    @torch.no_grad()
+    def accumulate(
+        self, dst: Sequence[Tensor], src: Sequence[Tensor], scale: Scalar, overwrite: bool
+    ) -> None:
+        wide = compute_dtype(dst[0], src[0])
+        for target, source in flat_slices(dst, src):
+            value = source.to(wide) * as_dtype(scale, wide)
+            target.copy_(value if overwrite else target.to(wide) + value)
+
+    @torch.no_grad()
+    def add_cast(
+        self, dst: Sequence[Tensor], first: Sequence[Tensor], second: Sequence[Tensor], scale: Scalar
+    ) -> None:
+        wide = compute_dtype(dst[0], first[0], second[0])
+        for target, left, right in flat_slices(dst, first, second):
+            target.copy_((left.to(wide) + right.to(wide)) * as_dtype(scale, wide))
+
+    @torch.no_grad()
+    def scale(self, tensors: Sequence[Tensor], factor: Scalar) -> None:
+        # Plain torch cannot skip work on a device value without the host reading it.
+        if isinstance(factor, Tensor) or factor != 1:
+            wide = compute_dtype(tensors[0])
+            for (target,) in flat_slices(tensors):
+                target.copy_(target.to(wide) * as_dtype(factor, wide))

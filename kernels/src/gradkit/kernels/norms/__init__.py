@@ -1,0 +1,1 @@
+"""Norms of many tensors, accumulated in fp64."""

@@ -1,0 +1,1 @@
+"""The two ends of a wire: packing values, and summing the rows that arrive."""

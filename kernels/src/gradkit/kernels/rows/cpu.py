@@ -1,0 +1,146 @@
+"""Packing and summing rows on the CPU."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES
+from gradkit.kernels.cpu.arguments import operand, outgrows_cache
+from gradkit.kernels.cpu.intrinsics import floats_at, helper, scratch_for_block
+from gradkit.kernels.cpu.memory import load, shifted, store
+from gradkit.kernels.cpu.spans import SPAN_ELEMENTS, Span, named_after, over_span
+from gradkit.kernels.cpu.threads import run
+from gradkit.kernels.cpu.vectors import (
+    LANES,
+    Place,
+    Rest,
+    Whole,
+    lanes_like,
+    larger_magnitude,
+    largest_magnitude,
+    rounded_within,
+)
+
+Offsets = tuple[int, int, int]  # the first row to add, the number of rows, and their stride
+Writing = tuple[bool, bool]  # whether to overwrite, and whether to do so past the cache
+
+# Shifts, since Python's rules for dividing negative numbers would cost as much as the unpacking.
+_FRAME_BITS, _BLOCK_BITS = int(math.log2(INT8_FRAME)), int(math.log2(INT8_BLOCK))
+_LEVELS = np.float32(127)
+_ZERO, _ONE = np.float32(0), np.float32(1)
+
+
+def _summing(add: Callable[..., Any]) -> Callable[[Tensor, Tensor, Tensor | None, float, bool], Tensor]:
+    """The kernel that has `add` store the sum of the rows at every place, and returns the sum of squares."""
+    add_span = helper(over_span()(add))
+
+    @named_after(add)
+    def loop(
+        span: Span, dst: Any, first: Any, rows: Any, offsets: Any, scale: Any, writing: Any, out: Any
+    ) -> None:
+        out[span.number] = add_span(span, dst, first, rows, offsets, scale, writing)
+
+    def launch(dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool) -> Tensor:
+        squares = np.empty(-(-dst.numel() // SPAN_ELEMENTS))
+        first, offsets = rows if own is None else own, (int(own is None), rows.shape[0], rows.stride(0))
+        writing = (bool(overwrite), outgrows_cache([dst]))
+        run(loop, [dst], [[first], [rows]], offsets, operand(scale, dst, rows), writing, squares)
+        with np.errstate(all="ignore"):
+            return torch.from_numpy(np.asarray(squares.sum()))
+
+    return launch
+
+
+@_summing
+def sum_rows(
+    at: Place, dst: Any, first: Any, rows: Any, offsets: Offsets, scale: float, writing: Writing
+) -> Any:
+    total = lanes_like(scale, load(first, at))
+    second, row_count, stride = offsets
+    if second < row_count:  # outside the loop, whose set-up would cost a sum of two rows 6%
+        total = total + load(shifted(rows, second * stride), at)
+    for row in range(second + 1, row_count):
+        total = total + load(shifted(rows, row * stride), at)
+    return _write_sum(dst, at, total * scale, writing)
+
+
+@_summing
+def sum_int8(
+    at: Place, dst: Any, first: Any, rows: Any, offsets: Offsets, scale: float, writing: Writing
+) -> Any:
+    total = lanes_like(scale, _unpacked(first, at.start))
+    for row in range(offsets[0], offsets[1]):
+        total = total + _unpacked(shifted(rows, row * offsets[2]), at.start)
+    return _write_sum(dst, at, total * scale, writing)
+
+
+@helper
+def _write_sum(dst: Any, at: Place, total: Any, writing: Writing) -> Any:
+    overwrite, streaming = writing
+    return store(dst, at, total if overwrite else load(dst, at) + total, overwrite and streaming)
+
+
+@helper
+def _unpacked(payload: Any, start: int) -> Any:
+    """A payload is whole frames, so a whole vector can be read even at the end of the values."""
+    levels_at, scale_at = _locate(start)
+    return load(payload, Whole(levels_at)) * floats_at(payload, scale_at)[0]
+
+
+def pack_int8(payload: Tensor, values: Tensor, scale: float, residual: Tensor | None) -> None:
+    run(_pack_int8, [values], [[payload], None if residual is None else [residual]], operand(scale, values))
+
+
+def _pack_int8(span: Span, values: Any, payload: Any, residual: Any, scale: float) -> None:
+    exact = scratch_for_block()
+    frames_end = (span.stop + INT8_FRAME - 1) // INT8_FRAME * INT8_FRAME
+    for start in range(span.start, frames_end, INT8_BLOCK):
+        count, largest = span.stop - start, lanes_like(_ZERO, _ZERO)
+        for i in range(0, INT8_BLOCK, LANES):
+            value = _padded(exact, start, i, count, values, residual, scale)
+            largest = larger_magnitude(largest, store(exact, Whole(i), value, False))
+        levels_at, scale_at = _locate(start)
+        block_scale = floats_at(payload, scale_at)[0] = largest_magnitude(largest) / _LEVELS
+        for i in range(0, INT8_BLOCK, LANES):
+            missed = _quantize(payload, Whole(levels_at + i), load(exact, Whole(i)), block_scale)
+            if residual is not None and i + LANES <= count:
+                store(residual, Whole(start + i), missed, False)
+            elif residual is not None:
+                store(residual, Rest(start + i, max(0, count - i)), missed, False)
+
+
+@helper
+def _padded(exact: Any, start: int, i: int, count: int, values: Any, residual: Any, scale: float) -> Any:
+    """Vector `i` of a block. From value `count` on it is zero, whatever the scale."""
+    if i + LANES <= count:
+        return _to_send(Whole(start + i), values, residual, scale)
+    left = max(0, count - i)
+    return store(exact, Rest(i, left), _to_send(Rest(start + i, left), values, residual, scale), False)
+
+
+@helper
+def _to_send(at: Place, values: Any, residual: Any, scale: float) -> Any:
+    value = load(values, at) * scale
+    return value if residual is None else value + load(residual, at)
+
+
+@helper
+def _quantize(payload: Any, at: Whole, exact: Any, block_scale: Any) -> Any:
+    """Writes the levels, and returns what they miss."""
+    if not math.isfinite(block_scale):
+        store(payload, at, _ONE, False)
+        return lanes_like(_ZERO, _ZERO)
+    levels = rounded_within(exact / (block_scale if block_scale else _ONE), _LEVELS)
+    store(payload, at, levels, False)
+    return exact - levels * block_scale
+
+
+@helper
+def _locate(start: int) -> tuple[int, int]:
+    """The byte offsets of the level of value `start`, and of its block's scale."""
+    frame, within = (start >> _FRAME_BITS) * INT8_FRAME_BYTES, start & INT8_FRAME - 1
+    return frame + within, frame + INT8_FRAME + 4 * (within >> _BLOCK_BITS)

@@ -1,0 +1,58 @@
+"""Packing and summing rows in plain torch."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES, compute_dtype, int8_bytes
+from gradkit.kernels.reference.slices import ranges
+
+
+class RowsReference:
+    @torch.no_grad()
+    def sum_rows(
+        self, dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool
+    ) -> Tensor:
+        wide, squares = compute_dtype(dst, rows), dst.new_zeros((), dtype=torch.float64)
+        received = [rows[0]] if rows.is_meta else list(rows)  # meta rows hold nothing to add, however many
+        each_row = received if own is None else [own, *received]
+        for start, stop in ranges(dst):
+            parts, target = (_values(row, start, stop).to(wide) for row in each_row), dst[start:stop]
+            total = functools.reduce(torch.add, parts) * scale
+            target.copy_(total if overwrite else target.to(wide) + total)
+            squares += target.double().square().sum()
+        return squares
+
+    sum_int8 = sum_rows  # the rows' dtype tells them apart
+
+    @torch.no_grad()
+    def pack_int8(self, payload: Tensor, values: Tensor, scale: float, residual: Tensor | None) -> None:
+        for start, stop in ranges(values):
+            exact = values[start:stop].float() * scale
+            if residual is not None:
+                exact += residual[start:stop]
+            blocks = pad(exact, (0, -len(exact) % INT8_FRAME)).view(-1, INT8_BLOCK)
+            largest = blocks.abs().amax(1, keepdim=True)
+            # A GPU would divide by a plain number by multiplying with its inverse.
+            block_scales = largest / torch.full_like(largest, 127)
+            finite = block_scales.isfinite()
+            levels = (blocks / block_scales.masked_fill(block_scales == 0, 1.0)).round().clamp(-127, 127)
+            levels.masked_fill_(~finite, 1.0)
+            frames = payload[int8_bytes(start) : int8_bytes(stop)].view(-1, INT8_FRAME_BYTES)
+            frames[:, :INT8_FRAME] = levels.to(torch.int8).view(torch.uint8).view(len(frames), -1)
+            frames[:, INT8_FRAME:] = block_scales.view(len(frames), -1).view(torch.uint8)
+            if residual is not None:
+                lost = (blocks - levels * block_scales).masked_fill(~finite, 0.0)
+                residual[start:stop] = lost.view(-1)[: stop - start]
+
+
+def _values(row: Tensor, start: int, stop: int) -> Tensor:
+    """A slice of a row of floats, or of int8 frames if it holds bytes."""
+    if row.dtype != torch.uint8:
+        return row[start:stop]
+    frames = row[int8_bytes(start) : int8_bytes(stop)].view(-1, INT8_FRAME_BYTES)
+    levels = frames[:, :INT8_FRAME].view(torch.int8).float().reshape(-1, INT8_BLOCK)
+    block_scales = frames[:, INT8_FRAME:].contiguous().view(torch.float32).reshape(-1, 1)
+    return (levels * block_scales).view(-1)[: stop - start]

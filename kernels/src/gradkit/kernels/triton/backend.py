@@ -1,0 +1,28 @@
+"""Gathers each kernel's Triton form."""
+
+import torch
+
+from gradkit.kernels.adamw import triton as adamw
+from gradkit.kernels.elementwise import triton as elementwise
+from gradkit.kernels.norms import triton as norms
+from gradkit.kernels.rows import triton as rows
+from gradkit.kernels.triton.launch import INTERPRETED
+
+
+class TritonBackend:
+    """Launches on the current stream of the tensors' device, and never waits for it."""
+
+    name = "triton"
+    uses_only_addresses = True  # so a prepared call may pass tensors that are empty, or dense in any order
+
+    accumulate = staticmethod(elementwise.accumulate)
+    add_cast = staticmethod(elementwise.add_cast)
+    scale = staticmethod(elementwise.scale)
+    power_sums = staticmethod(norms.power_sums)
+    sum_rows = staticmethod(rows.sum_rows)
+    pack_int8 = staticmethod(rows.pack_int8)
+    sum_int8 = staticmethod(rows.sum_rows)
+    adamw = staticmethod(adamw.adamw)
+
+    def serves(self, device: torch.device) -> bool:
+        return device.type == "cuda" or (INTERPRETED and device.type == "cpu")
