@@ -9,16 +9,17 @@ import pytest
 import torch
 
 from gradkit.tools.bench.kernel_workloads import Case
-from gradkit.tools.bench.suites import KERNELS, shapes_of
+from gradkit.tools.bench.suites import shapes_of
+from gradkit.tools.kernel_table import BENCHMARKS
 
 PEERS = {"adamw": "fused AdamW", "clip": "torch, foreach", "clip-under": "torch, foreach"}
-CASES = [(kernel, "64M", PEERS.get(kernel, "eager torch")) for kernel in KERNELS]
+CASES = [(kernel, "64M", PEERS.get(kernel, "eager torch")) for kernel in BENCHMARKS]
 CASES.append(("accumulate", "2000x1K", "_foreach"))
 
 
 @functools.lru_cache(maxsize=1)
 def workload_of(kernel, size):
-    return KERNELS[kernel][0](Case(size, shapes_of(size), torch.bfloat16, torch.device("cpu")))
+    return BENCHMARKS[kernel].build(Case(size, shapes_of(size), torch.bfloat16, torch.device("cpu")))
 
 
 @pytest.fixture(params=[1, 2], ids="{} threads".format)

@@ -1,7 +1,7 @@
 """Installs the committed source in fresh environments outside the checkout, and runs it there.
 
-The root comes from a wheel, an sdist and a git URL, and runs `gradkit train`. Each part is installed by each
-command in its own README, with only what it declares, and runs that README's example.
+The root comes from a wheel, an sdist and a git URL, and runs `gradkit train`. Each package is installed by
+each command in its own README, with only what it declares, and runs that README's example.
 """
 
 import os

@@ -10,6 +10,7 @@ import torch
 from gradkit import kernels
 from gradkit.tools.bench import suites
 from gradkit.tools.bench.collective_workloads import WORKLOADS
+from gradkit.tools.kernel_table import BENCHMARKS
 from testing.command import gradkit
 
 QUICK = ["--device=cpu", "--size=3000", "--repeats=2", "--threads=1"]
@@ -45,10 +46,17 @@ def test_kernels_are_checked_and_reported(tmp_path):
     )
     document = json.loads((tmp_path / "out.json").read_text())
     ours = [result for result in document["results"] if result["contender"] == "gradkit"]
-    assert len(ours) == sum(1 + takes_many for _, takes_many, _ in suites.KERNELS.values())
+    assert len(ours) == sum(1 + benchmark.takes_many for benchmark in BENCHMARKS.values())
     assert {result["ratio"] for result in ours} == {1.0}
     assert document["machine"]["kernels"] == "cpu"
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_released_workloads_keep_their_names():
+    released = (
+        "accumulate scale sum-of-squares adamw clip clip-under sum-rows pack unpack pack-int8 unpack-int8"
+    )
+    assert set(released.split()) <= BENCHMARKS.keys()
 
 
 def test_a_wrong_back_end_is_not_timed():

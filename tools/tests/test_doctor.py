@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gradkit import kernels
-from gradkit.tools.kernel_checks import CHECKS
+from gradkit.tools.kernel_table import KERNELS
 from testing.command import gradkit
 
 
@@ -21,7 +21,7 @@ def test_every_kernel_agrees():
     status, output, _ = gradkit("doctor")
     assert (status, "Warning" in output) == (0, False)
     assert "the cpu back end" in output
-    assert output.count("agrees with the reference") == len(CHECKS) * (1 + torch.cuda.device_count())
+    assert output.count("agrees with the reference") == len(KERNELS) * (1 + torch.cuda.device_count())
 
 
 def test_a_wrong_kernel_is_named():
@@ -30,7 +30,7 @@ def test_a_wrong_kernel_is_named():
     assert (status, "scale: FAILED" in output, "scale on cpu" in errors) == (1, True, True)
 
 
-def test_the_root_wheel_beside_a_part_is_pointed_out(tmp_path, monkeypatch):
+def test_the_root_wheel_beside_a_package_is_pointed_out(tmp_path, monkeypatch):
     for name in ("gradkit", "gradkit_clip"):
         (tmp_path / f"{name}-0.1.0.dist-info").mkdir()
         (tmp_path / f"{name}-0.1.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 0.1.0\n")

@@ -138,8 +138,8 @@ def test_held_out_tokens_are_never_trained_on():
 
 
 def test_help_and_importing_the_parts_stay_light():
-    parts = "gradkit.clip, gradkit.comm_hooks, gradkit.step"
+    packages = "gradkit.clip, gradkit.comm_hooks, gradkit.step"
     script = "import sys, gradkit.tools.cli\nassert 'torch' not in sys.modules\n"
-    script += f"import {parts}\nprint(*sys.modules)"
+    script += f"import {packages}\nprint(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert not {"numba", "triton", "transformers", "lightning"} & set(loaded.split())

@@ -6,7 +6,7 @@ from importlib import metadata
 
 from gradkit.tools.errors import CommandError
 
-PARTS = ("kernels", "core", "norms", "clip", "grad-buffers", "comm-hooks", "step", "tools")
+PACKAGES = ("kernels", "core", "norms", "clip", "grad-buffers", "comm-hooks", "step", "tools")
 LIBRARIES = ("torch", "numba", "triton", "transformers", "lightning")
 
 
@@ -16,9 +16,9 @@ def doctor() -> None:
     import torch.distributed as dist
 
     from gradkit import kernels
-    from gradkit.tools.kernel_checks import CHECKS, disagreement
+    from gradkit.tools.kernel_checks import disagreement
 
-    ours = _versions("gradkit", *(f"gradkit-{part}" for part in PARTS))
+    ours = _versions("gradkit", *(f"gradkit-{name}" for name in PACKAGES))
     libraries = _versions(*LIBRARIES)
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(
@@ -28,6 +28,9 @@ def doctor() -> None:
     print("Collectives:", ", ".join(filter(dist.is_backend_available, ("gloo", "nccl"))) or "none")
     for warning in installation_warnings(ours):
         print(f"Warning: {warning}")
+
+    # Only now: it imports the other packages, and if that fails, the lines above may say why.
+    from gradkit.tools.kernel_table import KERNELS
 
     failures = []
     for device in [
@@ -41,8 +44,8 @@ def doctor() -> None:
         )
         backend = kernels.backend_for(device).name
         print(f"{device} ({detail}): the {backend} back end")
-        for name, check in CHECKS.items() if backend != "reference" else ():
-            problem = disagreement(check, device)
+        for name, kernel in KERNELS.items() if backend != "reference" else ():
+            problem = disagreement(kernel.check, device)
             print(f"  {name}: {problem or 'agrees with the reference'}", flush=True)
             failures += [f"{name} on {device}"] * bool(problem)
     if failures:
@@ -55,11 +58,11 @@ def installation_warnings(ours: dict[str, str]) -> list[str]:
     warnings = []
     if "gradkit" in ours and len(ours) > 1:
         warnings.append(
-            "the root wheel and parts are both installed. They own the same files, so removing one "
+            "the root wheel and single packages are both installed. They own the same files, so removing one "
             f"breaks the other. Run `pip uninstall {' '.join(ours)}`, then install one or the other."
         )
     if len(set(ours.values())) > 1:
-        warnings.append("the parts have different versions. Install them all from one release.")
+        warnings.append("the packages have different versions. Install them all from one release.")
     return warnings
 
 

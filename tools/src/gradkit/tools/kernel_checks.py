@@ -13,42 +13,42 @@ Random = Callable[[torch.dtype], Tensor]
 Check = Callable[[Random], list[Tensor]]  # returns what the kernel wrote
 
 
-def _accumulate(random: Random) -> list[Tensor]:
+def accumulate(random: Random) -> list[Tensor]:
     total = random(torch.float32)
     kernels.cast_scale_accumulate_(total, random(torch.bfloat16), 0.3)
     return [total]
 
 
-def _add_cast(random: Random) -> list[Tensor]:
+def add_cast(random: Random) -> list[Tensor]:
     payload = random(torch.bfloat16)
     kernels.add_cast_(payload, random(torch.float32), random(torch.bfloat16))
     return [payload]
 
 
-def _scale(random: Random) -> list[Tensor]:
+def scale(random: Random) -> list[Tensor]:
     values = random(torch.float32)
     kernels.scale_(values, values.new_tensor(0.3))
     return [values]
 
 
-def _norms(random: Random) -> list[Tensor]:
+def norms(random: Random) -> list[Tensor]:
     values = random(torch.float32)
     return [kernels.norm_from_power_sums(kernels.power_sums([[values]], p), p) for p in (2.0, torch.inf)]
 
 
-def _sum_rows(random: Random) -> list[Tensor]:
+def sum_rows(random: Random) -> list[Tensor]:
     total, row = random(torch.float32), random(torch.bfloat16)
     return [kernels.sum_rows_(total, row[None], 0.5, own=random(torch.bfloat16), overwrite=True), total]
 
 
-def _int8(random: Random) -> list[Tensor]:
+def int8(random: Random) -> list[Tensor]:
     values, residual = random(torch.float32), random(torch.float32)
     payload = values.new_empty(kernels.int8_bytes(LENGTH), dtype=torch.uint8)
     kernels.pack_int8_(payload, values, residual=residual)
     return [kernels.sum_int8_(values, payload[None], overwrite=True), values, residual]
 
 
-def _adamw(random: Random) -> list[Tensor]:
+def adamw(random: Random) -> list[Tensor]:
     master, mean, variance = random(torch.float32), random(torch.float32), random(torch.float32).abs()
     steps = [master.new_zeros(())]
     tensors = kernels.AdamWTensors(
@@ -56,17 +56,6 @@ def _adamw(random: Random) -> list[Tensor]:
     )
     kernels.adamw_(tensors, kernels.AdamWSettings(lr=0.1), factor=master.new_tensor(0.5))
     return [master, mean, variance, *steps, tensors.weights[0] == master.bfloat16()]
-
-
-CHECKS: dict[str, Check] = {
-    "accumulate": _accumulate,
-    "add and cast": _add_cast,
-    "scale": _scale,
-    "norms": _norms,
-    "sum of rows": _sum_rows,
-    "int8 pack and unpack": _int8,
-    "AdamW": _adamw,
-}
 
 
 def disagreement(check: Check, device: torch.device) -> str | None:

@@ -15,12 +15,13 @@ import torch
 import torch.distributed as dist
 
 from gradkit import kernels
-from gradkit.tools.bench import kernel_workloads, report, wire_workloads
+from gradkit.tools.bench import report
 from gradkit.tools.bench.kernel_workloads import Case
 from gradkit.tools.bench.timing import Result, measure
 from gradkit.tools.bench.torch_private import fake_collectives
 from gradkit.tools.bench.workload import OURS, Workload
 from gradkit.tools.errors import CommandError
+from gradkit.tools.kernel_table import BENCHMARKS
 from gradkit.tools.shapes import MODELS, layers_of
 
 T = TypeVar("T")
@@ -28,21 +29,6 @@ T = TypeVar("T")
 Suite = Callable[[torch.device], Iterable[Workload]]
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-# Each kernel's workload, whether it takes many tensors, and whether the dtype of gradients matters to it.
-KERNELS: dict[str, tuple[Callable[[Case], Workload], bool, bool]] = {
-    "accumulate": (kernel_workloads.accumulate, True, True),
-    "scale": (kernel_workloads.scale, True, False),
-    "sum-of-squares": (kernel_workloads.sum_of_squares, True, False),
-    "adamw": (kernel_workloads.adamw, True, True),
-    "clip": (kernel_workloads.clip, True, False),
-    "clip-under": (kernel_workloads.clip_under_threshold, True, False),
-    "sum-rows": (wire_workloads.sum_rows, False, True),
-    "pack": (wire_workloads.pack, False, True),
-    "unpack": (wire_workloads.unpack, False, True),
-    "pack-int8": (wire_workloads.pack_int8, False, False),
-    "unpack-int8": (wire_workloads.unpack_int8, False, False),
-}
 
 
 @dataclass(frozen=True)
@@ -57,7 +43,7 @@ class Settings:
 def kernel_suite(
     only: Sequence[str], sizes: Sequence[str], dtypes: Sequence[str], compile: bool, device: torch.device
 ) -> Iterator[Workload]:
-    chosen, kinds = _choose(KERNELS, only), _choose(DTYPES, dtypes)
+    chosen, kinds = _choose(BENCHMARKS, only), _choose(DTYPES, dtypes)
     for size, shapes in [(size, shapes_of(size)) for size in sizes]:
         for build, takes_many, takes_dtype in chosen:
             for dtype in (kinds if takes_dtype else kinds[:1]) if takes_many or len(shapes) == 1 else ():

@@ -11,7 +11,7 @@ from gradkit.tools.bench.workload import OURS, Run, Workload, relative_error
 
 ROWS = 2
 INT8_BYTES = kernels.int8_bytes(1024) / 1024  # for each value
-INT8_ERROR = 1 / 253  # half a step
+INT8_ERROR = 1 / 253  # half a block's scale
 
 
 def _flat(case: Case, dtype: torch.dtype = torch.float32, rows: int = 1) -> Tensor:
