@@ -12,7 +12,7 @@ from testing.machine.actions import ACTIONS
 from testing.machine.machine import Mismatch
 from testing.machine.oracle import Oracle
 from testing.machine.runs import run, run_on_rank
-from testing.machine.set_ups import AXES, choices, set_up_of
+from testing.machine.set_ups import AXES, LAYOUT, choices, set_up_of
 from testing.ranks import RankFailure
 
 LONG = os.environ.get("GRADKIT_LONG") == "1"
@@ -24,8 +24,12 @@ QUICK_SEEDS = range(12)
 def test_the_quick_seeds_follow_the_oracle_through_every_action_and_set_up(ranks, size):
     events = [event for seed in QUICK_SEEDS for event in run(ranks, size, seed)]
     assert {event.action for event in events} == set(ACTIONS)
+    stepped = [event.set_up for event in events if event.action == "step"]
+    sharded = [set_up for set_up in stepped if "shard" in (AXES["path"][set_up["path"]] or {})]
     for axis in AXES:
-        assert {event.set_up[axis] for event in events if event.action == "step"} == set(choices(axis, size))
+        # Some values mean nothing without shards, so only steps on shards count.
+        reached = {set_up[axis] for set_up in (sharded if axis in LAYOUT and axis != "path" else stepped)}
+        assert reached == set(choices(axis, size)), axis
 
 
 def test_some_number_of_ranks_takes_each_value():
