@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -31,6 +32,16 @@ def test_a_choice_nests_and_ends_with_its_block():
 @pytest.mark.parametrize("backend", ["cuda", object(), ReferenceBackend], ids=["name", "object", "class"])
 def test_what_is_no_back_end_is_refused(backend):
     with pytest.raises(GradkitError, match="back end"), use_backend(backend):
+        pass
+
+
+def test_a_back_end_needs_the_eight_released_kernels_and_no_more():
+    released = ["accumulate", "add_cast", "scale", "power_sums", "sum_rows", "pack_int8", "sum_int8", "adamw"]
+    own = SimpleNamespace(name="own", **{name: getattr(ReferenceBackend(), name) for name in released})
+    with use_backend(own):
+        assert backend_for("cpu") is own
+    del own.sum_int8
+    with pytest.raises(GradkitError, match="not a back end"), use_backend(own):
         pass
 
 

@@ -45,7 +45,8 @@ def tensor_list(name: str, tensors: Tensors, dtypes: frozenset[torch.dtype] = FL
 def has_memory(column: Column) -> bool:
     """Whether each tensor has an address. A view of freed storage reports its offset as one."""
     if not column.contiguous or len(column.dtypes) != 1:
-        return not column or (all(column.addresses) and all(map(_has_storage, column)))
+        filled = list(compress(column.addresses, column.lengths))  # an empty tensor has no address
+        return bool(filled) and all(filled) and all(map(_has_storage, compress(column, column.lengths)))
     offsets = map(mul, map(Tensor.storage_offset, column), repeat(column[0].element_size()))
     return all(compress(map(ne, column.addresses, offsets), column.lengths))
 

@@ -37,18 +37,21 @@ class Prepared:
         written = len(lists) - self._read
         columns = self._rebound(lists, written) if self._names == list(lists) else None
         if columns is None:
+            if not self._once:  # a Column that the caller has kept would pass unchecked, with old addresses
+                lists = {name: list(tensors) for name, tensors in lists.items()}
             self._names, columns = None, self._check(lists, written)
             if self._once or not self._prepare(columns, written):
                 return columns, launches(columns, written)
             self._names = list(lists)
-        if self._takes_one_launch(columns):
+        # Not inherited, and not passed on by a wrapper, whose own kernels expect what `Backend` promises.
+        if self._plain or vars(type(backend_of(columns[0][0]))).get("uses_only_addresses"):
             return columns, _one_launch(columns, written)
         return columns, launches(columns, written)
 
     def _prepare(self, columns: list[Column], written: int) -> bool:
         if not is_one_launch(columns):
             return False
-        self._starts, self._ends = ([0], [0])  # of the written memory, sorted
+        self._starts, self._ends = [0], [0]  # of the written memory, sorted
         for column in columns[:written]:
             starts, ends = _spans(column)
             self._starts += starts
@@ -66,9 +69,8 @@ class Prepared:
 
     def _rebound(self, lists: Lists, written: int) -> list[Column] | None:
         columns = []
-        for index, (tensors, (known, has_same_form)) in enumerate(
-            zip(lists.values(), self._known, strict=True)
-        ):
+        for index, tensors in enumerate(lists.values()):
+            known, has_same_form = self._known[index]
             if not has_same_form(tensors):
                 return None
             addresses = list(map(Tensor.data_ptr, tensors))
@@ -81,15 +83,9 @@ class Prepared:
     def _is_apart(self, column: Column) -> bool:
         """Whether no written memory begins or ends inside one of these tensors, or surrounds it."""
         starts, ends = _spans(column)
-        over, begun = (
-            map(bisect_right, repeat(self._ends), starts),
-            map(bisect_left, repeat(self._starts), ends),
-        )
+        over = map(bisect_right, repeat(self._ends), starts)
+        begun = map(bisect_left, repeat(self._starts), ends)
         return all(map(eq, over, begun))
-
-    def _takes_one_launch(self, columns: list[Column]) -> bool:
-        # Not inherited, and not passed on by a wrapper, whose own kernels expect what `Backend` promises.
-        return self._plain or "uses_only_addresses" in vars(type(backend_of(columns[0][0])))
 
 
 def _spans(column: Column) -> tuple[list[int], Iterable[int]]:

@@ -20,7 +20,7 @@ def holds_own_elements(kind: type[Tensor]) -> bool:
 def form_check(tensors: Sequence[Tensor]) -> Callable[[Sequence[object]], bool]:
     """Tells whether others have the classes, dtypes, devices, shapes and strides of these. It holds none.
 
-    It takes a sixth of the time that reading those attributes does.
+    It takes a sixth of the time that reading those attributes does. One tensor listed twice fails it.
     """
     guards: Any = torch._C._dynamo.guards
     check, count = (

@@ -33,8 +33,8 @@ def adamw_(
     if skip is not None and not (is_flag and set(weights.devices) <= {skip.device}):
         raise ArgumentError("skip must be a 0-d bool tensor on the device of the weights.")
     scalars = StepScalars.of(checked_scalar("factor", factor, weights), skip)
-    listed = replace(tensors, weights=weights, steps=tensor_list("steps", tensors.steps, _COUNTS))
-    PreparedAdamW(once=True)(listed, settings, scalars)
+    grads, steps = tensor_list("grads", tensors.grads), tensor_list("steps", tensors.steps, _COUNTS)
+    PreparedAdamW(once=True)(replace(tensors, weights=weights, grads=grads, steps=steps), settings, scalars)
 
 
 class StepScalars(NamedTuple):
@@ -56,6 +56,7 @@ class PreparedAdamW:
         self._update = Prepared(_checked, read=1, once=once)
         self._count = Prepared(_checked_steps, read=0, once=once)
         self._ones = Column([])  # one for each step count, all the same tensor
+        self._ones_for: object = None
 
     def __call__(self, tensors: AdamWTensors, settings: AdamWSettings, scalars: StepScalars) -> None:
         lists = {name: column for name in _COLUMNS if (column := getattr(tensors, name)) is not None}
@@ -71,8 +72,9 @@ class PreparedAdamW:
             batch = AdamWTensors(**dict(zip(lists, columns, strict=True)), steps=own)
             backend_of(batch.weights[0]).adamw(batch, settings, scalars.factor, scalars.skip)
         for (counted,), _ in counts:
-            if len(self._ones) != len(counted) or self._ones[0].device != counted[0].device:
-                self._ones = Column([counted[0].new_ones(())] * len(counted))
+            # The class too, since a fake tensor names a real device but has no memory to read.
+            if self._ones_for != (wanted := (len(counted), counted[0].device, type(counted[0]))):
+                self._ones, self._ones_for = Column([counted[0].new_ones(())] * len(counted)), wanted
             backend_of(counted[0]).accumulate(counted, self._ones, scalars.advance, False)
 
 
