@@ -22,7 +22,7 @@ INTERNAL = re.compile(
     r"Mesh\.(__init__|team|known)"
     r"|Transport\.(channel|prepare_gather|reclaim|send)"
     r"|Residuals\.(at|tensors)"
-    r"|Gradients\.(__init__|shards)"
+    r"|(Gradients|ShardView)\.__init__"
     rf"|({_STAGES})\.(prepare|after_step|discard|state_dict|load_state_dict)"
     r"|(ComposedTrainer|ComposedStrategy)\.(?!__init__)\w+"
     r"|ReferenceBackend\.\w+"  # listed once, under Backend
@@ -34,7 +34,7 @@ INTRODUCTION = """\
 # API reference
 
 **Only what this page lists is [promised](contributing.md#promises-to-users)**, under the module named here,
-together with the flags of [the command](command.md) and the [stage protocol](step.md#a-stage-of-your-own).
+together with the flags of [the command](command.md) and the [stage protocol](stages.md).
 Any other module, name or member may change in any release, even if it has no underscore. A class that extends
 one of torch's or a framework's also has that class's interface. The types are in the source's annotations.
 """

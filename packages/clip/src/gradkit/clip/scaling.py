@@ -1,6 +1,6 @@
 """The clip factor, and applying it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from gradkit import kernels
 from gradkit.clip.torch_private import stored_values
 from gradkit.core import ArgumentError
-from gradkit.core.internal import Gradient, blamed
+from gradkit.core.internal import Gradient, blamed, column_of
 from gradkit.kernels.internal import FLOATS_AND_COMPLEX, check_writable, in_memory_order, tensor_list
 
 
@@ -34,8 +34,7 @@ def check_all_writable(gradients: Sequence[Gradient]) -> None:
                 raise blamed(error, index, owner) from None
 
 
-def scale_gradients_(gradients: Iterable[Gradient], factor: Tensor) -> None:
-    gradients = list(gradients)
+def scale_gradients_(gradients: Sequence[Gradient], factor: Tensor) -> None:
     tensors = distinct_locals(gradients)
     # A factor on the CPU reaches any device as a plain number, without a copy.
     if factor.is_cpu or (devices := {tensor.device for tensor in tensors}) == {factor.device}:
@@ -46,15 +45,14 @@ def scale_gradients_(gradients: Iterable[Gradient], factor: Tensor) -> None:
         kernels.scale_([tensor for tensor in tensors if tensor.device == device], factor.to(device))
 
 
-def distinct_locals(gradients: Iterable[Gradient]) -> list[Tensor]:
+def distinct_locals(gradients: Sequence[Gradient]) -> list[Tensor]:
     """The stored values, once each even where two parameters were given the same gradient tensor."""
-    tensors = [gradient.local for gradient in gradients if gradient.local is not None]
-    if {tensor.layout for tensor in tensors} != {torch.strided}:
-        tensors = list(map(stored_values, tensors))
-    column = tensor_list("gradients", tensors, FLOATS_AND_COMPLEX)  # the kernel reuses what this reads
+    column = column_of(gradients) or tensor_list(  # the kernel reuses what this reads
+        "gradients", [stored_values(g.local) for g in gradients if g.local is not None], FLOATS_AND_COMPLEX
+    )
     if len(set(column.addresses)) == len(column):
         return column
-    return list({_memory_of(tensor): tensor for tensor in tensors}.values())
+    return list({_memory_of(tensor): tensor for tensor in column}.values())
 
 
 def _memory_of(tensor: Tensor) -> object:

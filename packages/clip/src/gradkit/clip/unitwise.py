@@ -15,6 +15,7 @@ from gradkit.core.internal import (
     Layout,
     Parameters,
     Team,
+    Values,
     blamed,
     boxes_of,
     check_floating,
@@ -47,7 +48,7 @@ def clip_units_(gradients: Sequence[Gradient], clipping: float, eps: float) -> N
     _check(gradients)
     gradients = list(filter(_is_needed, gradients))
     summed = sum_copies(gradients)
-    weights = [Gradient(g.owner, local_tensor(g.owner), _weight_layout(g)) for g in gradients]
+    weights = [Values(g.owner, local_tensor(g.owner), _weight_layout(g)) for g in gradients]
     squares = _global_unit_squares([*summed, *weights])
     for gradient, grad_squares, weight_squares in zip(
         gradients, squares, squares[len(summed) :], strict=False
@@ -100,12 +101,12 @@ def _is_needed(gradient: Gradient) -> bool:
     return local is not None or (shared and (owner.is_floating_point() or owner.is_complex()))
 
 
-def _global_unit_squares(parts: Sequence[Gradient]) -> list[Tensor]:
+def _global_unit_squares(shares: Sequence[Values]) -> list[Tensor]:
     """Each unit's sum of squares over all ranks that hold some of it."""
-    squares = list(map(_unit_squares, parts))
+    squares = list(map(_unit_squares, shares))
     sums: dict[tuple[int, Team], list[Tensor]] = {}
-    for part, vector in zip(parts, squares, strict=True):
-        for turn, team in enumerate(_teams_within_units(part.layout, part.owner)):
+    for share, vector in zip(shares, squares, strict=True):
+        for turn, team in enumerate(_teams_within_units(share.layout, share.owner)):
             sums.setdefault((turn, team), []).append(vector)
     # All ranks must finish one of a tensor's axes before its next. Within a turn, a global order keeps ranks
     # with several teams from waiting for each other in a ring.
@@ -121,17 +122,17 @@ def _teams_within_units(layout: Layout, owner: Tensor) -> list[Team]:
     return [cut.team for cut in layout.cuts if cut.dim != 0 or owner.dim() < 2]
 
 
-def _unit_squares(part: Gradient) -> Tensor:
-    whole = local_tensor(part.owner)
+def _unit_squares(share: Values) -> Tensor:
+    whole = local_tensor(share.owner)
     squares = torch.zeros(len(whole) if whole.dim() > 1 else 1, dtype=torch.float64, device=whole.device)
     wide = torch.complex128 if whole.is_complex() else torch.float64
-    if part.local is not None and part.local.is_sparse:
-        merged = part.local.to(wide).coalesce()
+    if share.local is not None and share.local.is_sparse:
+        merged = share.local.to(wide).coalesce()
         entries = merged.values().abs().square()
         squares.index_add_(
             0, _sparse_units(merged), entries.flatten(1).sum(1) if entries.dim() > 1 else entries
         )
-    for units, values in _dense_runs(part):
+    for units, values in _dense_runs(share):
         squares[units] += (
             torch.linalg.vector_norm(values.flatten(1), dim=1, dtype=wide).square().to(whole.device)
         )
@@ -149,11 +150,11 @@ def _scale_units_(gradient: Gradient, factors: Tensor) -> None:
         values.mul_(factors[units].view(-1, *[1] * (values.dim() - 1)))
 
 
-def _dense_runs(part: Gradient) -> Iterator[tuple[slice, Tensor]]:
+def _dense_runs(share: Values) -> Iterator[tuple[slice, Tensor]]:
     """Views of bounded size, each with the units that its first dimension runs over."""
-    if part.local is None or part.local.is_sparse:
+    if share.local is None or share.local.is_sparse:
         return
-    for offsets, values in boxes_of(part.local, local_tensor(part.owner), part.start):
+    for offsets, values in boxes_of(share.local, local_tensor(share.owner), share.start):
         first, values = (offsets[0], values) if values.dim() > 1 else (0, values.reshape(1, -1))
         count = max(1, SLICE_ELEMENTS // values[0].numel())
         for index, rows in enumerate(values.split(count)):

@@ -11,9 +11,8 @@ from torch.futures import Future
 
 from gradkit.comm_hooks.torch_private import GradBucket
 from gradkit.core import ArgumentError
-from gradkit.core.internal import store_of
 from gradkit.grad_buffers import GradBuffers
-from gradkit.grad_buffers.internal import store_behind
+from gradkit.grad_buffers.internal import intake_of
 
 
 class Fp32AccumState:
@@ -27,7 +26,7 @@ class Fp32AccumState:
         if not all(isinstance(each, GradBuffers) for each in self.buffers):
             raise ArgumentError(f"Fp32AccumState takes the model's GradBuffers, not {buffers!r}.")
         for each in self.buffers:
-            store_behind(each).serve_ddp()
+            intake_of(each).serve_ddp()
 
 
 def fp32_accum_hook(state: Fp32AccumState, bucket: GradBucket) -> Future[Tensor]:
@@ -36,15 +35,15 @@ def fp32_accum_hook(state: Fp32AccumState, bucket: GradBucket) -> Future[Tensor]
         raise ArgumentError(
             f"fp32_accum_hook's state is Fp32AccumState(buffers), not {type(state).__name__}."
         )
-    stores = [store_behind(buffers) for buffers in state.buffers]
+    intakes = list(map(intake_of, state.buffers))
     for parameter in bucket.parameters():
-        if store_of(parameter) not in stores:
+        if not any(intake.serves(parameter) for intake in intakes):
             raise ArgumentError(
                 f"DDP has a parameter of shape {tuple(parameter.shape)} that is in none of the hook's "
                 "buffers, so nothing would reduce it. Build the buffers from the whole model."
             )
-    for store in stores:
-        store.sync_this_backward()
+    for intake in intakes:
+        intake.sync_this_backward()
     untouched: Future[Tensor] = Future()
     untouched.set_result(bucket.buffer())
     return untouched

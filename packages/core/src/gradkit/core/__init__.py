@@ -9,9 +9,9 @@ from gradkit.core.errors import (
 )
 from gradkit.core.layout import set_layout
 from gradkit.core.mesh import Mesh
-from gradkit.core.transport.residuals import Residuals
 from gradkit.core.transport.transport import Transport
 from gradkit.core.transport.wires.protocol import Wire
+from gradkit.core.transport.wires.residuals import Residuals
 from gradkit.kernels import GradkitError
 from gradkit.kernels.internal import ArgumentError, DtypeError, StateError
 

@@ -1,36 +1,71 @@
 """Finding a parameter's gradient, wherever it is kept."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from itertools import chain, repeat
+from operator import attrgetter, itemgetter
+from types import NoneType
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from gradkit.core.blame import blamed, warn_caller
-from gradkit.core.layout import Layout, layout_of, layout_of_values
+from gradkit.core.layout import LAYOUT_ATTRIBUTE, REPLICATED, Layout, layout_of, layout_of_values
 from gradkit.core.torch_private import local_tensor
-from gradkit.kernels.internal import FLOATS_AND_COMPLEX, ArgumentError, DtypeError
+from gradkit.kernels.internal import FLOATS_AND_COMPLEX, ArgumentError, Column, DtypeError, tensor_list
 
 Parameters = torch.nn.Module | Tensor | Iterable[Tensor | None]
 
 _HOLDER = "_gradkit_holder"
+_MARKS = frozenset({_HOLDER, LAYOUT_ATTRIBUTE, "main_grad"})
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, NoneType})
+_GRAD, _LOCAL, _LAYOUT = attrgetter("grad"), itemgetter(1), itemgetter(2)
 
 
-class Gradient(NamedTuple):
-    """This rank's part of a gradient, or of any tensor to be measured."""
+class Values(NamedTuple):
+    """This rank's share of any tensor that is measured, such as a weight."""
 
-    owner: Tensor  # the parameter
+    owner: Tensor  # the parameter, or the tensor itself
     local: Tensor | None  # a plain tensor, or None if there is no gradient
     layout: Layout
     start: int | None = None  # if set, `local` is a flat run of the owner's memory that starts here
 
 
-class KeptSquares(NamedTuple):
-    """A sum of squares that a reduction left behind, and the gradients that it stands for."""
+class Gradient(Values):
+    """This rank's share of a parameter's gradient."""
 
-    squares: Tensor
-    gradients: Sequence[Gradient]
+    __slots__ = ()
+
+
+class KeptSquares(Values):
+    """Stands for a bucket in an L2 norm: `local` is the sum of squares that its reduction left."""
+
+    __slots__ = ()
+
+
+V = TypeVar("V", bound=Values)
+
+
+class Found(list[V]):
+    """What one call measures and then scales. No user's code runs in between, so it is read only once."""
+
+    @functools.cached_property
+    def column(self) -> Column | None:
+        """The local tensors, checked for the kernels, if all are there and dense."""
+        with contextlib.suppress(ArgumentError):  # the longer way says which tensor is at fault, if any
+            return tensor_list("gradients", map(_LOCAL, self), FLOATS_AND_COMPLEX) or None
+        return None
+
+
+def column_of(values: Sequence[Values]) -> Column | None:
+    return values.column if isinstance(values, Found) else None
+
+
+def layouts_of(values: Iterable[Values]) -> list[Layout]:
+    return list(dict.fromkeys(map(_LAYOUT, values)))
 
 
 class GradientStore(Protocol):
@@ -42,13 +77,13 @@ class GradientStore(Protocol):
     def gradient(self, parameter: Tensor) -> Gradient:
         """The finished gradient."""
 
-    def kept_squares(self, gradients: Sequence[Gradient]) -> Iterable[KeptSquares]:
-        """The sums that still hold, and that cover none but these gradients."""
+    def by_bucket(self, values: Sequence[Values], p: float) -> Sequence[Values]:
+        """Values with the same p-norm, with one entry for each bucket whose gradients are all among them."""
 
 
 @dataclass
 class _Holder:
-    store: GradientStore | None
+    store: GradientStore
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a pickled or copied parameter is not in the buffers
@@ -88,15 +123,33 @@ def distinct_tensors(parameters: Parameters) -> list[Tensor]:
 
 def stores_of(parameters: Iterable[Tensor]) -> list[GradientStore]:
     """The buffers that hold these parameters, in order of first appearance."""
-    stores = [store_of(parameter) for parameter in parameters if _HOLDER in parameter.__dict__]
-    return list({id(store): store for store in stores if store is not None}.values())
+    holders = (attributes.get(_HOLDER) for attributes in filter(None, map(vars, parameters)))
+    return list(dict.fromkeys(holder.store for holder in holders if holder is not None))
 
 
-def finished_gradients(parameters: Sequence[Tensor]) -> list[Gradient]:
+def finished_gradients(parameters: Sequence[Tensor]) -> Found[Gradient]:
     """Each parameter's gradient, after finishing the buffers that hold any of them."""
+    if (grads := plain_gradients(parameters)) is not None:
+        return Found(
+            map(tuple.__new__, repeat(Gradient), zip(parameters, grads, repeat(REPLICATED), repeat(None)))
+        )
     for store in stores_of(parameters):
         store.finish()
     return _each(gradient_of, parameters)
+
+
+def plain_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None] | None:
+    """Each `.grad`, if that is all there is to know: no buffers, `main_grad`, layout or DTensor."""
+    if not (set(map(type, parameters)) <= _PLAIN and _MARKS.isdisjoint(_attribute_names(parameters))):
+        return None
+    grads = list(map(_GRAD, parameters))
+    kinds = set(map(type, grads))
+    present = [grad for grad in grads if grad is not None] if NoneType in kinds else grads
+    return grads if kinds <= _PLAIN and _MARKS.isdisjoint(_attribute_names(present)) else None
+
+
+def _attribute_names(tensors: Iterable[Tensor]) -> Iterator[str]:
+    return chain.from_iterable(filter(None, map(vars, tensors)))
 
 
 def gradient_of(parameter: Tensor) -> Gradient:
@@ -112,17 +165,19 @@ def gradient_of(parameter: Tensor) -> Gradient:
     return tuple.__new__(Gradient, (parameter, local_tensor(grad), layout_of(grad, parameter), None))
 
 
-def as_gradient(tensor: Tensor) -> Gradient:
+def values_of(tensor: Tensor) -> Values:
     """A tensor that is to be measured itself."""
-    return Gradient(tensor, local_tensor(tensor), layout_of_values(tensor))
+    return Values(tensor, local_tensor(tensor), layout_of_values(tensor))
 
 
-def as_gradients(tensors: Sequence[Tensor]) -> list[Gradient]:
-    return _each(as_gradient, tensors)
+def values_of_each(tensors: Sequence[Tensor]) -> Found[Values]:
+    return _each(values_of, tensors)
 
 
-def check_floating(gradients: Sequence[Gradient]) -> set[torch.dtype]:
+def check_floating(gradients: Sequence[Values]) -> set[torch.dtype]:
     """Returns the dtypes that it saw: that of each gradient, or of its parameter if there is none."""
+    if column := column_of(gradients):
+        return column.dtypes
     dtypes = {(g.owner if g.local is None else g.local).dtype for g in gradients}
     for index, (owner, local, _, _) in enumerate(() if dtypes <= FLOATS_AND_COMPLEX else gradients):
         if local is not None and local.dtype not in FLOATS_AND_COMPLEX:
@@ -131,8 +186,8 @@ def check_floating(gradients: Sequence[Gradient]) -> set[torch.dtype]:
     return dtypes
 
 
-def _each(find: Callable[[Tensor], Gradient], tensors: Sequence[Tensor]) -> list[Gradient]:
-    found: list[Gradient] = []
+def _each(find: Callable[[Tensor], V], tensors: Sequence[Tensor]) -> Found[V]:
+    found: Found[V] = Found()
     try:
         for tensor in tensors:
             found.append(find(tensor))

@@ -15,29 +15,42 @@ from gradkit.core.gradients import (
     GradientStore,
     KeptSquares,
     Parameters,
-    as_gradient,
-    as_gradients,
+    V,
+    Values,
     check_floating,
+    column_of,
     distinct_tensors,
     finished_gradients,
     gradient_of,
+    layouts_of,
+    plain_gradients,
     set_store,
     store_of,
     stores_of,
+    values_of,
+    values_of_each,
 )
-from gradkit.core.layout import REPLICATED, Cut, Layout, attach_layout, declared_layout, layout_of
+from gradkit.core.layout import (
+    REPLICATED,
+    Cut,
+    Layout,
+    attach_layout,
+    declared_layout,
+    declared_layouts,
+    layout_of,
+)
 from gradkit.core.mesh import DATA_AXIS, PIPELINE_AXIS, Axes, MeshLike, as_mesh, team_along
-from gradkit.core.naming import named_modules, named_parameters
+from gradkit.core.naming import named_modules, named_parameters, unwrapped_key
 from gradkit.core.partial_sums import sum_copies
 from gradkit.core.participants import Participants, Pipeline
 from gradkit.core.placements import placed_like, wrapped_like
 from gradkit.core.streams import is_capturing, streams_of
 from gradkit.core.team import CPU, Team, are_orthogonal, world_cache, world_rank
 from gradkit.core.torch_private import (
-    WRAPPED_MODULE_NAMES,
     all_gather_single,
     is_dtensor,
     local_tensor,
+    local_tensors,
     reduce_scatter_single,
     sharded_dimension,
     write_count,
@@ -48,8 +61,8 @@ from gradkit.core.transport.channel import open_channel
 from gradkit.core.transport.lanes import Pending
 from gradkit.core.transport.memory import BUCKETS_IN_FLIGHT, Pool
 from gradkit.core.transport.nodes import Hosts
-from gradkit.core.transport.residuals import clear_residuals_if
 from gradkit.core.transport.transport import ROW_ALIGNMENT
 from gradkit.core.transport.wires import WireLike, as_wire, identity_of
 from gradkit.core.transport.wires.cast import CastWire
 from gradkit.core.transport.wires.protocol import payload_bytes
+from gradkit.core.transport.wires.residuals import clear_residuals_if

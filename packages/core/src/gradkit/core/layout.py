@@ -1,10 +1,12 @@
 """How a tensor on this rank relates to those on the others."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradkit.core.mesh import Axes, Mesh, MeshLike, as_mesh, team_along
@@ -17,7 +19,7 @@ from gradkit.core.torch_private import (
 )
 from gradkit.kernels.internal import ArgumentError, DtypeError
 
-_LAYOUT = "_gradkit_layout"
+LAYOUT_ATTRIBUTE = "_gradkit_layout"
 
 
 class Cut(NamedTuple):
@@ -25,6 +27,10 @@ class Cut(NamedTuple):
 
     team: Team
     dim: int | None
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return self.team.group
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,19 +101,23 @@ def set_layout(
 
 
 def attach_layout(tensor: Tensor, layout: Layout) -> None:
-    setattr(tensor, _LAYOUT, layout)
+    setattr(tensor, LAYOUT_ATTRIBUTE, layout)
 
 
 def declared_layout(tensor: Tensor) -> Layout | None:
-    layout: Layout | None = vars(tensor).get(_LAYOUT)
+    layout: Layout | None = vars(tensor).get(LAYOUT_ATTRIBUTE)
     return layout
+
+
+def declared_layouts(tensors: Iterable[Tensor]) -> list[Layout | None]:
+    return list(map(methodcaller("get", LAYOUT_ATTRIBUTE), map(vars, tensors)))
 
 
 def layout_of(tensor: Tensor, owner: Tensor | None = None) -> Layout:
     """The layout of a tensor. A gradient falls back on that of its `owner`, the parameter."""
     global _latest
     owner = tensor if owner is None else owner
-    declared = owner.__dict__.get(_LAYOUT) or tensor.__dict__.get(_LAYOUT)
+    declared = owner.__dict__.get(LAYOUT_ATTRIBUTE) or tensor.__dict__.get(LAYOUT_ATTRIBUTE)
     if is_dtensor(tensor):
         mesh, placements = mesh_and_placements(tensor)
     elif is_dtensor(owner):

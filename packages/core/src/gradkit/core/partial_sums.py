@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core.agreement import any_rank, sum_in_place_
-from gradkit.core.gradients import Gradient
+from gradkit.core.gradients import V, Values
 from gradkit.core.layout import Layout
 from gradkit.core.team import Team, world_cache
 from gradkit.core.torch_private import local_tensor
@@ -14,12 +14,12 @@ from gradkit.kernels import cast_scale_accumulate_
 
 
 def sum_copies(
-    gradients: Sequence[Gradient],
+    gradients: Sequence[V],
     team_of: Callable[[Layout], Team | None] = lambda layout: layout.partial,
     *,
     reuse: str = "partial",
     find_missing: bool = False,
-) -> list[Gradient]:
+) -> list[V]:
     """The gradients, with each partial one replaced by its sum in fp32 or wider, at one collective a team.
 
     The originals stay as they are. The sums are valid until the next call with the same `reuse`. A gradient
@@ -36,12 +36,12 @@ def sum_copies(
         if find_missing:
             present = any_rank(team.host_group, present)
         for index, total, exists in zip(by_team[team], _sum_over(team, members, reuse), present, strict=True):
-            owner, _, layout, _ = gradients[index]
-            summed[index] = Gradient(owner, total if exists else None, layout.summed)
+            partial = gradients[index]
+            summed[index] = partial._replace(local=total if exists else None, layout=partial.layout.summed)
     return summed
 
 
-def _sum_over(team: Team, gradients: Sequence[Gradient], reuse: str) -> list[Tensor]:
+def _sum_over(team: Team, gradients: Sequence[Values], reuse: str) -> list[Tensor]:
     # Dtypes come from the parameters, which every rank has even where it has no gradient. Shapes cannot: a
     # sharded DTensor may get a whole, partial gradient.
     models = [local_tensor(gradient.owner) for gradient in gradients]

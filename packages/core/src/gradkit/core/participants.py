@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from gradkit.core.blame import blamed
-from gradkit.core.gradients import Gradient
+from gradkit.core.gradients import Values, layouts_of
 from gradkit.core.layout import Layout
 from gradkit.core.mesh import PIPELINE_AXIS, Axes, Mesh, MeshLike, as_mesh, team_along
 from gradkit.core.team import CPU, Team, are_orthogonal
@@ -63,10 +63,10 @@ class Participants:
         copies = max(map(self._stages_in, (layout.tied, layout.partial, layout.summed_over)))
         return shards / (holders * copies)
 
-    def shares(self, gradients: Sequence[Gradient]) -> dict[Layout, float]:
+    def shares(self, gradients: Sequence[Values]) -> dict[Layout, float]:
         """The share of each layout among the gradients. An error says which of them it is about."""
         shares = {}
-        for layout in dict.fromkeys([gradient.layout for gradient in gradients]):
+        for layout in layouts_of(gradients):
             try:
                 shares[layout] = self.share(layout)
             except ArgumentError as error:

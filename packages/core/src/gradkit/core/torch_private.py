@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import distributed_c10d as c10d
 
 if TYPE_CHECKING:
@@ -46,6 +46,11 @@ def local_tensor(tensor: Tensor) -> Tensor:
         finished: Tensor = local.trigger_wait()  # the result of a collective that may still be running
         return finished
     return local
+
+
+def local_tensors(tensors: list[Tensor]) -> list[Tensor]:
+    plain = set(map(type, tensors)) <= {Tensor, nn.Parameter}
+    return tensors if plain else list(map(local_tensor, tensors))
 
 
 def sharded_dimension(placement: Any) -> int | None:

@@ -2,16 +2,28 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core import Residuals, Wire
-from gradkit.core.internal import CastWire, Pending, Pool
+from gradkit.core.internal import CastWire, Gradient, Pending, Pool
 from gradkit.grad_buffers.members import Member
 from gradkit.grad_buffers.plan import BucketPlan
 from gradkit.grad_buffers.settings import Settings
+from gradkit.kernels.internal import PreparedAccumulate
+
+
+class Slot(NamedTuple):
+    """Where one parameter's gradient goes, and this rank's shard of its result."""
+
+    member: Member
+    number: int  # among all members
+    bucket: int
+    position: int  # in the bucket
+    gradient: Gradient
 
 
 class Bucket:
@@ -33,6 +45,7 @@ class Bucket:
         self._accumulated: set[int] = set()
         self._accumulator: tuple[Tensor, list[Tensor]] | None = None  # flat, and a view for each member
         self._borrowed: Tensor | None = None
+        self._launches = {overwrite: PreparedAccumulate() for overwrite in (True, False)}
 
     @property
     def has_unsent(self) -> bool:
@@ -53,18 +66,21 @@ class Bucket:
             return
         views = self._take_accumulator()[1]
         scale = 1.0 if self._settings.bucket_team.size > 1 else self._settings.scale  # or no one applies it
-        first, later = [], []
-        for position, gradient in self._held.items():
-            if gradient.layout is not torch.strided:
-                _add_sparse(views[position], gradient, scale, overwrite=position not in self._accumulated)
-            elif position in self._accumulated:
-                later.append(position)
-            else:
-                first.append(position)
-        for positions, overwrite in ((first, True), (later, False)):
-            if positions:
-                targets, sources = [views[p] for p in positions], [self._held[p] for p in positions]
-                kernels.cast_scale_accumulate_(targets, sources, scale, overwrite=overwrite)
+        held = self._held
+        for position in [p for p, gradient in held.items() if gradient.layout is not torch.strided]:
+            _add_sparse(
+                views[position], held.pop(position), scale, overwrite=position not in self._accumulated
+            )
+            self._accumulated.add(position)
+        for overwrite, chosen in (
+            (True, held.keys() - self._accumulated),
+            (False, held.keys() & self._accumulated),
+        ):
+            if positions := sorted(chosen):
+                # A lone gradient, or one for borrowed memory, would not come back to the same launch.
+                recurs = len(positions) > 1 and self._borrowed is None
+                launch = self._launches[overwrite] if recurs else PreparedAccumulate(once=True)
+                launch([views[p] for p in positions], [held[p] for p in positions], scale, overwrite)
         self._accumulated.update(self._held)
         self._held.clear()
 
@@ -107,7 +123,7 @@ class Bucket:
 
     def _zero_the_rest(self, flat: Tensor) -> None:
         """Zeroes the padding, and the members that have no gradient."""
-        missing = [p for p in range(len(self.members)) if p not in self._held and p not in self._accumulated]
+        missing = list(set(range(len(self.members))).difference(self._held, self._accumulated))
         if len(missing) == len(self.members):
             flat.zero_()
             return
@@ -159,7 +175,7 @@ class Bucket:
     def _zeros(self, numel: int) -> Tensor:
         return torch.zeros(numel, dtype=self._settings.dtype, device=self.members[0].device)
 
-    def own_part(self, flat_row: Tensor, position: int) -> tuple[Tensor, int | None]:
+    def own_shard(self, flat_row: Tensor, position: int) -> tuple[Tensor, int | None]:
         """One member's share of this rank's row, and where in the member it starts, unless it is whole."""
         member, offset = self.members[position], self.plan.offsets[position] - self.row.start
         numel = self.plan.numels[position]

@@ -9,9 +9,12 @@ from torch import Tensor
 
 from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import Axes, Hosts, MeshLike, WireLike, as_mesh, as_wire, attach_layout
+from gradkit.grad_buffers.bucket import Slot
+from gradkit.grad_buffers.intake import Intake
 from gradkit.grad_buffers.members import Members, Model
+from gradkit.grad_buffers.phase import Phase
 from gradkit.grad_buffers.settings import Settings, Split, reducing_axes
-from gradkit.grad_buffers.store import Slot, Store
+from gradkit.grad_buffers.store import Store
 from gradkit.grad_buffers.torch_private import untraced
 
 
@@ -26,7 +29,7 @@ class GradBuffers:
         model: A module, or its parameters (with names or without). Frozen ones cost nothing.
         mesh: By default the world, as one axis "dp".
         replicate: Axes to all-reduce over. The default on a mesh of one axis; `()` reduces over none.
-        shard: Axes to reduce-scatter over, so that each rank keeps and updates only a part.
+        shard: Axes to reduce-scatter over, so that each rank keeps and updates only a shard.
         zero_stage: 1 keeps a full accumulator. 2 reduce-scatters every microbatch and keeps only the shard.
         split: "elements" cuts anywhere. "tensors" gives each parameter whole to one rank, for optimizers
             that need the matrix. A callable takes a parameter and returns one of the two.
@@ -94,12 +97,8 @@ class GradBuffers:
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes inside only accumulate. It saves traffic; ZeRO-2 has to ignore it."""
-        passes = store_behind(self).passes
-        syncing, passes.syncing = passes.syncing, False
-        try:
+        with store_behind(self).intake.no_sync():
             yield
-        finally:
-            passes.syncing = syncing
 
     def add(
         self, parameters: Tensor | Iterable[Tensor], gradients: Tensor | Iterable[Tensor | None] | None
@@ -111,7 +110,8 @@ class GradBuffers:
             raise ArgumentError(
                 f"Got {len(owners)} parameters and {len(values)} gradients. Pass one for each."
             )
-        store_behind(self).add([(p, g) for p, g in zip(owners, values, strict=True) if g is not None])
+        store = store_behind(self)
+        store.intake.add([(store.slot(p), g) for p, g in zip(owners, values, strict=True) if g is not None])
 
     def finish(self) -> None:
         """Completes the reduction. All ranks must call it; norms, clipping and the step do so themselves."""
@@ -123,12 +123,12 @@ class GradBuffers:
 
     @untraced
     def local_grad(self, parameter: Tensor) -> Tensor:
-        """This rank's part of the finished gradient: a view that carries its layout.
+        """This rank's shard of the finished gradient: a view that carries its layout.
 
         It has the parameter's shape where it is all of it. Otherwise it is a flat, possibly empty, run of
         the parameter's elements in memory order. A parameter that no rank used has zeros.
         """
-        local = self._finished(parameter).part.local
+        local = self._finished(parameter).gradient.local
         assert local is not None
         return local
 
@@ -139,16 +139,16 @@ class GradBuffers:
 
         Of a tensor-parallel parameter, it is the gradient of this rank's slice.
         """
-        store, (member, _, index, position, part) = store_behind(self), self._finished(parameter)
-        assert part.local is not None
+        store, (member, _, index, position, own) = store_behind(self), self._finished(parameter)
+        assert own.local is not None
         plan, numel = store.buckets[index].plan, member.shape.numel()
-        flat = part.local.new_empty(numel)
+        flat = own.local.new_empty(numel)
         full = member.view_in(flat, 0)
-        (full if part.start is None else flat[part.start : part.start + len(part.local)]).copy_(part.local)
+        (full if own.start is None else flat[own.start : own.start + len(own.local)]).copy_(own.local)
         if store.settings.sharded:
             bounds = [min(max(bound - plan.offsets[position], 0), numel) for bound in plan.bounds]
             store.reduction.transport.all_gather(flat, bounds).wait()
-        attach_layout(full, replace(part.layout, cuts=member.layout.cuts))
+        attach_layout(full, replace(own.layout, cuts=member.layout.cuts))
         return full
 
     def wait_for_weights(self) -> None:
@@ -163,7 +163,7 @@ class GradBuffers:
 
     def _finished(self, parameter: Tensor) -> Slot:
         store = store_behind(self)
-        slot, was_finished = store.slot(parameter), store.finished
+        slot, was_finished = store.slot(parameter), store.progress.phase is Phase.FINISHED
         store.finish()
         # Looking at empty buffers should not bar the next backward. But ranks that share a tied or partial
         # parameter finish together, and the others' buffers need not be empty.
@@ -173,7 +173,11 @@ class GradBuffers:
 
 
 def store_behind(buffers: GradBuffers) -> Store:
-    """The inside of the buffers, for gradkit's other parts."""
     if buffers._store is None:
         raise StateError("These buffers are closed. Build new ones.")
     return buffers._store
+
+
+def intake_of(buffers: GradBuffers) -> Intake:
+    """What DDP's hook tells when to communicate."""
+    return store_behind(buffers).intake

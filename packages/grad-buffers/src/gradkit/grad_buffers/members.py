@@ -13,9 +13,11 @@ from gradkit.core.internal import (
     Team,
     are_orthogonal,
     declared_layout,
+    declared_layouts,
     distinct_tensors,
     layout_of,
     local_tensor,
+    local_tensors,
     memory_order,
     named_modules,
     named_parameters,
@@ -24,8 +26,8 @@ from gradkit.core.internal import (
 )
 from gradkit.grad_buffers.plan import Entry
 from gradkit.grad_buffers.settings import Settings
-from gradkit.grad_buffers.torch_private import direct_parts
-from gradkit.kernels.internal import FLOATS
+from gradkit.grad_buffers.torch_private import direct_contents
+from gradkit.kernels.internal import FLOATS, form_check
 
 Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 
@@ -70,14 +72,16 @@ class Member:
     def local_gradient(self, gradient: Tensor) -> Tensor:
         """This rank's values of a gradient, laid out as the parameter is."""
         # That a DTensor is partial, as under sequence parallelism, shows too late for the plan: only here.
-        local = local_tensor(placed_like(self.parameter, gradient))
+        local = gradient.detach() if gradient.requires_grad else gradient
+        if type(local) is not Tensor:
+            local = local_tensor(placed_like(self.parameter, local))
         if local.shape != self.shape or local.device != self.device or local.dtype not in FLOATS:
             self.check_unchanged()
             raise ArgumentError(
                 f"{self.name} is {tuple(self.shape)} on {self.device}, but its gradient is {local.dtype} "
                 f"{tuple(local.shape)} on {local.device}. Pass a real one of the same shape and device."
             )
-        return local.detach() if local.requires_grad else local
+        return local
 
     def check_unchanged(self) -> None:
         local = local_tensor(self.parameter)
@@ -130,10 +134,13 @@ class Members:
         named = _named(model)
         self.trainable = [Member(name, p, settings) for name, p in named.items() if p.requires_grad]
         self.frozen = {name: p for name, p in named.items() if not p.requires_grad}
-        self._parts = self._current_parts()
+        self.parameters = [member.parameter for member in self.trainable]
+        self._has_same_form = form_check(local_tensors(self.parameters))
+        self._layouts = declared_layouts(self.parameters)
+        self._contents = self._current_contents()
         if not named:
             raise ArgumentError("There are no parameters. If this is a generator, it may be exhausted.")
-        tensors = [member.parameter for member in self.trainable] or list(named.values())
+        tensors = self.parameters or list(named.values())
         self.device = local_tensor(tensors[0]).device
         for member in self.trainable:
             if member.device != self.device:
@@ -152,10 +159,13 @@ class Members:
         return {**self.frozen, **buffers}
 
     def check_unchanged(self) -> None:
-        for member in self.trainable:
-            member.check_unchanged()
-        parts = self._current_parts()
-        if len(parts) != len(self._parts) or not all(map(operator.is_, parts, self._parts)):
+        weights, layouts = local_tensors(self.parameters), declared_layouts(self.parameters)
+        if not (self._has_same_form(weights) and layouts == self._layouts):
+            for member in self.trainable:
+                member.check_unchanged()
+            self._has_same_form = form_check(weights)
+        contents = self._current_contents()
+        if len(contents) != len(self._contents) or not all(map(operator.is_, contents, self._contents)):
             self._follow_changed_model()
         for name, parameter in self.frozen.items():
             if parameter.requires_grad and store_of(parameter) is None:
@@ -164,8 +174,8 @@ class Members:
                     "Give it buffers of its own, or close() these and build new ones."
                 )
 
-    def _current_parts(self) -> list[object]:
-        return [part for _, module in self.modules for part in direct_parts(module)]
+    def _current_contents(self) -> list[object]:
+        return [each for _, module in self.modules for each in direct_contents(module)]
 
     def _follow_changed_model(self) -> None:
         """Wrapping a module, as `torch.compile` does, is harmless. A trained parameter that is new is not."""
@@ -179,7 +189,7 @@ class Members:
                 )
         self.modules = list(named_modules(self._root))
         self.frozen = {name: p for name, p in named.items() if store_of(p) is None}
-        self._parts = self._current_parts()
+        self._contents = self._current_contents()
 
 
 def is_cut_along(layout: Layout, team: Team) -> bool:

@@ -8,6 +8,7 @@ agreement, or a rank that sent nothing would meet the others' discarded round in
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from gradkit.core import OutOfStepError, Transport
 from gradkit.core.internal import CPU, Pending, Team, any_rank, clear_residuals_if, open_channel
 from gradkit.grad_buffers.bucket import Bucket
 from gradkit.grad_buffers.members import Turn
+from gradkit.grad_buffers.phase import Phase, Progress
 from gradkit.grad_buffers.settings import Settings
 
 CLOSING_PATIENCE_SECONDS = 5.0
@@ -33,7 +35,12 @@ class _Status(NamedTuple):
 
 class Reduction:
     def __init__(
-        self, buckets: Sequence[Bucket], settings: Settings, device: torch.device, sharing: Sequence[Turn]
+        self,
+        buckets: Sequence[Bucket],
+        progress: Progress,
+        settings: Settings,
+        device: torch.device,
+        sharing: Sequence[Turn],
     ) -> None:
         def connect(team: Team, narrow: bool) -> Transport:
             wire, algorithm = (settings.wire, settings.algorithm) if narrow else (None, None)
@@ -41,7 +48,7 @@ class Reduction:
                 team, device, dtype=settings.dtype, wire=wire, algorithm=algorithm, hosts=settings.hosts
             )
 
-        self._buckets, self._settings, self._device = buckets, settings, device
+        self._buckets, self._progress, self._settings, self._device = buckets, progress, settings, device
         self.transport = connect(settings.bucket_team, narrow=True)
         self._replicas = connect(settings.replica_team if settings.sharded else Team.alone(), narrow=True)
         self._shared = {turn: connect(turn[1], narrow=False) for turn in sharing}
@@ -51,35 +58,31 @@ class Reduction:
         self._flag_count = (
             len(_Status._fields) + len(buckets) + sum(len(bucket.members) for bucket in buckets)
         )
-        self._rounds = 0
-        self.next_bucket: int | None = None  # of the round under way
 
-    def begin_round(self) -> None:
-        if self._rounds:
+    def begin_round(self, *, announced: bool = False) -> None:
+        """A step's first round needs no announcement, and nor does one that another rank has `announced`."""
+        if self._progress.phase is Phase.SENT and not announced:
             self._announcements.append(self._exchange([*_Status(began=True, another_round=True)]))
-        self._rounds += 1
-        self.next_bucket = 0
+        self._progress.phase, self._progress.next_bucket = Phase.SENDING, 0
 
     def send_next(self) -> None:
-        assert self.next_bucket is not None
-        self._send(self._buckets[self.next_bucket])
-        self.next_bucket += 1
+        self._send(self._buckets[self._progress.next_bucket])
+        self._progress.next_bucket += 1
 
     def end_round(self) -> None:
-        while self.next_bucket is not None and self.next_bucket < len(self._buckets):
-            self.send_next()
-        self.next_bucket = None
+        if self._progress.phase is Phase.SENDING:
+            while self._progress.next_bucket < len(self._buckets):
+                self.send_next()
+            self._progress.phase = Phase.SENT
 
-    def complete(self, used: list[bool]) -> list[bool]:
-        """Leaves the final result in every bucket. Returns which members had a gradient on any rank."""
+    def complete(self) -> None:
+        """Leaves the final result in every bucket, and learns which members had a gradient on any rank."""
         if self.communicates:
             self.end_round()
-            if not self._rounds:
-                self._run_round()
-            late, used = self._catch_up(used, finishing=True)
-            for bucket, is_late in zip(self._buckets, late, strict=True):
-                if is_late:
-                    self._send(bucket)
+            if self._progress.phase is Phase.ACCUMULATING:
+                self._join_round()
+            for bucket in compress(self._buckets, self._catch_up(finishing=True)):
+                self._send(bucket)
             self._wait()
         else:
             for bucket in self._buckets:
@@ -89,16 +92,15 @@ class Reduction:
         if self.communicates and self._settings.wire.error_feedback:
             self.clear_residuals_if(self._overflowed())
         for turn, transport in self._shared.items():
-            self._sum_shared(turn, transport, used)
-        return used
+            self._sum_shared(turn, transport, self._progress.used)
+        self._progress.phase = Phase.FINISHED
 
-    def abandon(self, used: list[bool]) -> list[bool]:
-        """Brings the ranks back in step, and forgets the step so far. All ranks must call it."""
+    def abandon(self) -> None:
+        """Brings the ranks back in step, so that the step so far can be forgotten. All ranks must call it."""
         if self.communicates and self._settings.sends_in_backward:
             self.end_round()
-            _, used = self._catch_up(used, finishing=False)
+            self._catch_up(finishing=False)
             self._wait()
-        return used
 
     def clear_residuals_if(self, condition: Tensor | bool) -> None:
         if self._settings.wire.error_feedback:
@@ -110,7 +112,7 @@ class Reduction:
         """Needs no other rank, so that it is safe while handling an error that only this one has."""
         try:
             self.end_round()
-            last = self._buckets[-1] if self._rounds and self._buckets else None
+            last = self._buckets[-1] if self._progress.phase is Phase.SENT and self._buckets else None
             # A host gives up on a peer that never comes. A device's stream must wait before memory is freed.
             if (
                 last
@@ -136,30 +138,30 @@ class Reduction:
             residuals=bucket.residuals,
         )
 
-    def _run_round(self) -> None:
-        self._rounds += 1
-        self.next_bucket = 0
+    def _join_round(self) -> None:
+        self.begin_round(announced=True)
         self.end_round()
 
-    def _catch_up(self, used: list[bool], finishing: bool) -> tuple[list[bool], list[bool]]:
-        """Joins the rounds that other ranks have begun. Returns which buckets are late and members used."""
-        count = len(_Status._fields)
+    def _catch_up(self, finishing: bool) -> list[bool]:
+        """Joins the rounds that other ranks have begun, and learns who is used. Returns the late buckets."""
+        count, progress = len(_Status._fields), self._progress
         while True:
-            ours = _Status(began=self._rounds > 0, finishing=finishing, discarding=not finishing)
-            flags = self._exchange([*ours, *(bucket.has_unsent for bucket in self._buckets), *used]).wait()
+            ours = _Status(began=progress.phase is Phase.SENT, finishing=finishing, discarding=not finishing)
+            flags = self._exchange([*ours, *(b.has_unsent for b in self._buckets), *progress.used]).wait()
             status, flags = _Status(*flags[:count]), flags[count:]
-            if status.began and not self._rounds:
-                self._run_round()
+            if status.began and not ours.began:
+                self._join_round()
             if not status.another_round:
                 break
-            self._run_round()
+            self._join_round()
         if status.finishing and status.discarding:
             self._wait()
             raise OutOfStepError(
                 "Some ranks called zero() or zero_grad() while others finished the step, so all have "
                 "discarded it. Agree on whether to skip a step, and make the same calls on every rank."
             )
-        return flags[: len(self._buckets)], flags[len(self._buckets) :]
+        progress.used = flags[len(self._buckets) :]
+        return flags[: len(self._buckets)]
 
     def _exchange(self, flags: list[bool]) -> Pending[list[bool]]:
         assert self._hosts is not None
@@ -181,7 +183,6 @@ class Reduction:
         for announcement in self._announcements:
             announcement.wait()
         self._announcements.clear()
-        self._rounds = 0
 
     def _sum_replicas(self) -> None:
         scale = 1 / self._settings.replica_team.size if self._settings.average else 1.0

@@ -52,6 +52,12 @@ def broadcast_weights(members: Members, settings: Settings) -> None:
         _broadcast(team, [local_tensor(member.parameter) for member in sharing])
 
 
+@torch.no_grad()
+def share_module_buffers(model: torch.nn.Module, team: Team) -> None:
+    """Gives all ranks the first one's running statistics, as DDP does before the next forward."""
+    _broadcast(team, [buffer for buffer in model.buffers() if buffer.layout is torch.strided])
+
+
 def _untrained_replicas(members: Members, team: Team) -> dict[str, Tensor]:
     return {
         name: local_tensor(tensor)
@@ -89,7 +95,8 @@ def _broadcast(team: Team, tensors: Sequence[Tensor]) -> None:
         dist.broadcast(flat.view(torch.uint8), group=team.group, group_src=0)
         if team.index:
             for tensor, values in zip(batch, flat.split([tensor.numel() for tensor in batch]), strict=True):
-                tensor.copy_(values.view(tensor.shape))
+                if 0 not in tensor.stride() or tensor.numel() == 1:  # an expanded one cannot be written to
+                    tensor.copy_(values.view(tensor.shape))
 
 
 def _batches(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

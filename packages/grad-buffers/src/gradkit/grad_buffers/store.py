@@ -1,59 +1,72 @@
 """Where gradients are kept from the autograd hook to the step. Norms, clipping and the step ask here."""
 
+import math
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradkit.core import ArgumentError, OutOfStepError, StateError
-from gradkit.core.internal import Cut, Gradient, KeptSquares, Layout, Pool, attach_layout, write_count
+from gradkit.core import ArgumentError, OutOfStepError
+from gradkit.core.internal import Cut, Gradient, KeptSquares, Layout, Pool, Values, attach_layout, write_count
 from gradkit.grad_buffers.attachment import Attachment
-from gradkit.grad_buffers.backward import BackwardPasses
-from gradkit.grad_buffers.bucket import Bucket
-from gradkit.grad_buffers.hooks import ParameterHooks
-from gradkit.grad_buffers.members import Member, Members
+from gradkit.grad_buffers.bucket import Bucket, Slot
+from gradkit.grad_buffers.intake import Intake
+from gradkit.grad_buffers.members import Members
+from gradkit.grad_buffers.phase import Phase, Progress
 from gradkit.grad_buffers.plan import default_bucket_bytes, plan_buckets
 from gradkit.grad_buffers.reduction import Reduction
 from gradkit.grad_buffers.settings import Settings
+from gradkit.grad_buffers.shards import Buffers, Place
 from gradkit.grad_buffers.startup import broadcast_weights, check_ranks_agree, sharing_teams
-from gradkit.grad_buffers.torch_private import NO_BACKWARD, backward_id, untraced
+from gradkit.grad_buffers.torch_private import untraced
 from gradkit.grad_buffers.weights import ShardedWeights
 
 
-class Slot(NamedTuple):
-    """Where one parameter's gradient goes, and this rank's part of its result."""
-
-    member: Member
-    number: int  # among all members
-    bucket: int
-    position: int  # in the bucket
-    part: Gradient
-
-
-class Store:
+class Store(Buffers):
     def __init__(self, members: Members, settings: Settings) -> None:
-        self.members, self.settings, device = members, settings, members.device
+        self.members, self.settings, self.device = members, settings, members.device
+        self.reducing_team, self.averages = settings.reducing_team, settings.average
+        self.names_axes, self.has_residuals = (
+            bool(settings.replicate + settings.shard),
+            settings.wire.error_feedback,
+        )
         check_ranks_agree(members, settings)
-        self._pool = Pool(device)
+        self._pool, self.progress = Pool(self.device), Progress(len(members.trainable))
         self.buckets = _make_buckets(members, settings, self._pool)
-        self.reduction = Reduction(self.buckets, settings, device, list(sharing_teams(members)))
+        self.reduction = Reduction(
+            self.buckets, self.progress, settings, self.device, list(sharing_teams(members))
+        )
         if settings.broadcast:
             broadcast_weights(members, settings)
         self._slots = {id(slot.member.parameter): slot for slot in self._make_slots()}
-        self.hooks = ParameterHooks(members.trainable, self._receive)
-        self.passes = BackwardPasses(self.buckets, self.reduction, settings, self.hooks.after_backward)
+        slots = self._slots.values()
+        self._absent = {key: slot.gradient._replace(local=None) for key, slot in self._slots.items()}
+        self._bucket_of = {
+            id(each): s.bucket for s in slots for each in (s.gradient, self._absent[id(s.gradient.owner)])
+        }
+        self._whole = {
+            s.bucket: Gradient(s.gradient.owner, self.buckets[s.bucket].result, s.gradient.layout)
+            for s in slots
+        }
+        self._kept: dict[int, tuple[KeptSquares, int]] = {}  # by bucket, with its write count then
+        self.intake = Intake(self._slots, self.buckets, self.progress, self.reduction, settings)
         self.weights = ShardedWeights(self.buckets, self.reduction.transport, members, settings)
-        self.used = [False] * len(members.trainable)
-        self.finished = False
-        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # that consume them
-        self._kept: dict[int, tuple[Tensor, int]] = {}  # by bucket: the sum of squares, and the write count
+        self.optimizers = weakref.WeakSet()
         self._attachments = [
-            Attachment(part.owner, self, part.local if part.start is None else None)
-            for *_, part in self._slots.values()
+            Attachment(owner, self, local if start is None else None)
+            for *_, (owner, local, _, start) in slots
         ]
+
+    @property
+    def closed(self) -> bool:
+        return self.progress.phase is Phase.CLOSED
+
+    @property
+    def used(self) -> Sequence[bool]:
+        return self.progress.used
 
     def slot(self, parameter: Tensor) -> Slot:
         if id(parameter) not in self._slots:
@@ -62,138 +75,106 @@ class Store:
             raise ArgumentError(f"{which} has no gradient in these buffers. Pass one that they train.")
         return self._slots[id(parameter)]
 
+    def place_of(self, parameter: Tensor) -> Place:
+        member, _, bucket, _, gradient = self.slot(parameter)
+        assert gradient.local is not None
+        name, team = (
+            member.name if self.members.modules else None,
+            self.settings.shard_team if self.settings.sharded else None,
+        )
+        return Place(name, gradient, gradient.local.numel(), bucket, member.order, team, member.whole)
+
     def gradient(self, parameter: Tensor) -> Gradient:
         slot = self._slots[id(parameter)]
-        return slot.part if self.used[slot.number] else slot.part._replace(local=None)
+        return slot.gradient if self.progress.used[slot.number] else self._absent[id(parameter)]
 
     @untraced
     @torch.inference_mode(False)  # staging memory outlives the call
     @torch.no_grad()
-    def add(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """Accumulates gradients that arrive outside a backward pass."""
-        slots = [self.slot(parameter) for parameter, _ in pairs]
-        local = [self._accepted(slot, gradient) for slot, (_, gradient) in zip(slots, pairs, strict=True)]
-        for slot, gradient in zip(slots, local, strict=True):
-            self.used[slot.number] = True
-            self.buckets[slot.bucket].hold(slot.position, gradient)
-        for index in dict.fromkeys(slot.bucket for slot in slots):
-            self.buckets[index].accumulate()
-
-    @untraced
-    @torch.inference_mode(False)
-    @torch.no_grad()
     def finish(self) -> None:
-        if self.finished:
+        if self.progress.phase is Phase.FINISHED:
             self._kept.clear()  # the user has had control since, and writes through `.data` leave no trace
             return
         self.members.check_unchanged()
-        self.add(self.hooks.drain())
-        self.passes.forget()
+        if unseen := self.intake.drain():
+            self.intake.add(unseen)
         try:
-            self.used = self.reduction.complete(self.used)
+            self.reduction.complete()
         except OutOfStepError:
-            self._reset()
+            self._restart()
             raise
-        self.finished = True
         self._pool.trim()
-        if self.settings.dtype != torch.float64:  # whose squares can overflow
-            for index, bucket in enumerate(self.buckets):
-                if bucket.reduction is not None and (squares := bucket.reduction.wait()) is not None:
-                    self._kept[index] = squares, write_count(bucket.result)
-        if self.settings.wire.error_feedback:
-            self._zero_unused()
+        for index, bucket in enumerate(
+            self.buckets if self.settings.dtype != torch.float64 else ()
+        ):  # whose squares can overflow
+            if bucket.reduction is not None and (squares := bucket.reduction.wait()) is not None:
+                owner, _, layout, _ = self._whole[index]
+                self._kept[index] = KeptSquares(owner, squares, layout), write_count(bucket.result)
+        for *_, gradient in self._slots.values() if self.has_residuals else ():
+            if self.gradient(gradient.owner) is not gradient and gradient.local is not None:
+                gradient.local.zero_()  # what arrived is a residual, not a gradient
 
     def forget_squares(self) -> None:
         self._kept.clear()
 
-    def kept_squares(self, gradients: Sequence[Gradient]) -> Iterator[KeptSquares]:
-        by_bucket: dict[int, list[Gradient]] = {}
-        for gradient in gradients if self._kept else ():
-            by_bucket.setdefault(self._slots[id(gradient.owner)].bucket, []).append(gradient)
-        for index, covered in by_bucket.items():
-            bucket, (squares, writes) = self.buckets[index], self._kept.get(index, (None, None))
-            if (
-                squares is not None
-                and len(covered) == len(bucket.members)
-                and writes == write_count(bucket.result)
-            ):
-                yield KeptSquares(squares, covered)
+    def by_bucket(self, values: Sequence[Values], p: float) -> Sequence[Values]:
+        buckets = list(map(self._bucket_of.get, map(id, values)))
+        counts = Counter(map(self._bucket_of.get, set(map(id, values))))
+        merged = {
+            index: whole
+            for index, count in counts.items()
+            if index is not None
+            and count == len(self.buckets[index].members)
+            and (whole := self._as_one(index, p))
+        }
+        rest = [each for each, index in zip(values, buckets, strict=True) if index not in merged]
+        return [*(merged[index] for index in sorted(merged)), *rest] if merged else values
 
     @untraced
     @torch.inference_mode(False)
     @torch.no_grad()
     def zero(self) -> bool:
-        """Returns whether there was a gradient to discard, here or on a rank that this one heard from."""
         try:
-            return any(self.used if self.finished else self.reduction.abandon(self.used))
+            if self.progress.phase is not Phase.FINISHED:
+                self.reduction.abandon()
+            return any(self.progress.used)
         finally:
-            self._reset()
-
-    def serve_ddp(self) -> None:
-        """From now on, only a backward pass that calls `sync_this_backward` communicates."""
-        self.hooks.serve_ddp()
-        self.passes.syncing = False
-
-    @untraced
-    @torch.no_grad()
-    def sync_this_backward(self) -> None:
-        if backward_id() == NO_BACKWARD:
-            raise StateError(
-                "Gradient buffers cannot follow DDP's join(). Give all ranks equally many batches."
-            )
-        self._check_open("The model")
-        self.passes.enter(sync=True)
+            self._restart()
 
     def clear_residuals_if(self, condition: Tensor | bool) -> None:
         self.reduction.clear_residuals_if(condition)
 
     @torch.no_grad()
     def close(self) -> None:
+        progress = self.progress
         try:
             self.reduction.close()
             self.weights.wait()
         finally:  # a lost peer must not leave hooks behind
-            self.hooks.drain()
-            self.hooks.remove()
+            self.intake.close()
             self.weights.remove_hooks()
             for attachment in self._attachments:
                 attachment.remove()
             vars(self).clear()  # an optimizer or an old graph may still hold this object
+            self.progress, progress.phase = progress, Phase.CLOSED
 
-    def _reset(self) -> None:
-        self.hooks.drain()
-        self.passes.forget()
-        if not self.finished and any(bucket.reduction is not None for bucket in self.buckets):
+    def _as_one(self, index: int, p: float) -> Values | None:
+        """What has the p-norm of all of a bucket's gradients."""
+        bucket, kept = self.buckets[index], self._kept.get(index)
+        if p == 2 and kept is not None and kept[1] == write_count(bucket.result):
+            return kept[0]
+        # The padding is zeros, which only the smallest magnitude would notice.
+        all_used = all(map(self.progress.used.__getitem__, bucket.plan.members))
+        return self._whole[index] if all_used and p != -math.inf else None
+
+    def _restart(self) -> None:
+        self.intake.drain()
+        if self.progress.phase is not Phase.FINISHED and any(b.reduction is not None for b in self.buckets):
             self.clear_residuals_if(True)  # they would feed the discarded gradients into the next step
         for bucket in self.buckets:
             bucket.reset()
-        self.used, self.finished = [False] * len(self.used), False
+        self.progress.restart()
         self._kept.clear()
-
-    def _receive(self, parameter: Tensor, gradient: Tensor) -> None:
-        if backward_id() == NO_BACKWARD:
-            self.add([(parameter, gradient)])
-            return
-        slot = self._slots[id(parameter)]
-        local = self._accepted(slot, gradient)
-        self.used[slot.number] = True
-        self.passes.receive(slot.bucket, slot.position, local)
-
-    def _accepted(self, slot: Slot, gradient: Tensor) -> Tensor:
-        self._check_open(slot.member.name)
-        return slot.member.local_gradient(gradient)
-
-    def _check_open(self, receiver: str) -> None:
-        if self.finished:
-            raise StateError(
-                f"{receiver} got a gradient after the buffers were finished, by finish() or by a norm or "
-                "clip. Call optimizer.step() or buffers.zero() before the next backward."
-            )
-
-    def _zero_unused(self) -> None:
-        for slot in self._slots.values():
-            if not self.used[slot.number] and slot.part.local is not None:
-                slot.part.local.zero_()  # what arrived is a residual, not a gradient
 
     def _make_slots(self) -> Iterator[Slot]:
         layouts: dict[Layout, Layout] = {}
@@ -201,8 +182,8 @@ class Store:
             for position, (number, member) in enumerate(
                 zip(bucket.plan.members, bucket.members, strict=True)
             ):
-                layout = layouts.setdefault(member.layout, _layout_of_part(member.layout, self.settings))
-                local, start = bucket.own_part(bucket.result, position)
+                layout = layouts.setdefault(member.layout, _layout_of_shard(member.layout, self.settings))
+                local, start = bucket.own_shard(bucket.result, position)
                 attach_layout(local, layout)
                 yield Slot(member, number, index, position, Gradient(member.parameter, local, layout, start))
 
@@ -215,6 +196,6 @@ def _make_buckets(members: Members, settings: Settings, pool: Pool) -> list[Buck
     return [Bucket(plan, [trainable[index] for index in plan.members], settings, pool) for plan in plans]
 
 
-def _layout_of_part(layout: Layout, settings: Settings) -> Layout:
+def _layout_of_shard(layout: Layout, settings: Settings) -> Layout:
     cuts = (*layout.cuts, Cut(settings.shard_team, None)) if settings.sharded else layout.cuts
     return replace(layout.summed, meshes=(*layout.meshes, settings.mesh), cuts=cuts)

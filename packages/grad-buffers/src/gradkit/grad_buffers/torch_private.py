@@ -27,7 +27,7 @@ def untraced(function: Callable[P, T]) -> Callable[P, T]:
     return functools.wraps(function)(run_untraced)
 
 
-def direct_parts(module: nn.Module) -> list[object]:
+def direct_contents(module: nn.Module) -> list[object]:
     """A module's own parameters and children, at a small part of the cost of the public generators."""
     return [*module._parameters.values(), *module._modules.values()]
 
@@ -47,9 +47,8 @@ def parameters_of_tolerant_ddp() -> list[Tensor]:
     ]
 
 
-def backward_id() -> int:
-    """Tells apart backward passes, and the inner passes that reentrant checkpointing starts."""
-    return int(torch._C._current_graph_task_id())
+# Tells apart backward passes, and the inner passes that reentrant checkpointing starts.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:

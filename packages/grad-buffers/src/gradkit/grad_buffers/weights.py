@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core import Transport
-from gradkit.core.internal import Pending, local_tensor
+from gradkit.core.internal import Pending, local_tensor, local_tensors
 from gradkit.grad_buffers.bucket import Bucket
 from gradkit.grad_buffers.forward_overlap import ForwardOverlap
 from gradkit.grad_buffers.members import Members
@@ -18,20 +18,20 @@ class FlatWeights:
     """One bucket's weights, moved into one flat tensor so that they are gathered with no copy."""
 
     def __init__(self, bucket: Bucket, transport: Transport) -> None:
-        self._bucket, self._transport = bucket, transport
+        self._bucket = bucket
         first = bucket.members[0]
         self._flat = torch.zeros(bucket.plan.numel, dtype=first.dtype, device=first.device)
         self._homes = [self._home(position) for position in range(len(bucket.members))]
-        self._addresses = [home.data_ptr() for home in self._homes]
+        self.addresses = [home.data_ptr() for home in self._homes]
         row = self._flat[bucket.row.start : bucket.row.stop]
-        self.parts = [bucket.own_part(row, position)[0] for position in range(len(bucket.members))]
+        self.shards = [bucket.own_shard(row, position)[0] for position in range(len(bucket.members))]
+        self._start_gather = transport.prepare_gather(self._flat, bucket.plan.bounds)
         self._gather: Pending[Any] | None = None
 
     @torch.no_grad()
     def adopt(self) -> None:
         """Moves in any weight that lives elsewhere, as after `parameter.data = ...`."""
-        self.wait()
-        for member, home, address in zip(self._bucket.members, self._homes, self._addresses, strict=True):
+        for member, home, address in zip(self._bucket.members, self._homes, self.addresses, strict=True):
             local = local_tensor(member.parameter)
             if local.data_ptr() != address:
                 member.check_unchanged()  # or a later cast of the model would be undone
@@ -41,14 +41,13 @@ class FlatWeights:
     @torch.no_grad()
     def isolate_strays(self) -> None:
         """Copies each weight that left its home, since it may now lie in another's."""
-        self.wait()
-        for member, address in zip(self._bucket.members, self._addresses, strict=True):
+        for member, address in zip(self._bucket.members, self.addresses, strict=True):
             local = local_tensor(member.parameter)
             if local.data_ptr() != address:
                 local.data = local.clone()
 
     def gather(self) -> None:
-        self._gather = self._transport.all_gather(self._flat, self._bucket.plan.bounds)
+        self._gather = self._start_gather()
 
     def wait(self) -> None:
         if self._gather is not None:
@@ -66,37 +65,47 @@ class FlatWeights:
 
 
 class ShardedWeights:
-    """What an optimizer needs of the buffers to update only this rank's part of each weight."""
+    """What an optimizer needs of the buffers to update only this rank's shard of each weight."""
 
     def __init__(
         self, buckets: Sequence[Bucket], transport: Transport, members: Members, settings: Settings
     ) -> None:
         self._buckets, self._transport, self._sharded = buckets, transport, settings.sharded
-        self._bucket_of = {id(m.parameter): index for index, b in enumerate(buckets) for m in b.members}
+        self._places = {
+            id(m.parameter): (i, at) for i, b in enumerate(buckets) for at, m in enumerate(b.members)
+        }
+        self._parameters = [member.parameter for bucket in buckets for member in bucket.members]
+        self._addresses: list[int] = []  # of their homes
+        # For each bucket that is gathered, the mean length of a row.
+        self.row_lengths = [b.plan.numel // settings.shard_team.size for b in buckets if settings.sharded]
         self._flats: list[FlatWeights] = []
         self._overlap = None
         if settings.overlap_gather and settings.sharded:
             self._overlap = ForwardOverlap([module for _, module in members.modules], self.wait)
 
     def adopt(self) -> None:
-        """Makes `part` current. The first call moves the weights; without an optimizer they stay put."""
+        """Makes `shard` current. The first call moves the weights; without an optimizer they stay put."""
+        self.wait()
+        if (
+            not self._sharded
+            or list(map(Tensor.data_ptr, local_tensors(self._parameters))) == self._addresses
+        ):
+            return
         for flat in self._flats:
             flat.isolate_strays()
-        if self._sharded and not self._flats:
-            self._flats = [FlatWeights(bucket, self._transport) for bucket in self._buckets]
+        self._flats = self._flats or [FlatWeights(bucket, self._transport) for bucket in self._buckets]
         for flat in self._flats:
             flat.adopt()
+        self._addresses = [address for flat in self._flats for address in flat.addresses]
 
-    def part(self, bucket: int, position: int) -> Tensor:
-        """The elements of a weight that this rank's part of the gradient is for."""
-        if self._sharded:
-            return self._flats[bucket].parts[position]
-        return local_tensor(self._buckets[bucket].members[position].parameter)
+    def shard(self, parameter: Tensor) -> Tensor:
+        """The elements of a weight that this rank's shard of the gradient is for."""
+        bucket, position = self._places[id(parameter)]
+        return self._flats[bucket].shards[position]
 
-    def publish(self, bucket: int) -> None:
-        """Starts to gather a bucket whose parts have been updated."""
-        if self._sharded:
-            self._flats[bucket].gather()
+    def gather(self, bucket: int) -> None:
+        """Starts to gather a bucket whose shards have been updated."""
+        self._flats[bucket].gather()
 
     def end_step(self) -> None:
         if self._overlap is None:
@@ -104,12 +113,11 @@ class ShardedWeights:
 
     def wait(self, parameters: Sequence[Tensor] | None = None) -> None:
         """Waits for the gathers of these parameters, or of all."""
-        indices = (
-            range(len(self._flats)) if parameters is None else map(self._bucket_of.get, map(id, parameters))
-        )
-        for index in indices if self._flats else ():
-            if index is not None:
-                self._flats[index].wait()
+        flats = self._flats
+        if flats and parameters is not None:
+            flats = [flats[self._places[id(p)][0]] for p in parameters if id(p) in self._places]
+        for flat in flats:
+            flat.wait()
 
     def remove_hooks(self) -> None:
         for handle in self._overlap.handles if self._overlap else ():

@@ -8,15 +8,15 @@ from torch import Tensor
 from gradkit import kernels
 from gradkit.core import ArgumentError, DtypeError
 from gradkit.core.internal import (
-    Gradient,
     Layout,
     MeshLike,
     Participants,
     Pipeline,
     Team,
-    as_gradient,
+    Values,
     check_floating,
     sum_copies,
+    values_of,
 )
 from gradkit.kernels.internal import merge_ragged_power_sums
 from gradkit.norms.across_ranks import (
@@ -60,7 +60,7 @@ class NormAccumulator:
         self._participants = None if mesh is None else Participants.find((), mesh, pipeline)
         self._device = None if device is None else torch.device(device)
         self._sums: dict[str, list[tuple[Layout | None, Tensor]]] = {}  # no layout: owner only
-        self._partial: list[tuple[str, Gradient]] = []
+        self._partial: list[tuple[str, Values]] = []
         self._double = False
         self._result: tuple[dict[str, int], Sums, Tensor] | None = None
 
@@ -97,13 +97,13 @@ class NormAccumulator:
             self._record(name, self._checked(name, tensor, owner_only), owner_only)
         self._result = None  # even with no tensor, since other ranks may have one
 
-    def _checked(self, name: str, tensor: Tensor, owner_only: bool) -> Gradient:
+    def _checked(self, name: str, tensor: Tensor, owner_only: bool) -> Values:
         if not isinstance(tensor, Tensor):
             raise DtypeError(f"Got a {type(tensor).__name__} for {name!r}. Add one tensor at a time.")
         if self._declared is not None and name not in self._declared:
             check_declared([name], self._declared)
         try:
-            gradient = as_gradient(tensor)
+            gradient = values_of(tensor)
             check_floating([gradient])
             if self._participants is not None and not owner_only:
                 self._participants.share(gradient.layout)
@@ -111,12 +111,12 @@ class NormAccumulator:
             raise type(error)(f"Cannot add to {name!r}. {error}") from None
         return gradient
 
-    def _record(self, name: str, gradient: Gradient, owner_only: bool) -> None:
+    def _record(self, name: str, gradient: Values, owner_only: bool) -> None:
         _, local, layout, _ = gradient
         assert local is not None
         if layout.partial and not owner_only:
             copy = local.clone()
-            self._partial.append((name, Gradient(copy, copy, layout)))
+            self._partial.append((name, Values(copy, copy, layout)))
             self._sums.setdefault(name, [])
         else:
             entry = (None if owner_only else layout, self._power_sum(local))

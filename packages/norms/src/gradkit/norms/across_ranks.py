@@ -1,11 +1,11 @@
 """Merging every rank's contribution, in one collective."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from gradkit import kernels
 from gradkit.core import ArgumentError
@@ -24,18 +24,38 @@ class Sums(NamedTuple):
         return kernels.norm_from_power_sums(self.values, self.p)
 
 
+def merge_across_ranks(
+    local: Sequence[Sums], participants: Participants, extras: Sequence[Tensor] = ()
+) -> tuple[list[Sums], list[list[Tensor]]]:
+    """The global sums, from one collective for each team of the participants.
+
+    `extras` are fp64 vectors that travel along. For each, it returns every team's values, a row a rank. They
+    go with every team, since a pipeline stage that holds nothing knows only the last.
+    """
+    merged, gathered = list(local), [list[Tensor]() for _ in extras]
+    for team in participants.teams:
+        sent = [*(sums.values.flatten() for sums in merged), *extras]
+        columns = gather_values(team, torch.cat(sent)).split(list(map(len, sent)), dim=1)
+        for by_team, rows in zip(gathered, columns[len(merged) :], strict=True):
+            by_team.append(rows)
+        merged = [
+            Sums(kernels.merge_power_sums(rows.unflatten(1, values.shape), p), p)
+            for (values, p), rows in zip(merged, columns, strict=False)
+        ]
+    return merged, gathered
+
+
 def merge_with_dtype(local: Sums, participants: Participants, double: bool) -> tuple[Sums, torch.dtype]:
     """The global sums, and the dtype of their norms: fp64 if this rank's input is (`double`), else fp32.
 
     On the CPU, where reading costs no wait, another rank's fp64 input counts too.
     """
-    values = local.values
-    for team in participants.teams if len(values) else ():
-        rows = gather_values(team, pad(values, (0, 1), value=float(double)))
-        values = kernels.merge_power_sums(rows[..., :2], local.p)
-        if rows.is_cpu and type(rows) is Tensor:
-            double = any(rows[:, 0, 2].tolist())
-    return Sums(values, local.p), torch.float64 if double else torch.float32
+    if participants.teams and len(local.values):
+        flag = Sums(local.values.new_full((1, 2), float(double)), math.inf)  # merges to the largest
+        (local, flag), _ = merge_across_ranks([local, flag], participants)
+        if flag.values.is_cpu and type(flag.values) is Tensor:
+            double = bool(flag.values.tolist()[0][0])
+    return local, torch.float64 if double else torch.float32
 
 
 def agreed_names(

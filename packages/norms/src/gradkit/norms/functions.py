@@ -10,10 +10,10 @@ from gradkit.core.internal import (
     MeshLike,
     Parameters,
     Pipeline,
-    as_gradients,
     distinct_tensors,
     finished_gradients,
     names_blamed_parameters,
+    values_of_each,
 )
 from gradkit.norms.measurement import TOTAL, measure
 
@@ -41,7 +41,7 @@ def total_norm(
     >>> total_norm([torch.tensor([3.0]), torch.tensor([4.0])])
     tensor(5.)
     """
-    measured = measure({TOTAL: distinct_tensors(tensors)}, as_gradients, norm_type, [TOTAL], mesh, pipeline)
+    measured = measure({TOTAL: distinct_tensors(tensors)}, values_of_each, norm_type, [TOTAL], mesh, pipeline)
     if error_if_nonfinite:
         measured.check_finite()
     return measured.norms()[TOTAL]

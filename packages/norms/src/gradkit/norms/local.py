@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core import ArgumentError
-from gradkit.core.internal import Gradient, Participants, store_of, stores_of
+from gradkit.core.internal import GradientStore, KeptSquares, Participants, Values, column_of
 from gradkit.kernels.internal import merge_ragged_power_sums
 
 
@@ -23,10 +23,18 @@ class _Class(NamedTuple):
 
 
 def local_power_sums(
-    groups: Sequence[Sequence[Gradient]], p: float, participants: Participants, device: torch.device
+    groups: Sequence[Sequence[Values]],
+    p: float,
+    participants: Participants,
+    device: torch.device,
+    stores: Sequence[GradientStore],
 ) -> Tensor:
     """A power sum for each group, weighted so that merging over all ranks counts each element once."""
-    classes = _classify(groups, participants)
+    classes: dict[_Class, Sequence[Values]] = {}
+    for indices, values in _by_membership(groups).items():
+        for store in stores:
+            values = store.by_bucket(values, p)
+        classes |= {_Class(indices, *key): alike for key, alike in _alike(values, participants).items()}
     rows: list[list[Tensor]] = [[] for _ in groups]
     for key, sums in _measure(classes, p):
         sums = weighted(sums, key.share).to(device)
@@ -64,28 +72,25 @@ def checked_order(norm_type: float | str) -> float:
     return p
 
 
-def _classify(
-    groups: Sequence[Sequence[Gradient]], participants: Participants
-) -> dict[_Class, list[Gradient]]:
-    classes: dict[_Class, list[Gradient]] = {}
-    for indices, gradients in _by_membership(groups).items():
-        shares = participants.shares(gradients)
-        devices = [(g.owner if g.local is None else g.local).device for g in gradients]
-        if len(shares) == 1 and devices.count(devices[0]) == len(devices):
-            classes[_Class(indices, shares[gradients[0].layout], devices[0])] = list(gradients)
-            continue
-        alike = defaultdict(list)
-        for gradient, device in zip(gradients, devices, strict=True):
-            alike[shares[gradient.layout], device].append(gradient)
-        classes |= {_Class(indices, *key): members for key, members in alike.items()}
-    return classes
+def _alike(
+    values: Sequence[Values], participants: Participants
+) -> Mapping[tuple[float, torch.device], Sequence[Values]]:
+    """The values by their share and device."""
+    shares, column = participants.shares(values), column_of(values)
+    devices = column.devices if column else [(v.owner if v.local is None else v.local).device for v in values]
+    if len(shares) == 1 and devices.count(devices[0]) == len(devices):
+        return {(shares[values[0].layout], devices[0]): values}
+    alike = defaultdict(list)
+    for each, device in zip(values, devices, strict=True):
+        alike[shares[each.layout], device].append(each)
+    return alike
 
 
-def _by_membership(groups: Sequence[Sequence[Gradient]]) -> Mapping[tuple[int, ...], Sequence[Gradient]]:
+def _by_membership(groups: Sequence[Sequence[Values]]) -> Mapping[tuple[int, ...], Sequence[Values]]:
     """Each gradient once, under the indices of all the groups that it is in."""
     if len(groups) == 1:
         return {(0,): groups[0]}
-    memberships: dict[int, tuple[Gradient, list[int]]] = {}
+    memberships: dict[int, tuple[Values, list[int]]] = {}
     for index, group in enumerate(groups):
         for gradient in group:
             memberships.setdefault(id(gradient), (gradient, []))[1].append(index)
@@ -95,29 +100,18 @@ def _by_membership(groups: Sequence[Sequence[Gradient]]) -> Mapping[tuple[int, .
     return members
 
 
-def _measure(classes: dict[_Class, list[Gradient]], p: float) -> Iterator[tuple[_Class, Tensor]]:
+def _measure(classes: Mapping[_Class, Sequence[Values]], p: float) -> Iterator[tuple[_Class, Tensor]]:
     by_device: dict[torch.device, dict[_Class, list[Tensor]]] = {}
-    for key, gradients in classes.items():
-        if p == 2:
-            squares, gradients = _take_kept_squares(gradients)
-            if squares:
+    for key, values in classes.items():
+        tensors: list[Tensor] | None = column_of(values)
+        if tensors is None:
+            if squares := [v.local for v in values if type(v) is KeptSquares and v.local is not None]:
                 total = torch.stack(squares).sum()
                 yield key, torch.stack([torch.ones_like(total), total])
-        tensors = [gradient.local for gradient in gradients if gradient.local is not None]
-        if {tensor.layout for tensor in tensors} != {torch.strided}:
-            tensors = [dense for tensor in tensors for dense in dense_values(tensor)]
+            tensors = [v.local for v in values if type(v) is not KeptSquares and v.local is not None]
+            if {tensor.layout for tensor in tensors} != {torch.strided}:
+                tensors = [dense for tensor in tensors for dense in dense_values(tensor)]
         if tensors:
             by_device.setdefault(key.device, {})[key] = tensors
     for members in by_device.values():
         yield from zip(members, kernels.power_sums(list(members.values()), p).unbind(), strict=True)
-
-
-def _take_kept_squares(gradients: list[Gradient]) -> tuple[list[Tensor], list[Gradient]]:
-    """The sums of squares that reductions left behind, and the gradients that must still be read."""
-    squares: list[Tensor] = []
-    covered: set[int] = set()
-    for store in stores_of([gradient.owner for gradient in gradients]):
-        for kept in store.kept_squares([g for g in gradients if store_of(g.owner) is store]):
-            squares.append(kept.squares)
-            covered.update(map(id, kept.gradients))
-    return squares, [g for g in gradients if id(g) not in covered] if covered else gradients

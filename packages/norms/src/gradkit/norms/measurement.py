@@ -3,12 +3,23 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Generic
 
 import torch
 from torch import Tensor
 
 from gradkit.core import NonFiniteNormError
-from gradkit.core.internal import Gradient, MeshLike, Participants, Pipeline, check_floating, sum_copies
+from gradkit.core.internal import (
+    MeshLike,
+    Participants,
+    Pipeline,
+    V,
+    Values,
+    check_floating,
+    layouts_of,
+    stores_of,
+    sum_copies,
+)
 from gradkit.norms.across_ranks import (
     DOUBLE,
     Sums,
@@ -24,12 +35,12 @@ TOTAL = "total"
 
 
 @dataclass(frozen=True)
-class Measurement:
+class Measurement(Generic[V]):
     """Global norms by name, and the local gradients that they were taken of."""
 
     exact: dict[str, Tensor]  # fp64
     dtype: torch.dtype  # what callers are given
-    gradients: dict[str, list[Gradient]]
+    gradients: dict[str, list[V]]
 
     def norms(self) -> dict[str, Tensor]:
         return {name: norm.to(self.dtype) for name, norm in self.exact.items()}
@@ -45,21 +56,21 @@ class Measurement:
 
 def measure(
     groups: Mapping[str, Sequence[Tensor]],
-    find: Callable[[Sequence[Tensor]], list[Gradient]],
+    find: Callable[[Sequence[Tensor]], list[V]],
     norm_type: float | str,
     names: Iterable[str] | None,
     mesh: MeshLike | None,
     pipeline: Pipeline | None,
-) -> Measurement:
+) -> Measurement[V]:
     """The norm of each group, where `find` gives what to measure for each of its distinct tensors."""
     p = checked_order(norm_type)
     # Bad arguments raise before `find`, which may finish a reduction.
     participants = None if mesh is None else Participants.find((), mesh, pipeline)
     if names is not None:
         check_declared(groups, names := listed_names(names))
-    found = find(_owners(groups))
+    found = find(owners := _owners(groups))
     double = not check_floating(found).isdisjoint(DOUBLE)
-    layouts = dict.fromkeys([gradient.layout for gradient in found])
+    layouts = layouts_of(found)
     participants = participants or Participants.find(layouts, mesh, pipeline)
     participants.shares(found)
     names = agreed_names(groups, names, participants)
@@ -69,7 +80,9 @@ def measure(
         summed = sum_copies(found, find_missing=p == -math.inf)  # no other norm tells zeros from nothing
     order, by_name = wire_order(names), _by_name(groups, summed)
     device = _device(found) or participants.home()
-    local = local_power_sums([by_name.get(name, []) for name in order], p, participants, device)
+    local = local_power_sums(
+        [by_name.get(name, []) for name in order], p, participants, device, stores_of(owners)
+    )
     sums, dtype = merge_with_dtype(Sums(local, p), participants, double)
     exact = dict(zip(order, sums.norms().unbind(), strict=True))
     originals = by_name if summed is found else _by_name(groups, found)
@@ -83,13 +96,13 @@ def _owners(groups: Mapping[str, Sequence[Tensor]]) -> Sequence[Tensor]:
     return list({id(tensor): tensor for name in wire_order(groups) for tensor in groups[name]}.values())
 
 
-def _by_name(groups: Mapping[str, Sequence[Tensor]], gradients: list[Gradient]) -> dict[str, list[Gradient]]:
+def _by_name(groups: Mapping[str, Sequence[Tensor]], gradients: list[V]) -> dict[str, list[V]]:
     if len(groups) == 1:
         return dict.fromkeys(groups, gradients)
     by_owner = {id(gradient.owner): gradient for gradient in gradients}
     return {name: [by_owner[id(tensor)] for tensor in group] for name, group in groups.items()}
 
 
-def _device(gradients: Sequence[Gradient]) -> torch.device | None:
+def _device(gradients: Sequence[Values]) -> torch.device | None:
     first_owner = gradients[0].owner.device if gradients else None
     return next((gradient.local.device for gradient in gradients if gradient.local is not None), first_owner)

@@ -2,14 +2,15 @@
 
 from gradkit.core import CheckpointError, TooManySkipsError
 from gradkit.step.checkpoint import load_checkpoint, save_checkpoint
-from gradkit.step.fused_adamw import FusedAdamW
 from gradkit.step.gradients import Gradients
 from gradkit.step.optimizer import ComposedOptimizer
+from gradkit.step.rules.adamw import FusedAdamW
 from gradkit.step.stages.clipping import ClipAdaptive, ClipNorm, ClipUnitwise, ClipValue
 from gradkit.step.stages.loss_scale import LossScale
 from gradkit.step.stages.report_norms import ReportNorms
 from gradkit.step.stages.skip import SkipNonFinite
 from gradkit.step.stages.token_mean import TokenMean
+from gradkit.step.views import ShardView
 
 __all__ = [
     "CheckpointError",
@@ -22,6 +23,7 @@ __all__ = [
     "Gradients",
     "LossScale",
     "ReportNorms",
+    "ShardView",
     "SkipNonFinite",
     "TokenMean",
     "TooManySkipsError",

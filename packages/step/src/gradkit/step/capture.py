@@ -3,10 +3,7 @@
 import torch
 
 from gradkit.core import StateError
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+from gradkit.core.internal import is_capturing
 
 
 def refuse_capture(device: torch.device, reason: str) -> None:

@@ -1,28 +1,27 @@
 """What a stage is given: the step's gradients, as one logical vector."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradkit.clip.internal import scale_gradients_
-from gradkit.core.internal import (
-    Axes,
-    Gradient,
-    Layout,
-    MeshLike,
-    Parameters,
-    attach_layout,
-    distinct_tensors,
-)
+from gradkit.core.internal import Axes, Gradient, MeshLike, Parameters, Values, distinct_tensors
 from gradkit.norms.internal import DOUBLE, agreed_names, check_declared, checked_order, wire_order
 from gradkit.step.decisions import Decisions
-from gradkit.step.exchange import Exchange
-from gradkit.step.part import Part, State
+from gradkit.step.plan import Plan
+from gradkit.step.requests import Requests
+from gradkit.step.rules.rule import Decided, Options
+from gradkit.step.shard import round_to_weights
+from gradkit.step.state.description import State
 from gradkit.step.topology import Topology
+from gradkit.step.views import Declared, Loans, ShardView
 
 _ALL = "all"
+_DTYPE, _LOCAL = attrgetter("dtype"), attrgetter("local")
 
 
 class Gradients(Decisions):
@@ -35,17 +34,19 @@ class Gradients(Decisions):
 
     def __init__(
         self,
-        parts: Sequence[Part],
-        gradients: Sequence[Gradient],
+        plan: Plan,
+        gradients: list[Gradient],
         topology: Topology,
+        param_groups: Sequence[Options],
         state: Mapping[Any, State],
     ) -> None:
         super().__init__(topology.device)
-        self._parts, self._gradients, self._topology, self._state = parts, list(gradients), topology, state
-        self._exchange = Exchange(topology)
-        self._dtype = (
-            torch.float64 if any(part.parameter.dtype in DOUBLE for part in parts) else torch.float32
-        )
+        self._plan, self._gradients, self._topology = plan, gradients, topology
+        self._param_groups, self._state = param_groups, state
+        self._requests, self._loans = Requests(topology), Loans(revocable=True)
+        self._declared: Declared = {}  # the state of the running stage
+        is_double = not set(map(_DTYPE, plan.parameters)).isdisjoint(DOUBLE)
+        self._dtype = torch.float64 if is_double else torch.float32
         self._factor_of_grad_norm: float | Tensor | None = None
         self._lent = False  # whether the running stage may write to the gradients
         self.expect_norm()
@@ -71,7 +72,7 @@ class Gradients(Decisions):
         self._forget_if_lent()
         key = self._expect_norms(groups, norm_type, names, of)
         norms = self._scaled_norms(key, self._factor if of is None else 1.0)
-        self._exchange.forget(key)  # asked again, the same mappings may hold something else
+        self._requests.forget(key)  # asked again, the same mappings may hold something else
         return dict(zip(wire_order(names), norms.unbind(), strict=True))
 
     def all_names(self, names: Iterable[str]) -> list[str]:
@@ -80,7 +81,7 @@ class Gradients(Decisions):
 
     def sum(self, value: Tensor | float, *, over: Axes | MeshLike | None = None) -> Tensor:
         """The fp64 sum of a small tensor or a number over the data-parallel ranks, or those of `over`."""
-        return self._exchange.sum(value, self._topology.data_parallel(over))
+        return self._requests.sum(value, self._topology.data_parallel(over))
 
     def ranks(self, over: Axes | MeshLike | None = None) -> int:
         """How many ranks `sum` adds up."""
@@ -116,7 +117,7 @@ class Gradients(Decisions):
 
     def expect_sum(self, value: Tensor) -> None:
         """For a later `sum` of this very tensor."""
-        self._exchange.expect_sum(value)
+        self._requests.expect_sum(value)
 
     def tensors(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Applies the pending factor, and yields `(parameter, local gradient)` for those that have one.
@@ -124,36 +125,58 @@ class Gradients(Decisions):
         The gradients carry their layouts and may be changed in place.
         """
         return iter(
-            [(g.owner, _with_layout(g.local, g.layout)) for g in self.shards() if g.local is not None]
+            [(view.parameter, view.grad) for view in self.shards(every=True) if view.grad is not None]
         )
 
-    def shards(self) -> list[Gradient]:
-        """As `tensors`, with more detail: `(owner, local, layout, start)` for every parameter.
+    def shards(self, *, every: bool = False) -> list[ShardView]:
+        """Applies the pending factor, and returns the shards that this rank is about to update.
 
-        `local` is None where there is no gradient. With `start`, it is a flat run of the owner's memory.
+        With `every`, it lists all parameters, also those with no gradient or with no elements on this rank.
         """
-        self._report_grad_norm()
-        self._apply_factor()
-        self._lent = True
-        return list(self._gradients)
+        self._lend_gradients()
+        shards = self._plan.shards
+        chosen = (
+            range(len(shards))
+            if every
+            else self._updated(i for i, s in enumerate(shards) if not s.is_elsewhere)
+        )
+        return self._views(chosen, self._declared, self._loans)
 
     def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields `(parameter, the elements that this rank updates)`, in fp32 or wider, to be read only."""
-        for part in self._parts:
-            is_trained = part.parameter.requires_grad and part.weight.numel()
-            yield (
-                part.parameter,
-                part.precise_weight(self._state[part.parameter]) if is_trained else part.weight,
+        for shard in self._plan.shards:
+            yield shard.parameter, shard.readable_weight(self._state[shard.parameter])
+
+    def _updated(self, indices: Iterable[int]) -> list[int]:
+        return [index for index in indices if self._gradients[index].local is not None]
+
+    def _views(self, indices: Iterable[int], declared: Declared, loans: Loans) -> list[ShardView]:
+        shards, numbers, state = self._plan.shards, self._plan.group_numbers, self._state
+        return [
+            ShardView(
+                shards[i],
+                self._gradients[i],
+                self._param_groups[numbers[i]],
+                state[shards[i].parameter],
+                declared,
+                loans,
             )
+            for i in indices
+        ]
+
+    def _lend_gradients(self) -> None:
+        self._report_grad_norm()
+        self._apply_factor()
+        self._lent = True
 
     def _forget_if_lent(self) -> None:
         # This follows the calls alone, never which gradients a rank has, so all ranks measure again together.
         if self._lent:
-            self._exchange.forget_norms()
+            self._requests.forget_norms()
 
     def _expect_norm(self, norm_type: float | str) -> tuple[Any, ...]:
         key = (checked_order(norm_type), _ALL)
-        self._exchange.expect_norms(key, key[0], lambda: [self._gradients])
+        self._requests.expect_norms(key, key[0], lambda: [self._gradients])
         return key
 
     def _expect_norms(
@@ -164,26 +187,24 @@ class Gradients(Decisions):
         of: Mapping[Tensor, Tensor] | None,
     ) -> tuple[Any, ...]:
         check_declared(groups, names)
-        places = {id(part.parameter): index for index, part in enumerate(self._parts)}
+        places = {id(parameter): index for index, parameter in enumerate(self._plan.parameters)}
         members = [
             [places.get(id(p)) for p in distinct_tensors(groups.get(name, []))] for name in wire_order(names)
         ]
 
-        def measured() -> list[list[Gradient]]:
-            gradients = (
-                self._gradients
-                if of is None
-                else [g._replace(local=of.get(g.owner)) for g in self._gradients]
-            )
-            return [[gradients[index] for index in group if index is not None] for group in members]
+        def measured() -> list[list[Values]]:
+            values: Sequence[Values] = self._gradients
+            if of is not None:
+                values = [Values(owner, of.get(owner), layout, start) for owner, _, layout, start in values]
+            return [[values[index] for index in group if index is not None] for group in members]
 
         # The key must repeat on all ranks or on none, so it does not look at this rank's members.
         key = (checked_order(norm_type), id(groups), id(of))
-        self._exchange.expect_norms(key, key[0], measured, keep=(groups, of), of_gradients=of is None)
+        self._requests.expect_norms(key, key[0], measured, keep=(groups, of))
         return key
 
     def _scaled_norms(self, key: tuple[Any, ...], factor: float | Tensor) -> Tensor:
-        norms = self._exchange.norms(key)
+        norms = self._requests.norms(key)
         return (
             norms if key[0] == 0 else norms * (factor.abs() if isinstance(factor, Tensor) else abs(factor))
         ).to(self._dtype)
@@ -193,13 +214,13 @@ class Gradients(Decisions):
         if not isinstance(factor, Tensor) and factor == 1:
             return
         factor, in_place = self._scalar(factor, torch.float64), []
-        for index, (part, gradient) in enumerate(zip(self._parts, self._gradients, strict=True)):
+        for index, (shard, gradient) in enumerate(zip(self._plan.shards, self._gradients, strict=True)):
             local = gradient.local
             if local is None or local.element_size() > 2:
                 in_place.append(gradient)
             else:  # unscaling would underflow fp16, and round bf16 once more
                 dense = local.layout is torch.strided
-                wide = part.widened(local, factor.to(local.device)) if dense else local.float() * factor
+                wide = shard.widened(local, factor.to(local.device)) if dense else local.float() * factor
                 self._gradients[index] = gradient._replace(local=wide)
         scale_gradients_(in_place, factor)
 
@@ -209,29 +230,64 @@ class Gradients(Decisions):
             self._report["grad_norm"] = self._scaled_norms(self._expect_norm(2.0), factor)[0]
 
 
-def _with_layout(local: Tensor, layout: Layout) -> Tensor:
-    view = local if local.is_sparse else local.detach()
-    attach_layout(view, layout)
-    return view
-
-
 class StepGradients(Gradients):
-    """The optimizer's side of what the stages recorded."""
+    """The optimizer's side of what the stages record and write."""
 
-    def end_stage(self) -> None:
+    def run(self, stage: Callable[[Gradients], object], declared: Declared) -> None:
+        self._declared = declared
+        stage(self)
         self._forget_if_lent()
-        self._lent = False
+        self._declared, self._lent = {}, False
 
     def mark_grad_norm(self) -> None:
         """The norm as scaled now is the one to report. It is taken when needed, to share a collective."""
         self._factor_of_grad_norm = self._factor
 
-    def conclude(self) -> tuple[dict[str, Tensor], Tensor]:
-        """The report, and whether error feedback must start afresh."""
+    def conclude(self) -> dict[str, Tensor]:
+        """The report, to which stages may still add."""
         self._report_grad_norm()
         self._report["skipped"] = self.skipping
-        return self._report, self._either(self._stale_residuals, ~self._report["grad_norm"].isfinite())
+        return self._report
 
-    def pending(self) -> tuple[list[Gradient], float | Tensor, Tensor | None]:
-        """The gradients, the factor still to be applied to them, and the skip flag."""
-        return self._gradients, self._factor, self._skip
+    def has_stale_residuals(self) -> Tensor:
+        """Whether error feedback must start afresh."""
+        return self._either(self._stale_residuals, ~self._report["grad_norm"].isfinite())
+
+    def update(
+        self, hooks: Sequence[tuple[Callable[[list[ShardView]], object], Declared]], keeps_old: bool
+    ) -> None:
+        """Runs the plan, with the stages' `after_update` hooks on each batch."""
+
+        @contextmanager
+        def watch(indices: list[int]) -> Iterator[None]:
+            indices = self._updated(indices)
+            loans = Loans(revocable=decided.skip is not None, after_update=True, factor=decided.factor)
+            for shard in (self._plan.shards[index] for index in indices if keeps_old):
+                loans.old_weights[shard] = shard.precise_weight(self._state[shard.parameter]).clone()
+            yield
+            try:
+                for hook, declared in hooks:
+                    hook(self._views(indices, declared, loans))
+            finally:
+                loans.revoke_if(decided.skip)
+                round_to_weights(loans.weights)
+
+        skip, plan = self._skip, self._plan
+        self._loans.revoke_if(skip)
+        if not plan.on_device:  # then the host has to look at the flag, and the factor costs a pass
+            if skip is not None and skip:
+                plan.update(self._param_groups, self._state, [None] * len(plan.shards), Decided())
+                return
+            self.run(Gradients._lend_gradients, {})
+        decided = Decided(self._factor, skip if plan.on_device else None)
+        plan.update(
+            self._param_groups,
+            self._state,
+            list(map(_LOCAL, self._gradients)),
+            decided,
+            watch if hooks else None,
+        )
+
+    def take_back(self) -> None:
+        """Undoes what stages wrote to their state, after an error."""
+        self._loans.revoke_if(self._scalar(True, torch.bool))

@@ -1,165 +1,17 @@
 """The Hugging Face `Trainer`, on gradient buffers and the composed step."""
 
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor, nn
-
-from gradkit.core import ArgumentError, StateError
-from gradkit.step.optimizer import ComposedOptimizer
-from gradkit.step.stages.clipping import ClipNorm
-from gradkit.step.stages.sequence import Stage
-from gradkit.step.takeover import Takeover, world_size
-
-_INSTALL = "Install the extra `hf`: pip install 'gradkit[hf]', or 'gradkit-step[hf]' for the part alone."
+_INSTALL = "Install the extra `hf`: pip install 'gradkit[hf]', or 'gradkit-step[hf]' for the package alone."
 
 try:
-    from accelerate.optimizer import AcceleratedOptimizer
+    import accelerate  # noqa: F401
     from transformers import Trainer
-    from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
-    from transformers.training_args import ParallelMode
 except ImportError as error:
     raise ImportError(f"gradkit.step.huggingface needs transformers and accelerate. {_INSTALL}") from error
 
+from gradkit.step.integrations.huggingface import OVERRIDES, ComposedTrainer  # noqa: E402
+
 __all__ = ["ComposedTrainer"]
 
-_PREPARED = "_is_accelerate_prepared"
-
-
-class ComposedTrainer(Trainer):
-    """`transformers.Trainer`, with `GradBuffers` in place of DDP, and its optimizer as a composed one.
-
-    It takes the Trainer's arguments and keeps their meaning. For another trainer class, list this one first:
-    `class Mine(ComposedTrainer, Seq2SeqTrainer)`.
-
-    Args:
-        zero_stage: 0 shards nothing, 1 the optimizer state, and 2 the gradients too.
-        stages: Run before the clip of `max_grad_norm`.
-        buffer_options: For `GradBuffers`: algorithm, bucket_bytes, dtype, hosts, overlap, split and wire.
-    """
-
-    optimizer: Any
-    lr_scheduler: Any
-
-    def __init__(
-        self,
-        *args: Any,
-        zero_stage: int = 0,
-        stages: Iterable[Stage] = (),
-        buffer_options: Mapping[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self._takeover = Takeover(zero_stage, stages, buffer_options)
-        super().__init__(*args, **kwargs)
-        self._refuse_what_cannot_work()
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        if self.accelerator.sync_gradients:
-            return super().training_step(*args, **kwargs)
-        with self._takeover.no_sync():
-            return super().training_step(*args, **kwargs)
-
-    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        self._refuse_what_cannot_work()
-        was_prepared = getattr(self.model, _PREPARED, False)
-        try:
-            return super()._inner_training_loop(*args, **kwargs)
-        finally:
-            setattr(self.model, _PREPARED, was_prepared)  # or a later trainer would leave out its DDP too
-            self._takeover.end()
-
-    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
-        """The Trainer calls this once the optimizer exists, before it prepares that and the model."""
-        model = super()._wrap_model(model, training, dataloader)
-        if not training:
-            return model
-        if model is self.model:  # autocast and torch.compile, but no DDP; a second prepare does nothing
-            model = self.accelerator.prepare_model(model, evaluation_mode=True)
-        assert self.model is not None
-        self.optimizer = self._takeover.begin(
-            self.model,
-            _unwrapped(self.optimizer),
-            [] if self.lr_scheduler is None else [self.lr_scheduler],
-            bucket_cap_mb=self.args.ddp_bucket_cap_mb,
-            broadcast_buffers=self.args.ddp_broadcast_buffers is not False,
-        )
-        return model
-
-    def _clip_grad_norm(self, model: nn.Module) -> None:
-        self._takeover.clip_next_step(ClipNorm(self.args.max_grad_norm))
-
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:
-        """The step measures it, and the Trainer needs it only afterwards."""
-        self._composed()
-
-    def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
-        super()._maybe_log_save_evaluate(tr_loss, self._composed().report.get("grad_norm"), *args, **kwargs)
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self._takeover.is_sharded:  # all ranks come here, and only those that save call state_dict()
-            self._composed().consolidate_state_dict(to=None if self.args.save_on_each_node else 0)
-        super()._save_optimizer_and_scheduler(output_dir)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        files = [Path(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)] if checkpoint else []
-        if not (files and all(file.is_file() for file in files)):
-            super()._load_optimizer_and_scheduler(checkpoint)
-            return
-        # The Trainer would put the whole state on every device, where under ZeRO it need not fit.
-        self.optimizer.load_state_dict(torch.load(files[0], map_location="cpu", mmap=True, weights_only=True))
-        self.lr_scheduler.load_state_dict(torch.load(files[1], weights_only=True))
-
-    def _composed(self) -> ComposedOptimizer:
-        optimizer = _unwrapped(self.optimizer)
-        if not isinstance(optimizer, ComposedOptimizer):
-            raise StateError(
-                f"The optimizer was replaced by a {type(optimizer).__name__} after set-up, and would see no "
-                "gradients. Pass it as optimizers=, or build it in create_optimizer()."
-            )
-        return optimizer
-
-    def _refuse_what_cannot_work(self) -> None:
-        args, accelerator = self.args, self.accelerator
-        plain = "Turn it off (zero_stage=1 or 2 shards the optimizer state), or use the plain Trainer."
-        refusals = {
-            f"DeepSpeed reduces and steps on its own. {plain}": args.deepspeed or self.is_deepspeed_enabled,
-            f"FSDP reduces the gradients on its own. {plain}": args.fsdp or self.is_fsdp_enabled,
-            f"The adapter is for data parallelism alone, and this model is sharded. {plain}": (
-                accelerator.parallelism_config is not None or self.is_distributed_loading_by_transformers
-            ),
-            "The scaling of fp16 and fp8 cannot reach gradient buffers. Pass bf16=True "
-            "instead, or for fp16 write the loop yourself with gradkit.step.LossScale.": (
-                args.fp16 or accelerator.mixed_precision not in ("no", "bf16")
-            ),
-            f"The parallel mode {args.parallel_mode.value} is not supported. Start one process for each CPU "
-            "rank or GPU, with torchrun.": args.n_gpu > 1
-            or args.parallel_mode not in (ParallelMode.NOT_PARALLEL, ParallelMode.DISTRIBUTED),
-            f"The Trainer splits the data over {accelerator.num_processes} ranks, and the process group has "
-            f"{world_size()}. Start the job with torchrun.": accelerator.num_processes != world_size(),
-            "enable_jit_checkpoint saves on whichever ranks got the signal, and sharded state needs them "
-            "all. Turn it off, or pass zero_stage=0.": (
-                args.enable_jit_checkpoint and self._takeover.is_sharded
-            ),
-        }
-        for message, applies in refusals.items():
-            if applies:
-                raise ArgumentError(message)
-
-
-def _unwrapped(optimizer: Any) -> Any:
-    while isinstance(optimizer, AcceleratedOptimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
-
-
-def _check_overrides() -> None:
-    """A private method that the Trainer no longer has would go uncalled, and silently not clip or save."""
-    own = {"_composed", "_refuse_what_cannot_work"}
-    methods = [name for name, value in vars(ComposedTrainer).items() if callable(value) and name not in own]
-    if missing := [name for name in methods if not hasattr(Trainer, name)]:
-        raise ImportError(f"The Trainer of this transformers has no {missing}. Use version 5.27. {_INSTALL}")
-
-
-_check_overrides()
+# A private method that the Trainer no longer has would go uncalled, and silently not clip or save.
+if _missing := [name for name in OVERRIDES if not hasattr(Trainer, name)]:
+    raise ImportError(f"The Trainer of this transformers has no {_missing}. Use version 5.27. {_INSTALL}")

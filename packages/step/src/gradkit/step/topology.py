@@ -13,10 +13,11 @@ from gradkit.core.internal import (
     Pipeline,
     Team,
     as_mesh,
+    layouts_of,
     local_tensor,
     team_along,
 )
-from gradkit.grad_buffers.internal import Store
+from gradkit.grad_buffers.internal import Buffers
 
 
 def _has_one_data_axis(mesh: Mesh) -> bool:
@@ -28,20 +29,20 @@ class Topology:
     def __init__(
         self,
         gradients: Sequence[Gradient],
-        stores: Sequence[Store],
+        buffers: Sequence[Buffers],
         mesh: MeshLike | None,
         pipeline: Pipeline | None,
     ) -> None:
-        layouts = dict.fromkeys(gradient.layout for gradient in gradients)
+        layouts = layouts_of(gradients)
         self.participants = Participants.find(layouts, mesh, pipeline)
         self.device = local_tensor(gradients[0].owner).device if gradients else self.participants.home()
         self._may_be_fsdp = any(layout.fills_mesh and layout.cuts for layout in layouts)
-        self._stores, self._mesh = stores, None if mesh is None else as_mesh(mesh)
+        self.buffers, self._mesh = buffers, None if mesh is None else as_mesh(mesh)
         self._meshes = [self._mesh] if self._mesh else [each for layout in layouts for each in layout.meshes]
 
     @property
     def averaged(self) -> bool | None:
-        modes = {store.settings.average for store in self._stores if store.settings.reducing_team.size > 1}
+        modes = {each.averages for each in self.buffers if each.reducing_team.size > 1}
         return modes.pop() if len(modes) == 1 else None
 
     def data_parallel(self, over: Axes | MeshLike | None) -> Team:
@@ -54,13 +55,10 @@ class Topology:
         if over is not None:
             return team_along(None, over)
         # Buffers that name no axis may only be accumulating what FSDP has reduced.
-        saying = [
-            s.settings
-            for s in self._stores
-            if s.settings.replicate + s.settings.shard or not self._may_be_fsdp
-        ]
-        if saying:  # experts reduce over fewer ranks, and their `scale` makes up for it
-            return max((settings.reducing_team for settings in saying), key=lambda team: team.size)
+        if teams := [each.reducing_team for each in self.buffers if each.names_axes or not self._may_be_fsdp]:
+            return max(
+                teams, key=lambda team: team.size
+            )  # experts reduce over fewer, and their `scale` makes up for it
         if self._mesh is not None and DATA_AXIS in self._mesh.axis_names and _has_one_data_axis(self._mesh):
             return self._mesh.team(DATA_AXIS)
         if as_mesh(self._mesh).size() == 1:
@@ -69,8 +67,3 @@ class Topology:
             "Without gradient buffers that reduce, the step cannot tell which ranks are data-parallel. "
             "Pass over= (an axis or a process group)."
         )
-
-    def distrust_buffers(self) -> None:
-        """Makes them forget the sums of squares that they kept from the reduction."""
-        for store in self._stores:
-            store.forget_squares()

@@ -1,9 +1,12 @@
 """The private names of torch that this package uses."""
 
+import copy
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils import _pytree
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -11,6 +14,24 @@ F = TypeVar("F", bound=Callable[..., object])
 def never_compiled(function: F) -> F:
     """Keeps torch.compile out, without importing it as `torch.compiler.disable` does."""
     return cast(F, torch._disable_dynamo(function))
+
+
+def leaves_of(value: object) -> list[Any]:
+    """All that lists, tuples and dicts hold, however deep."""
+    return _pytree.tree_leaves(value)
+
+
+def copied_to(value: object, device: torch.device | None) -> Any:
+    """A copy with each tensor in it moved, which keeps its class. Quantised ones cannot be deep-copied."""
+
+    def copy_of(leaf: object) -> object:
+        return (
+            leaf.to(device or leaf.device, copy=True)
+            if isinstance(leaf, torch.Tensor)
+            else copy.deepcopy(leaf)
+        )
+
+    return _pytree.tree_map(copy_of, value)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
@@ -34,5 +55,5 @@ class SeesGradScaler:
         self._before_grad_scaler()
         return False
 
-    def _before_grad_scaler(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _before_grad_scaler(self) -> None: ...

@@ -9,9 +9,11 @@ import torch
 from gradkit.core import Wire
 from gradkit.core.internal import ALGORITHMS, BUCKETS_IN_FLIGHT, as_wire, default_algorithm, payload_bytes
 from gradkit.grad_buffers.internal import Entry, default_bucket_bytes, plan_buckets
+from gradkit.step.internal import AdamW, bytes_per_element
 from gradkit.tools.choices import ReductionPath, WireName
 
-WEIGHT_BYTES, GRADIENT_BYTES, OPTIMIZER_BYTES = 2, 4, 12
+WEIGHT_BYTES, GRADIENT_BYTES = 2, 4
+OPTIMIZER_BYTES = bytes_per_element(AdamW().declare({}, torch.bfloat16))
 
 
 class Spread(NamedTuple):

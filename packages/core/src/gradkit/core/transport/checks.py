@@ -9,9 +9,9 @@ from gradkit.core.agreement import fingerprint, gather_integers
 from gradkit.core.team import Team
 from gradkit.core.torch_private import is_dtensor
 from gradkit.core.transport.bounds import Bounds
-from gradkit.core.transport.residuals import Residuals
 from gradkit.core.transport.wires import identity_of
 from gradkit.core.transport.wires.protocol import Wire
+from gradkit.core.transport.wires.residuals import Residuals
 from gradkit.kernels.internal import FLOATS, ArgumentError, DtypeError
 
 

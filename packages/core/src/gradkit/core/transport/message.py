@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from gradkit.core.transport.bounds import Bounds
-from gradkit.core.transport.residuals import Residuals
 from gradkit.core.transport.wires.protocol import Wire, payload_bytes
+from gradkit.core.transport.wires.residuals import Residuals
 
 
 class Message(NamedTuple):

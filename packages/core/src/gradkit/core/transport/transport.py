@@ -24,10 +24,10 @@ from gradkit.core.transport.links.protocol import Route
 from gradkit.core.transport.memory import Scratch
 from gradkit.core.transport.message import Message, Target
 from gradkit.core.transport.nodes import Hosts, ranks_by_node
-from gradkit.core.transport.residuals import Residuals
 from gradkit.core.transport.wires import WireLike, as_wire
 from gradkit.core.transport.wires.cast import CastWire
 from gradkit.core.transport.wires.protocol import Wire, payload_bytes
+from gradkit.core.transport.wires.residuals import Residuals
 from gradkit.kernels.internal import FLOATS, ArgumentError, DtypeError, StateError, overlap
 
 # Rows start at multiples of this many values, so that kernels get their widest loads.

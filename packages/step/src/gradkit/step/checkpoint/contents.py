@@ -60,10 +60,14 @@ class Contents:
         )
         self.claims.append(Claim(key, region, dtype_name(dtype), chunks, holders, is_share))
 
-    def add_object(self, keys: Iterable[str], value: Any, what: str, holders: Holders = ALONE) -> None:
+    def add_object(
+        self, keys: Iterable[str], value: Any, what: str, holders: Holders = ALONE, slice: str = ""
+    ) -> None:
         content = _encoded(value, what)
         name = self._keep(Blob(hashlib.sha256(content).hexdigest()[:32], len(content), content))
-        self.claims += [Claim(key, Region.whole(()), None, (Chunk((), (), name),), holders) for key in keys]
+        self.claims += [
+            Claim(key, Region.whole((), slice), None, (Chunk((), (), name),), holders) for key in keys
+        ]
 
     def _keep(self, blob: Blob) -> str:
         return self.blobs.setdefault(blob.name, blob).name

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from gradkit.core import CheckpointError
-from gradkit.core.internal import WRAPPED_MODULE_NAMES, local_tensor, store_of, wrapped_like
-from gradkit.grad_buffers.internal import Store
+from gradkit.core.internal import local_tensor, unwrapped_key, wrapped_like
+from gradkit.grad_buffers.internal import Buffers, buffers_of
 from gradkit.step.checkpoint.contents import Contents, is_dense, on_host
 from gradkit.step.checkpoint.errors import listed
 from gradkit.step.checkpoint.reader import Reader
@@ -47,8 +47,8 @@ class ModelState:
         self._keys_by_id: dict[int, list[str]] = {}
         for key, tensor in self.tensors.items():
             self._keys_by_id.setdefault(id(tensor), []).append(key)
-        for store in self._stores():
-            store.weights.wait()
+        for buffers in self._buffers():
+            buffers.weights.wait()
 
     def locate(self, rank: int, shards: Sequence[Mapping[str, PlainShard]]) -> None:
         self.regions = {
@@ -101,9 +101,9 @@ class ModelState:
             member.module.load_state_dict(state)
 
     def discard_gradients(self) -> None:
-        for store in self._stores():
-            store.zero()
-            store.clear_residuals_if(True)
+        for buffers in self._buffers():
+            buffers.zero()
+            buffers.clear_residuals_if(True)
         for member in self._members:
             member.module.zero_grad()
 
@@ -121,9 +121,9 @@ class ModelState:
         reader.read_into(key, version, region.boxes(staged))
         return staged
 
-    def _stores(self) -> list[Store]:
-        stores = dict.fromkeys(store_of(p) for member in self._members for p in member.module.parameters())
-        return [store for store in stores if isinstance(store, Store)]
+    def _buffers(self) -> list[Buffers]:
+        found = dict.fromkeys(buffers_of(p) for member in self._members for p in member.module.parameters())
+        return [buffers for buffers in found if buffers is not None]
 
 
 def labelled(given: Any, kind: type, argument: str) -> list[tuple[str | None, Any]]:
@@ -148,7 +148,7 @@ def _members(models: Models) -> list[_Member]:
         members, seen, collisions = [], dict[str, Any](), set()
         for position, ((label, module), state) in enumerate(zip(pairs, states, strict=True)):
             prefix = f"{label}." if label else f"{position}." if by_position else ""
-            keys = {own: MODEL + prefix + _unwrapped(module, own) for own in state}
+            keys = {own: MODEL + prefix + unwrapped_key(module, own) for own in state}
             collisions |= {
                 key for own, key in keys.items() if seen.setdefault(key, state[own]) is not state[own]
             }
@@ -160,22 +160,12 @@ def _members(models: Models) -> list[_Member]:
 
 def _check_replicas(key: str, parameter: Tensor, ranks: Sequence[int]) -> None:
     """Notices stages or experts that have changed places, where the buffers say who the replicas are."""
-    store = store_of(parameter)
-    if isinstance(store, Store) and not store.settings.reducing_team.members <= set(ranks):
+    buffers = buffers_of(parameter)
+    if buffers is not None and not buffers.reducing_team.members <= set(ranks):
         raise CheckpointError(
-            f"{key} is now replicated on {store.settings.reducing_team}, which saved different values under "
+            f"{key} is now replicated on {buffers.reducing_team}, which saved different values under "
             "that name. Arrange the ranks as they were, or load it before building the buffers."
         )
-
-
-def _unwrapped(model: nn.Module, key: str) -> str:
-    kept, module = [], model
-    for name in key.split("."):
-        is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
-        if name not in WRAPPED_MODULE_NAMES and not (is_parallel and name == "module"):
-            kept.append(name)
-        module = getattr(module, name, module) if isinstance(module, nn.Module) else module
-    return ".".join(kept)
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -17,13 +17,14 @@ from gradkit.step.checkpoint.errors import listed
 from gradkit.step.checkpoint.models import MODEL, ModelState, labelled
 from gradkit.step.checkpoint.parameter_state import Trained, read_state, save_state, widen_weight
 from gradkit.step.checkpoint.reader import Reader
-from gradkit.step.fused_adamw import FusedAdamW
-from gradkit.step.loading import parts_of
-from gradkit.step.part import Part
+from gradkit.step.optimizer import ComposedOptimizer
+from gradkit.step.rules.choice import rule_of
+from gradkit.step.rules.rule import Group, Options
+from gradkit.step.shard import Shard, shards_of
+from gradkit.step.state.dicts import RECORD
 
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 
-_OWN_RECORD = "gradkit"
 _MEMBERSHIP = ("params", "param_names")
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")  # of this run, not of the saved one
 
@@ -37,14 +38,12 @@ class OptimizerState:
     def __init__(self, optimizer: Optimizer, scope: str, models: ModelState) -> None:
         self.optimizer, self._scope, self._models = optimizer, scope, models
         self._settings = {**optimizer.state_dict(), "state": {}}
-        self._record = self._settings.get(_OWN_RECORD)
-        groups = optimizer.param_groups
-        self._classes = (
-            self._record["optimizers"] if self._record else [type(optimizer).__name__] * len(groups)
-        )
+        self._record = self._settings.get(RECORD)
+        groups = _groups_of(optimizer, self._record)
+        self._rules = [group.rule.name for group in groups]
         self._groups = [
-            [self._trained(part, group, name) for part in parts]
-            for parts, group, name in zip(parts_of(groups), groups, self._classes, strict=True)
+            [self._trained(group, options, shard) for shard in group.shards]
+            for group, options in zip(groups, optimizer.param_groups, strict=True)
         ]
         self._all = [trained for group in self._groups for trained in group]
         self.group_keys = [f"{key}/group" for trained in self._all for key in trained.keys]
@@ -54,7 +53,7 @@ class OptimizerState:
             zip(self.optimizer.param_groups, self._groups, strict=True)
         ):
             options = {key: _plain(value) for key, value in group.items() if key not in _MEMBERSHIP}
-            saved = {"rule": _rule(self._classes[number]), "options": options}
+            saved = {"rule": self._rules[number], "options": options}
             keys = [f"{key}/group" for trained in members for key in trained.keys]
             contents.add_object(keys, saved, f"An option of parameter group {number}")
         shared = {
@@ -62,14 +61,12 @@ class OptimizerState:
             "state": {
                 key: value for key, value in self.optimizer.state.items() if not isinstance(key, Tensor)
             },
-            "other": {
-                k: v for k, v in self._settings.items() if k not in ("state", "param_groups", _OWN_RECORD)
-            },
+            "other": {k: v for k, v in self._settings.items() if k not in ("state", "param_groups", RECORD)},
         }
         keys = [f"{key}/shared" for trained in self._all for key in trained.keys]
         contents.add_object(keys, shared, "The state of the optimizer or of a stage")
         for trained in self._all:
-            save_state(contents, trained, self.optimizer.state.get(trained.part.parameter, {}))
+            save_state(contents, trained, self.optimizer.state.get(trained.shard.parameter, {}))
 
     def read(self, reader: Reader) -> Staged:
         if missing := [t.weight_key for t in self._all if not reader.has(f"{t.keys[0]}/group")]:
@@ -86,8 +83,8 @@ class OptimizerState:
             state |= shared["state"]
             if self._record:
                 self._check_stages(shared["stages"], self._record["stages"])
-                settings[_OWN_RECORD] = {**self._record, "stages": shared["stages"]}
-        state |= {t.part.parameter: own for t in self._all if (own := read_state(reader, t))}
+                settings[RECORD] = {**self._record, "stages": shared["stages"]}
+        state |= {t.shard.parameter: own for t in self._all if (own := read_state(reader, t))}
         return Staged(settings, state)
 
     def widen_weights(self, reader: Reader, weights: Mapping[str, Tensor]) -> None:
@@ -102,31 +99,24 @@ class OptimizerState:
         self.optimizer.load_state_dict(staged.settings)
         self.optimizer.state.update(staged.state)
 
-    def _trained(self, part: Part, group: Mapping[str, Any], class_name: str) -> Trained:
-        keys = self._models.keys_of(part.parameter)
+    def _trained(self, group: Group, options: Options, shard: Shard) -> Trained:
+        keys = self._models.keys_of(shard.parameter)
         if not keys:
             raise CheckpointError(
-                f"The optimizer trains {part.name}, which is not in the model's state_dict(). "
+                f"The optimizer trains {shard.name}, which is not in the model's state_dict(). "
                 "Pass every module that it trains, in a list or dict."
             )
-        return Trained(
-            part,
-            [self._scope + key.removeprefix(MODEL) for key in keys],
-            keys[0],
-            self._models.regions[keys[0]],
-            has_masters=self._record is not None or isinstance(self.optimizer, FusedAdamW),
-            scalars_on_device=class_name == "FusedAdamW"
-            or bool(group.get("fused") or group.get("capturable")),
-        )
+        own_keys = [self._scope + key.removeprefix(MODEL) for key in keys]
+        return Trained(group, options, shard, own_keys, keys[0], self._models.regions[keys[0]])
 
     def _read_group(self, reader: Reader, number: int) -> dict[str, Any]:
         group, members = dict(self._settings["param_groups"][number]), self._groups[number]
         if not members:
             return group
         saved = _common(reader, members, "group", "groups with different options")
-        if saved["rule"] != _rule(self._classes[number]):
+        if saved["rule"] != self._rules[number]:
             raise CheckpointError(
-                f"{members[0].weight_key} was trained with {saved['rule']}, not {self._classes[number]}. "
+                f"{members[0].weight_key} was trained with {saved['rule']}, not {self._rules[number]}. "
                 "Use the same optimizer, or pass optimizer=None to load only the weights."
             )
         for key, value in saved["options"].items():
@@ -159,6 +149,19 @@ def optimizer_states(
     return states, set(scopes)
 
 
+def _groups_of(optimizer: Optimizer, record: Mapping[str, Any] | None) -> Sequence[Group]:
+    inner: Any = optimizer
+    while record and "optimizer" in vars(inner):  # as frameworks wrap one
+        inner = inner.optimizer
+    if isinstance(inner, ComposedOptimizer):
+        return inner._plan().groups
+    names = record["optimizers"] if record else [None] * len(optimizer.param_groups)
+    pairs = enumerate(zip(names, optimizer.param_groups, strict=True))
+    return [
+        Group(rule_of(optimizer, name), shards_of(options, number), {}) for number, (name, options) in pairs
+    ]
+
+
 def _common(reader: Reader, members: Sequence[Trained], suffix: str, otherwise: str) -> Any:
     """The object that all of these parameters were saved with."""
     found: dict[str, tuple[str, Any]] = {}
@@ -180,10 +183,6 @@ def _comparable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_comparable, value))
     return repr(value.tolist() if isinstance(value, Tensor) else value)
-
-
-def _rule(class_name: str) -> str:
-    return "AdamW" if class_name == "FusedAdamW" else class_name
 
 
 def _plain(option: Any) -> Any:

@@ -45,11 +45,13 @@ class Reader:
     def is_own(self, version: Version) -> bool:
         return version.ranks is None or (self._ranks == self.index.ranks and self._rank in version.ranks)
 
-    def version(self, key: str, region: Region | None = None, *, or_first: bool = False) -> Version:
+    def version(
+        self, key: str, region: Region | None = None, *, slice: str = "", or_first: bool = False
+    ) -> Version:
         """This rank's value of a key. If only other ranks have one, `or_first` takes the first's."""
         if not self.has(key):
             raise CheckpointError(f"The checkpoint has no {key}. Load it into what saved it.")
-        versions = self._of_slice(key, region.slice if region else "")
+        versions = self._of_slice(key, region.slice if region else slice)
         version = versions[0]
         if version.ranks is not None:
             own = list(filter(self.is_own, versions))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradkit.clip.internal import HistoryRule, check_real, checked_limit, clamp_, clip_factor, clip_units_
 from gradkit.core import ArgumentError
+from gradkit.core.internal import Gradient
 from gradkit.norms.internal import checked_order
 from gradkit.step.capture import refuse_capture
 from gradkit.step.gradients import Gradients
@@ -67,7 +68,7 @@ class ClipValue:
         self.clip_value = checked_limit("clip_value", clip_value)
 
     def __call__(self, grads: Gradients) -> None:
-        shards = grads.shards()
+        shards = _every_gradient(grads)
         check_real(shards)
         clamp_([shard.local for shard in shards if shard.local is not None], self.clip_value)
 
@@ -83,7 +84,11 @@ class ClipUnitwise:
 
     def __call__(self, grads: Gradients) -> None:
         clip_units_(
-            [shard for shard in grads.shards() if id(shard.owner) not in self._exclude],
+            [shard for shard in _every_gradient(grads) if id(shard.owner) not in self._exclude],
             self.clipping,
             self.eps,
         )
+
+
+def _every_gradient(grads: Gradients) -> list[Gradient]:
+    return [Gradient(each.parameter, each.grad, each.layout, each.start) for each in grads.shards(every=True)]

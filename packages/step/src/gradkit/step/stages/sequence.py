@@ -2,20 +2,30 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError
 from gradkit.step.gradients import Gradients, StepGradients
+from gradkit.step.state.description import STAGE_PREFIX, Entry, Extent
+from gradkit.step.views import Declared, ShardView
 
-Stage = Callable[[Gradients], object]
-"""Any callable `stage(grads)`. It may also have:
+
+class _AfterUpdate(Protocol):
+    def after_update(self, shards: list[ShardView]) -> object: ...
+
+
+Stage = Callable[[Gradients], object] | _AfterUpdate
+"""Any callable `stage(grads)`, or an object with `after_update`. It may have:
 
 - `prepare(grads)`, run before all stages, to say what it will ask for;
-- `after_step(skipped)`, run after the update;
+- `after_update(shards)`, run on each batch between its update and its gather;
+- `after_step(skipped)`, run when the step is done;
 - `discard()`, run when `zero_grad()` drops pending gradients;
 - `state_dict()` and `load_state_dict(state)`, with the same plain data on every rank;
+- `element_state`, a dict from names to dtypes, `whole_matrices = True` or `needs_old_weights = True`;
 - `clips = True` or `unscales = True`, which place the reported norm between the two kinds.
 """
 
@@ -24,7 +34,7 @@ class StageSequence:
     def __init__(self, stages: Iterable[Stage]) -> None:
         self.stages = tuple(stages)
         for stage in self.stages:
-            if not callable(stage) or isinstance(stage, type):
+            if not (callable(stage) or hasattr(stage, "after_update")) or isinstance(stage, type):
                 raise ArgumentError(
                     f"{stage!r} is not a stage. Pass instances, such as ClipNorm(1.0), or functions."
                 )
@@ -36,33 +46,43 @@ class StageSequence:
                 f"{clip} would clip gradients that {late} has not yet unscaled. Put {late} first."
             )
         self._norm_before = clips[0] if clips else unscales[-1] + 1 if unscales else 0
+        keys = {id(stage): key for key, stage in self._keyed("element_state").items()}
+        self._declared = [_declared_by(stage, keys.get(id(stage))) for stage in self.stages]
+        self.entries = dict(entry for declared in self._declared for entry in declared.values())
+        self.needing_matrices = [type(s).__name__ for s in self.stages if getattr(s, "whole_matrices", False)]
 
     def run(self, grads: StepGradients) -> None:
-        self._call("prepare", grads)
-        for stage in self.stages[: self._norm_before]:
-            stage(grads)
-            grads.end_stage()
-        grads.mark_grad_norm()
-        for stage in self.stages[self._norm_before :]:
-            stage(grads)
-            grads.end_stage()
+        for prepare, declared in self._hooks("prepare"):
+            grads.run(prepare, declared)
+        for index, (stage, declared) in enumerate(zip(self.stages, self._declared, strict=True)):
+            if index == self._norm_before:
+                grads.mark_grad_norm()
+            if callable(stage):
+                grads.run(stage, declared)
+        if self._norm_before == len(self.stages):
+            grads.mark_grad_norm()
+
+    def update(self, grads: StepGradients) -> None:
+        grads.update(
+            self._hooks("after_update"), any(getattr(s, "needs_old_weights", False) for s in self.stages)
+        )
 
     def after_step(self, skipped: Tensor) -> None:
         """The step is done, so every stage hears of it even if one of them raises."""
         with ExitStack() as calls:
-            for stage in reversed(self.stages):
-                if hasattr(stage, "after_step"):
-                    calls.callback(stage.after_step, skipped)
+            for after_step, _ in reversed(self._hooks("after_step")):
+                calls.callback(after_step, skipped)
 
     def discard(self) -> None:
-        self._call("discard")
+        for discard, _ in self._hooks("discard"):
+            discard()
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: stage.state_dict() for key, stage in self._stateful().items()}
+        return {key: stage.state_dict() for key, stage in self._keyed("state_dict").items()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """A new stage starts afresh. State that no stage takes would be lost, so it is refused."""
-        stateful = self._stateful()
+        stateful = self._keyed("state_dict")
         if lost := sorted(saved.keys() - stateful.keys()):
             raise ArgumentError(
                 f"The saved state has the stages {lost}, and this one only {sorted(stateful)}. Add them."
@@ -70,16 +90,30 @@ class StageSequence:
         for key, state in saved.items():
             stateful[key].load_state_dict(state)
 
-    def _stateful(self) -> dict[str, Any]:
+    def _keyed(self, having: str) -> dict[str, Any]:
         """Keyed by class, not by position, so that stages can be added and moved between runs."""
         keyed: dict[str, Any] = {}
         for stage in self.stages:
-            if hasattr(stage, "state_dict"):
+            if hasattr(stage, having):
                 name = type(stage).__name__
                 keyed[f"{name}.{sum(type(other).__name__ == name for other in keyed.values())}"] = stage
         return keyed
 
-    def _call(self, method: str, *arguments: object) -> None:
-        for stage in self.stages:
-            if hasattr(stage, method):
-                getattr(stage, method)(*arguments)
+    def _hooks(self, method: str) -> list[tuple[Any, Declared]]:
+        pairs = zip(self.stages, self._declared, strict=True)
+        return [(getattr(stage, method), declared) for stage, declared in pairs if hasattr(stage, method)]
+
+
+def _declared_by(stage: Stage, key: str | None) -> Declared:
+    dtypes = getattr(stage, "element_state", {})
+    if not (
+        isinstance(dtypes, Mapping)
+        and all(isinstance(dtype, torch.dtype | None) for dtype in dtypes.values())
+    ):
+        raise ArgumentError(
+            f"The element_state of {type(stage).__name__} must map names to dtypes, as "
+            "{'average': torch.float32} does."
+        )
+    return {
+        name: (f"{STAGE_PREFIX}{key}.{name}", Entry(Extent.ELEMENT, dtype)) for name, dtype in dtypes.items()
+    }

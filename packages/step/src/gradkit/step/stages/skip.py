@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError, TooManySkipsError
-from gradkit.step.capture import is_capturing
+from gradkit.core.internal import is_capturing, streams_of
 from gradkit.step.gradients import Gradients
 
 
@@ -57,9 +57,8 @@ class SkipNonFinite:
 class _HostCopy:
     def __init__(self, value: Tensor) -> None:
         self._copy = value.to("cpu", non_blocking=True, copy=True)
-        self._done: Any = None
-        if not value.is_cpu:
-            self._done = torch.get_device_module(value.device).current_stream(value.device).record_event()
+        streams = streams_of(value.device)
+        self._done: Any = streams and streams.current().record_event()
 
     def ready(self) -> bool:
         return self._done is None or bool(self._done.query())

@@ -1,4 +1,4 @@
-"""The gradients that a step works on."""
+"""Gradients that are in no buffers: `.grad` or `main_grad`, which may still be partial or tied."""
 
 from collections.abc import Sequence
 
@@ -12,28 +12,23 @@ from gradkit.core.internal import (
     finished_gradients,
     is_dtensor,
     layout_of,
+    layouts_of,
     local_tensor,
     placed_like,
-    store_of,
     sum_copies,
 )
 
 
 def complete_gradients(parameters: Sequence[Tensor]) -> list[Gradient]:
-    """Each parameter's gradient, with partial and tied ones summed once: by its buffers, or else here."""
-    gradients = finished_gradients(parameters)
-    spread = (index for index, gradient in enumerate(gradients) if gradient.layout is not REPLICATED)
-    loose = [index for index in spread if store_of(parameters[index]) is None]
-    summed = [_placed(gradients[index]) for index in loose]
-    summed = sum_copies(summed, reuse="step, partial", find_missing=True)
-    summed = sum_copies(summed, _unsummed_copies, reuse="step, tied", find_missing=True)
-    for index, gradient in zip(loose, summed, strict=True):
-        gradients[index] = gradient
-    return gradients
+    """Each parameter's gradient, placed as it is, with partial and tied ones summed once."""
+    gradients: list[Gradient] = finished_gradients(parameters)
+    if set(layouts_of(gradients)) <= {REPLICATED}:
+        return gradients
+    gradients = sum_copies(list(map(_placed, gradients)), reuse="step, partial", find_missing=True)
+    return sum_copies(gradients, _unsummed_copies, reuse="step, tied", find_missing=True)
 
 
-def discard_loose_gradient(parameter: Tensor) -> None:
-    """Forgets a gradient that is in no buffers."""
+def discard_gradient(parameter: Tensor) -> None:
     parameter.grad = None
     main_grad = getattr(parameter, "main_grad", None)
     if main_grad is not None:

@@ -2,23 +2,24 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError, StateError
-from gradkit.core.internal import DATA_AXIS
+from gradkit.core.internal import DATA_AXIS, Team
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step.fused_adamw import FusedAdamW
+from gradkit.grad_buffers.internal import share_module_buffers
 from gradkit.step.gradients import Gradients
 from gradkit.step.optimizer import ComposedOptimizer
+from gradkit.step.rules.adamw import FusedAdamW
+from gradkit.step.rules.choice import accepted_by
 from gradkit.step.stages.sequence import Stage, StageSequence
 from gradkit.step.torch_private import has_step_hooks, ignored_by_ddp, inner_schedulers
-from gradkit.step.updaters import accepted_by
 
 # The others would change what the framework's loss means, or let it save weights that are still travelling.
 BUFFER_OPTIONS = ("algorithm", "bucket_bytes", "dtype", "hosts", "overlap", "split", "wire")
@@ -33,7 +34,7 @@ class FrameworkClip:
 
     def __init__(self, companions: tuple[Stage, ...]) -> None:
         self.companions = companions  # the stages that the same adapter added
-        self.requests: list[Stage] = []
+        self.requests: list[Callable[[Gradients], object]] = []
 
     def __call__(self, grads: Gradients) -> None:
         requests, self.requests = self.requests, []
@@ -41,7 +42,7 @@ class FrameworkClip:
             clip(grads)
 
 
-class Takeover:
+class Adapter:
     """Holds the buffers from `begin` to `end`. Outside, the model's `.grad` works as ever."""
 
     def __init__(
@@ -92,13 +93,15 @@ class Takeover:
         if composed is not optimizer:
             _hand_over(optimizer, composed, schedulers)
         if broadcast_buffers and world_size() > 1:
-            self._step_hook = composed.register_step_post_hook(lambda *_: _share_module_buffers(model))
+            self._step_hook = composed.register_step_post_hook(
+                lambda *_: share_module_buffers(model, Team.of(None))
+            )
         return composed
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._buffers is None else self._buffers.no_sync()
 
-    def clip_next_step(self, clip: Stage) -> None:
+    def clip_next_step(self, clip: Callable[[Gradients], object]) -> None:
         self._clip.requests.append(clip)
 
     def end(self) -> None:
@@ -174,19 +177,3 @@ def _refuse_step(optimizer: Optimizer, *_: object) -> None:
         f"A ComposedOptimizer has taken over this {type(optimizer).__name__} and its state. Step the "
         "trainer's optimizer, or build a new one."
     )
-
-
-@torch.no_grad()
-def _share_module_buffers(model: nn.Module) -> None:
-    """Gives all ranks the first one's running statistics, as DDP does before the next forward."""
-    alike: dict[object, list[Tensor]] = {}
-    for buffer in model.buffers():
-        if buffer.numel() and buffer.layout is torch.strided:
-            alike.setdefault((buffer.dtype, buffer.device), []).append(buffer)
-    for buffers in alike.values():
-        flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
-        dist.broadcast(flat.view(torch.uint8), src=0)
-        if dist.get_rank():
-            for buffer, values in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
-                if 0 not in buffer.stride() or buffer.numel() == 1:  # an expanded one cannot be written to
-                    buffer.copy_(values.view(buffer.shape))

@@ -1,0 +1,31 @@
+"""How far a step has come: the one piece of state that intake, reduction and store share."""
+
+from enum import Enum, auto
+
+from gradkit.core import StateError
+
+
+class Phase(Enum):
+    """A step goes down this list. Each further round goes back to SENDING, and discarding it to the top."""
+
+    ACCUMULATING = auto()  # nothing has left this rank
+    SENDING = auto()  # a round is under way, and `next_bucket` leaves next
+    SENT = auto()  # every bucket has left, and more gradients may come
+    FINISHED = auto()  # the results are final
+    CLOSED = auto()
+
+
+class Progress:
+    def __init__(self, members: int) -> None:
+        self.phase, self.next_bucket = Phase.ACCUMULATING, 0
+        self.used = [False] * members  # who has had a gradient: on this rank, or once FINISHED on any
+
+    def restart(self) -> None:
+        self.phase, self.used = Phase.ACCUMULATING, [False] * len(self.used)
+
+    def check_open(self, receiver: str) -> None:
+        if self.phase is Phase.FINISHED:
+            raise StateError(
+                f"{receiver} got a gradient after the buffers were finished, by finish() or by a norm or "
+                "clip. Call optimizer.step() or buffers.zero() before the next backward."
+            )

@@ -1,0 +1,54 @@
+"""All that an optimizer sees of the buffers."""
+
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, cast
+
+import torch
+from torch import Tensor
+
+from gradkit.core.internal import Gradient, GradientStore, Team, store_of
+from gradkit.grad_buffers.weights import ShardedWeights
+
+
+class Place(NamedTuple):
+    """Where this rank's shard of one parameter lies."""
+
+    name: str | None  # in the module, if the buffers were given one
+    gradient: Gradient  # the view that holds the result
+    numel: int
+    bucket: int
+    order: tuple[int, ...]  # of its dimensions in memory
+    team: Team | None  # the ranks that share it out, if there are several
+    whole: bool  # whether one of them has all of it
+
+
+class Buffers(GradientStore, Protocol):
+    device: torch.device
+    weights: ShardedWeights
+    optimizers: "weakref.WeakSet[torch.optim.Optimizer]"  # that consume the gradients
+    reducing_team: Team
+    averages: bool  # over that team, rather than summing
+    names_axes: bool  # False if they were told to reduce over none
+    has_residuals: bool
+
+    @property
+    def closed(self) -> bool: ...
+
+    @property
+    def used(self) -> Sequence[bool]:
+        """For each parameter, whether it has a gradient."""
+
+    def place_of(self, parameter: Tensor) -> Place: ...
+
+    def forget_squares(self) -> None:
+        """Drops the sums of squares that the reduction left, since the gradients may have been written."""
+
+    def clear_residuals_if(self, condition: Tensor | bool) -> None: ...
+
+    def zero(self) -> bool:
+        """Returns whether there was a gradient to discard, here or on a rank that this one heard from."""
+
+
+def buffers_of(parameter: Tensor) -> Buffers | None:
+    return cast("Buffers | None", store_of(parameter))

@@ -1,0 +1,1 @@
+"""Adapters for training frameworks. Each needs its extra, so nothing here is imported unasked."""

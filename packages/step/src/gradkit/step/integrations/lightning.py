@@ -1,0 +1,157 @@
+"""A Lightning strategy that trains on gradient buffers and the composed step."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import GradClipAlgorithmType
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.optim import Optimizer
+
+from gradkit.core import ArgumentError, StateError
+from gradkit.step.integrations.adapter import Adapter
+from gradkit.step.optimizer import ComposedOptimizer
+from gradkit.step.stages.clipping import ClipNorm, ClipValue
+from gradkit.step.stages.sequence import Stage
+
+# DDP's arguments that are honoured, or that only tune what the buffers do anyway.
+_DDP_ARGUMENTS = {
+    "broadcast_buffers",
+    "bucket_cap_mb",
+    "find_unused_parameters",
+    "gradient_as_bucket_view",
+    "static_graph",
+}
+_DDP_HOOKS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
+
+
+class ComposedStrategy(DDPStrategy):
+    """`DDPStrategy`, with `GradBuffers` in place of DDP, and the module's optimizer as a composed one.
+
+    It works on one device too. Each step logs the optimizer's `report`, as "gradkit/grad_norm" and so on.
+
+    Args:
+        zero_stage: 0 shards nothing, 1 the optimizer state, and 2 the gradients too.
+        stages: Run before the clip of `gradient_clip_val`.
+        buffer_options: For `GradBuffers`: algorithm, bucket_bytes, dtype, hosts, overlap, split and wire.
+        kwargs: As for `DDPStrategy`, without its communication hooks.
+    """
+
+    def __init__(
+        self,
+        *,
+        zero_stage: int = 0,
+        stages: Iterable[Stage] = (),
+        buffer_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._adapter = Adapter(zero_stage, stages, buffer_options)
+        self._last_state: dict[str, Any] | None = None
+        super().__init__(**kwargs)
+        hooks = [name for name in _DDP_HOOKS if kwargs.get(name) is not None]
+        if unusable := hooks + sorted(self._ddp_kwargs.keys() - _DDP_ARGUMENTS):
+            raise ArgumentError(
+                f"There is no DDP to take {unusable}. Remove them; buffer_options={{'wire': torch.bfloat16}} "
+                "compresses the gradients."
+            )
+
+    def configure_ddp(self) -> None:
+        """The buffers reduce on their own."""
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        module = trainer.lightning_module
+        self._check_run(module)
+        self._adapter.end()
+        self._last_state = None
+        super().setup_optimizers(trainer)
+        (optimizer,) = self.optimizers  # Lightning allows no more under automatic optimization
+        self.optimizers = [
+            self._adapter.begin(
+                module,
+                optimizer,
+                [config.scheduler for config in self.lr_scheduler_configs],
+                bucket_cap_mb=self._ddp_kwargs.get("bucket_cap_mb"),
+                broadcast_buffers=self._ddp_kwargs.get("broadcast_buffers") is not False,
+            )
+        ]
+        # Lightning clips through the precision plugin, whose class is the user's choice.
+        vars(self.precision_plugin)["clip_gradients"] = self._clip_gradients
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with self._adapter.no_sync():
+            yield
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
+        composed, module = _composed(optimizer), self.lightning_module
+        output = super().optimizer_step(optimizer, closure, model, **kwargs)
+        if module is not None and not module.trainer.barebones:
+            for name, value in composed.report.items():
+                module.log(f"gradkit/{name}", value.float(), on_step=True, on_epoch=False)
+        return output
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self._last_state is not None:
+            return self._last_state
+        if self._adapter.is_sharded:  # Lightning's own call would put the whole state on every rank
+            return _composed(optimizer).consolidate_state_dict(to=0) or {}
+        return optimizer.state_dict()
+
+    def teardown(self) -> None:
+        module = self.lightning_module
+        try:
+            # The shards cannot be joined without the buffers, and save_checkpoint() may follow fit().
+            running = self._adapter.is_running and module is not None and not module.trainer.interrupted
+            if running and self._adapter.is_sharded:
+                self._last_state = self.optimizer_state(self.optimizers[0])
+        finally:
+            vars(self.precision_plugin).pop("clip_gradients", None)
+            self._adapter.end()
+        super().teardown()
+
+    def _clip_gradients(
+        self,
+        optimizer: Optimizer,
+        clip_val: float = 0.0,
+        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
+    ) -> None:
+        if clip_val > 0:
+            by_value = gradient_clip_algorithm == GradClipAlgorithmType.VALUE
+            self._adapter.clip_next_step(ClipValue(clip_val) if by_value else ClipNorm(clip_val))
+
+    def _check_run(self, module: LightningModule) -> None:
+        if not module.automatic_optimization:
+            raise ArgumentError(
+                "ComposedStrategy needs automatic optimization: code that steps by hand reads and clears "
+                "`.grad`, which the buffers drain. Use strategy='ddp', where a ComposedOptimizer works "
+                "without buffers."
+            )
+        if getattr(self.precision_plugin, "scaler", None) is not None:
+            raise ArgumentError(
+                "The GradScaler of precision='16-mixed' cannot reach gradient buffers. Use 'bf16-mixed' or "
+                "'bf16-true', or strategy='ddp', or write the loop yourself with gradkit.step.LossScale."
+            )
+        if is_overridden("configure_gradient_clipping", module):
+            warnings.warn(
+                f"{type(module).__name__} overrides configure_gradient_clipping. There, "
+                "self.clip_gradients() and gradkit.clip work, but torch.nn.utils.clip_grad_* do nothing: the "
+                "buffers drain `.grad`.",
+                stacklevel=2,
+            )
+
+
+def _composed(optimizer: Optimizer | LightningOptimizer) -> ComposedOptimizer:
+    optimizer = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+    if not isinstance(optimizer, ComposedOptimizer):
+        raise StateError(
+            f"The optimizer was replaced by a {type(optimizer).__name__} after set-up, and would see no "
+            "gradients. Return it from configure_optimizers(), and call "
+            "trainer.strategy.setup_optimizers(trainer)."
+        )
+    return optimizer

@@ -1,0 +1,86 @@
+"""The norms and sums that stages have asked for so far. The first that is read takes all of them along."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from gradkit.core.internal import Team, Values, gather_values
+from gradkit.norms.internal import Sums, local_power_sums, merge_across_ranks
+from gradkit.step.topology import Topology
+
+Groups = Callable[[], Sequence[Sequence[Values]]]
+
+
+class Requests:
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._wanted_norms: dict[Hashable, tuple[float, Groups]] = {}
+        self._wanted_sums: dict[int, Tensor] = {}
+        self._norms: dict[Hashable, Tensor] = {}
+        self._rows: dict[int, list[Tensor]] = {}  # by the id of a summand: its values along each team
+        self._kept_alive: list[object] = []  # whatever is known by its id
+
+    def expect_norms(self, key: Hashable, p: float, groups: Groups, keep: object = None) -> None:
+        if key not in self._norms:
+            self._wanted_norms.setdefault(key, (p, groups))
+            self._kept_alive.append(keep)
+
+    def expect_sum(self, value: Tensor) -> None:
+        if id(value) not in self._rows:
+            self._wanted_sums[id(value)] = value
+            self._kept_alive.append(value)
+
+    def norms(self, key: Hashable) -> Tensor:
+        if key not in self._norms:
+            self._answer()
+        return self._norms[key]
+
+    def sum(self, value: Tensor | float, team: Team) -> Tensor:
+        if not isinstance(value, Tensor):
+            value = torch.full((), value, dtype=torch.float64, device=self._topology.device)
+        teams = self._topology.participants.teams
+        level = next((level for level, carrier in enumerate(teams) if team <= carrier), None)
+        if level is None or team.size == 1:
+            return gather_values(team, self._wide(value)).sum(0)
+        self.expect_sum(value)
+        if id(value) not in self._rows:
+            self._answer()
+        rows = self._rows.pop(id(value))[level]  # asked again, it may have changed
+        rows = rows if team == teams[level] else rows[_places(team, teams[level].ranks, rows.device)]
+        return rows.sum(0).view(value.shape)
+
+    def forget(self, key: Hashable) -> None:
+        del self._norms[key]
+
+    def forget_norms(self) -> None:
+        """The gradients may have been written."""
+        self._norms.clear()
+        for buffers in self._topology.buffers:
+            buffers.forget_squares()
+
+    def _answer(self) -> None:
+        participants, device, buffers = (
+            self._topology.participants,
+            self._topology.device,
+            self._topology.buffers,
+        )
+        local = [
+            Sums(local_power_sums(groups(), p, participants, device, buffers), p)
+            for p, groups in self._wanted_norms.values()
+        ]
+        summands = [self._wide(value).flatten() for value in self._wanted_sums.values()]
+        merged, rows = merge_across_ranks(local, participants, summands)
+        self._norms.update(zip(self._wanted_norms, (sums.norms() for sums in merged), strict=True))
+        self._rows.update(zip(self._wanted_sums, rows, strict=True))
+        self._wanted_norms, self._wanted_sums = {}, {}
+
+    def _wide(self, value: Tensor) -> Tensor:
+        return value.detach().to(self._topology.device, torch.float64, non_blocking=value.is_cpu)
+
+
+@functools.lru_cache(maxsize=32)
+def _places(team: Team, ranks: tuple[int, ...], device: torch.device) -> Tensor:
+    places = [place for place, rank in enumerate(ranks) if rank in team.members]
+    return torch.tensor(places).to(device, non_blocking=True)

@@ -1,0 +1,1 @@
+"""Rules update weights. Nothing outside this folder asks which one it has."""

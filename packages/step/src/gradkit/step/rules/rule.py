@@ -1,0 +1,115 @@
+"""What the step asks of a rule, and gives it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from itertools import compress
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradkit.core.internal import local_tensors
+from gradkit.kernels.internal import StepScalars
+from gradkit.step.shard import Shard, is_plain
+from gradkit.step.state.description import Description, Entry, Extent, State, wide
+from gradkit.step.torch_private import leaves_of
+
+Options = dict[str, Any]  # a parameter group
+
+# torch's scalars, which for a 0-d parameter have the shape of state for each element.
+_SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
+
+
+class Work(NamedTuple):
+    """Equally long lists: the shards of one group and batch that have a gradient. There may be none."""
+
+    shards: list[Shard]
+    weights: list[Tensor]
+    grads: list[Tensor]
+    states: list[State]
+
+    def where(self, chosen: list[bool]) -> "Work":
+        return Work._make(list(compress(column, chosen)) for column in self)
+
+    def column(self, name: str, entry: Entry) -> list[Tensor]:
+        """One described entry of each shard's state, made where it is missing."""
+        try:
+            return local_tensors(list(map(itemgetter(name), self.states)))
+        except KeyError:
+            return [
+                shard.entry_in(state, name, entry)
+                for shard, state in zip(self.shards, self.states, strict=True)
+            ]
+
+
+class Decided:
+    """The factor and the skip flag that stages recorded, for a rule that applies them `on_device`."""
+
+    def __init__(self, factor: float | Tensor = 1.0, skip: Tensor | None = None) -> None:
+        self.factor, self.skip = factor, skip
+        self._copies: dict[torch.device, StepScalars] = {}
+
+    def on(self, device: torch.device) -> StepScalars:
+        if device not in self._copies:
+            factor = self.factor.to(device) if isinstance(self.factor, Tensor) else self.factor
+            self._copies[device] = StepScalars.of(factor, None if self.skip is None else self.skip.to(device))
+        return self._copies[device]
+
+
+Update = Callable[[Options, Work, Decided], None]
+
+
+class Rule(ABC):
+    """How one group's weights are updated. State and options stay in the optimizer, where users see them."""
+
+    name: str  # saved state loads into rules of the same name
+    needs_whole = False  # tensors, so that ZeRO may not cut them between elements
+    on_device = False  # applies the factor and the skip itself. For other rules the step does, on the host.
+    piecewise = True  # may update a batch at a time, since no parameter's update depends on another's
+    takes_sparse = False  # gradients
+
+    @abstractmethod
+    def prepare(self) -> Update:
+        """What updates one batch, step after step. Every rank calls it, even with nothing to update."""
+
+    @abstractmethod
+    def declare(self, options: Options, dtype: torch.dtype) -> Description:
+        """The state that it keeps for a weight of `dtype`."""
+
+    def arithmetic(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which it updates weights of `dtype`."""
+        return wide(dtype)
+
+    def check_saved(self, shard: Shard, options: Options, saved: State) -> None:  # noqa: B027  (optional)
+        """Refuses entries or options that another rule saved."""
+
+    def describe_found(
+        self, options: Options, dtype: torch.dtype, name: str, value: Any, shaped: Collection[str]
+    ) -> Entry:
+        """An entry that someone else's code made. `shaped` names those that are shaped like their weights."""
+        is_scalar = not any(isinstance(leaf, Tensor) and leaf.dim() for leaf in leaves_of(value))
+        if name in shaped and is_plain(value) and not (is_scalar and name in _SCALARS):
+            return Entry(Extent.ELEMENT)
+        if not is_scalar:
+            return Entry(Extent.OPAQUE)
+        if options.get("capturable") or options.get("fused"):
+            return Entry(Extent.TENSOR, torch.float32 if name == "step" else None)
+        return Entry(Extent.TENSOR, on_device=name not in ("step", "mu_product"))  # as torch keeps them
+
+
+class Group(NamedTuple):
+    """A parameter group as the step sees it."""
+
+    rule: Rule
+    shards: list[Shard]
+    stage_entries: Description
+
+    def describe(self, shard: Shard, options: Options, state: State, shaped: Collection[str]) -> Description:
+        """All that the rule and the stages declare, and whatever else `state` holds."""
+        dtype = shard.parameter.dtype
+        declared = {**self.rule.declare(options, dtype), **self.stage_entries}
+        found = (name for name in state if name not in declared)
+        return declared | {
+            name: self.rule.describe_found(options, dtype, name, state[name], shaped) for name in found
+        }

@@ -1,0 +1,55 @@
+"""A rule as a torch optimizer of its own, on `.grad`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradkit.core import StateError
+from gradkit.step.plan import Plan
+from gradkit.step.rules.rule import Decided, Group, Rule
+from gradkit.step.shard import shards_of
+from gradkit.step.state.dicts import load_state_dict
+from gradkit.step.torch_private import never_compiled
+
+
+class RuleOptimizer(torch.optim.Optimizer):
+    """A subclass names its rule, and `ComposedOptimizer` then runs that rule itself."""
+
+    _rule_class: type[Rule]
+    _plan: Plan | None = None  # torch leaves it out of copies
+
+    @never_compiled
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient, and returns what `closure` did."""
+        loss = run_closure(closure)
+        with torch.no_grad():
+            plan = self._current_plan()
+            plan.update(self.param_groups, self.state, plan.local_gradients(), Decided())
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads this class's state or that of its counterpart in torch, keeping fp32 state in fp32."""
+        load_state_dict(self, state_dict, self._current_plan().groups, None)
+
+    def _current_plan(self) -> Plan:
+        if self._plan is None or not self._plan.is_current(self.param_groups):
+            plan = Plan(
+                [
+                    Group(self._rule_class(), shards_of(group, number), {})
+                    for number, group in enumerate(self.param_groups)
+                ]
+            )
+            if plan.buffers:
+                raise StateError(
+                    f"These parameters have gradient buffers, which drain `.grad`, so "
+                    f"{type(self).__name__} alone would update nothing. Use ComposedOptimizer, with it as "
+                    "the optimizer_class."
+                )
+            self._plan = plan
+        return self._plan
+
+
+def run_closure(closure: Callable[[], Any] | None) -> Any:
+    with torch.enable_grad():
+        return None if closure is None else closure()

@@ -1,0 +1,151 @@
+"""The share of one parameter that this rank updates."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradkit import kernels
+from gradkit.core.internal import (
+    is_dtensor,
+    layout_of,
+    local_tensor,
+    memory_order,
+    view_in_order,
+    wrapped_like,
+)
+from gradkit.grad_buffers.internal import buffers_of
+from gradkit.kernels.internal import holds_own_elements, slices
+from gradkit.step.capture import refuse_capture
+from gradkit.step.state.description import MASTER, NARROW, Entry, Extent, State, wide
+
+
+class Shard:
+    """All of the local weight, or under ZeRO a flat run of it, which may be empty.
+
+    State for each element is shaped like the shard. For all of a DTensor it is a DTensor too, so that torch's
+    own checkpoint tools see how it is sharded.
+    """
+
+    def __init__(self, parameter: Tensor, name: str) -> None:
+        self.parameter, self.buffers = parameter, buffers_of(parameter)
+        self.place = place = self.buffers.place_of(parameter) if self.buffers else None
+        self.name = (place and place.name) or name
+        self.start = place.gradient.start if place else None  # None: the shard is the whole local weight
+        self.team = place.team if place else None  # the ranks among which ZeRO shares it out
+        # Under ZeRO: the first element, how many, and the memory order that they count in.
+        self.extent = [self.start or 0, place.numel, *place.order] if place and place.team else None
+        self.is_elsewhere = place is not None and self.start is not None and not place.numel
+        self._wide_gradient: Tensor | None = None
+
+    @property
+    def source(self) -> Tensor:
+        """What holds the shard's weights for as long as its buffers last: the parameter, or a view of it."""
+        return self.buffers.weights.shard(self.parameter) if self.buffers and self.team else self.parameter
+
+    @property
+    def weight(self) -> Tensor:
+        """The model's own memory."""
+        return local_tensor(self.source)
+
+    @property
+    def needs_master(self) -> bool:
+        return self.parameter.dtype in NARROW
+
+    @property
+    def is_cut_by_buffers(self) -> bool:
+        """Whether it may be so on any rank. That way all ranks give one answer."""
+        return self.place is not None and self.team is not None and not self.place.whole
+
+    @property
+    def slice_coordinates(self) -> list[int]:
+        """Which slice of a tensor-parallel or FSDP weight the local one is: rank and size along each cut."""
+        return [
+            number for cut in layout_of(self.parameter).cuts for number in (cut.team.index, cut.team.size)
+        ]
+
+    def as_state(self, local: Tensor) -> Tensor:
+        return wrapped_like(self.parameter, local) if self.start is None else local
+
+    def shaped_alike(self, state: State) -> set[str]:
+        """The names of the entries that are shaped and placed as the shard is."""
+        like = self.parameter if self.start is None else self.weight
+        return {name for name, value in state.items() if is_plain(value) and _form(value) == _form(like)}
+
+    def entry_in(self, state: State, name: str, entry: Entry) -> Tensor:
+        """The local values of a described entry. It starts at zero, or as the weight for a master."""
+        if name not in state:
+            weight = self.weight.detach()
+            refuse_capture(weight.device, "Each replay would reset the new state. Run one step first.")
+            dtype = entry.dtype or wide(weight.dtype)
+            if entry.extent is Extent.ELEMENT:
+                state[name] = self.as_state(
+                    weight.to(dtype) if name == MASTER else torch.zeros_like(weight, dtype=dtype)
+                )
+            else:
+                state[name] = torch.zeros((), dtype=dtype, device=weight.device if entry.on_device else "cpu")
+        return local_tensor(state[name])
+
+    def cut_from(self, whole: Tensor) -> Tensor:
+        """This shard's elements of a tensor that is shaped like the local weight."""
+        if self.start is None:
+            return whole
+        in_order = whole.permute(memory_order(local_tensor(self.parameter))).reshape(-1)
+        return in_order[self.start : self.start + self.weight.numel()]
+
+    def whole_from(self, flat: Tensor) -> Tensor:
+        """The inverse of `cut_from`, for the elements of all ranks in a row."""
+        local = local_tensor(self.parameter)
+        return view_in_order(flat, local.shape, memory_order(local))
+
+    def precise_weight(self, state: State) -> Tensor:
+        """What the next update starts from: the master, with any element set from outside taken over."""
+        if not self.needs_master:
+            return self.weight.detach()
+        master = self.entry_in(state, MASTER, Entry(Extent.ELEMENT))
+        for kept, current in zip(slices(master), slices(self.weight.detach()), strict=True):
+            kept.copy_(torch.where(kept.to(current.dtype) == current, kept, current))
+        return master
+
+    def readable_weight(self, state: State) -> Tensor:
+        """As `precise_weight`, but it gives no master to a weight that is frozen or has no elements here."""
+        is_trained = (self.parameter.requires_grad or MASTER in state) and self.weight.numel()
+        return self.precise_weight(state) if is_trained else self.weight.detach()
+
+    def widened(self, gradient: Tensor, factor: float | Tensor = 1.0) -> Tensor:
+        """`gradient * factor` in fp32 or wider and with the weight's strides, in memory that is kept."""
+        weight, kept = self.weight, self._wide_gradient
+        wanted = (weight.shape, weight.stride(), wide(weight.dtype), weight.device)
+        if kept is None or (kept.shape, kept.stride(), kept.dtype, kept.device) != wanted:
+            kept = self._wide_gradient = torch.empty_like(weight, dtype=wide(weight.dtype))
+        kernels.cast_scale_accumulate_(real_view(kept), real_view(gradient), factor, overwrite=True)
+        return kept
+
+
+def shards_of(group: dict[str, Any], number: int) -> list[Shard]:
+    count = len(group["params"])
+    names = group.get("param_names") or [f"parameter {index} of group {number}" for index in range(count)]
+    return [Shard(parameter, names[index]) for index, parameter in enumerate(group["params"])]
+
+
+def round_to_weights(masters: dict[Shard, Tensor]) -> None:
+    """Writes each 16-bit weight from its master."""
+    narrow = [shard for shard in masters if shard.needs_master]
+    weights = [real_view(shard.weight) for shard in narrow]
+    kernels.cast_scale_accumulate_(weights, [real_view(masters[shard]) for shard in narrow], overwrite=True)
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a dense tensor, or a DTensor of one, whose memory holds its values."""
+    if not isinstance(value, Tensor):
+        return False
+    local = local_tensor(value)
+    return holds_own_elements(type(local)) and local.layout is torch.strided and not local.is_quantized
+
+
+def real_view(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _form(tensor: Tensor) -> object:
+    return tensor.shape, tensor.placements if is_dtensor(tensor) else None

@@ -1,0 +1,1 @@
+"""Optimizer state: its one description, and the state dicts and the loader that follow it."""

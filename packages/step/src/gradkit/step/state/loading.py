@@ -1,0 +1,87 @@
+"""The one loader of a parameter's state, whether it comes from a state dict or a checkpoint."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradkit.core import ArgumentError
+from gradkit.core.internal import is_dtensor, local_tensor
+from gradkit.step.rules.rule import Group, Options
+from gradkit.step.shard import Shard, is_plain
+from gradkit.step.state.description import MASTER, STAGE_PREFIX, Entry, Extent, State
+from gradkit.step.torch_private import copied_to
+
+
+class Saved(NamedTuple):
+    """One parameter's state as it was stored."""
+
+    values: State  # of those in `shaped`, only the dtype is read
+    shaped: Collection[str]  # the entries that were shaped like their weights
+    fill: Callable[[str, Tensor], object]  # writes the loading shard's elements of one of those
+    arithmetic: Collection[torch.dtype]  # the dtype that the update then used, or all that it may have
+    has_same_elements: bool  # whether the shard that saved it is the one that loads
+
+
+@torch.no_grad()
+def restored(group: Group, shard: Shard, options: Options, saved: Saved) -> State:
+    """A copy of the shard's share of the state, as its description has it."""
+    state, arithmetic = {}, group.rule.arithmetic(shard.parameter.dtype)
+    entries = group.describe(shard, options, saved.values, saved.shaped)
+    for name, value in saved.values.items():
+        entry = entries[name]
+        if name == MASTER and name not in group.rule.declare(options, shard.parameter.dtype):
+            continue  # the weights are now their own masters
+        # Before the look at this rank's elements, so that all ranks refuse.
+        _check(group, shard, saved, name, entry)
+        if shard.is_elsewhere:
+            continue
+        follows = is_plain(value) and entry.extent is not Extent.TENSOR and value.dtype in saved.arithmetic
+        dtype = entry.dtype or (
+            (arithmetic if value.is_complex() else arithmetic.to_real()) if follows else None
+        )
+        if entry.extent is Extent.ELEMENT:
+            local = torch.empty_like(shard.weight, dtype=dtype or value.dtype, requires_grad=False)
+            saved.fill(name, local)
+            state[name] = shard.as_state(local)
+        else:
+            device = shard.weight.device if entry.on_device else None
+            state[name] = copied_to(value if dtype is None else torch.as_tensor(value).to(dtype), device)
+    return state
+
+
+def saved_in_memory(shard: Shard, values: State, arithmetic: Collection[torch.dtype], is_cut: bool) -> Saved:
+    """State from a state dict: the shard's own if it `is_cut`, or else that of the whole parameter."""
+    parameter, local_shape = shard.parameter, local_tensor(shard.parameter).shape
+    # A DTensor's state may be one too, or local, or full.
+    shapes = [shard.weight.shape] if is_cut and shard.start is not None else [parameter.shape, local_shape]
+
+    def fill(name: str, out: Tensor) -> None:
+        value = values[name]
+        if is_dtensor(parameter) and not (is_cut or is_dtensor(value) or value.shape == local_shape):
+            from torch.distributed.tensor import distribute_tensor
+
+            value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        out.copy_(local_tensor(value) if is_cut else shard.cut_from(local_tensor(value)))
+
+    shaped = {name for name, value in values.items() if is_plain(value) and value.shape in shapes}
+    return Saved(values, shaped, fill, arithmetic, is_cut or shard.start is None or shard.is_elsewhere)
+
+
+def _check(group: Group, shard: Shard, saved: Saved, name: str, entry: Entry) -> None:
+    if str(name).startswith(STAGE_PREFIX) and name not in group.stage_entries:
+        raise ArgumentError(
+            f"The saved state of {shard.name} has {name}, which no stage here declares. Add that stage."
+        )
+    if entry.extent is Extent.ELEMENT and name not in saved.shaped:
+        shape = tuple(getattr(saved.values[name], "shape", ()))
+        raise ArgumentError(
+            f"The saved {name} of {shard.name} has shape {shape}, and the parameter "
+            f"{tuple(shard.parameter.shape)}. Load it into the model that saved it."
+        )
+    if entry.extent is Extent.OPAQUE and not saved.has_same_elements:
+        raise ArgumentError(
+            f"The saved {name} of {shard.name} belongs to a whole tensor, which is now cut between ranks. "
+            "Build the buffers with split='tensors'."
+        )

@@ -1,0 +1,139 @@
+"""What a stage sees of one shard, and taking back its writes when the step is skipped."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradkit.core import StateError
+from gradkit.core.internal import Gradient, attach_layout, local_tensor
+from gradkit.step.rules.rule import Options
+from gradkit.step.shard import Shard
+from gradkit.step.state.description import Entry, State, rule_entries, wide
+
+Declared = Mapping[str, tuple[str, Entry]]  # by a stage's own name for an entry: its key, and its description
+
+
+class Loans:
+    """The tensors that stages may write, before the update or after that of one batch."""
+
+    def __init__(self, *, revocable: bool, after_update: bool = False, factor: float | Tensor = 1.0) -> None:
+        self.after_update, self.factor, self._revocable = after_update, factor, revocable
+        self.weights: dict[Shard, Tensor] = {}
+        self.old_weights: dict[Shard, Tensor] = {}
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def lend(self, tensor: Tensor) -> Tensor:
+        if self._revocable and id(tensor) not in self._copies:
+            self._copies[id(tensor)] = tensor, tensor.clone()
+        return tensor
+
+    def revoke_if(self, condition: Tensor | None) -> None:
+        if condition is not None:
+            for tensor, before in self._copies.values():
+                torch.where(condition.to(tensor.device), before, tensor, out=tensor)
+
+
+class _StageState(dict[str, Tensor]):
+    def __setitem__(self, name: str, values: Tensor) -> None:
+        self[name].copy_(values)
+
+    def __missing__(self, name: str) -> Tensor:
+        raise StateError(
+            f"The stage has no state {name!r}. Declare it: element_state = {{{name!r}: torch.float32}}."
+        )
+
+
+class ShardView:
+    """This rank's share of one parameter, as a stage sees it. Use it only until the stage returns.
+
+    Its tensors are plain ones of one shape: that of the local weight, or a flat run of its memory.
+
+    Attributes:
+        parameter: The model's own.
+        name: Its name in the module or the optimizer, or else its position.
+        start: Where in the local weight's memory the flat run starts. None if the shard is all of it.
+        layout: Its `cuts` say which ranks hold other elements: each has a process `group`, and the `dim`
+            that it divides, or None.
+        options: Those of its parameter group, such as `options["lr"]`.
+    """
+
+    def __init__(
+        self,
+        shard: Shard,
+        gradient: Gradient,
+        options: Options,
+        state: State,
+        declared: Declared,
+        loans: Loans,
+    ) -> None:
+        self.parameter, self.name, self.start = shard.parameter, shard.name, shard.start
+        self.layout, self.options = gradient.layout, MappingProxyType(options)
+        self._shard, self._local, self._state, self._declared, self._loans = (
+            shard,
+            gradient.local,
+            state,
+            declared,
+            loans,
+        )
+
+    @property
+    def grad(self) -> Any:
+        """The gradient as scaled so far, or None. It carries its layout. Write it before the update."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, values: Tensor) -> None:
+        self._grad.copy_(values)
+
+    @property
+    def weight(self) -> Tensor:
+        """The weights in fp32 or wider. Only in `after_update` are they the new ones, and writable."""
+        shard, loans = self._shard, self._loans
+        if shard not in loans.weights:
+            weight = self._carrying_layout(shard.readable_weight(self._state))
+            loans.weights[shard] = loans.lend(weight) if loans.after_update else weight
+        return loans.weights[shard]
+
+    @weight.setter
+    def weight(self, values: Tensor) -> None:
+        if not self._loans.after_update:
+            raise StateError("A stage may write weights only in its after_update(shards).")
+        self.weight.copy_(values)
+
+    @property
+    def old_weight(self) -> Tensor:
+        """In `after_update`, a copy of the weights before it, if the stage has `needs_old_weights = True`."""
+        if self._shard not in self._loans.old_weights:
+            raise StateError(
+                "old_weight is for after_update(shards) of a stage with needs_old_weights = True."
+            )
+        return self._carrying_layout(self._loans.old_weights[self._shard])
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """The entries that the stage declares in `element_state`. They start at zero, and are writable."""
+        state = {} if self._shard.is_elsewhere else self._state
+        entries = {name: self._shard.entry_in(state, *entry) for name, entry in self._declared.items()}
+        return _StageState({name: self._loans.lend(values) for name, values in entries.items()})
+
+    @property
+    def rule_state(self) -> Mapping[str, Any]:
+        """The optimizer's state, such as `rule_state["exp_avg"]`, to read. An update creates it."""
+        entries = rule_entries(self._state).items()
+        return MappingProxyType({k: local_tensor(v) if isinstance(v, Tensor) else v for k, v in entries})
+
+    @cached_property
+    def _grad(self) -> Any:
+        local, factor = self._local, self._loans.factor
+        if local is not None and (isinstance(factor, Tensor) or factor != 1):
+            local = local.to(wide(local.dtype)) * factor  # the rule applied it in passing
+        return None if local is None else self._carrying_layout(local)
+
+    def _carrying_layout(self, local: Tensor) -> Tensor:
+        view = local if local.is_sparse else local.detach()
+        attach_layout(view, self.layout)
+        return view
