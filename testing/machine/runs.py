@@ -3,13 +3,15 @@
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch.distributed as dist
 
+from gradkit.step import plan
 from testing.machine import actions
 from testing.machine.machine import Machine
 from testing.machine.oracle import Oracle
-from testing.machine.set_ups import set_up_of
+from testing.machine.set_ups import AXES, set_up_of
 from testing.ranks import RankFailure
 
 LENGTH = 50
@@ -35,7 +37,8 @@ def random_actions(machine, seed):
 
 def run_on_rank(seed, set_up, folder, script=None, oracle_class=Oracle):
     # A file, since a rank that hangs or dies can tell nothing.
-    with open(folder / f"history-{dist.get_rank()}", "w") as journal:
+    batches = mock.patch.object(plan, "CPU_BATCH_ELEMENTS", AXES["batch_elements"][set_up["batch_elements"]])
+    with batches, open(folder / f"history-{dist.get_rank()}", "w") as journal:
         machine, events = Machine(seed, set_up, folder, journal, oracle_class), []
         try:
             machine.compare_weights()

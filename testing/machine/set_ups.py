@@ -56,6 +56,7 @@ AXES = {
     "overlap": {"on": True, "off": False},
     "overlap_gather": {"on": True, "off": False},
     "bucket_bytes": {"tiny": 16, "small": 400, "medium": 4096, "default": None},
+    "batch_elements": {"a bucket": 1, "a few buckets": 200, "all buckets": 1 << 20},
     # The gradients have so few bits that bf16 holds all their sums and means exactly.
     "wire": {
         "full": Wire(None),

@@ -3,6 +3,7 @@
 Each comes from a short run, which plain torch repeats here in fp64.
 """
 
+import copy
 import re
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from testing.user_stage import DecayAndClip
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SHARD, CONSOLIDATED, FUSED = "composed-v1-rank{}.pt", "composed-v1-consolidated.pt", "fused-adamw-v1.pt"
+SHARD_2, CONSOLIDATED_2 = "composed-v2-rank{}.pt", "composed-v2-consolidated.pt"
+PICKLED = "fused-adamw-v1-pickled.pt"
 
 SHAPES = [(3, 2, 2, 2), (5,), (7,), (2, 3)]
 # With a usual eps, Adam hardly notices a gradient of the wrong scale.
@@ -186,6 +189,28 @@ def check_fused(folder, kind):
 @pytest.mark.parametrize("kind", [FusedAdamW, ComposedOptimizer])
 def test_the_first_releases_fused_adamw_opens_and_goes_on(kind):
     check_fused(FIXTURES, kind)
+
+
+def test_version_2_opens_and_goes_on(ranks):
+    """`write_composed` made these too."""
+    assert torch.load(FIXTURES / CONSOLIDATED_2, weights_only=True)["gradkit"]["format"] == 2
+    ranks(2, check_composed, FIXTURES, SHARD_2)
+    ranks(3, check_composed, FIXTURES, CONSOLIDATED_2)
+
+
+def write_pickled(folder):
+    """How the fixture was made."""
+    model = model_after(SAVED_STEPS, composed=False)
+    (optimizer := FusedAdamW(model.parameters())).load_state_dict(torch.load(FIXTURES / FUSED))
+    torch.save(optimizer, folder / PICKLED)
+
+
+def test_the_first_releases_pickle_of_a_whole_optimizer_goes_on():
+    optimizer = torch.load(FIXTURES / PICKLED, weights_only=False)
+    model = optimizer.param_groups[0]["params"]
+    give(model, values(SAVED_STEPS))
+    optimizer.step()
+    assert_follows(SAVED_STEPS + 1, model, copy.deepcopy(optimizer).state_dict()["state"], composed=False)
 
 
 def test_the_same_runs_saved_today_open_too(ranks, tmp_path):

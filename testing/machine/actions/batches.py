@@ -166,11 +166,11 @@ def step_without_gradients(m):
 
 @action(1.5, pending)
 def stage_raises(m):
-    """Only `zero_grad` follows: the reduction is finished, so a backward would be refused.
-
-    No inner optimizer raises, because it would keep that step's gradients.
-    """
+    """The step consumes the gradients, so `zero_grad` may follow or not."""
     m.trainer.tripwire.armed = True
     with pytest.raises(Planned):
         m.trainer.optimizer.step()
-    zero_grad(m)
+    if m.random.random() < 0.5:
+        m.trainer.optimizer.zero_grad()
+    m.oracle.zero_grad()
+    m.begin_batch()

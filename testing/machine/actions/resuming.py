@@ -122,9 +122,6 @@ def rebuild_under_the_optimizer(m):
     m.trainer.build_buffers(left_out)
     m.oracle.zero_grad()
     m.begin_batch()
-    if was_whole:
-        # A `state_dict()` that is the first call to meet new shards labels the whole state as a shard.
-        m.trainer.optimizer.zero_grad()
 
 
 @action(1, level)
