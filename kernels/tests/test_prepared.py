@@ -330,14 +330,6 @@ def test_a_call_on_fake_tensors_leaves_nothing_behind(kind, device):
     call.warm()
 
 
-def test_a_warm_call_bumps_the_versions_of_what_it_writes(call):
-    written = [tensor for tensors in call.lists for tensor in tensors]
-    before = [tensor._version for tensor in (*written, *call.grads)]
-    call.run()
-    bumped = [tensor._version > old for tensor, old in zip((*written, *call.grads), before, strict=True)]
-    assert bumped == [True] * len(written) + [False] * len(call.grads)
-
-
 def test_no_tensor_is_kept_alive(call):
     tensors = [tensor for tensors in (*call.lists, call.grads) for tensor in tensors]
     alive = [*map(weakref.ref, tensors), *(weakref.ref(tensor.untyped_storage()) for tensor in tensors)]

@@ -282,3 +282,13 @@ def test_an_inner_optimizer_may_assign_to_data():
             give(model, [1])
             optimizer.step()
         assert model[0].item() == -1
+
+
+@pytest.mark.parametrize("kind", OURS)
+def test_autograd_notices_a_warm_step_between_forward_and_backward(kind):
+    model, optimizer = warm(kind)
+    give(model, [1, 1])
+    loss = model[1].square().sum()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

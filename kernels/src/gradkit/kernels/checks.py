@@ -1,9 +1,9 @@
 """Argument checks. They all run before a kernel writes anything."""
 
 from collections.abc import Iterable, Mapping
-from itertools import compress, repeat
+from itertools import compress
 from numbers import Real
-from operator import attrgetter, eq, mul, ne
+from operator import attrgetter, eq
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ Tensors = Tensor | Iterable[Tensor]
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 FLOATS_AND_COMPLEX = FLOATS | {torch.complex32, torch.complex64, torch.complex128}
+_LARGEST_OFFSET = 1 << 40  # no storage is that long, and 64-bit systems usually allocate far above it
 _SHAPE = attrgetter("shape")
 _USUAL_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
@@ -44,11 +45,10 @@ def tensor_list(name: str, tensors: Tensors, dtypes: frozenset[torch.dtype] = FL
 
 def has_memory(column: Column) -> bool:
     """Whether each tensor has an address. A view of freed storage reports its offset as one."""
-    if not column.contiguous or len(column.dtypes) != 1:
-        filled = list(compress(column.addresses, column.lengths))  # an empty tensor has no address
-        return bool(filled) and all(filled) and all(map(_has_storage, compress(column, column.lengths)))
-    offsets = map(mul, map(Tensor.storage_offset, column), repeat(column[0].element_size()))
-    return all(compress(map(ne, column.addresses, offsets), column.lengths))
+    if min(column.addresses, default=0) > _LARGEST_OFFSET:
+        return True
+    filled = list(compress(column.addresses, column.lengths))  # an empty tensor has no address
+    return bool(filled) and all(filled) and all(map(_has_storage, compress(column, column.lengths)))
 
 
 def _has_storage(tensor: Tensor) -> bool:
@@ -102,10 +102,11 @@ def checked_scalar(name: str, value: Scalar, tensors: Column) -> Scalar:
         return float(value)
     if value.numel() != 1 or value.is_complex() or not holds_own_elements(type(value)):
         raise ArgumentError(f"{name} must be a float or a plain, real 0-d tensor, not {_describe(value)}.")
-    strangers = set(tensors.devices) - {value.device}
+    strangers = tensors.distinct_devices - {value.device}
     if not strangers:
         # A copy, since the scalar may be an element of a tensor that is about to be written.
-        return value.detach().reshape(()).to(compute_dtype(value), copy=True)
+        flat = value.detach().reshape(()) if value.requires_grad or value.dim() else value
+        return flat.to(compute_dtype(value), copy=True)
     if value.is_cpu:
         return float(value.detach())  # already on the host, so nothing waits
     raise ArgumentError(f"{name} is on {value.device}, but a tensor is on {strangers.pop()}. Move {name}.")

@@ -7,7 +7,8 @@ tensors the speed of a call is the number of attributes that it reads.
 from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from operator import attrgetter
+from itertools import repeat
+from operator import attrgetter, mul
 
 import torch
 from torch import Tensor
@@ -36,8 +37,20 @@ class Column(list[Tensor]):
         return tensors if isinstance(tensors, Column) else cls(tensors, maybe_fake=False)
 
     @cached_property
+    def distinct_devices(self) -> set[torch.device]:
+        # Hashing a device takes several times as long as seeing that it is the same object.
+        return set(
+            self.devices[:1] if self and self.devices.count(self.devices[0]) == len(self) else self.devices
+        )
+
+    @cached_property
     def lengths(self) -> list[int]:
         return list(map(Tensor.numel, self))
+
+    @cached_property
+    def extents(self) -> list[int]:
+        """The bytes of each, if all have one dtype and no gaps."""
+        return list(map(mul, self.lengths, repeat(self[0].element_size())))
 
     @cached_property
     def length_words(self) -> bytes:

@@ -53,7 +53,7 @@ def launches(columns: Sequence[Column], written: int) -> Iterator[Launch]:
 def is_one_launch(columns: Sequence[Column]) -> bool:
     """Whether addresses and lengths say all there is to say: each entry's tensors lie alike, without gaps."""
     lead = columns[0]
-    if not any(lead.lengths) or is_fake(lead[0]) or len(set(lead.devices)) > 1:
+    if not any(lead.lengths) or is_fake(lead[0]) or len(lead.distinct_devices) > 1:
         return False
     if any(len(column.dtypes) > 1 or any(map(Tensor.is_neg, column)) for column in columns):
         return False
@@ -92,8 +92,7 @@ def _uniform(columns: Sequence[Column]) -> bool:
     for column in columns:
         if not column.contiguous or len(column.dtypes) > 1 or any(map(Tensor.is_neg, column)):
             return False
-    devices = columns[0].devices
-    return devices.count(devices[0]) == len(devices)
+    return len(columns[0].distinct_devices) == 1
 
 
 def _is_plain(tensor: Tensor) -> bool:

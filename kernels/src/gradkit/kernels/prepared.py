@@ -4,96 +4,103 @@ What is prepared holds no tensor, so it keeps no memory alive. Each call brings 
 the addresses that they have now: there is no stale one to write through.
 """
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import compress, repeat
-from operator import add, eq, le, mul
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import pairwise, repeat
+from operator import add, le
 
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from gradkit.kernels.checks import has_memory
 from gradkit.kernels.column import Column
 from gradkit.kernels.launches import Launch, is_one_launch, launches
 from gradkit.kernels.selection import backend_of
 from gradkit.kernels.torch_private import form_check
+from gradkit.kernels.unchanged import Unchanged, Views
 
 Lists = Mapping[str, Sequence[Tensor]]
+Bound = tuple[list[Column], Iterable[Launch]]  # run each launch before taking the next
 
 
 class Prepared:
     """`check(lists, written)` turns a call's lists into columns, or raises. The last `read` are only read.
 
     Those may move from call to call, as autograd's gradients do. Any other change prepares again. With
-    `once`, there will be no second call to prepare for.
+    `once`, there will be no second call to prepare for. Without it, the caller bumps the versions.
     """
 
     def __init__(self, check: Callable[[Lists, int], list[Column]], read: int, *, once: bool = False) -> None:
         self._check, self._read, self._once = check, read, once
         self._names: list[str] | None = None  # of the lists that are prepared
 
-    def bind(self, lists: Lists) -> tuple[list[Column], Iterable[Launch]]:
-        """The columns of this call, and its launches. Run each launch before taking the next."""
-        written = len(lists) - self._read
-        columns = self._rebound(lists, written) if self._names == list(lists) else None
-        if columns is None:
-            if not self._once:  # a Column that the caller has kept would pass unchecked, with old addresses
-                lists = {name: list(tensors) for name, tensors in lists.items()}
-            self._names, columns = None, self._check(lists, written)
-            if self._once or not self._prepare(columns, written):
-                return columns, launches(columns, written)
-            self._names = list(lists)
-        # Not inherited, and not passed on by a wrapper, whose own kernels expect what `Backend` promises.
-        if self._plain or vars(type(backend_of(columns[0][0]))).get("uses_only_addresses"):
-            return columns, _one_launch(columns, written)
-        return columns, launches(columns, written)
+    def bind(self, lists: Lists) -> Bound:
+        """The columns of this call, and its launches."""
+        if bound := self.rebind(lists):
+            return bound
+        written, self._names = len(lists) - self._read, None
+        # A Column that the caller has kept would pass unchecked, with old addresses.
+        columns = self._check(
+            lists if self._once else {name: list(each) for name, each in lists.items()}, written
+        )
+        if self._once or not self._prepare(columns, written):
+            return columns, launches(columns, written)
+        self._names = list(lists)
+        self._is_unchanged = [
+            Unchanged(tensors) if index < written or isinstance(tensors, Views) else None
+            for index, tensors in enumerate(lists.values())
+        ]
+        return self._bound(columns)
 
-    def _prepare(self, columns: list[Column], written: int) -> bool:
-        if not is_one_launch(columns):
-            return False
-        self._starts, self._ends = [0], [0]  # of the written memory, sorted
-        for column in columns[:written]:
-            starts, ends = _spans(column)
-            self._starts += starts
-            self._ends += ends
-        self._starts.sort()
-        self._ends.sort()
-        apart = all(map(le, self._ends, self._starts[1:])) and all(map(self._is_apart, columns[written:]))
-        if not (apart or columns[0][0].is_meta):
-            return False
-        self._plain = all(column.contiguous and all(column.lengths) for column in columns)
-        for column in columns:
-            _ = column.length_words, column.address_words  # made now, to be kept
-        self._known = [(column.holding(()), form_check(column)) for column in columns]
-        return True
-
-    def _rebound(self, lists: Lists, written: int) -> list[Column] | None:
+    def rebind(self, lists: Lists) -> Bound | None:
+        """As `bind`, if what is prepared still holds."""
+        if self._names != list(lists):
+            return None
         columns = []
-        for index, tensors in enumerate(lists.values()):
-            known, has_same_form = self._known[index]
-            if not has_same_form(tensors):
+        for tensors, (known, has_same_form), is_unchanged in zip(
+            lists.values(), self._known, self._is_unchanged, strict=True
+        ):
+            if is_unchanged is not None and is_unchanged(tensors):
+                columns.append(known.holding(tensors))
+                continue
+            if len(columns) < len(lists) - self._read or not has_same_form(tensors):
                 return None
             addresses = list(map(Tensor.data_ptr, tensors))
             moved = addresses != known.addresses
             columns.append(column := known.holding(tensors, addresses if moved else None))
-            if moved and (index < written or not (has_memory(column) and self._is_apart(column))):
+            if moved and not (has_memory(column) and self._is_apart(column)):
                 return None
-        return columns
+        return self._bound(columns)
+
+    def _bound(self, columns: list[Column]) -> Bound:
+        # Not inherited, and not passed on by a wrapper, whose own kernels expect what `Backend` promises.
+        if self._plain or vars(type(backend_of(columns[0][0]))).get("uses_only_addresses"):
+            return columns, [Launch(columns, range(len(columns[0])))]
+        return columns, launches(columns, len(columns) - self._read)
+
+    def _prepare(self, columns: list[Column], written: int) -> bool:
+        if not is_one_launch(columns):
+            return False
+        spans = sorted(
+            span for c in columns[:written] for span in zip(c.addresses, c.extents, strict=True) if span[1]
+        )
+        # Of the written memory, with spans that touch joined.
+        starts, ends = {start for start, _ in spans}, {start + extent for start, extent in spans}
+        self._starts, self._ends = [*sorted(starts - ends), math.inf], sorted(ends - starts)
+        begin_storages = not any(any(map(Tensor.storage_offset, column)) for column in columns[:written])
+        self._firsts = starts if begin_storages else set()
+        apart = all(start + extent <= following for (start, extent), (following, _) in pairwise(spans))
+        if not (columns[0][0].is_meta or (apart and all(map(self._is_apart, columns[written:])))):
+            return False
+        self._plain = all(column.contiguous and all(column.lengths) for column in columns)
+        for column in columns:
+            _ = column.length_words, column.address_words, column.extents  # made now, to be kept
+        self._known = [(column.holding(()), form_check(column)) for column in columns]
+        return True
 
     def _is_apart(self, column: Column) -> bool:
-        """Whether no written memory begins or ends inside one of these tensors, or surrounds it."""
-        starts, ends = _spans(column)
-        over = map(bisect_right, repeat(self._ends), starts)
-        begun = map(bisect_left, repeat(self._starts), ends)
-        return all(map(eq, over, begun))
-
-
-def _spans(column: Column) -> tuple[list[int], Iterable[int]]:
-    starts = list(compress(column.addresses, column.lengths))
-    return starts, map(add, starts, map(mul, filter(None, column.lengths), repeat(column[0].element_size())))
-
-
-def _one_launch(columns: list[Column], written: int) -> Iterator[Launch]:
-    yield Launch(columns, range(len(columns[0])))
-    for column in columns[:written]:
-        increment_version(column)
+        """Whether no tensor meets written memory."""
+        if self._firsts and not any(map(Tensor.storage_offset, column)):
+            return self._firsts.isdisjoint(column.addresses)  # tensors that begin their storages meet there
+        following = map(self._starts.__getitem__, map(bisect_right, repeat(self._ends), column.addresses))
+        return all(map(le, map(add, column.addresses, column.extents), following))

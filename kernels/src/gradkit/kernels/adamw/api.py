@@ -11,7 +11,7 @@ from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute
 from gradkit.kernels.checks import checked_columns, checked_scalar, tensor_list
 from gradkit.kernels.column import Column
 from gradkit.kernels.errors import ArgumentError, DtypeError
-from gradkit.kernels.prepared import Lists, Prepared
+from gradkit.kernels.prepared import Bound, Lists, Prepared
 from gradkit.kernels.selection import backend_of
 
 _STATE = ("exp_avgs", "exp_avg_sqs", "masters", "max_exp_avg_sqs")
@@ -30,7 +30,7 @@ def adamw_(
     """
     weights = tensor_list("weights", tensors.weights)
     is_flag = isinstance(skip, Tensor) and skip.dtype == torch.bool and not skip.dim()
-    if skip is not None and not (is_flag and set(weights.devices) <= {skip.device}):
+    if skip is not None and not (is_flag and weights.distinct_devices <= {skip.device}):
         raise ArgumentError("skip must be a 0-d bool tensor on the device of the weights.")
     scalars = StepScalars.of(checked_scalar("factor", factor, weights), skip)
     grads, steps = tensor_list("grads", tensors.grads), tensor_list("steps", tensors.steps, _COUNTS)
@@ -59,9 +59,23 @@ class PreparedAdamW:
         self._ones_for: object = None
 
     def __call__(self, tensors: AdamWTensors, settings: AdamWSettings, scalars: StepScalars) -> None:
-        lists = {name: column for name in _COLUMNS if (column := getattr(tensors, name)) is not None}
-        (weights, *_), updates = self._update.bind(lists)
-        (steps,), counts = self._count.bind({"steps": tensors.steps})
+        lists = _lists(tensors)
+        self._run(
+            lists, self._update.bind(lists), self._count.bind({"steps": tensors.steps}), settings, scalars
+        )
+
+    def repeat(self, tensors: AdamWTensors, settings: AdamWSettings, scalars: StepScalars) -> bool:
+        """Runs only if the tensors are as prepared, and says whether it did. The lists may hold anything."""
+        update = self._update.rebind(lists := _lists(tensors))
+        count = update and self._count.rebind({"steps": tensors.steps})
+        if update and count:
+            self._run(lists, update, count, settings, scalars)
+        return count is not None
+
+    def _run(
+        self, lists: Lists, update: Bound, count: Bound, settings: AdamWSettings, scalars: StepScalars
+    ) -> None:
+        ((weights, *_), updates), ((steps,), counts) = update, count
         if steps.devices != weights.devices:
             raise ArgumentError(_ONE_STEP_EACH)
         _check_settings(settings)
@@ -76,6 +90,10 @@ class PreparedAdamW:
             if self._ones_for != (wanted := (len(counted), counted[0].device, type(counted[0]))):
                 self._ones, self._ones_for = Column([counted[0].new_ones(())] * len(counted)), wanted
             backend_of(counted[0]).accumulate(counted, self._ones, scalars.advance, False)
+
+
+def _lists(tensors: AdamWTensors) -> Lists:
+    return {name: column for name in _COLUMNS if (column := getattr(tensors, name)) is not None}
 
 
 def _checked(lists: Lists, written: int) -> list[Column]:

@@ -32,7 +32,7 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
     if not (p >= 0 or p == -math.inf):
         raise ArgumentError(f"The norm's order must be above 0, or 0, inf or -inf, not {p}.")
     columns = [tensor_list(f"groups[{i}]", group, FLOATS_AND_COMPLEX) for i, group in enumerate(groups)]
-    devices = {device for column in columns for device in column.devices} or {torch.device("cpu")}
+    devices = {device for column in columns for device in column.distinct_devices} or {torch.device("cpu")}
     if len(devices) > 1:
         raise ArgumentError(f"The tensors are on {sorted(map(str, devices))}. Make one call a device.")
     (device,) = devices

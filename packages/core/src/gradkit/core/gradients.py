@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from types import NoneType
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ Parameters = torch.nn.Module | Tensor | Iterable[Tensor | None]
 _HOLDER = "_gradkit_holder"
 _MARKS = frozenset({_HOLDER, LAYOUT_ATTRIBUTE, "main_grad"})
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, NoneType})
-_GRAD, _LOCAL, _LAYOUT = attrgetter("grad"), itemgetter(1), itemgetter(2)
+_GRAD = attrgetter("grad")
 
 
 class Values(NamedTuple):
@@ -49,23 +49,42 @@ class KeptSquares(Values):
 V = TypeVar("V", bound=Values)
 
 
-class Found(list[V]):
-    """What one call measures and then scales. No user's code runs in between, so it is read only once."""
+class PlainGradients(Sequence[Gradient]):
+    """Replicated `.grad` tensors, as most users have. Taking them all as one makes no `Gradient`."""
+
+    def __init__(self, owners: Sequence[Tensor], grads: list[Tensor | None]) -> None:
+        self._owners, self._grads = owners, grads
 
     @functools.cached_property
     def column(self) -> Column | None:
-        """The local tensors, checked for the kernels, if all are there and dense."""
+        """The tensors, read once for the norm and the scaling, if all are there and dense."""
         with contextlib.suppress(ArgumentError):  # the longer way says which tensor is at fault, if any
-            return tensor_list("gradients", map(_LOCAL, self), FLOATS_AND_COMPLEX) or None
+            return tensor_list("gradients", cast("list[Tensor]", self._grads), FLOATS_AND_COMPLEX) or None
         return None
+
+    @functools.cached_property
+    def _each(self) -> list[Gradient]:
+        rows = zip(self._owners, self._grads, repeat(REPLICATED), repeat(None))
+        return list(map(tuple.__new__, repeat(Gradient), rows))  # the class's own constructor is Python code
+
+    def __len__(self) -> int:
+        return len(self._grads)
+
+    def __iter__(self) -> Iterator[Gradient]:
+        return iter(self._each)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._each[index]
 
 
 def column_of(values: Sequence[Values]) -> Column | None:
-    return values.column if isinstance(values, Found) else None
+    return values.column if isinstance(values, PlainGradients) else None
 
 
-def layouts_of(values: Iterable[Values]) -> list[Layout]:
-    return list(dict.fromkeys(map(_LAYOUT, values)))
+def layouts_of(values: Sequence[Values]) -> list[Layout]:
+    if isinstance(values, PlainGradients):
+        return [REPLICATED] if values else []
+    return list(dict.fromkeys(map(attrgetter("layout"), values)))
 
 
 class GradientStore(Protocol):
@@ -113,26 +132,26 @@ def distinct_tensors(parameters: Parameters) -> list[Tensor]:
         warn_caller(
             "Got an empty generator. If it was used before, it is exhausted: pass a list or the module."
         )
-    for kind in set(map(type, listed)):
+    for kind in (kinds := set(map(type, listed))):
         if not issubclass(kind, Tensor | None):
             raise DtypeError(
                 f"Expected tensors, but found a {kind.__name__}. Pass a module or its parameters."
             )
+    if NoneType not in kinds and len(set(map(id, listed))) == len(listed):
+        return cast("list[Tensor]", listed)
     return list({id(tensor): tensor for tensor in listed if tensor is not None}.values())
 
 
 def stores_of(parameters: Iterable[Tensor]) -> list[GradientStore]:
     """The buffers that hold these parameters, in order of first appearance."""
-    holders = (attributes.get(_HOLDER) for attributes in filter(None, map(vars, parameters)))
-    return list(dict.fromkeys(holder.store for holder in holders if holder is not None))
+    holders = filter(None, map(getattr, parameters, repeat(_HOLDER), repeat(None)))
+    return list(dict.fromkeys(map(attrgetter("store"), holders)))
 
 
-def finished_gradients(parameters: Sequence[Tensor]) -> Found[Gradient]:
+def finished_gradients(parameters: Sequence[Tensor]) -> Sequence[Gradient]:
     """Each parameter's gradient, after finishing the buffers that hold any of them."""
     if (grads := plain_gradients(parameters)) is not None:
-        return Found(
-            map(tuple.__new__, repeat(Gradient), zip(parameters, grads, repeat(REPLICATED), repeat(None)))
-        )
+        return PlainGradients(parameters, grads)
     for store in stores_of(parameters):
         store.finish()
     return _each(gradient_of, parameters)
@@ -140,16 +159,12 @@ def finished_gradients(parameters: Sequence[Tensor]) -> Found[Gradient]:
 
 def plain_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None] | None:
     """Each `.grad`, if that is all there is to know: no buffers, `main_grad`, layout or DTensor."""
-    if not (set(map(type, parameters)) <= _PLAIN and _MARKS.isdisjoint(_attribute_names(parameters))):
+    attributes = chain.from_iterable(filter(None, map(vars, parameters)))
+    if not (set(map(type, parameters)) <= _PLAIN and _MARKS.isdisjoint(attributes)):
         return None
     grads = list(map(_GRAD, parameters))
-    kinds = set(map(type, grads))
-    present = [grad for grad in grads if grad is not None] if NoneType in kinds else grads
-    return grads if kinds <= _PLAIN and _MARKS.isdisjoint(_attribute_names(present)) else None
-
-
-def _attribute_names(tensors: Iterable[Tensor]) -> Iterator[str]:
-    return chain.from_iterable(filter(None, map(vars, tensors)))
+    is_plain = set(map(type, grads)) <= _PLAIN and not any(map(hasattr, grads, repeat(LAYOUT_ATTRIBUTE)))
+    return grads if is_plain else None
 
 
 def gradient_of(parameter: Tensor) -> Gradient:
@@ -170,7 +185,7 @@ def values_of(tensor: Tensor) -> Values:
     return Values(tensor, local_tensor(tensor), layout_of_values(tensor))
 
 
-def values_of_each(tensors: Sequence[Tensor]) -> Found[Values]:
+def values_of_each(tensors: Sequence[Tensor]) -> list[Values]:
     return _each(values_of, tensors)
 
 
@@ -186,8 +201,8 @@ def check_floating(gradients: Sequence[Values]) -> set[torch.dtype]:
     return dtypes
 
 
-def _each(find: Callable[[Tensor], V], tensors: Sequence[Tensor]) -> Found[V]:
-    found: Found[V] = Found()
+def _each(find: Callable[[Tensor], V], tensors: Sequence[Tensor]) -> list[V]:
+    found: list[V] = []
     try:
         for tensor in tensors:
             found.append(find(tensor))

@@ -15,6 +15,7 @@ from gradkit.core.gradients import (
     GradientStore,
     KeptSquares,
     Parameters,
+    PlainGradients,
     V,
     Values,
     check_floating,
@@ -36,7 +37,7 @@ from gradkit.core.layout import (
     Layout,
     attach_layout,
     declared_layout,
-    declared_layouts,
+    layout_changes,
     layout_of,
 )
 from gradkit.core.mesh import DATA_AXIS, PIPELINE_AXIS, Axes, MeshLike, as_mesh, team_along

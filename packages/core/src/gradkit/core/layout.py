@@ -1,9 +1,8 @@
 """How a tensor on this rank relates to those on the others."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -58,6 +57,7 @@ REPLICATED = Layout()
 
 # Most DTensors are placed as the one before them, and comparing with it costs half of a cache look-up.
 _latest: tuple[object, object, Layout | None, Layout] = (None, None, None, REPLICATED)
+_changes = 0
 
 
 def set_layout(
@@ -95,6 +95,8 @@ def set_layout(
         if not all(are_orthogonal([copies, cut.team]) for cut in layout.cuts):
             raise ArgumentError(f"{copies} cannot both hold copies (tied=) and different shards (sharded=).")
         layout = replace(layout, tied=copies)
+    global _changes
+    _changes += 1
     attach_layout(tensor, layout)
     if tensor.is_leaf and (tensor.is_floating_point() or tensor.is_complex()):
         _mark_gradients_of(tensor)
@@ -109,8 +111,9 @@ def declared_layout(tensor: Tensor) -> Layout | None:
     return layout
 
 
-def declared_layouts(tensors: Iterable[Tensor]) -> list[Layout | None]:
-    return list(map(methodcaller("get", LAYOUT_ATTRIBUTE), map(vars, tensors)))
+def layout_changes() -> int:
+    """How often `set_layout` has been called, so that a step need not look at every parameter."""
+    return _changes
 
 
 def layout_of(tensor: Tensor, owner: Tensor | None = None) -> Layout:

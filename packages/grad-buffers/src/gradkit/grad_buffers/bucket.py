@@ -1,19 +1,24 @@
 """One bucket's gradients, from autograd's tensors to the reduced result."""
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Concatenate, NamedTuple, ParamSpec
 
 import torch
 from torch import Tensor
 
 from gradkit import kernels
-from gradkit.core import Residuals, Wire
-from gradkit.core.internal import CastWire, Gradient, Pending, Pool
+from gradkit.core import ArgumentError, Residuals, Wire
+from gradkit.core.internal import CastWire, Gradient, Pending, Pool, attach_layout
 from gradkit.grad_buffers.members import Member
 from gradkit.grad_buffers.plan import BucketPlan
 from gradkit.grad_buffers.settings import Settings
-from gradkit.kernels.internal import PreparedAccumulate
+from gradkit.kernels.internal import PreparedAccumulate, Views
+
+P = ParamSpec("P")
+
+_LAYOUT = attrgetter("layout")
 
 
 class Slot(NamedTuple):
@@ -24,6 +29,29 @@ class Slot(NamedTuple):
     bucket: int
     position: int  # in the bucket
     gradient: Gradient
+
+    def lent(self) -> Tensor:
+        """The result for a user, who may do anything to the view itself, such as assign to its `.data`."""
+        assert self.gradient.local is not None
+        attach_layout(view := self.gradient.local.detach(), self.gradient.layout)
+        return view
+
+
+def _blaming_members(
+    method: Callable[Concatenate["Bucket", P], None],
+) -> Callable[Concatenate["Bucket", P], None]:
+    """Most gradients are first checked by a kernel, which cannot say whose they are."""
+
+    def call(bucket: "Bucket", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            method(bucket, *args, **kwargs)
+        except ArgumentError:
+            held, bucket.held = bucket.held, {}
+            for position, gradient in held.items():
+                bucket.members[position].local_gradient(gradient)
+            raise
+
+    return call
 
 
 class Bucket:
@@ -41,7 +69,7 @@ class Bucket:
         self.result = self._zeros(len(self.row))
         self.residuals, self.replica_residuals = Residuals(), Residuals()
         self.reduction: Pending[Tensor | None] | None = None  # the latest of this step
-        self._held: dict[int, Tensor] = {}
+        self.held: dict[int, Tensor] = {}
         self._accumulated: set[int] = set()
         self._accumulator: tuple[Tensor, list[Tensor]] | None = None  # flat, and a view for each member
         self._borrowed: Tensor | None = None
@@ -49,25 +77,25 @@ class Bucket:
 
     @property
     def has_unsent(self) -> bool:
-        return bool(self._held or self._accumulated)
-
-    @property
-    def held(self) -> list[Tensor]:
-        return list(self._held.values())
+        return bool(self.held or self._accumulated)
 
     def hold(self, position: int, gradient: Tensor) -> None:
-        if position in self._held:
+        if position in self.held:
             self.accumulate()
-        self._held[position] = gradient
+        self.held[position] = gradient
 
+    @_blaming_members
     def accumulate(self) -> None:
         """Adds the held gradients to the accumulator, and lets them go."""
-        if not self._held:
+        if not self.held:
             return
         views = self._take_accumulator()[1]
         scale = 1.0 if self._settings.bucket_team.size > 1 else self._settings.scale  # or no one applies it
-        held = self._held
-        for position in [p for p, gradient in held.items() if gradient.layout is not torch.strided]:
+        held = self.held
+        is_dense = set(map(_LAYOUT, held.values())) == {torch.strided}
+        for position in (
+            () if is_dense else [p for p, each in held.items() if each.layout is not torch.strided]
+        ):
             _add_sparse(
                 views[position], held.pop(position), scale, overwrite=position not in self._accumulated
             )
@@ -80,15 +108,17 @@ class Bucket:
                 # A lone gradient, or one for borrowed memory, would not come back to the same launch.
                 recurs = len(positions) > 1 and self._borrowed is None
                 launch = self._launches[overwrite] if recurs else PreparedAccumulate(once=True)
-                launch([views[p] for p in positions], [held[p] for p in positions], scale, overwrite)
-        self._accumulated.update(self._held)
-        self._held.clear()
+                targets = views if len(positions) == len(views) else [views[p] for p in positions]
+                launch(targets, list(map(held.__getitem__, positions)), scale, overwrite)
+        self._accumulated.update(self.held)
+        self.held.clear()
 
+    @_blaming_members
     def pack(self, payload: Tensor, wire: Wire, scale: float) -> None:
         """Moves everything unsent into `payload`. A parameter with no gradient sends zeros."""
         if not self.plan.numel:
             pass
-        elif isinstance(wire, CastWire) and all(held.layout is torch.strided for held in self._held.values()):
+        elif isinstance(wire, CastWire) and all(held.layout is torch.strided for held in self.held.values()):
             self._pack_fused(payload.view(wire.dtype), scale)
         else:
             self.accumulate()
@@ -109,12 +139,12 @@ class Bucket:
 
     def _pack_fused(self, flat: Tensor, scale: float) -> None:
         accumulated = self._accumulator[1] if self._accumulator else []
-        both = [position for position in self._held if position in self._accumulated]
+        both = [position for position in self.held if position in self._accumulated]
         if both:
-            earlier, last = [accumulated[p] for p in both], [self._held[p] for p in both]
+            earlier, last = [accumulated[p] for p in both], [self.held[p] for p in both]
             kernels.add_cast_(self._views(flat, both), earlier, last, scale)
-        single = {p: accumulated[p] for p in self._accumulated if p not in self._held}
-        single.update((p, held) for p, held in self._held.items() if p not in self._accumulated)
+        single = {p: accumulated[p] for p in self._accumulated if p not in self.held}
+        single.update((p, held) for p, held in self.held.items() if p not in self._accumulated)
         if single:
             kernels.cast_scale_accumulate_(
                 self._views(flat, list(single)), single.values(), scale, overwrite=True
@@ -123,7 +153,10 @@ class Bucket:
 
     def _zero_the_rest(self, flat: Tensor) -> None:
         """Zeroes the padding, and the members that have no gradient."""
-        missing = list(set(range(len(self.members))).difference(self._held, self._accumulated))
+        is_full = len(self.members) in (len(self.held), len(self._accumulated))
+        missing = (
+            [] if is_full else list(set(range(len(self.members))).difference(self.held, self._accumulated))
+        )
         if len(missing) == len(self.members):
             flat.zero_()
             return
@@ -157,10 +190,13 @@ class Bucket:
     @functools.cached_property
     def _own_accumulator(self) -> tuple[Tensor, list[Tensor]]:
         # Made on first use: with one microbatch a step, a sharded bucket never needs it.
-        return self._with_views(self._zeros(self.plan.numel) if self._settings.sharded else self.result)
+        flat, views = self._with_views(
+            self._zeros(self.plan.numel) if self._settings.sharded else self.result
+        )
+        return flat, Views(views)
 
     def _drop_unsent(self) -> None:
-        self._held.clear()
+        self.held.clear()
         self._accumulated.clear()
         if self._borrowed is not None:
             self._pool.give(self._borrowed)
@@ -189,6 +225,7 @@ class Bucket:
         return flat_row[offset + owned.start : offset + owned.stop] if owned else flat_row[:0], owned.start
 
 
+@torch.no_grad()
 def _add_sparse(view: Tensor, gradient: Tensor, scale: float, overwrite: bool) -> None:
     if overwrite:
         view.zero_()

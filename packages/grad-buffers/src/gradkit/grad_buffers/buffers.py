@@ -128,9 +128,7 @@ class GradBuffers:
         It has the parameter's shape where it is all of it. Otherwise it is a flat, possibly empty, run of
         the parameter's elements in memory order. A parameter that no rank used has zeros.
         """
-        local = self._finished(parameter).gradient.local
-        assert local is not None
-        return local
+        return self._finished(parameter).lent()
 
     @untraced
     @torch.no_grad()

@@ -1,18 +1,18 @@
 """Taking each gradient from autograd, and following the pass: which buckets are full, and when it ends."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
-from types import NoneType
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from gradkit.core import StateError
-from gradkit.core.internal import store_of, streams_of
+from gradkit.core.internal import streams_of
 from gradkit.grad_buffers.bucket import Bucket, Slot
 from gradkit.grad_buffers.ddp import Ddp
+from gradkit.grad_buffers.members import Member, Members, having_grads
 from gradkit.grad_buffers.phase import Phase, Progress
 from gradkit.grad_buffers.reduction import Reduction
 from gradkit.grad_buffers.settings import Settings
@@ -22,6 +22,7 @@ from gradkit.grad_buffers.torch_private import (
     after_this_backward,
     backward_id,
     backward_reaches,
+    never_traced,
     untraced,
 )
 
@@ -29,8 +30,6 @@ from gradkit.grad_buffers.torch_private import (
 STILL_IN_CACHE_ELEMENTS = 1 << 19
 # How far ahead of its turn a full bucket may be, and still wait for it as autograd made it.
 EARLY_BUCKETS = 2
-
-_GRAD = attrgetter("grad")
 
 
 class Intake:
@@ -43,54 +42,74 @@ class Intake:
     def __init__(
         self,
         slots: Mapping[int, Slot],
+        members: Members,
         buckets: Sequence[Bucket],
         progress: Progress,
         reduction: Reduction,
         settings: Settings,
     ) -> None:
-        self._slots, self._buckets, self._progress = slots, buckets, progress
-        self._reduction, self._settings = reduction, settings
-        members = [slot.member for slot in slots.values()]
-        self._parameters, self._ddp = [member.parameter for member in members], Ddp(members)
-        self._handles = [p.register_post_accumulate_grad_hook(_on_gradient) for p in self._parameters]
+        self._slots, self._members, self._buckets, self._progress = slots, members, buckets, progress
+        self._reduction, self._settings, self._ddp = reduction, settings, Ddp(members.trainable)
         self._syncing = True  # False under no_sync
         self._watched: set[int] = set()  # ids of the running pass and its inner ones
+        self._trusted: int | None = None  # that of a pass whose plain gradients may take the short way
         self._awaited: list[set[int]] = []  # by bucket, the positions that have had no gradient in this pass
         self._absent: list[set[int]] = [set() for _ in buckets]  # and those that had none in the last
-        self._streams, self._stream = streams_of(members[0].device) if members else None, None
-        launches_early = not settings.shards_accumulator and members and members[0].device.type == "cpu"
-        self._large = {
-            id(m.parameter) for m in members if launches_early and m.shape.numel() >= STILL_IN_CACHE_ELEMENTS
-        }
+        self._streams, self._stream = streams_of(members.device), None
+        hook = self._hook()
+        self._handles = [
+            parameter.register_post_accumulate_grad_hook(hook) for parameter in members.parameters
+        ]
 
-    def take(self, parameter: Tensor) -> None:
-        """Runs for every gradient, so it does as little as it can until a bucket is full."""
-        gradient, key, ddp = parameter.grad, id(parameter), self._ddp
-        if gradient is None:
-            return
-        ddp.taken.add(key)
-        if not ddp.is_served:
+    def _hook(self) -> Callable[[Tensor], None]:
+        # A hook that held its owner would form a cycle through autograd's C++ side, which is never collected.
+        owner = weakref.ref(self)
+        small = {key: slot[1:4] for key, slot in self._slots.items() if not self._is_large(slot.member)}
+
+        def on_gradient(parameter: Tensor) -> None:
+            """The short way, for a gradient that only has to wait in its bucket. `_take` does the rest."""
+            intake, gradient, place = owner(), parameter.grad, small.get(id(parameter))
+            if intake is None or gradient is None:
+                return
+            if place is None or intake._trusted != backward_id() or type(gradient) is not Tensor:
+                return intake._take(parameter, gradient)
+            number, index, position = place
+            awaited, held = intake._awaited[index], intake._buckets[index].held
+            if len(awaited) < 2 or position not in awaited or position in held:
+                return intake._take(parameter, gradient)
+            parameter.grad, held[position], intake._progress.used[number] = None, gradient, True
+            awaited.remove(position)
+            if intake._streams is not None:
+                intake._follow_stream()
+
+        return never_traced(on_gradient)
+
+    def _take(self, parameter: Tensor, gradient: Tensor) -> None:
+        if self._ddp.is_served:
+            self._ddp.taken.add(id(parameter))
+        else:
             parameter.grad = None
-        member, number, index, position, _ = slot = self._slots[key]
-        if backward_id() not in self._watched:
-            if backward_id() == NO_BACKWARD:
-                return self.add([(slot, gradient)])
-            self._enter(member.name)
+        member, number, index, position, _ = slot = self._slots[id(parameter)]
+        if backward_id() == NO_BACKWARD:
+            return self.add([(slot, gradient)])
+        self._enter(member.name)
         bucket, awaited = self._buckets[index], self._awaited[index]
-        if self._streams is not None:
-            self._follow_stream()
+        self._follow_stream()
         bucket.hold(position, member.local_gradient(gradient))
         self._progress.used[number] = True
+        self._absent[index].discard(position)
         if position in awaited:
             awaited.remove(position)
             if not awaited:
                 self._send_full_buckets()
                 if not self._may_await_its_turn(index):
                     bucket.accumulate()
-        else:
-            self._absent[index].discard(position)
-        if key in self._large and self._progress.phase is not Phase.SENDING:
+        if self._is_large(member) and self._progress.phase is not Phase.SENDING:
             bucket.accumulate()
+
+    def _is_large(self, member: Member) -> bool:
+        is_cached = member.device.type == "cpu" and not self._settings.shards_accumulator
+        return is_cached and member.shape.numel() >= STILL_IN_CACHE_ELEMENTS
 
     @untraced
     @torch.inference_mode(False)  # staging memory outlives the call
@@ -110,18 +129,15 @@ class Intake:
 
         It also drops the traces of a pass that an exception cut short.
         """
-        unseen, grads = [], list(map(_GRAD, self._parameters))
-        for slot, grad in (
-            zip(self._slots.values(), grads, strict=True) if set(map(type, grads)) != {NoneType} else ()
-        ):
-            slot.member.parameter.grad = None
-            if grad is not None and not (
-                self._ddp.is_served and id(slot.member.parameter) in self._ddp.taken
-            ):
-                unseen.append((slot, grad))
+        unseen, parameters = [], self._members.parameters
+        for parameter in having_grads(parameters):
+            if id(parameter) not in self._ddp.taken:
+                unseen.append((self._slots[id(parameter)], parameter.grad))
+            parameter.grad = None
         self._ddp.taken.clear()
         self._watched.clear()
-        return unseen
+        self._trusted = None
+        return cast("list[tuple[Slot, Tensor]]", unseen)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -146,8 +162,7 @@ class Intake:
             raise StateError(
                 "Gradient buffers cannot follow DDP's join(). Give all ranks equally many batches."
             )
-        if backward_id() not in self._watched:
-            self._enter("The model")
+        self._enter("The model")
         if self._open_round():
             self._send_full_buckets()
 
@@ -158,6 +173,8 @@ class Intake:
 
     def _enter(self, receiver: str) -> None:
         """Notes a backward pass, or an inner one of it."""
+        if backward_id() in self._watched:
+            return
         self._progress.check_open(receiver)
         if not self._watched:
             self._begin()
@@ -175,6 +192,8 @@ class Intake:
             set(range(len(bucket.members))) - absent
             for bucket, absent in zip(self._buckets, self._absent, strict=True)
         ]
+        # With create_graph, gradients need detaching.
+        self._trusted = None if self._ddp.is_served or torch.is_grad_enabled() else backward_id()
         if self._syncing or self._settings.shards_accumulator:
             self._open_round()
 
@@ -202,30 +221,27 @@ class Intake:
         if not self._watched:
             return  # each inner pass has asked for this call
         self._watched.clear()
+        self._trusted = None
         for absent, awaited in zip(self._absent, self._awaited, strict=True):
             absent |= awaited
-        if self._streams is not None:
-            self._follow_stream()
+        self._follow_stream()
         self._reduction.end_round()
         for bucket in self._buckets:
             bucket.accumulate()
-        after_this_backward(self._ddp.after_backward)
+        after_this_backward(lambda: self._ddp.after_backward(self._had_gradient))
+
+    def _had_gradient(self, parameter: Tensor) -> bool:
+        slot = self._slots[id(parameter)]
+        return slot.position not in self._absent[slot.bucket]
 
     def _follow_stream(self) -> None:
         """Autograd makes each gradient on the stream of its forward, and one launch takes several."""
-        assert self._streams is not None
+        if self._streams is None:
+            return
         stream = self._streams.current()
         if self._stream is not None and stream != self._stream:
             stream.wait_stream(self._stream)
-            for gradient in (held for bucket in self._buckets for held in bucket.held):
+            for gradient in (held for bucket in self._buckets for held in bucket.held.values()):
                 if gradient.layout is torch.strided:
                     self._streams.record_stream(gradient, stream)
         self._stream = stream
-
-
-@untraced
-def _on_gradient(parameter: Tensor) -> None:
-    # A hook that held its owner would form a cycle through autograd's C++ side, which is never collected.
-    store: Any = store_of(parameter)
-    if store is not None:
-        store.intake.take(parameter)

@@ -1,7 +1,8 @@
 """The parameters that one set of buffers serves, and the checks that they stay what they were."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,8 @@ from gradkit.core.internal import (
     Team,
     are_orthogonal,
     declared_layout,
-    declared_layouts,
     distinct_tensors,
+    layout_changes,
     layout_of,
     local_tensor,
     local_tensors,
@@ -27,7 +28,7 @@ from gradkit.core.internal import (
 from gradkit.grad_buffers.plan import Entry
 from gradkit.grad_buffers.settings import Settings
 from gradkit.grad_buffers.torch_private import direct_contents
-from gradkit.kernels.internal import FLOATS, form_check
+from gradkit.kernels.internal import FLOATS, Unchanged
 
 Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 
@@ -135,8 +136,8 @@ class Members:
         self.trainable = [Member(name, p, settings) for name, p in named.items() if p.requires_grad]
         self.frozen = {name: p for name, p in named.items() if not p.requires_grad}
         self.parameters = [member.parameter for member in self.trainable]
-        self._has_same_form = form_check(local_tensors(self.parameters))
-        self._layouts = declared_layouts(self.parameters)
+        self._is_unchanged = Unchanged(local_tensors(self.parameters))
+        self._layout_changes = layout_changes()
         self._contents = self._current_contents()
         if not named:
             raise ArgumentError("There are no parameters. If this is a generator, it may be exhausted.")
@@ -159,11 +160,11 @@ class Members:
         return {**self.frozen, **buffers}
 
     def check_unchanged(self) -> None:
-        weights, layouts = local_tensors(self.parameters), declared_layouts(self.parameters)
-        if not (self._has_same_form(weights) and layouts == self._layouts):
+        weights = local_tensors(self.parameters)
+        if not (self._is_unchanged(weights) and self._layout_changes == layout_changes()):
             for member in self.trainable:
                 member.check_unchanged()
-            self._has_same_form = form_check(weights)
+            self._is_unchanged, self._layout_changes = Unchanged(weights), layout_changes()
         contents = self._current_contents()
         if len(contents) != len(self._contents) or not all(map(operator.is_, contents, self._contents)):
             self._follow_changed_model()
@@ -190,6 +191,11 @@ class Members:
         self.modules = list(named_modules(self._root))
         self.frozen = {name: p for name, p in named.items() if store_of(p) is None}
         self._contents = self._current_contents()
+
+
+def having_grads(parameters: Sequence[Tensor]) -> list[Tensor]:
+    grads = map(operator.attrgetter("grad"), parameters)
+    return list(compress(parameters, map(operator.is_not, grads, repeat(None))))
 
 
 def is_cut_along(layout: Layout, team: Team) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError, OutOfStepError
-from gradkit.core.internal import Cut, Gradient, KeptSquares, Layout, Pool, Values, attach_layout, write_count
+from gradkit.core.internal import Cut, Gradient, KeptSquares, Layout, Pool, Values, write_count
 from gradkit.grad_buffers.attachment import Attachment
 from gradkit.grad_buffers.bucket import Bucket, Slot
 from gradkit.grad_buffers.intake import Intake
@@ -52,12 +52,12 @@ class Store(Buffers):
             for s in slots
         }
         self._kept: dict[int, tuple[KeptSquares, int]] = {}  # by bucket, with its write count then
-        self.intake = Intake(self._slots, self.buckets, self.progress, self.reduction, settings)
+        self._last_asked: tuple[Sequence[Values], list[int]] = (), []  # gradients, and the buckets they fill
+        self.intake = Intake(self._slots, members, self.buckets, self.progress, self.reduction, settings)
         self.weights = ShardedWeights(self.buckets, self.reduction.transport, members, settings)
         self.optimizers = weakref.WeakSet()
         self._attachments = [
-            Attachment(owner, self, local if start is None else None)
-            for *_, (owner, local, _, start) in slots
+            Attachment(s.gradient.owner, self, s.lent() if s.gradient.start is None else None) for s in slots
         ]
 
     @property
@@ -118,17 +118,16 @@ class Store(Buffers):
         self._kept.clear()
 
     def by_bucket(self, values: Sequence[Values], p: float) -> Sequence[Values]:
-        buckets = list(map(self._bucket_of.get, map(id, values)))
-        counts = Counter(map(self._bucket_of.get, set(map(id, values))))
-        merged = {
-            index: whole
-            for index, count in counts.items()
-            if index is not None
-            and count == len(self.buckets[index].members)
-            and (whole := self._as_one(index, p))
-        }
-        rest = [each for each, index in zip(values, buckets, strict=True) if index not in merged]
-        return [*(merged[index] for index in sorted(merged)), *rest] if merged else values
+        if values is not self._last_asked[0]:  # every step asks about the same list
+            counts = Counter(map(self._bucket_of.get, set(map(id, values))))
+            full = [
+                index for index, bucket in enumerate(self.buckets) if counts[index] == len(bucket.members)
+            ]
+            self._last_asked = values if None not in counts else (), full
+        merged = {index: whole for index in self._last_asked[1] if (whole := self._as_one(index, p))}
+        if sum(len(self.buckets[index].members) for index in merged) == len(values):
+            return list(merged.values())
+        return [*merged.values(), *(each for each in values if self._bucket_of.get(id(each)) not in merged)]
 
     @untraced
     @torch.inference_mode(False)
@@ -164,7 +163,8 @@ class Store(Buffers):
         if p == 2 and kept is not None and kept[1] == write_count(bucket.result):
             return kept[0]
         # The padding is zeros, which only the smallest magnitude would notice.
-        all_used = all(map(self.progress.used.__getitem__, bucket.plan.members))
+        used = self.progress.used
+        all_used = all(map(used.__getitem__, bucket.plan.members))
         return self._whole[index] if all_used and p != -math.inf else None
 
     def _restart(self) -> None:
@@ -184,7 +184,6 @@ class Store(Buffers):
             ):
                 layout = layouts.setdefault(member.layout, _layout_of_shard(member.layout, self.settings))
                 local, start = bucket.own_shard(bucket.result, position)
-                attach_layout(local, layout)
                 yield Slot(member, number, index, position, Gradient(member.parameter, local, layout, start))
 
 

@@ -20,11 +20,16 @@ def untraced(function: Callable[P, T]) -> Callable[P, T]:
     def run_untraced(*args: P.args, **kwargs: P.kwargs) -> T:
         return function(*args, **kwargs)
 
+    return functools.wraps(function)(never_traced(run_untraced))
+
+
+def never_traced(function: Callable[P, T]) -> Callable[P, T]:
+    """As `untraced`, by marking the function's own code, which saves a call."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(run_untraced.__code__, frames._FrameExecStrategy(skip, skip))
-    vars(run_untraced)["_torchdynamo_disable"] = True  # nor is it inlined into a traced caller
-    return functools.wraps(function)(run_untraced)
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True  # nor is it inlined into a traced caller
+    return function
 
 
 def direct_contents(module: nn.Module) -> list[object]:

@@ -37,7 +37,8 @@ def local_power_sums(
         classes |= {_Class(indices, *key): alike for key, alike in _alike(values, participants).items()}
     rows: list[list[Tensor]] = [[] for _ in groups]
     for key, sums in _measure(classes, p):
-        sums = weighted(sums, key.share).to(device)
+        sums = weighted(sums, key.share)
+        sums = sums if key.device == device else sums.to(device)
         for group in key.groups:
             rows[group].append(sums)
     if len(rows) == 1 and len(rows[0]) == 1:
@@ -79,7 +80,7 @@ def _alike(
     shares, column = participants.shares(values), column_of(values)
     devices = column.devices if column else [(v.owner if v.local is None else v.local).device for v in values]
     if len(shares) == 1 and devices.count(devices[0]) == len(devices):
-        return {(shares[values[0].layout], devices[0]): values}
+        return {(next(iter(shares.values())), devices[0]): values}
     alike = defaultdict(list)
     for each, device in zip(values, devices, strict=True):
         alike[shares[each.layout], device].append(each)

@@ -13,9 +13,11 @@ from gradkit.core.internal import (
     MeshLike,
     Participants,
     Pipeline,
+    PlainGradients,
     V,
     Values,
     check_floating,
+    column_of,
     layouts_of,
     stores_of,
     sum_copies,
@@ -40,7 +42,7 @@ class Measurement(Generic[V]):
 
     exact: dict[str, Tensor]  # fp64
     dtype: torch.dtype  # what callers are given
-    gradients: dict[str, list[V]]
+    gradients: dict[str, Sequence[V]]
 
     def norms(self) -> dict[str, Tensor]:
         return {name: norm.to(self.dtype) for name, norm in self.exact.items()}
@@ -56,7 +58,7 @@ class Measurement(Generic[V]):
 
 def measure(
     groups: Mapping[str, Sequence[Tensor]],
-    find: Callable[[Sequence[Tensor]], list[V]],
+    find: Callable[[Sequence[Tensor]], Sequence[V]],
     norm_type: float | str,
     names: Iterable[str] | None,
     mesh: MeshLike | None,
@@ -75,14 +77,13 @@ def measure(
     participants.shares(found)
     names = agreed_names(groups, names, participants)
 
-    summed = found
+    summed: Sequence[V] = found
     if any(layout.partial for layout in layouts):
         summed = sum_copies(found, find_missing=p == -math.inf)  # no other norm tells zeros from nothing
     order, by_name = wire_order(names), _by_name(groups, summed)
     device = _device(found) or participants.home()
-    local = local_power_sums(
-        [by_name.get(name, []) for name in order], p, participants, device, stores_of(owners)
-    )
+    stores = [] if isinstance(found, PlainGradients) else stores_of(owners)
+    local = local_power_sums([by_name.get(name, []) for name in order], p, participants, device, stores)
     sums, dtype = merge_with_dtype(Sums(local, p), participants, double)
     exact = dict(zip(order, sums.norms().unbind(), strict=True))
     originals = by_name if summed is found else _by_name(groups, found)
@@ -96,7 +97,7 @@ def _owners(groups: Mapping[str, Sequence[Tensor]]) -> Sequence[Tensor]:
     return list({id(tensor): tensor for name in wire_order(groups) for tensor in groups[name]}.values())
 
 
-def _by_name(groups: Mapping[str, Sequence[Tensor]], gradients: list[V]) -> dict[str, list[V]]:
+def _by_name(groups: Mapping[str, Sequence[Tensor]], gradients: Sequence[V]) -> dict[str, Sequence[V]]:
     if len(groups) == 1:
         return dict.fromkeys(groups, gradients)
     by_owner = {id(gradient.owner): gradient for gradient in gradients}
@@ -104,5 +105,7 @@ def _by_name(groups: Mapping[str, Sequence[Tensor]], gradients: list[V]) -> dict
 
 
 def _device(gradients: Sequence[Values]) -> torch.device | None:
+    if column := column_of(gradients):
+        return column.devices[0]
     first_owner = gradients[0].owner.device if gradients else None
     return next((gradient.local.device for gradient in gradients if gradient.local is not None), first_owner)

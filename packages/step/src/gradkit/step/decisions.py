@@ -51,7 +51,10 @@ class Decisions:
             raise ArgumentError(
                 f"A stage passed a tensor of shape {tuple(value.shape)} where one number belongs."
             )
-        return value.detach().reshape(()).to(self.device, dtype, non_blocking=value.is_cpu)
+        if value.requires_grad or value.dim():
+            value = value.detach().reshape(())
+        fits = value.dtype == dtype and value.device == self.device  # each operation costs microseconds
+        return value if fits else value.to(self.device, dtype, non_blocking=value.is_cpu)
 
     def _either(self, so_far: Tensor | None, condition: bool | Tensor) -> Tensor:
         return self._scalar(condition, torch.bool) | (False if so_far is None else so_far)

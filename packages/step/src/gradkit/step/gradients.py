@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ from gradkit.step.topology import Topology
 from gradkit.step.views import Declared, Loans, ShardView
 
 _ALL = "all"
-_DTYPE, _LOCAL = attrgetter("dtype"), attrgetter("local")
 
 
 class Gradients(Decisions):
@@ -35,7 +33,7 @@ class Gradients(Decisions):
     def __init__(
         self,
         plan: Plan,
-        gradients: list[Gradient],
+        gradients: Sequence[Gradient],
         topology: Topology,
         param_groups: Sequence[Options],
         state: Mapping[Any, State],
@@ -45,8 +43,7 @@ class Gradients(Decisions):
         self._param_groups, self._state = param_groups, state
         self._requests, self._loans = Requests(topology), Loans(revocable=True)
         self._declared: Declared = {}  # the state of the running stage
-        is_double = not set(map(_DTYPE, plan.parameters)).isdisjoint(DOUBLE)
-        self._dtype = torch.float64 if is_double else torch.float32
+        self._dtype = torch.float32 if plan.dtypes().isdisjoint(DOUBLE) else torch.float64
         self._factor_of_grad_norm: float | Tensor | None = None
         self._lent = False  # whether the running stage may write to the gradients
         self.expect_norm()
@@ -54,7 +51,7 @@ class Gradients(Decisions):
     def norm(self, norm_type: float | str = 2.0) -> Tensor:
         """The global norm, as scaled so far."""
         self._forget_if_lent()
-        return self._scaled_norms(self._expect_norm(norm_type), self._factor)[0]
+        return self._scaled_norms(self._expect_norm(norm_type), self._factor)
 
     def norms(
         self,
@@ -205,15 +202,16 @@ class Gradients(Decisions):
 
     def _scaled_norms(self, key: tuple[Any, ...], factor: float | Tensor) -> Tensor:
         norms = self._requests.norms(key)
-        return (
-            norms if key[0] == 0 else norms * (factor.abs() if isinstance(factor, Tensor) else abs(factor))
-        ).to(self._dtype)
+        norms = norms[0] if key[1] is _ALL else norms
+        if key[0] != 0 and (isinstance(factor, Tensor) or factor != 1):
+            norms = norms * (factor.abs() if isinstance(factor, Tensor) else abs(factor))
+        return norms.to(self._dtype, copy=True)
 
     def _apply_factor(self) -> None:
         factor, self._factor = self._factor, 1.0
         if not isinstance(factor, Tensor) and factor == 1:
             return
-        factor, in_place = self._scalar(factor, torch.float64), []
+        factor, in_place, widened = self._scalar(factor, torch.float64), [], {}
         for index, (shard, gradient) in enumerate(zip(self._plan.shards, self._gradients, strict=True)):
             local = gradient.local
             if local is None or local.element_size() > 2:
@@ -221,13 +219,15 @@ class Gradients(Decisions):
             else:  # unscaling would underflow fp16, and round bf16 once more
                 dense = local.layout is torch.strided
                 wide = shard.widened(local, factor.to(local.device)) if dense else local.float() * factor
-                self._gradients[index] = gradient._replace(local=wide)
+                widened[index] = gradient._replace(local=wide)
+        if widened:
+            self._gradients = [widened.get(index, each) for index, each in enumerate(self._gradients)]
         scale_gradients_(in_place, factor)
 
     def _report_grad_norm(self) -> None:
         factor, self._factor_of_grad_norm = self._factor_of_grad_norm, None
         if factor is not None:
-            self._report["grad_norm"] = self._scaled_norms(self._expect_norm(2.0), factor)[0]
+            self._report["grad_norm"] = self._scaled_norms(self._expect_norm(2.0), factor)
 
 
 class StepGradients(Gradients):
@@ -283,7 +283,7 @@ class StepGradients(Gradients):
         plan.update(
             self._param_groups,
             self._state,
-            list(map(_LOCAL, self._gradients)),
+            plan.locals_of(self._gradients),
             decided,
             watch if hooks else None,
         )

@@ -21,9 +21,9 @@ from gradkit.core.internal import (
 
 def complete_gradients(parameters: Sequence[Tensor]) -> list[Gradient]:
     """Each parameter's gradient, placed as it is, with partial and tied ones summed once."""
-    gradients: list[Gradient] = finished_gradients(parameters)
+    gradients = finished_gradients(parameters)
     if set(layouts_of(gradients)) <= {REPLICATED}:
-        return gradients
+        return list(gradients)
     gradients = sum_copies(list(map(_placed, gradients)), reuse="step, partial", find_missing=True)
     return sum_copies(gradients, _unsummed_copies, reuse="step, tied", find_missing=True)
 

@@ -112,8 +112,9 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
             gradients = plan.gradients()
             for buffers in plan.buffers:
                 buffers.weights.adopt()
-            topology = Topology(gradients, plan.buffers, self._mesh, self._pipeline)
-            grads = StepGradients(plan, gradients, topology, self.param_groups, self.state)
+            if plan.topology is None or plan.loose:  # whose layouts and devices may change
+                plan.topology = Topology(gradients, plan.buffers, self._mesh, self._pipeline)
+            grads = StepGradients(plan, gradients, plan.topology, self.param_groups, self.state)
             self._consolidated = None
             try:
                 stages.run(grads)

@@ -6,8 +6,8 @@ state and options are looked up at each step, and the prepared kernels notice wh
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain, compress
-from operator import attrgetter, is_, itemgetter
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_, is_not, itemgetter
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -16,12 +16,14 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from gradkit.core import DtypeError
-from gradkit.core.internal import Gradient, local_tensors, plain_gradients, stores_of
+from gradkit.core.internal import Gradient, local_tensors, stores_of
 from gradkit.grad_buffers.internal import Buffers
+from gradkit.kernels.internal import Views
 from gradkit.step.loose import complete_gradients
 from gradkit.step.rules.rule import Decided, Group, Options, Rule, Work
 from gradkit.step.shard import Shard
 from gradkit.step.state.description import State
+from gradkit.step.topology import Topology
 
 # Buckets share a launch until a rank has this many elements of them. That is about 1 ms of a CPU core, and
 # by its bandwidth 0.3 ms of an H100: a few times the Python of a launch, and little for a gather to wait.
@@ -39,18 +41,27 @@ class _Run:
     def __init__(self, group: int, rule: Rule, shards: Mapping[int, Shard]) -> None:
         self.group, self.update, self.indices = group, rule.prepare(), list(shards)
         self._shards = list(shards.values())
-        self._parameters = [shard.parameter for shard in self._shards]
         self._sources = [shard.source for shard in self._shards]
-        self._must_be_dense = not rule.takes_sparse and any(shard.buffers is None for shard in self._shards)
+        if all(shard.team for shard in self._shards):
+            self._sources = Views(self._sources)
+        self._views = Views(
+            s.place.gradient.local for s in self._shards if s.place and s.place.gradient.local is not None
+        )
+        self._must_be_dense = not rule.takes_sparse and len(self._views) < len(shards)
 
-    def work(self, gradients: Sequence[Tensor | None], state: Mapping[Any, State]) -> Work:
-        grads: list[Any] = list(map(gradients.__getitem__, self.indices))
-        shards, parameters, sources = self._shards, self._parameters, self._sources
+    def work(self, gradients: Sequence[Tensor | None] | None, states: Sequence[State]) -> Work:
+        """With None, every gradient is its buffers' view."""
+        grads: list[Any] = (
+            self._views if gradients is None else list(map(gradients.__getitem__, self.indices))
+        )
+        work = Work(
+            self._shards, local_tensors(self._sources), grads, list(map(states.__getitem__, self.indices))
+        )
+        if gradients is None:
+            return work
         if NoneType in set(map(type, grads)):
-            has_one = [grad is not None for grad in grads]
-            shards, parameters, sources, grads = (
-                list[Any](compress(each, has_one)) for each in (shards, parameters, sources, grads)
-            )
+            work = work.where([grad is not None for grad in grads])
+        shards, _, grads, _ = work
         if self._must_be_dense and set(map(_LAYOUT, grads)) - {torch.strided}:
             name = next(
                 s.name for s, grad in zip(shards, grads, strict=True) if grad.layout is not torch.strided
@@ -59,7 +70,7 @@ class _Run:
                 f"{name} has a sparse gradient, which its optimizer does not take. Put it in GradBuffers, "
                 "which make it dense, or in a group with optimizer_class=torch.optim.SparseAdam."
             )
-        return Work(shards, local_tensors(sources), grads, list(map(state.__getitem__, parameters)))
+        return work
 
 
 class _Batch(NamedTuple):
@@ -75,11 +86,16 @@ class Plan:
         self.parameters = [shard.parameter for shard in self.shards]
         self.buffers = buffers_among(self.shards)
         self.on_device = all(group.rule.on_device for group in groups)
+        self.topology: Topology | None = None
         self._sizes = [len(group.shards) for group in groups]
         self._loose_indices = [index for index, shard in enumerate(self.shards) if shard.buffers is None]
         self.loose = [self.parameters[index] for index in self._loose_indices]  # those in no buffers
         self._buffered: list[Any] = [shard.place and shard.place.gradient for shard in self.shards]
+        self._buffered_dtypes = {shard.parameter.dtype for shard in self.shards if shard.buffers}
+        self._views = [gradient and gradient.local for gradient in self._buffered]
         self._batches = self._make_batches()
+        self._keys: list[Any] = []  # of the optimizer's state, and where each parameter stands among them
+        self._positions, self._all_have_state = [-1] * len(self.shards), False
 
     def is_current(self, param_groups: Sequence[Options]) -> bool:
         """False once parameters or buffers have come or gone, as when a framework builds those late."""
@@ -91,23 +107,26 @@ class Plan:
             and not stores_of(self.loose)
         )
 
-    def gradients(self) -> list[Gradient]:
+    def dtypes(self) -> set[torch.dtype]:
+        return self._buffered_dtypes.union(map(attrgetter("dtype"), self.loose))
+
+    def gradients(self) -> Sequence[Gradient]:
         """Finishes the reduction, and returns each shard's gradient."""
         for buffers in self.buffers:
             buffers.finish()
-        loose = complete_gradients(self.loose)
+        loose = complete_gradients(self.loose) if self.loose else []
         if not self.buffers:
-            return list(loose)
+            return loose
         if all(all(buffers.used) for buffers in self.buffers):
-            gradients = list(self._buffered)
+            gradients = list(self._buffered) if loose else self._buffered
         else:
             gradients = [shard.buffers and shard.buffers.gradient(shard.parameter) for shard in self.shards]
         for index, gradient in zip(self._loose_indices, loose, strict=True):
             gradients[index] = gradient
         return gradients
 
-    def local_gradients(self) -> list[Tensor | None]:
-        return plain_gradients(self.parameters) or list(map(_LOCAL, self.gradients()))
+    def locals_of(self, gradients: Sequence[Gradient]) -> list[Tensor | None]:
+        return self._views if gradients is self._buffered else list(map(_LOCAL, gradients))
 
     def update(
         self,
@@ -118,7 +137,11 @@ class Plan:
         watch: Watch | None = None,
     ) -> None:
         """Each batch is updated, shown to the stages, and gathered while the next one is updated."""
-        work = [[run.work(gradients, state) for run in batch.runs] for batch in self._batches]
+        states = self._states_in(state, gradients)
+        work = [
+            [run.work(None if gradients is self._views else gradients, states) for run in batch.runs]
+            for batch in self._batches
+        ]
         failure: Exception | None = None
         for (runs, buckets), works in zip(self._batches, work, strict=True):
             try:
@@ -132,11 +155,26 @@ class Plan:
                 buffers.weights.gather(bucket)
         for buffers in self.buffers:
             buffers.weights.end_step()
-        increment_version(
-            [p for p, gradient in zip(self.parameters, gradients, strict=True) if gradient is not None]
-        )
+        updated = compress(self.parameters, map(is_not, gradients, repeat(None)))
+        increment_version(self.parameters if gradients is self._views else list(updated))
         if failure is not None:
             raise failure
+
+    def _states_in(self, state: Mapping[Any, State], gradients: Sequence[Tensor | None]) -> list[Any]:
+        """Each shard's state, if it has a gradient. Hashing a tensor is slow, so positions are kept."""
+        if len(state) == len(self._keys) and all(map(is_, state, self._keys)):
+            values = [*state.values(), None]
+            states = list(map(values.__getitem__, self._positions))
+            if self._all_have_state or all(
+                g is None for s, g in zip(states, gradients, strict=True) if s is None
+            ):
+                return states
+        states = [None if g is None else state[p] for p, g in zip(self.parameters, gradients, strict=True)]
+        self._keys = list(state)
+        positions = {id(key): position for position, key in enumerate(self._keys)}
+        self._positions = [positions.get(id(parameter), -1) for parameter in self.parameters]
+        self._all_have_state = -1 not in self._positions
+        return states
 
     def _make_batches(self) -> list[_Batch]:
         """The same on all ranks that share the buffers. The last one has what needs no gather."""

@@ -1,7 +1,7 @@
 """AdamW in one pass over each weight."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -51,21 +51,35 @@ class AdamW(Rule):
         calls: dict[object, PreparedAdamW] = defaultdict(PreparedAdamW)
 
         def update(options: Options, work: Work, decided: Decided) -> None:
+            # Most steps are as the last, which the kernel's own check finds sooner than sorting would.
+            if (
+                None in calls
+                and work.shards
+                and self._launch(calls[None].repeat, options, work, decided, Work.stored)
+            ):
+                return
             for kind, alike in _by_kind(work).items():
-                self._launch(calls[kind], options, alike, decided)
+                self._launch(calls[kind], options, alike, decided, Work.column)
 
         return update
 
-    def _launch(self, call: PreparedAdamW, options: Options, work: Work, decided: Decided) -> None:
+    def _launch(
+        self,
+        call: Callable[..., Any],
+        options: Options,
+        work: Work,
+        decided: Decided,
+        read: Callable[[Work, str, Entry], list[Tensor]],
+    ) -> Any:
         dtype, device = work.weights[0].dtype, work.weights[0].device
-        state = {name: work.column(name, entry) for name, entry in self.declare(options, dtype).items()}
+        state = {name: read(work, name, entry) for name, entry in self.declare(options, dtype).items()}
         steps, weights, grads = state.pop(_STEP), work.weights, work.grads
-        if dtype.is_complex:
+        if dtype.is_complex and read is Work.column:
             weights, grads = list(map(real_view, weights)), list(map(real_view, grads))
             state = {name: list(map(real_view, column)) for name, column in state.items()}
         lr, (beta1, beta2) = options["lr"], map(float, options["betas"])
         lr = lr.to(device) if isinstance(lr, Tensor) and not lr.is_cpu else lr
-        call(
+        return call(
             kernels.AdamWTensors(
                 weights, grads, state[_MEAN], state[_VARIANCE], steps, state.get(MASTER), state.get(_PEAK)
             ),

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from itertools import compress
+from itertools import compress, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -32,6 +32,10 @@ class Work(NamedTuple):
     def where(self, chosen: list[bool]) -> "Work":
         return Work._make(list(compress(column, chosen)) for column in self)
 
+    def stored(self, name: str, entry: Entry) -> list[Any]:
+        """Whatever each shard's state holds under a name, or None."""
+        return list(map(dict.get, self.states, repeat(name)))
+
     def column(self, name: str, entry: Entry) -> list[Tensor]:
         """One described entry of each shard's state, made where it is missing."""
         try:
@@ -52,8 +56,9 @@ class Decided:
 
     def on(self, device: torch.device) -> StepScalars:
         if device not in self._copies:
-            factor = self.factor.to(device) if isinstance(self.factor, Tensor) else self.factor
-            self._copies[device] = StepScalars.of(factor, None if self.skip is None else self.skip.to(device))
+            scalars: list[Any] = [self.factor, self.skip]
+            moved = (x.to(device) if isinstance(x, Tensor) and x.device != device else x for x in scalars)
+            self._copies[device] = StepScalars.of(*moved)
         return self._copies[device]
 
 

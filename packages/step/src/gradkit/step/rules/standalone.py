@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from gradkit.core import StateError
+from gradkit.core.internal import plain_gradients
 from gradkit.step.plan import Plan
 from gradkit.step.rules.rule import Decided, Group, Rule
 from gradkit.step.shard import shards_of
@@ -25,7 +26,8 @@ class RuleOptimizer(torch.optim.Optimizer):
         loss = run_closure(closure)
         with torch.no_grad():
             plan = self._current_plan()
-            plan.update(self.param_groups, self.state, plan.local_gradients(), Decided())
+            gradients = plain_gradients(plan.parameters) or plan.locals_of(plan.gradients())
+            plan.update(self.param_groups, self.state, gradients, Decided())
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -51,5 +53,7 @@ class RuleOptimizer(torch.optim.Optimizer):
 
 
 def run_closure(closure: Callable[[], Any] | None) -> Any:
+    if closure is None:
+        return None
     with torch.enable_grad():
-        return None if closure is None else closure()
+        return closure()

@@ -111,4 +111,4 @@ def _fitted(shard: Shard, gradient: Tensor, weight: Tensor) -> Tensor:
         return gradient.to(weight.dtype)
     # torch's fused optimizers on the CPU silently assume that the strides match.
     fits = (gradient.dtype, gradient.stride()) == (weight.dtype, weight.stride())
-    return gradient if fits else shard.widened(gradient)
+    return gradient.detach() if fits else shard.widened(gradient)

@@ -1,5 +1,6 @@
 """Skipping steps whose gradients are not finite."""
 
+import math
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -28,9 +29,11 @@ class SkipNonFinite:
         self._seen = 0
 
     def __call__(self, grads: Gradients) -> None:
-        bad = ~grads.norm().isfinite()
+        bad = ~(grads.norm() < math.inf)  # isfinite() is four operations
         grads.skip_if(bad)
-        self._streak = self._streak.to(bad.device, non_blocking=True).add_(1).mul_(bad)
+        if self._streak.device != bad.device:
+            self._streak = self._streak.to(bad.device, non_blocking=True)
+        self._streak.add_(1).mul_(bad)
         grads.report("skipped_in_a_row", self._streak)
 
     def after_step(self, skipped: Tensor) -> None:
