@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from gradkit import clip, kernels
 from gradkit.grad_buffers import GradBuffers
-from gradkit.norms import grad_norm, grad_norms
+from gradkit.norms import grad_norm, grad_norms, total_norm
 from testing.buffers import assert_gradients, assert_near, every_path, give, weights
 
 
@@ -76,3 +76,25 @@ def kept_squares():
 
 def test_the_kept_sum_of_squares_is_used_until_someone_can_write(ranks):
     ranks(2, kept_squares)
+
+
+def norms_of_weights_and_gradients():
+    for path in every_path().values():
+        GradBuffers(model := weights(400), **path)
+        model[0].data.fill_(5)
+        give(model, [1])
+        assert (grad_norm(model), total_norm(model)) == (20, 100)
+
+
+def test_a_norm_of_the_weights_never_takes_the_gradients_sum_of_squares(ranks):
+    ranks(2, norms_of_weights_and_gradients)
+
+
+def test_a_bucket_is_read_whole_only_where_its_padding_and_unused_members_cannot_show():
+    buffers = GradBuffers(model := weights(3, 5))
+    give(model, [2, 3])
+    assert [grad_norm(model, p) for p in (0, 1, math.inf, -math.inf)] == [8, 21, 3, 2]
+    buffers.zero()
+    give(model, [2, None])
+    buffers.local_grad(model[1]).fill_(9)
+    assert grad_norm(model, 1) == 6

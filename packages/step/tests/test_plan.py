@@ -292,3 +292,19 @@ def test_autograd_notices_a_warm_step_between_forward_and_backward(kind):
     optimizer.step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_weight_that_changes_shape_under_its_buffers_is_named():
+    GradBuffers(model := weights(4, 4, 4))
+    give(model, [1, 1, 1])
+    model[1].data = torch.ones(2)
+    with pytest.raises(GradkitError, match=r"^1 was .* \(4,\)"):
+        give(model, [1, 1, 1])
+
+
+def test_rebinding_a_lent_gradient_does_not_reach_the_buffers():
+    model, optimizer = warm("buffered")
+    model[0].main_grad.data = torch.full((64,), 100.0)
+    give(model, [1, 1])
+    optimizer.step()
+    assert torch.equal(*model)

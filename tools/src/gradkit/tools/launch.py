@@ -110,7 +110,7 @@ def _run_rank(main: RankMain, store: dist.Store, rank: int, ranks: int, device: 
 def _check_gpus(kind: str, ranks: int) -> None:
     if kind == "cuda" and ranks > torch.cuda.device_count():
         raise CommandError(
-            f"{ranks} ranks need {ranks} GPUs, and this host has {torch.cuda.device_count()}. "
+            f"{ranks} ranks need {ranks} GPUs, and this node has {torch.cuda.device_count()}. "
             "Start fewer, or pass --device cpu."
         )
 

@@ -24,16 +24,18 @@ def view_in_order(flat: Tensor, shape: Sequence[int], order: Sequence[int]) -> T
     return view if view.dim() < 2 else view.permute([order.index(dim) for dim in range(len(order))])
 
 
-def boxes_of(part: Tensor, whole: Tensor, start: int | None) -> list[Box]:
-    """Boxes that cover `part`: a run of `whole`'s memory from `start`, or for None shaped like it."""
+def boxes_of(shard: Tensor, whole: Tensor, start: int | None) -> list[Box]:
+    """Boxes that cover `shard`: a run of `whole`'s memory from `start`, or for None shaped like it."""
     if start is None:
-        return [Box((0,) * part.dim(), part)] if part.numel() else []
+        return [Box((0,) * shard.dim(), shard)] if shard.numel() else []
     order, boxes, taken = memory_order(whole), [], 0
-    for corner, sizes in _cover([whole.shape[dim] for dim in order], start, start + part.numel()):
+    for corner, sizes in _cover([whole.shape[dim] for dim in order], start, start + shard.numel()):
         offsets, shape = (
             [numbers[order.index(dim)] for dim in range(len(order))] for numbers in (corner, sizes)
         )
-        boxes.append(Box(tuple(offsets), view_in_order(part[taken : taken + math.prod(sizes)], shape, order)))
+        boxes.append(
+            Box(tuple(offsets), view_in_order(shard[taken : taken + math.prod(sizes)], shape, order))
+        )
         taken += math.prod(sizes)
     return boxes
 

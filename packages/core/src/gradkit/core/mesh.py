@@ -89,7 +89,7 @@ class Mesh:
         return self.team(axes).group
 
     def team(self, axes: Axes | None = None) -> Team:
-        """The ranks along `axes`, in the form that gradkit's parts pass among themselves."""
+        """The ranks along `axes`, in the form that gradkit's packages pass among themselves."""
         if axes is None:
             return self._whole
         known = self.known(axes)

@@ -32,7 +32,7 @@ def train(
     seed: Annotated[int, Option(min=0, max=2**31, help="For the weights and the batches.")] = Options.seed,
     path: Annotated[ReductionPath, Option(help="How gradients are reduced.")] = Options.path,
     shards: Annotated[
-        int | None, Option(min=1, help="Ranks to shard over with hsdp: by default a host's.")
+        int | None, Option(min=1, help="Ranks to shard over with hsdp: by default a node's.")
     ] = None,
     wire: Annotated[WireName, Option(help="What gradients travel as.")] = Options.wire,
     save: Annotated[

@@ -55,7 +55,7 @@ def assign_writers(
 
 
 def _joined(copies: Sequence[_Copy]) -> Version | None:
-    """The one logical value that the copies are parts and replicas of, if there is one."""
+    """The one logical value that the copies are shards and replicas of, if there is one."""
     if len({(copy.claim.region.shape, copy.claim.dtype) for copy in copies}) > 1:
         return None
     by_region: dict[object, _Copy] = {}

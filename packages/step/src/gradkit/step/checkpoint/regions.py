@@ -22,9 +22,9 @@ class Region(NamedTuple):
     def whole(cls, shape: Sequence[int], slice: str = "") -> "Region":
         return cls(tuple(shape), tuple(((0, size),) for size in shape), slice)
 
-    def boxes(self, part: Tensor, like: Tensor | None = None, start: int | None = None) -> list[Box]:
-        """Views of `part`, with logical offsets. It is the local tensor, or a flat run of one `like` it."""
-        local_boxes = boxes_of(part.detach(), part if like is None else like, start)
+    def boxes(self, shard: Tensor, like: Tensor | None = None, start: int | None = None) -> list[Box]:
+        """Views of `shard`, with logical offsets. It is the local tensor, or a flat run of one `like` it."""
+        local_boxes = boxes_of(shard.detach(), shard if like is None else like, start)
         return [placed for box in local_boxes for placed in self._placed(box)]
 
     def _placed(self, box: Box) -> Iterator[Box]:
