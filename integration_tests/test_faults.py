@@ -10,6 +10,7 @@ import sys
 import time
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ import torch.distributed as dist
 from gradkit import kernels
 from gradkit.core import Mesh
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ClipNorm, ComposedOptimizer, SkipNonFinite, load_checkpoint
+from gradkit.step import ClipNorm, ComposedOptimizer, SkipNonFinite, load_checkpoint, plan
 from gradkit.tools.train.byte_gpt import ByteGPT
 from testing.command import (
     GRADKIT,
@@ -72,7 +73,8 @@ def lose_a_rank(moment, folder):
     backward((built := build(shard="dp"))[0], 0)
     built[2].step()  # kernels compile here, outside the short timeout
     group = dist.new_group(timeout=timedelta(seconds=GROUP_TIMEOUT))
-    model, _, optimizer = build(group, shard="dp", wire=torch.bfloat16)
+    with mock.patch.object(plan, "CPU_BATCH_ELEMENTS", 1):  # so that a gather comes between two updates
+        model, _, optimizer = build(group, shard="dp", wire=torch.bfloat16)
     before, doomed, began = weights(model), dist.get_rank() == 1, time.monotonic()
     if doomed and moment == "reduction":
         model[1].weight.register_hook(die)  # after its first buckets have left

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn, optim
+from torch.distributed.fsdp import fully_shard
 
 from gradkit.clip import AutoClip
 from gradkit.core import GradkitError, Mesh, set_layout
@@ -32,6 +33,7 @@ from gradkit.step import (
 )
 from testing.buffers import assert_near, give, weights, world_size
 from testing.checkpoints import rank
+from testing.layouts import device_mesh
 
 MANUAL = Path(__file__).parents[3] / "docs/stages.md"
 SHAPES = [(9, 31), (130,), (4, 3, 2, 2), (), (2, 70)]
@@ -194,6 +196,10 @@ def resume_filter(folder, saved):
             optimizer.load_state_dict(saved[1])
         train(model, optimizer, [4, 5])
         assert_follows(model, optimizer, "AmplifySlow", 5)
+    if not dist.is_initialized():  # an optimizer that cannot have stages leaves their state out
+        plain = optim.AdamW((other := weights(*SHAPES)).parameters())
+        load_checkpoint(folder, other, plain)
+        assert plain.state[other[0]].keys() == {"step", "exp_avg", "exp_avg_sq"}
     without = ComposedOptimizer(model, stages=[SkipNonFinite()])
     for load in (lambda: load_checkpoint(folder, model, without), lambda: without.load_state_dict(saved[1])):
         with pytest.raises(GradkitError, match=r"AmplifySlow\.0\.average, which no stage here declares"):
@@ -313,3 +319,77 @@ def test_state_that_is_declared_wrongly_is_refused():
     stage = type("Careless", (), {"element_state": ["average"], "__call__": print})()
     with pytest.raises(GradkitError, match="element_state of Careless"):
         ComposedOptimizer(weights(1), stages=[stage])
+
+
+def stepped(dtype, kind=optim.SGD, options=(), shapes=(2,), **members):
+    """A model after one step on gradients of 1, with a stage that has these members."""
+    model, stage = weights(*shapes, dtype=dtype), type("Stage", (), members)()
+    optimizer = ComposedOptimizer(model, kind, stages=[stage], lr=1.0, **dict(options))
+    give(model, [1] * len(model))
+    optimizer.step()
+    return model, optimizer
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_write_to_what_is_only_to_be_read_raises(dtype):
+    def too_early(_, grads):
+        (shard,) = grads.shards()
+        shard.weight.add_(5)
+        assert shard.parameter.tolist() == [1, 1]
+
+    with pytest.raises(GradkitError, match="wrote to the weight of 0 before the update"):
+        stepped(dtype, __call__=too_early)
+    with pytest.raises(GradkitError, match="wrote to the old_weight of 0"):
+        stepped(dtype, needs_old_weights=True, after_update=lambda _, shards: shards[0].old_weight.zero_())
+
+
+def test_an_empty_shard_is_as_wide_as_any_other():
+    def halfway_back(_, shards):
+        for shard in shards:
+            shard.weight.lerp_(shard.old_weight, 0.5)
+
+    model, _ = stepped(torch.bfloat16, shapes=(2, 0), needs_old_weights=True, after_update=halfway_back)
+    assert model[0].tolist() == [0.5, 0.5]
+
+
+def test_state_is_assigned_in_any_way_that_a_dict_is():
+    def count(_, shards):
+        shards[0].state.update(count=shards[0].state["count"] + 1)
+
+    model, optimizer = stepped(torch.float32, element_state={"count": torch.int64}, after_update=count)
+    assert optimizer.state[model[0]]["stage.Stage.0.count"].tolist() == [1, 1]
+
+
+def test_the_gradient_after_the_update_is_not_what_the_optimizer_left_in_it():
+    seen, options = [], {"momentum": 0.9, "nesterov": True, "foreach": True}
+    stepped(
+        torch.float32, options=options, after_update=lambda _, shards: seen.extend(shards[0].grad.tolist())
+    )
+    assert seen == [1, 1]
+
+
+def centred_under_fsdp():
+    class CentreColumns:
+        """Reduces over the cuts, as the manual says to where matrices cannot be whole."""
+
+        def __call__(self, grads):
+            for shard in grads.shards(every=True):
+                total = shard.grad.sum(0)
+                for cut in shard.layout.cuts:
+                    dist.all_reduce(total, group=cut.group)
+                shard.grad -= total / len(shard.parameter)
+
+    torch.manual_seed(0)
+    plain, slope = nn.Linear(2, 3, bias=False), torch.tensor([1.0, 2.0, 6.0])
+    model = fully_shard(copy.deepcopy(plain), mesh=device_mesh(dp=2))
+    stages = [CentreColumns(), STAGES["AmplifySlow"][0](), STAGES["CautiousDecay"][0]()]
+    optimizer = ComposedOptimizer(model, optim.SGD, stages=stages, lr=0.1)
+    (model(torch.ones(2)) * slope).sum().backward()
+    optimizer.step()
+    old, centred = plain.weight.detach(), (slope - 3)[:, None].expand(3, 2)
+    assert_near(model.weight.full_tensor(), decay_cautiously(old - 0.1 * 1.5 * centred, old))
+    assert_near(optimizer.consolidate_state_dict()["state"][0]["stage.AmplifySlow.0.average"], centred / 4)
+
+
+def test_stages_reach_the_shards_of_fsdp(ranks):
+    ranks(2, centred_under_fsdp)

@@ -74,6 +74,15 @@ def weights_set_from_outside_are_adopted():
         assert (model.a.tolist(), model.b.tolist()) == ([0.5] * 5, [4.5] * 5)
 
 
+def weights_that_move_to_shared_memory_go_on_training():
+    GradBuffers(model := ones(), shard="dp")
+    optimizer = ComposedOptimizer(model, optim.SGD, lr=1.0)
+    for _ in range(3):
+        step(optimizer, model.a)
+        model.share_memory()
+    assert model.a.tolist() == [-2] * 5
+
+
 def a_cast_after_the_buffers_is_not_undone():
     GradBuffers(model := ones(), shard="dp")
     with pytest.raises(RuntimeError, match="cast the model first"):
@@ -169,6 +178,7 @@ def the_warm_step_makes_one_pass_and_no_large_allocation():
         a_skip_changes_nothing_and_unused_weights_stay,
         tokens_flag_and_norms_share_one_collective,
         weights_set_from_outside_are_adopted,
+        weights_that_move_to_shared_memory_go_on_training,
         a_cast_after_the_buffers_is_not_undone,
         a_pickled_model_trains_on_its_own,
         a_stage_with_no_parameters_takes_part,

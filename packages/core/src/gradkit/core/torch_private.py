@@ -38,7 +38,7 @@ def has_accumulation_hook(parameter: Tensor, hook: object) -> bool:
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
-    """This rank's shard of a DTensor (itself, with no autograd node as `to_local` adds), or a plain tensor."""
+    """This rank's shard of a DTensor (itself, without the autograd node of `to_local`), or a plain tensor."""
     if not is_dtensor(tensor):
         return tensor
     local = tensor._local_tensor

@@ -21,8 +21,7 @@ class FlatWeights:
         self._bucket = bucket
         first = bucket.members[0]
         self._flat = torch.zeros(bucket.plan.numel, dtype=first.dtype, device=first.device)
-        self._homes = [self._home(position) for position in range(len(bucket.members))]
-        self.addresses = [home.data_ptr() for home in self._homes]
+        self.addresses = [self._home(position).data_ptr() for position in range(len(bucket.members))]
         row = self._flat[bucket.row.start : bucket.row.stop]
         self.shards = [bucket.own_shard(row, position)[0] for position in range(len(bucket.members))]
         self._start_gather = transport.prepare_gather(self._flat, bucket.plan.bounds)
@@ -31,12 +30,12 @@ class FlatWeights:
     @torch.no_grad()
     def adopt(self) -> None:
         """Moves in any weight that lives elsewhere, as after `parameter.data = ...`."""
-        for member, home, address in zip(self._bucket.members, self._homes, self.addresses, strict=True):
+        for position, (member, address) in enumerate(zip(self._bucket.members, self.addresses, strict=True)):
             local = local_tensor(member.parameter)
             if local.data_ptr() != address:
                 member.check_unchanged()  # or a later cast of the model would be undone
-                home.copy_(local)
-                local.data = home.detach()
+                # A new home each time, since share_memory_() moves the storage of the old one.
+                local.data = self._home(position).copy_(local)
 
     @torch.no_grad()
     def isolate_strays(self) -> None:

@@ -137,7 +137,7 @@ class Gradients(Decisions):
             if every
             else self._updated(i for i, s in enumerate(shards) if not s.is_elsewhere)
         )
-        return self._views(chosen, self._declared, self._loans)
+        return self._views(chosen, self._declared, self._loans, self._gradients)
 
     def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields `(parameter, the elements that this rank updates)`, in fp32 or wider, to be read only."""
@@ -147,12 +147,14 @@ class Gradients(Decisions):
     def _updated(self, indices: Iterable[int]) -> list[int]:
         return [index for index in indices if self._gradients[index].local is not None]
 
-    def _views(self, indices: Iterable[int], declared: Declared, loans: Loans) -> list[ShardView]:
+    def _views(
+        self, indices: Iterable[int], declared: Declared, loans: Loans, gradients: Sequence[Gradient]
+    ) -> list[ShardView]:
         shards, numbers, state = self._plan.shards, self._plan.group_numbers, self._state
         return [
             ShardView(
                 shards[i],
-                self._gradients[i],
+                gradients[i],
                 self._param_groups[numbers[i]],
                 state[shards[i].parameter],
                 declared,
@@ -236,6 +238,7 @@ class StepGradients(Gradients):
     def run(self, stage: Callable[[Gradients], object], declared: Declared) -> None:
         self._declared = declared
         stage(self)
+        self._loans.end_stage()
         self._forget_if_lent()
         self._declared, self._lent = {}, False
 
@@ -264,10 +267,14 @@ class StepGradients(Gradients):
             loans = Loans(revocable=decided.skip is not None, after_update=True, factor=decided.factor)
             for shard in (self._plan.shards[index] for index in indices if keeps_old):
                 loans.old_weights[shard] = shard.precise_weight(self._state[shard.parameter]).clone()
+            gradients: Any = self._gradients
+            if not plan.on_device:  # torch's optimizers may overwrite a gradient, as SGD does for Nesterov
+                gradients = {i: gradients[i]._replace(local=gradients[i].local.clone()) for i in indices}
             yield
             try:
                 for hook, declared in hooks:
-                    hook(self._views(indices, declared, loans))
+                    hook(self._views(indices, declared, loans, gradients))
+                    loans.end_stage()
             finally:
                 loans.revoke_if(decided.skip)
                 round_to_weights(loans.weights)

@@ -1,6 +1,7 @@
 """What a stage sees of one shard, and taking back its writes when the step is skipped."""
 
-from collections.abc import Mapping
+from collections import UserDict
+from collections.abc import Mapping, MutableMapping
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -9,27 +10,42 @@ import torch
 from torch import Tensor
 
 from gradkit.core import StateError
-from gradkit.core.internal import Gradient, attach_layout, local_tensor
+from gradkit.core.internal import Gradient, attach_layout, local_tensor, write_count
 from gradkit.step.rules.rule import Options
 from gradkit.step.shard import Shard
 from gradkit.step.state.description import Entry, State, rule_entries, wide
 
 Declared = Mapping[str, tuple[str, Entry]]  # by a stage's own name for an entry: its key, and its description
 
+_WHERE_TO_WRITE = "Weights are changed through shard.weight, and only in after_update(shards)."
+
 
 class Loans:
-    """The tensors that stages may write, before the update or after that of one batch."""
+    """The tensors that stages are lent, before the update or after that of one batch."""
 
     def __init__(self, *, revocable: bool, after_update: bool = False, factor: float | Tensor = 1.0) -> None:
         self.after_update, self.factor, self._revocable = after_update, factor, revocable
-        self.weights: dict[Shard, Tensor] = {}
+        self.weights: dict[Shard, Tensor] = {}  # the new ones, which may be written
         self.old_weights: dict[Shard, Tensor] = {}
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self._shown: list[tuple[str, Tensor, int]] = []
 
     def lend(self, tensor: Tensor) -> Tensor:
         if self._revocable and id(tensor) not in self._copies:
             self._copies[id(tensor)] = tensor, tensor.clone()
         return tensor
+
+    def show(self, what: str, copy: Tensor) -> Tensor:
+        """A copy that is only to be read. A write to it would be lost, or mislead the next stage."""
+        if not copy.is_inference():
+            self._shown.append((what, copy, write_count(copy)))
+        return copy
+
+    def end_stage(self) -> None:
+        shown, self._shown = self._shown, []
+        for what, copy, writes in shown:
+            if write_count(copy) != writes:
+                raise StateError(f"A stage wrote to {what}. {_WHERE_TO_WRITE}")
 
     def revoke_if(self, condition: Tensor | None) -> None:
         if condition is not None:
@@ -37,7 +53,12 @@ class Loans:
                 torch.where(condition.to(tensor.device), before, tensor, out=tensor)
 
 
-class _StageState(dict[str, Tensor]):
+class _StageState(UserDict[str, Tensor]):
+    """However an entry is assigned, the values are copied into it."""
+
+    def __init__(self, entries: dict[str, Tensor]) -> None:
+        self.data = entries
+
     def __setitem__(self, name: str, values: Tensor) -> None:
         self[name].copy_(values)
 
@@ -82,7 +103,7 @@ class ShardView:
 
     @property
     def grad(self) -> Any:
-        """The gradient as scaled so far, or None. It carries its layout. Write it before the update."""
+        """The gradient as scaled when it was listed, or None. It carries its layout."""
         return self._grad
 
     @grad.setter
@@ -94,27 +115,34 @@ class ShardView:
         """The weights in fp32 or wider. Only in `after_update` are they the new ones, and writable."""
         shard, loans = self._shard, self._loans
         if shard not in loans.weights:
-            weight = self._carrying_layout(shard.readable_weight(self._state))
-            loans.weights[shard] = loans.lend(weight) if loans.after_update else weight
+            weight = shard.readable_weight(self._state).to(
+                wide(self.parameter.dtype), copy=not loans.after_update
+            )
+            if not loans.after_update:
+                return loans.show(
+                    f"the weight of {self.name} before the update", self._carrying_layout(weight)
+                )
+            loans.weights[shard] = loans.lend(self._carrying_layout(weight))
         return loans.weights[shard]
 
     @weight.setter
     def weight(self, values: Tensor) -> None:
         if not self._loans.after_update:
-            raise StateError("A stage may write weights only in its after_update(shards).")
+            raise StateError(_WHERE_TO_WRITE)
         self.weight.copy_(values)
 
     @property
     def old_weight(self) -> Tensor:
-        """In `after_update`, a copy of the weights before it, if the stage has `needs_old_weights = True`."""
+        """In `after_update`, the weights before it, to read, if the stage has `needs_old_weights = True`."""
         if self._shard not in self._loans.old_weights:
             raise StateError(
                 "old_weight is for after_update(shards) of a stage with needs_old_weights = True."
             )
-        return self._carrying_layout(self._loans.old_weights[self._shard])
+        old = self._carrying_layout(self._loans.old_weights[self._shard])
+        return self._loans.show(f"the old_weight of {self.name}", old)
 
     @property
-    def state(self) -> dict[str, Tensor]:
+    def state(self) -> MutableMapping[str, Tensor]:
         """The entries that the stage declares in `element_state`. They start at zero, and are writable."""
         state = {} if self._shard.is_elsewhere else self._state
         entries = {name: self._shard.entry_in(state, *entry) for name, entry in self._declared.items()}

@@ -158,7 +158,8 @@ def _groups_of(optimizer: Optimizer, record: Mapping[str, Any] | None) -> Sequen
     names = record["optimizers"] if record else [None] * len(optimizer.param_groups)
     pairs = enumerate(zip(names, optimizer.param_groups, strict=True))
     return [
-        Group(rule_of(optimizer, name), shards_of(options, number), {}) for number, (name, options) in pairs
+        Group(rule_of(optimizer, name), shards_of(options, number), {} if record else None)
+        for number, (name, options) in pairs
     ]
 
 

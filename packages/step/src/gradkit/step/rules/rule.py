@@ -108,12 +108,12 @@ class Group(NamedTuple):
 
     rule: Rule
     shards: list[Shard]
-    stage_entries: Description
+    stage_entries: Description | None = None  # None for an optimizer that cannot have stages
 
     def describe(self, shard: Shard, options: Options, state: State, shaped: Collection[str]) -> Description:
         """All that the rule and the stages declare, and whatever else `state` holds."""
         dtype = shard.parameter.dtype
-        declared = {**self.rule.declare(options, dtype), **self.stage_entries}
+        declared = {**self.rule.declare(options, dtype), **(self.stage_entries or {})}
         found = (name for name in state if name not in declared)
         return declared | {
             name: self.rule.describe_found(options, dtype, name, state[name], shaped) for name in found

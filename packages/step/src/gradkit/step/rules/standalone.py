@@ -38,7 +38,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         if self._plan is None or not self._plan.is_current(self.param_groups):
             plan = Plan(
                 [
-                    Group(self._rule_class(), shards_of(group, number), {})
+                    Group(self._rule_class(), shards_of(group, number))
                     for number, group in enumerate(self.param_groups)
                 ]
             )

@@ -33,6 +33,8 @@ def restored(group: Group, shard: Shard, options: Options, saved: Saved) -> Stat
         entry = entries[name]
         if name == MASTER and name not in group.rule.declare(options, shard.parameter.dtype):
             continue  # the weights are now their own masters
+        if group.stage_entries is None and str(name).startswith(STAGE_PREFIX):
+            continue
         # Before the look at this rank's elements, so that all ranks refuse.
         _check(group, shard, saved, name, entry)
         if shard.is_elsewhere:
@@ -70,7 +72,7 @@ def saved_in_memory(shard: Shard, values: State, arithmetic: Collection[torch.dt
 
 
 def _check(group: Group, shard: Shard, saved: Saved, name: str, entry: Entry) -> None:
-    if str(name).startswith(STAGE_PREFIX) and name not in group.stage_entries:
+    if str(name).startswith(STAGE_PREFIX) and name not in (group.stage_entries or ()):
         raise ArgumentError(
             f"The saved state of {shard.name} has {name}, which no stage here declares. Add that stage."
         )
