@@ -166,7 +166,7 @@ class GradBuffers:
         # Looking at empty buffers should not bar the next backward. But ranks that share a tied or partial
         # parameter finish together, and the others' buffers need not be empty.
         if not (was_finished or any(store.used) or any(m.shared_sums for m in store.members.trainable)):
-            store.zero()
+            store.consume()
         return slot
 
 

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradkit.core import OutOfStepError, Transport
+from gradkit import kernels
+from gradkit.core import OutOfStepError, Residuals, Transport
 from gradkit.core.internal import CPU, Pending, Team, any_rank, clear_residuals_if, open_channel
 from gradkit.grad_buffers.bucket import Bucket
 from gradkit.grad_buffers.members import Turn
@@ -104,9 +105,13 @@ class Reduction:
 
     def clear_residuals_if(self, condition: Tensor | bool) -> None:
         if self._settings.wire.error_feedback:
-            clear_residuals_if(
-                condition, [r for b in self._buckets for r in (b.residuals, b.replica_residuals)]
-            )
+            clear_residuals_if(condition, self._residuals())
+
+    def scale_residuals(self, factor: Tensor) -> None:
+        if self._settings.wire.error_feedback and (
+            owed := [t for r in self._residuals() for t in r.tensors()]
+        ):
+            kernels.scale_(owed, factor.to(self._device))
 
     def close(self) -> None:
         """Needs no other rank, so that it is safe while handling an error that only this one has."""
@@ -125,6 +130,9 @@ class Reduction:
                 transport.close()
             if self._hosts is not None:
                 self._hosts.release()
+
+    def _residuals(self) -> list[Residuals]:
+        return [each for bucket in self._buckets for each in (bucket.residuals, bucket.replica_residuals)]
 
     def _send(self, bucket: Bucket) -> None:
         settings = self._settings

@@ -46,6 +46,12 @@ class Buffers(GradientStore, Protocol):
 
     def clear_residuals_if(self, condition: Tensor | bool) -> None: ...
 
+    def scale_residuals(self, factor: Tensor) -> None:
+        """Multiplies what error feedback still owes by a 0-d tensor, which the host does not read."""
+
+    def consume(self) -> None:
+        """Ends a step whose gradients were applied. Unlike `zero`, it keeps the residuals for the next."""
+
     def zero(self) -> bool:
         """Returns whether there was a gradient to discard, here or on a rank that this one heard from."""
 

@@ -136,9 +136,20 @@ class Store(Buffers):
         try:
             if self.progress.phase is not Phase.FINISHED:
                 self.reduction.abandon()
+            elif self.optimizers:  # without one, the user's own update may have applied the gradients
+                self.clear_residuals_if(True)
             return any(self.progress.used)
         finally:
             self._restart()
+
+    def consume(self) -> None:
+        if self.progress.phase is Phase.FINISHED:
+            self._restart()
+        else:
+            self.zero()
+
+    def scale_residuals(self, factor: Tensor) -> None:
+        self.reduction.scale_residuals(factor)
 
     def clear_residuals_if(self, condition: Tensor | bool) -> None:
         self.reduction.clear_residuals_if(condition)

@@ -205,6 +205,6 @@ def _consume(plan: Plan, completed: StepGradients | None) -> None:
     for buffers in plan.buffers:
         if buffers.has_residuals:
             buffers.clear_residuals_if(True if completed is None else completed.has_stale_residuals())
-        buffers.zero()
+        buffers.consume()
     for parameter in plan.loose:
         discard_gradient(parameter)
