@@ -8,5 +8,5 @@ from gradkit.kernels.elementwise.api import PreparedAccumulate
 from gradkit.kernels.errors import ArgumentError, DtypeError, StateError
 from gradkit.kernels.launches import SLICE_ELEMENTS, in_memory_order, overlap, slices
 from gradkit.kernels.norms.pairs import merge_ragged_power_sums
-from gradkit.kernels.torch_private import holds_own_elements
+from gradkit.kernels.torch_private import holds_own_elements, never_traced, untraced
 from gradkit.kernels.unchanged import Unchanged, Views

@@ -1,11 +1,40 @@
 """The private names of torch that this package uses."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def untraced(function: Callable[P, T]) -> Callable[P, T]:
+    """As `torch.compiler.disable`, without the seconds that importing Dynamo takes.
+
+    A compiled caller breaks its graph at the call, and nothing below it is traced. Make it the outermost
+    decorator, or Dynamo traces the others.
+    """
+
+    def run_untraced(*args: P.args, **kwargs: P.kwargs) -> T:
+        return function(*args, **kwargs)
+
+    return functools.wraps(function)(never_traced(run_untraced))
+
+
+def never_traced(function: Callable[P, T]) -> Callable[P, T]:
+    """As `untraced`, by marking the function's own code, which saves a call.
+
+    Not for a decorated function, whose code all others with that decorator share.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True  # nor is it inlined into a traced caller
+    return function
 
 
 def is_fake(tensor: Tensor) -> bool:

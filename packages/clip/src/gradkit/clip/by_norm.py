@@ -16,8 +16,8 @@ from gradkit.core.internal import (
     check_floating,
     distinct_tensors,
     finished_gradients,
-    is_dtensor,
     names_blamed_parameters,
+    whole_tensor,
 )
 from gradkit.norms.internal import TOTAL, listed_groups, measure
 
@@ -83,7 +83,7 @@ def clip_grads_with_norm_(
         raise ArgumentError(f"total_norm must be one number, not a tensor of shape {tuple(norm.shape)}.")
     gradients = finished_gradients(distinct_tensors(parameters))
     check_floating(gradients)
-    scale_gradients_(gradients, clip_factor(norm.full_tensor() if is_dtensor(norm) else norm, limit))
+    scale_gradients_(gradients, clip_factor(whole_tensor(norm), limit))
 
 
 @names_blamed_parameters

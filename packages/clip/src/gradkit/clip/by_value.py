@@ -21,6 +21,7 @@ from gradkit.core.internal import (
     local_tensor,
     names_blamed_parameters,
     sum_copies,
+    wrapped_like,
 )
 
 
@@ -82,7 +83,6 @@ def _new_gradient(missing: Gradient) -> Tensor:
     owner = missing.owner
     grad = torch.empty_like(local_tensor(owner), dtype=owner.grad_dtype)
     if is_dtensor(owner):
-        mesh, placements = owner.device_mesh, owner.placements
-        return owner.from_local(grad, mesh, placements, shape=owner.shape, stride=owner.stride())
+        return wrapped_like(owner, grad)
     attach_layout(grad, missing.layout)
     return grad

@@ -44,11 +44,12 @@ from gradkit.core.mesh import DATA_AXIS, PIPELINE_AXIS, Axes, MeshLike, as_mesh,
 from gradkit.core.naming import named_modules, named_parameters, unwrapped_key
 from gradkit.core.partial_sums import sum_copies
 from gradkit.core.participants import Participants, Pipeline
-from gradkit.core.placements import placed_like, wrapped_like
+from gradkit.core.placements import placed_like, whole_tensor, wrapped_like
 from gradkit.core.streams import is_capturing, streams_of
 from gradkit.core.team import CPU, Team, are_orthogonal, world_cache, world_rank
 from gradkit.core.torch_private import (
     all_gather_single,
+    dtensor_over,
     is_dtensor,
     local_tensor,
     local_tensors,

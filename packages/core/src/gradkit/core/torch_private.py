@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from torch.distributed import distributed_c10d as c10d
 
 if TYPE_CHECKING:
@@ -31,6 +31,20 @@ def is_dtensor(tensor: Tensor) -> "TypeGuard[DTensor]":
 def mesh_and_placements(tensor: "DTensor") -> tuple["DeviceMesh", tuple[Any, ...]]:
     spec = tensor._spec  # the public properties cost a call each
     return spec.mesh, tuple(spec.placements)
+
+
+def dtensor_over(
+    local: Tensor, mesh: "DeviceMesh", placements: Sequence[Any], shape: Size, stride: tuple[int, ...]
+) -> "DTensor":
+    """A DTensor on the memory of `local`, outside autograd.
+
+    `DTensor.from_local` would copy a tensor that is offloaded to the CPU onto the mesh's device.
+    """
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(shape, stride, local.dtype))
+    return DTensor(local.detach(), spec, requires_grad=False)
 
 
 def has_accumulation_hook(parameter: Tensor, hook: object) -> bool:
