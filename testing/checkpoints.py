@@ -1,6 +1,8 @@
 """A small training run that is awkward to checkpoint, on each path that gradkit has."""
 
+import contextlib
 import copy
+import resource
 
 import torch
 import torch.distributed as dist
@@ -140,3 +142,13 @@ def whole(value):
 
 def assert_identical(found, expected, case=""):
     torch.testing.assert_close(found, expected, rtol=0, atol=0, msg=lambda text: f"{case}: {text}")
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

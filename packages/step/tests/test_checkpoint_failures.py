@@ -18,7 +18,7 @@ from torch import nn, optim
 
 from gradkit.core import GradkitError
 from gradkit.step import CheckpointError, ComposedOptimizer, LossScale, load_checkpoint, save_checkpoint
-from testing.checkpoints import Run, assert_identical, rank
+from testing.checkpoints import Run, assert_identical, files_limited_to, rank
 from testing.ranks import RankFailure
 
 POINTER = "gradkit-checkpoint.json"
@@ -249,16 +249,6 @@ def test_what_is_not_ours_is_never_deleted(tmp_path):
     assert [file.name for file in old.iterdir()] == ["notes.txt"]
     assert (path / "notes.txt").exists()
     assert (elsewhere / "index.json").exists()
-
-
-@contextlib.contextmanager
-def files_limited_to(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def save_on_a_full_disk(path):

@@ -1,7 +1,7 @@
 """A composed, sharded optimizer step for PyTorch."""
 
 from gradkit.core import CheckpointError, TooManySkipsError
-from gradkit.step.checkpoint import load_checkpoint, save_checkpoint
+from gradkit.step.checkpoint import async_save_checkpoint, load_checkpoint, save_checkpoint
 from gradkit.step.gradients import Gradients
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.rules.adamw import FusedAdamW
@@ -27,6 +27,7 @@ __all__ = [
     "SkipNonFinite",
     "TokenMean",
     "TooManySkipsError",
+    "async_save_checkpoint",
     "load_checkpoint",
     "save_checkpoint",
 ]

@@ -1,84 +1,117 @@
 """Phases that all ranks pass or fail together, so that an error on one never leaves the others waiting."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
-
-import torch.distributed as dist
+from typing import Any, NamedTuple, TypeVar, cast
 
 from gradkit.core import CheckpointError, GradkitError, NoCheckpointError
-from gradkit.core.internal import Team, gather_objects
+from gradkit.step.checkpoint.background import Outcome, finish_last_save
+from gradkit.step.checkpoint.messages import Messages
 
 T = TypeVar("T")
+R = TypeVar("R")
+
+
+class _Failure(NamedTuple):
+    message: str
+    is_absent: bool = False
 
 
 class AllRanks:
-    """Anything that can fail belongs inside `together`, and every exchange outside it."""
+    """One save or load. It starts once the last save has ended, and all that can fail belongs in a phase."""
 
     def __init__(self, action: str, path: str | os.PathLike[str]) -> None:
-        self._team, self._task = Team.of(None), f"Could not {action} {path}"
-        self.rank, self.size = self._team.index, self._team.size
-        with self.together():
+        self._task, last_save = f"Could not {action} {path}", finish_last_save()
+        try:
+            self._messages = Messages()
+        except RuntimeError as error:
+            raise CheckpointError(f"{self._task}. The ranks could not connect: {error}") from error
+        self.rank, self.size = self._messages.rank, self._messages.size
+
+        def announce() -> tuple[str, Outcome]:
             if "://" in os.fspath(path) or not os.fspath(path):
                 raise CheckpointError("Pass the path of a folder on a file system that all ranks share.")
             self.path = Path(os.path.abspath(path))
-        calls = dict.fromkeys(self.exchange(f"{action} {self.path}"))
-        if len(calls) > 1:
-            first, second, *_ = calls
-            raise CheckpointError(f"One rank would {first}, and another {second}. Make the same call on all.")
+            return f"{action} {self.path}", last_save
 
-    @contextmanager
+        self.combine(announce, _check_start)
+
+    def share_out(self, on_each: Callable[[], T], on_first: Callable[[list[T]], Sequence[R]]) -> R:
+        """Runs `on_each`. From all ranks' results, rank 0 then makes one answer for each."""
+        errors: list[Exception] = []
+
+        def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+            try:
+                return function(*arguments)
+            except Exception as error:
+                errors.append(error)
+                where = f" (rank {self.rank})" if self.size > 1 else ""
+                return _Failure(f"{self._task}{where}. {_cause(error)}", isinstance(error, NoCheckpointError))
+
+        result, peers = attempt(on_each), range(1, self.size)
+        if self.rank == 0:
+            results = [result, *map(self._receive, peers)]
+            answers = next((r for r in results if isinstance(r, _Failure)), None) or attempt(
+                on_first, results
+            )
+            answers = [answers] * self.size if isinstance(answers, _Failure) else answers
+            for peer in peers:
+                self._send(answers[peer], peer)
+            answer: Any = answers[0]
+        else:
+            self._send(result, 0)
+            answer = self._receive(0)
+        if isinstance(answer, _Failure):
+            kind = NoCheckpointError if answer.is_absent else CheckpointError
+            raise kind(answer.message) from (errors.pop() if errors else None)
+        return cast("R", answer)
+
+    def combine(self, on_each: Callable[[], T], on_first: Callable[[list[T]], R]) -> R:
+        """As `share_out`, with one answer for all."""
+        return self.share_out(on_each, lambda results: [on_first(results)] * self.size)
+
+    def on_first(self, function: Callable[[], R]) -> R:
+        """What `function` returns on rank 0, which alone runs it."""
+        return self.combine(lambda: None, lambda _: function())
+
+    @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """If the block raises on any rank, it raises on all."""
-        error: Exception | None = None
+        errors: list[Exception] = []
+
+        def raise_again() -> None:
+            if errors:
+                raise errors.pop()
+
         try:
             yield
-        except Exception as caught:
-            error = caught
-        reports = self.exchange(
-            None if error is None else (isinstance(error, NoCheckpointError), _cause(error))
-        )
-        for rank, report in enumerate(reports):
-            if report is not None:
-                is_absent, cause = report
-                where = f" (rank {rank})" if self.size > 1 else ""
-                kind = NoCheckpointError if is_absent else CheckpointError
-                raise kind(f"{self._task}{where}. {cause}") from error
+        except Exception as error:
+            errors.append(error)
+        self.combine(raise_again, lambda _: None)
 
-    def on_first(self, function: Callable[[], T]) -> T:
-        """What `function` returns on rank 0, which alone runs it."""
-        results: list[Any] = [None]
-        with self.together():
-            if self.rank == 0:
-                results = [function()]
-        if self.size > 1:
-            with self._watching_peers():
-                dist.broadcast_object_list(results, 0, self._team.host_group)
-        result: T = results[0]
-        return result
+    def _send(self, value: object, rank: int) -> None:
+        with contextlib.suppress(RuntimeError):  # the next receive finds that it has died, and tells the rest
+            self._messages.send(value, rank)
 
-    def exchange(self, value: T) -> list[T]:
-        with self._watching_peers():
-            return gather_objects(self._team, value)
-
-    def collect(self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and nothing elsewhere."""
-        values = [value] * self.size if self.rank == 0 else None
-        if self.size > 1:
-            with self._watching_peers():
-                dist.gather_object(value, values, 0, self._team.host_group)
-        return values or []
-
-    @contextmanager
-    def _watching_peers(self) -> Iterator[None]:
+    def _receive(self, rank: int) -> Any:
         try:
-            yield
+            return self._messages.receive(rank)
         except RuntimeError as error:
-            raise CheckpointError(
-                f"{self._task}. Another rank died or never made the call: {error}"
-            ) from error
+            return _Failure(f"{self._task}. Another rank died or never made the call (rank {rank}): {error}")
+
+
+def _check_start(announced: Sequence[tuple[str, Outcome]]) -> None:
+    first, *others = dict.fromkeys(call for call, _ in announced)
+    if others:
+        raise CheckpointError(f"One rank would {first}, and another {others[0]}. Make the same call on all.")
+    failed = [outcome for _, outcome in announced if outcome.error]
+    if failed and not any(outcome.was_read for outcome in failed):
+        raise CheckpointError(
+            "The last async_save_checkpoint failed, and no rank asked its future. This call did nothing, and "
+            f"may be repeated. The failure was: {failed[0].error}"
+        )
 
 
 def _cause(error: Exception) -> str:

@@ -1,4 +1,9 @@
-"""The checkpoint's folder: generations, and the pointer whose atomic replacement completes a save."""
+"""The checkpoint's folder: generations, and the pointer whose atomic replacement completes a save.
+
+Jobs can share a folder without a lock. A generation starts with a ticket, and becomes current only by the
+renaming of that ticket to the pointer. Whoever deletes a generation first sees to it that the ticket is gone,
+and only then reads the pointer. So what is deleted is not current, and can never become so.
+"""
 
 import contextlib
 import errno
@@ -6,23 +11,30 @@ import json
 import os
 import re
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from gradkit.core import CheckpointError, NoCheckpointError
 from gradkit.step.checkpoint.errors import damaged
+from gradkit.step.checkpoint.index import INDEX
+from gradkit.step.checkpoint.locks import is_locked, locked
 
 FORMAT = 1
 POINTER = "gradkit-checkpoint.json"
 
-_NEXT_POINTER = POINTER + ".tmp"
 _GENERATION = re.compile(r"generation-[0-9a-f]{16}")
+_UNDER_WAY = re.compile(r"generation-[0-9a-f]{16}\.(ticket|lock)")
+_FIRST_POINTER = re.compile(r"gradkit-checkpoint\.json(\.[0-9a-f]{16})?\.tmp")
 _OWN_FILE = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|index\.json")
 
 
 class Pointer(NamedTuple):
     generation: str | None  # None until the first save completes
     index_sha256: str | None
+
+    def encode(self) -> bytes:
+        return json.dumps({"format": FORMAT, **self._asdict()}).encode() + b"\n"
 
 
 class _NewerFormatError(CheckpointError):
@@ -37,8 +49,58 @@ def current_generation(path: Path) -> tuple[str, str]:
     return pointer.generation, str(pointer.index_sha256)
 
 
-def begin_generation(path: Path) -> str:
-    """Makes an empty generation beside the current one."""
+@contextlib.contextmanager
+def new_generation(path: Path) -> Iterator[Path]:
+    """An empty generation beside the current one. Afterwards, only the one that is then current stays."""
+    _claim(path)
+    _sweep(path, revoke=True)  # first, because the debris of a killed save may be what fills the disk
+    while True:
+        generation = path / f"generation-{secrets.token_hex(8)}"
+        _lock_of(generation).touch(exist_ok=False)
+        try:
+            with locked(_lock_of(generation)) as is_ours:
+                if is_ours and _lock_of(generation).exists():  # or else another job's sweep came first
+                    _ticket_of(generation).touch(exist_ok=False)
+                    generation.mkdir()
+                    yield generation
+                    return
+        finally:
+            _revoke(generation)
+            _sweep(path, revoke=False)
+
+
+def switch_to(generation: Path, index_sha256: str) -> None:
+    _sync_folder(generation)
+    ticket = _ticket_of(generation)
+    write_durably(ticket, Pointer(generation.name, index_sha256).encode(), "r+b")  # never creates it again
+    _sync_folder(generation.parent)
+    os.replace(ticket, generation.parent / POINTER)
+    _sync_folder(generation.parent)
+
+
+@contextlib.contextmanager
+def naming_rivals(generation: Path) -> Iterator[None]:
+    """Explains files that go missing while they are written."""
+    try:
+        yield
+    except (OSError, CheckpointError) as error:
+        if _ticket_of(generation).exists() or _is_current(generation):
+            raise
+        raise CheckpointError(
+            "Another job began a save to this folder, and with no file locks here took this one for debris. "
+            f"Give each job a folder of its own, on a file system that all its ranks share. ({error})"
+        ) from error
+
+
+def write_durably(file: Path, content: bytes, mode: str = "wb") -> None:
+    with file.open(mode) as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def _claim(path: Path) -> None:
+    """Gives a new folder a pointer to nothing, so that a killed first save is recognised."""
     try:
         is_new = _read_pointer(path) is None
     except CheckpointError as error:
@@ -48,57 +110,71 @@ def begin_generation(path: Path) -> str:
     if is_new:
         path.mkdir(parents=True, exist_ok=True)
         _sync_folder(path.parent)
-        switch_to(path, Pointer(None, None))  # marks the folder, so that a killed first save is recognised
-    sweep(path)  # first, because the debris of a killed save may be what fills the disk
-    name = f"generation-{secrets.token_hex(8)}"
-    (path / name).mkdir()
-    return name
+        first = path / f"{POINTER}.{secrets.token_hex(8)}.tmp"
+        write_durably(first, Pointer(None, None).encode())
+        with contextlib.suppress(FileNotFoundError):
+            if not (path / POINTER).exists():
+                os.replace(first, path / POINTER)
+        _sync_folder(path)
+    # A slower job may be just before that rename, which must not undo the save that begins here.
+    for name in filter(_FIRST_POINTER.fullmatch, os.listdir(path)):
+        (path / name).unlink(missing_ok=True)
 
 
-def switch_to(path: Path, pointer: Pointer) -> None:
-    if pointer.generation is not None:
-        _sync_folder(path / pointer.generation)
-    write_durably(path / _NEXT_POINTER, json.dumps({"format": FORMAT, **pointer._asdict()}).encode() + b"\n")
-    _sync_folder(path)
-    os.replace(path / _NEXT_POINTER, path / POINTER)
-    _sync_folder(path)
-
-
-def sweep(path: Path) -> None:
-    """Deletes what saves wrote into all generations but the current one. What resists is left."""
+def _sweep(path: Path, *, revoke: bool) -> None:
+    """Deletes old generations, and with `revoke` those of saves that died. What resists is left."""
     with contextlib.suppress(OSError, CheckpointError):
-        pointer = _read_pointer(path)
-        if pointer is None or not (path / (pointer.generation or "")).is_dir():
-            return  # a damaged pointer is no guide to what is worth keeping
-        for folder in list(path.iterdir()):
-            if (
-                _GENERATION.fullmatch(folder.name)
-                and folder.name != pointer.generation
-                and not folder.is_symlink()
-            ):
-                _delete_generation(folder)
+        names = os.listdir(path)
+        for name in filter(_UNDER_WAY.fullmatch, names if revoke else ()):
+            with locked(_lock_of(path / name)) as is_abandoned:
+                if is_abandoned:
+                    _revoke(path / name)
+        for generation in (path / name for name in filter(_GENERATION.fullmatch, names)):
+            if generation.is_symlink() or _ticket_of(generation).exists():
+                continue
+            pointer = _read_pointer(path)
+            if pointer is None or not (path / (pointer.generation or "")).is_dir():
+                return  # a damaged pointer is no guide to what is worth keeping
+            if pointer.generation != generation.name and not is_locked(generation / INDEX):  # by a load
+                _delete_generation(generation)
 
 
-def write_durably(file: Path, content: bytes) -> None:
-    with file.open("wb") as stream:
-        stream.write(content)
-        stream.flush()
-        os.fsync(stream.fileno())
+def _revoke(generation: Path) -> None:
+    for file in (_ticket_of(generation), _lock_of(generation)):
+        with contextlib.suppress(OSError):
+            file.unlink()
+
+
+def _lock_of(generation: Path) -> Path:
+    return generation.with_suffix(".lock")  # not the ticket itself: on SMB, a lock would bar writing to that
+
+
+def _ticket_of(generation: Path) -> Path:
+    return generation.with_suffix(".ticket")
+
+
+def _is_current(generation: Path) -> bool:
+    with contextlib.suppress(OSError, CheckpointError):
+        return current_generation(generation.parent)[0] == generation.name
+    return False
 
 
 def _delete_generation(folder: Path) -> None:
     with contextlib.suppress(OSError):
-        for file in list(folder.iterdir()):
-            if _OWN_FILE.fullmatch(file.name):
-                file.unlink()
+        for name in filter(_OWN_FILE.fullmatch, os.listdir(folder)):
+            (folder / name).unlink(missing_ok=True)
         folder.rmdir()
 
 
 def _read_pointer(path: Path) -> Pointer | None:
     """None where nothing is in the way of a first save."""
     if not (path / POINTER).exists():
-        _check_vacant(path)
-        return None
+        try:
+            _check_vacant(path)
+            return None
+        except CheckpointError:
+            if not (path / POINTER).exists():  # or else another job's first save has just begun
+                raise
     content = (path / POINTER).read_bytes()
     try:
         fields = json.loads(content)
@@ -123,7 +199,7 @@ def _check_vacant(path: Path) -> None:
         return
     if not path.is_dir():
         raise CheckpointError("That is a file, and a checkpoint is a folder. Pass another path.")
-    names = sorted({file.name for file in path.iterdir()} - {_NEXT_POINTER, "lost+found"})
+    names = sorted(n for n in os.listdir(path) if n != "lost+found" and not _FIRST_POINTER.fullmatch(n))
     if any(map(_GENERATION.fullmatch, names)):
         raise damaged(f"{POINTER} is missing")
     if names:

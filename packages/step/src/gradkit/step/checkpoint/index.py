@@ -7,6 +7,7 @@ import torch
 
 INDEX = "index.json"
 EXTRA = "extra"
+SET_UP = "set-up"  # optional: it only lets a load accept more
 
 
 class Chunk(NamedTuple):

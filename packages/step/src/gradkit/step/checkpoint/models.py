@@ -1,6 +1,8 @@
 """The models' side of a checkpoint: one name for each value, whatever wraps, shards or splits the model."""
 
+import contextlib
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +12,14 @@ from torch import Tensor, nn
 from gradkit.core import CheckpointError
 from gradkit.core.internal import local_tensor, unwrapped_key, wrapped_like
 from gradkit.grad_buffers.internal import Buffers, buffers_of
+from gradkit.step.checkpoint.all_ranks import AllRanks
 from gradkit.step.checkpoint.contents import Contents, is_dense, on_host
 from gradkit.step.checkpoint.errors import listed
+from gradkit.step.checkpoint.index import SET_UP
+from gradkit.step.checkpoint.loadable import check_entry, check_writable
 from gradkit.step.checkpoint.reader import Reader
 from gradkit.step.checkpoint.regions import PlainShard, Region, plain_region, plain_shards, region_of
+from gradkit.step.torch_private import copied_to
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 
@@ -21,16 +27,18 @@ MODEL = "model."
 
 
 class _Member(NamedTuple):
+    label: str | None
     module: nn.Module
     state: dict[str, Any]  # its own state dict
     keys: dict[str, str]  # from the keys of that to the checkpoint's
 
 
 class ModelState:
-    """Call `locate` before saving or reading."""
+    """`located_models` makes one."""
 
     def __init__(self, models: Models) -> None:
         self._members = _members(models)
+        self.first_module = self._members[0].module if self._members else None
         self.scopes = {f"{MODEL}{label}." for label in models} if isinstance(models, Mapping) else {MODEL}
         self.values = {key: member.state[own] for member in self._members for own, key in member.keys.items()}
         self.tensors = {
@@ -41,18 +49,21 @@ class ModelState:
         for key, tensor in self.tensors.items():
             if nn.parameter.is_lazy(tensor) or local_tensor(tensor).is_meta:
                 raise CheckpointError(f"{key} has no memory yet. Materialise the model first.")
-        self.shards = plain_shards(self.tensors)
-        self.regions: dict[str, Region] = {}
+        self.rank, self.shards = 0, [dict[str, PlainShard]()]  # of every rank
         self.taken_from_first: list[str] = []
         self._keys_by_id: dict[int, list[str]] = {}
         for key, tensor in self.tensors.items():
             self._keys_by_id.setdefault(id(tensor), []).append(key)
-        for buffers in self._buffers():
+        found = dict.fromkeys(buffers_of(p) for member in self._members for p in member.module.parameters())
+        self._buffers: list[Buffers] = [buffers for buffers in found if buffers is not None]
+        for buffers in self._buffers:
             buffers.weights.wait()
 
-    def locate(self, rank: int, shards: Sequence[Mapping[str, PlainShard]]) -> None:
-        self.regions = {
-            key: plain_region(key, rank, shards) if key in self.shards else region_of(key, tensor)
+    @functools.cached_property
+    def regions(self) -> dict[str, Region]:
+        own = self.shards[self.rank]
+        return {
+            key: plain_region(key, self.rank, self.shards) if key in own else region_of(key, tensor)
             for key, tensor in self.tensors.items()
         }
 
@@ -61,11 +72,22 @@ class ModelState:
         return self._keys_by_id.get(id(parameter), [])
 
     def save_into(self, contents: Contents) -> None:
+        for member in self._members:
+            for own, value in member.state.items():
+                check_entry(member.module, own, value)
         for key, value in self.values.items():
-            if (region := self.regions.get(key)) is None:
+            if key not in self.tensors:
                 contents.add_object([key], value, key)
-            else:
-                contents.add_tensor(key, value.dtype, region, region.boxes(local_tensor(value)))
+        for keys in self._keys_by_id.values():
+            local = local_tensor(self.tensors[keys[0]])
+            check_writable(local, keys[0])
+            for region in dict.fromkeys(self.regions[key] for key in keys):
+                contents.add_tensor([key for key in keys if self.regions[key] == region], local, region)
+        set_up = {
+            "labels": {each.label: list(each.keys.values()) for each in self._members if each.label},
+            "replicas": [sorted(buffers.reducing_team.members) for buffers in self._buffers],
+        }
+        contents.add_object([SET_UP], set_up, "The labels", later=True)
 
     def read(self, reader: Reader) -> dict[str, Any]:
         """What `install` takes, on the CPU."""
@@ -87,21 +109,24 @@ class ModelState:
         return {
             key: local_tensor(value).detach().to("cpu", copy=True)
             if key in self.tensors
-            else copy.deepcopy(value)
+            else copied_to(value, None)
             for key, value in self.values.items()
         }
 
     def install(self, staged: Mapping[str, Any]) -> None:
+        # A model that was built under inference_mode can only be written to there.
+        is_for_inference = any(local_tensor(tensor).is_inference() for tensor in self.tensors.values())
         for member in self._members:
             state = copy.copy(member.state)  # keeps the module versions that torch attaches
             for own, key in member.keys.items():
                 state[own] = (
                     wrapped_like(self.tensors[key], staged[key]) if key in self.tensors else staged[key]
                 )
-            member.module.load_state_dict(state)
+            with torch.inference_mode() if is_for_inference else contextlib.nullcontext():
+                member.module.load_state_dict(state)
 
     def discard_gradients(self) -> None:
-        for buffers in self._buffers():
+        for buffers in self._buffers:
             buffers.zero()
             buffers.clear_residuals_if(True)
         for member in self._members:
@@ -114,16 +139,25 @@ class ModelState:
         if not reader.is_own(version):
             self.taken_from_first.append(key)
         if version.ranks is not None and isinstance(value, nn.Parameter):
-            _check_replicas(key, value, version.ranks)
+            _check_replicas(reader, key, value, version.ranks)
         if region is None:
             return reader.read_object(key, version)
         staged = torch.empty(local_tensor(value).shape, dtype=value.dtype, device="cpu")
         reader.read_into(key, version, region.boxes(staged))
         return staged
 
-    def _buffers(self) -> list[Buffers]:
-        found = dict.fromkeys(buffers_of(p) for member in self._members for p in member.module.parameters())
-        return [buffers for buffers in found if buffers is not None]
+
+def located_models(ranks: AllRanks, given: Models) -> ModelState:
+    """All ranks call it, since a plain shard's place depends on the others' sizes."""
+    made: list[ModelState] = []
+
+    def own_shards() -> dict[str, PlainShard]:
+        made.append(ModelState(given))
+        return plain_shards(made[0].tensors)
+
+    shards = ranks.combine(own_shards, list)
+    made[0].shards, made[0].rank = shards, ranks.rank
+    return made[0]
 
 
 def labelled(given: Any, kind: type, argument: str) -> list[tuple[str | None, Any]]:
@@ -152,16 +186,21 @@ def _members(models: Models) -> list[_Member]:
             collisions |= {
                 key for own, key in keys.items() if seen.setdefault(key, state[own]) is not state[own]
             }
-            members.append(_Member(module, state, keys))
+            members.append(_Member(label, module, state, keys))
         if not collisions:
             return members
     raise CheckpointError(f"Different values would share the names {listed(collisions)}. Rename one of each.")
 
 
-def _check_replicas(key: str, parameter: Tensor, ranks: Sequence[int]) -> None:
+def _check_replicas(reader: Reader, key: str, parameter: Tensor, ranks: Sequence[int]) -> None:
     """Notices stages or experts that have changed places, where the buffers say who the replicas are."""
     buffers = buffers_of(parameter)
-    if buffers is not None and not buffers.reducing_team.members <= set(ranks):
+    if buffers is None or buffers.reducing_team.members <= set(ranks):
+        return
+    # Replicas that already differed when they were saved have not changed places.
+    if not any(
+        sorted(buffers.reducing_team.members) in each["replicas"] for each in reader.set_ups(own=True)
+    ):
         raise CheckpointError(
             f"{key} is now replicated on {buffers.reducing_team}, which saved different values under "
             "that name. Arrange the ranks as they were, or load it before building the buffers."

@@ -15,7 +15,7 @@ from gradkit.core import CheckpointError
 from gradkit.step.checkpoint.contents import Contents
 from gradkit.step.checkpoint.errors import listed
 from gradkit.step.checkpoint.models import MODEL, ModelState, labelled
-from gradkit.step.checkpoint.parameter_state import Trained, read_state, save_state, widen_weight
+from gradkit.step.checkpoint.parameter_state import Trained, convert_weight, read_state, save_state
 from gradkit.step.checkpoint.reader import Reader
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.rules.choice import rule_of
@@ -37,8 +37,13 @@ class Staged(NamedTuple):
 class OptimizerState:
     def __init__(self, optimizer: Optimizer, scope: str, models: ModelState) -> None:
         self.optimizer, self._scope, self._models = optimizer, scope, models
-        self._settings = {**optimizer.state_dict(), "state": {}}
-        self._record = self._settings.get(RECORD)
+        own = optimizer.state_dict()
+        self._settings, self._record = {**own, "state": {}}, own.get(RECORD)
+        if "param_groups" not in own or (own.get("state") and not (optimizer.state or self._record)):
+            raise CheckpointError(
+                f"{type(optimizer).__name__} does not keep its state as torch's optimizers do. Pass the "
+                "optimizer that it wraps, or optimizer=None and its state_dict() in `extra`."
+            )
         groups = _groups_of(optimizer, self._record)
         self._rules = [group.rule.name for group in groups]
         self._groups = [
@@ -87,9 +92,9 @@ class OptimizerState:
         state |= {t.shard.parameter: own for t in self._all if (own := read_state(reader, t))}
         return Staged(settings, state)
 
-    def widen_weights(self, reader: Reader, weights: Mapping[str, Tensor]) -> None:
+    def convert_weights(self, reader: Reader, weights: Mapping[str, Tensor]) -> None:
         for trained in self._all:
-            widen_weight(reader, trained, weights[trained.weight_key])
+            convert_weight(reader, trained, weights[trained.weight_key])
 
     def snapshot(self) -> Staged:
         return Staged(copy.deepcopy(self._settings), dict(self.optimizer.state))

@@ -8,14 +8,18 @@ from torch import Tensor
 
 from gradkit.core import CheckpointError
 from gradkit.core.internal import Box, is_dtensor, layout_of, local_tensor, sharded_dimension
-from gradkit.step.checkpoint.contents import Contents, Holders
-from gradkit.step.checkpoint.index import dtype_name, dtype_named
+from gradkit.step.checkpoint.contents import Contents, Holders, Share
+from gradkit.step.checkpoint.index import Version, dtype_name, dtype_named
+from gradkit.step.checkpoint.loadable import plain_values
 from gradkit.step.checkpoint.reader import Reader
 from gradkit.step.checkpoint.regions import Region, local_shape, placed_region, region_of
 from gradkit.step.rules.rule import Group, Options
 from gradkit.step.shard import Shard, is_plain
-from gradkit.step.state.description import MASTER, Extent, State
+from gradkit.step.state.description import MASTER, STAGE_PREFIX, Extent, State
 from gradkit.step.state.loading import Saved, restored
+
+_SCALARS = (int, float, bool, str, type(None))
+_OWN_MASTER = "its own master"  # an entry of someone else's optimizer, which must not be taken for gradkit's
 
 
 class Trained(NamedTuple):
@@ -37,29 +41,36 @@ def save_state(contents: Contents, trained: Trained, state: State) -> None:
     if shard.is_elsewhere:
         return
     holders = Holders(shard.team.ranks if shard.team else (), layout_of(shard.parameter).tied is not None)
-    entries = group.describe(shard, options, state, shard.shaped_alike(state))
+    is_alone = group.stage_entries is None
+    if is_alone and MASTER in state and MASTER not in group.rule.declare(options, shard.parameter.dtype):
+        state = {_OWN_MASTER if name == MASTER else name: value for name, value in state.items()}
+    entries = group.describe(shard, options, state, shaped := shard.shaped_alike(state))
     arithmetic = dtype_name(group.rule.arithmetic(shard.parameter.dtype))
     record: dict[str, Any] = {"dtype": arithmetic, "elementwise": [], "tensors": {}, "values": {}}
+    weight = local_tensor(shard.parameter)
+    share = Share(torch.empty_strided(weight.shape, weight.stride(), device="meta"), shard.start)
+    is_private = True
     for name, value in sorted(state.items(), key=lambda item: str(item[0])):
-        if is_elementwise := entries[name].extent is Extent.ELEMENT:
+        own_keys = [f"{key}/state/{name}" for key in keys]
+        if entries[name].extent is Extent.ELEMENT:
+            if name not in shaped:
+                _check_elements(shard, name, value)
             record["elementwise"].append(name)
-            region, boxes = trained.region, trained.boxes(value)
-        elif is_plain(value) and (value.dim() or is_dtensor(value)) and shard.start is None:
-            record["tensors"][name] = _placement_of(shard, value)
-            region = region_of(f"{name} of {weight_key}", value)
-            boxes = region.boxes(local_tensor(value))
-        else:
-            record["values"][name] = value.detach().to("cpu", copy=True) if is_plain(value) else value
-            continue
-        for key in keys:
+            is_known = entries[name].dtype is not None and not str(name).startswith(STAGE_PREFIX)
             contents.add_tensor(
-                f"{key}/state/{name}", value.dtype, region, boxes, holders, is_share=is_elementwise
+                own_keys, local_tensor(value), trained.region, holders, share, is_computed=is_known
             )
+        elif not is_plain(value):
+            record["values"][name] = value
+            is_private &= type(value) in _SCALARS
+        elif (value.dim() or is_dtensor(value)) and shard.start is None:
+            record["tensors"][name] = _placement_of(shard, value)
+            contents.add_tensor(own_keys, local_tensor(value), region_of(own_keys[0], value), holders)
+        else:
+            record["values"][name] = plain_values(local_tensor(value), own_keys[0]).to("cpu", copy=True)
     is_own = shard.start is not None and any(entries[name].extent is Extent.OPAQUE for name in state)
-    what = f"The optimizer state of {weight_key}"
-    contents.add_object(
-        [f"{key}/state" for key in keys], record, what, holders, _slice_of(shard) if is_own else ""
-    )
+    what, slice = f"The optimizer state of {weight_key}", _slice_of(shard) if is_own else ""
+    contents.add_object([f"{key}/state" for key in keys], record, what, holders, slice, later=is_private)
 
 
 def read_state(reader: Reader, trained: Trained) -> State:
@@ -100,20 +111,37 @@ def read_state(reader: Reader, trained: Trained) -> State:
             and all(reader.version(f"{key}/{name}").ranks for name in record["tensors"])
         )
     )
-    return restored(
-        group, shard, options, Saved(values, sources, fill, [dtype_named(record["dtype"])], has_same_elements)
-    )
+    saved = Saved(values, sources, fill, [dtype_named(record["dtype"])], has_same_elements)
+    state = restored(group, shard, options, saved)
+    return {MASTER if name == _OWN_MASTER else name: value for name, value in state.items()}
 
 
-def widen_weight(reader: Reader, trained: Trained, weight: Tensor) -> None:
-    """A staged weight that was saved in 16 bits, and is now wider, takes the digits of its master."""
-    key = f"{trained.keys[0]}/state/{MASTER}"
-    if trained.shard.needs_master or not reader.has(key):
+def convert_weight(reader: Reader, trained: Trained, weight: Tensor) -> None:
+    """A staged weight that was saved in another dtype is rounded from its master, which has more digits."""
+    key, region = f"{trained.keys[0]}/state/{MASTER}", trained.region
+    version = reader.version(trained.weight_key, region)
+    if dtype_named(version.dtype) == weight.dtype or not any(
+        map(reader.is_own, reader.index.entries.get(key, ()))
+    ):
         return
-    master = torch.empty_like(weight)
-    reader.read_into(key, reader.version(key, trained.region), trained.region.boxes(master))
-    narrow = dtype_named(reader.version(trained.weight_key, trained.region).dtype)
-    weight.copy_(torch.where(master.to(narrow) == weight, master, weight))  # unless it was set from outside
+
+    def read(key: str, version: Version) -> Tensor:
+        values = torch.empty_like(weight, dtype=dtype_named(version.dtype))
+        reader.read_into(key, version, region.boxes(values))
+        return values
+
+    saved, master = read(trained.weight_key, version), read(key, reader.version(key, region))
+    weight.copy_(
+        torch.where(master.to(saved.dtype) == saved, master, saved)
+    )  # unless it was set from outside
+
+
+def _check_elements(shard: Shard, name: str, value: Any) -> None:
+    if not is_plain(value) or local_tensor(value).shape != shard.weight.shape:
+        raise CheckpointError(
+            f"The optimizer's {name} of {shard.name} is not a dense tensor of the shape "
+            f"{tuple(shard.weight.shape)}, as the weight is. Resize or drop the state of a resized weight."
+        )
 
 
 def _slice_of(shard: Shard) -> str:

@@ -1,7 +1,10 @@
-"""From all ranks' claims to the entries of the index, and to who writes what. A pure function."""
+"""From all ranks' claims to the entries of the index. A pure function.
+
+torch's planner cannot do this: it takes all that share a name for replicas, and keeps one without comparing.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gradkit.step.checkpoint.contents import Claim
@@ -35,23 +38,6 @@ def merge_claims(claims_by_rank: Sequence[Sequence[Claim]]) -> dict[str, list[Ve
         joined = _joined(held)
         entries.setdefault(key, []).extend([joined] if joined else _kept_apart(held))
     return entries
-
-
-def assign_writers(
-    entries: Mapping[str, Sequence[Version]], sizes_by_rank: Sequence[Mapping[str, int]]
-) -> dict[str, int]:
-    """For each blob, the rank that writes it. One that many have goes to whichever has least to write."""
-    needed = {chunk.blob for versions in entries.values() for version in versions for chunk in version.chunks}
-    holders: dict[str, list[int]] = {}
-    for rank, sizes in enumerate(sizes_by_rank):
-        for blob in sizes:
-            if blob in needed:
-                holders.setdefault(blob, []).append(rank)
-    loads, writers = [0] * len(sizes_by_rank), {}
-    for blob, ranks in sorted(holders.items(), key=lambda item: len(item[1])):
-        writers[blob] = writer = min(ranks, key=loads.__getitem__)
-        loads[writer] += sizes_by_rank[writer][blob]
-    return writers
 
 
 def _joined(copies: Sequence[_Copy]) -> Version | None:

@@ -1,6 +1,7 @@
 """Reading boxes and objects from a generation. It checks every byte that it uses, and unpickles no code."""
 
 import hashlib
+import importlib
 import io
 import pickle
 import zlib
@@ -13,13 +14,15 @@ import torch
 from gradkit.core import CheckpointError
 from gradkit.core.internal import Box
 from gradkit.step.checkpoint.errors import damaged
-from gradkit.step.checkpoint.index import INDEX, Chunk, Index, Version
+from gradkit.step.checkpoint.index import INDEX, SET_UP, Index, Version
 from gradkit.step.checkpoint.regions import Region
 
 
 class Reader:
     def __init__(self, folder: Path, index_sha256: str, rank: int, ranks: int) -> None:
         self._folder, self._rank, self._ranks = folder, rank, ranks
+        # As a save does before its trial of `weights_only`, which takes DTensors only after this import.
+        importlib.import_module("torch.distributed.checkpoint")
         if not (folder / INDEX).is_file():
             raise damaged(f"{folder.name}/{INDEX} is missing")
         content = (folder / INDEX).read_bytes()
@@ -76,15 +79,18 @@ class Reader:
             )
         return self._decoded(key, version.chunks[0].blob)
 
+    def set_ups(self, *, own: bool = False) -> list[dict[str, Any]]:
+        """What the saving ranks, or only this one, noted of their labels and replicas."""
+        versions = self.index.entries.get(SET_UP, ())
+        return [self.read_object(SET_UP, version) for version in versions if not own or self.is_own(version)]
+
     def read_into(self, key: str, version: Version, boxes: Sequence[Box]) -> None:
         missing = sum(box.values.numel() for box in boxes)
-        for chunk in version.chunks:
-            overlaps = [(box, *overlap) for box in boxes if (overlap := _overlap(chunk, box))]
-            if not overlaps:
-                continue
-            saved = self._decoded(key, chunk.blob)
-            for box, in_chunk, in_box in overlaps:
-                missing -= box.values[in_box].copy_(saved[in_chunk]).numel()
+        for number, items in _read_items(key, version, boxes).items():
+            saved = self._decoded(key, version.chunks[number].blob)
+            for item in items:
+                target = boxes[item.dest_index.index].values[_window(item.dest_offsets, item.lengths)]
+                missing -= target.copy_(saved[_window(item.storage_offsets, item.lengths)]).numel()
         if missing:
             raise CheckpointError(
                 f"Ranks saved different values as {key}, and this rank now needs other elements of it. "
@@ -106,8 +112,8 @@ class Reader:
             return torch.load(io.BytesIO(self._checked_bytes(blob)), map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             raise CheckpointError(
-                f"Loading {key} would run code. If you trust it, allow its classes with "
-                f"torch.serialization.safe_globals. torch says: {error}"
+                f"Loading {key} would run code. If you trust it, first import the library that made it, or "
+                f"allow its classes with torch.serialization.safe_globals. torch says: {error}"
             ) from error
 
     def _checked_bytes(self, blob: str) -> bytes:
@@ -123,15 +129,19 @@ class Reader:
         return self._folder / Path(file).name  # an index cannot point outside its folder
 
 
-def _overlap(chunk: Chunk, box: Box) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
-    """The elements that both have, as an index into each."""
-    in_chunk, in_box = [], []
-    for theirs, size, ours, length in zip(
-        chunk.offsets, chunk.sizes, box.offsets, box.values.shape, strict=True
-    ):
-        low, high = max(theirs, ours), min(theirs + size, ours + length)
-        if low >= high:
-            return None
-        in_chunk.append(slice(low - theirs, high - theirs))
-        in_box.append(slice(low - ours, high - ours))
-    return tuple(in_chunk), tuple(in_box)
+def _read_items(key: str, version: Version, boxes: Sequence[Box]) -> dict[int, list[Any]]:
+    """torch's resharding: for each saved chunk that is needed, which of its elements go to which box."""
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+    from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+    from gradkit.step.checkpoint.writer import described
+
+    wanted = [ChunkStorageMetadata(torch.Size(box.offsets), box.values.shape) for box in boxes]
+    by_chunk: dict[Any, list[Any]] = {}
+    for item in create_read_items_for_chunk_list(key, described(version), wanted):
+        by_chunk.setdefault(item.storage_index.index, []).append(item)
+    return by_chunk
+
+
+def _window(offsets: Sequence[int], lengths: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(offset, offset + length) for offset, length in zip(offsets, lengths, strict=True))

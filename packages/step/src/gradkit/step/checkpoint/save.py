@@ -1,16 +1,23 @@
 """Saving: describe, agree on who writes what, write a new generation, and switch to it."""
 
+import contextlib
+import importlib
 import os
+from concurrent.futures import Future
 from typing import Any
 
-from gradkit.core import CheckpointError
+import torch
+
 from gradkit.step.checkpoint import folder
 from gradkit.step.checkpoint.all_ranks import AllRanks
+from gradkit.step.checkpoint.background import start_save
 from gradkit.step.checkpoint.contents import Contents
-from gradkit.step.checkpoint.index import EXTRA
-from gradkit.step.checkpoint.models import Models, ModelState
+from gradkit.step.checkpoint.index import EXTRA, Version
+from gradkit.step.checkpoint.models import Models, located_models
 from gradkit.step.checkpoint.optimizers import Optimizers, optimizer_states
-from gradkit.step.checkpoint.plan import assign_writers, merge_claims
+from gradkit.step.checkpoint.plan import merge_claims
+
+_ACTION = "save a checkpoint to"
 
 
 def save_checkpoint(
@@ -27,50 +34,86 @@ def save_checkpoint(
     Raises:
         CheckpointError: On every rank, if any fails.
     """
-    ranks = AllRanks("save a checkpoint to", path)
-    contents = _describe(ranks, model, optimizer, extra)
-    generation = ranks.on_first(lambda: folder.begin_generation(ranks.path))
-    try:
-        index_sha256 = _write(ranks, generation, contents)
-    except CheckpointError:
-        if ranks.rank == 0:
-            folder.sweep(ranks.path)
-        raise
-    ranks.on_first(lambda: folder.switch_to(ranks.path, folder.Pointer(generation, index_sha256)))
-    ranks.on_first(lambda: folder.sweep(ranks.path))
+    ranks = AllRanks(_ACTION, path)
+    _write(ranks, _describe(ranks, model, optimizer, extra, as_snapshot=False))
+
+
+def async_save_checkpoint(
+    path: str | os.PathLike[str], model: Models, optimizer: Optimizers | None, *, extra: Any = None
+) -> Future[None]:
+    """As `save_checkpoint`, but returns once it has a snapshot, and writes that while training goes on.
+
+    The snapshot takes CPU memory for this rank's weights and state, which is kept for the model's next one.
+    A later save or load, and Python's exit, wait for this save.
+
+    Returns:
+        A future that is done when the checkpoint is complete. If the writing fails on any rank, it holds a
+        `CheckpointError` on every rank. That is also logged, and if no rank asks its future, the next save
+        or load raises it.
+
+    Raises:
+        CheckpointError: On every rank, if any cannot take its snapshot.
+
+    >>> import tempfile, torch
+    >>> model = torch.nn.Linear(2, 2)
+    >>> with tempfile.TemporaryDirectory() as path:
+    ...     saving = async_save_checkpoint(path, model, None)
+    ...     _ = torch.nn.init.zeros_(model.weight)  # the checkpoint has the earlier weights
+    ...     saving.result()
+    """
+    ranks = AllRanks(_ACTION, path)
+    contents = _describe(ranks, model, optimizer, extra, as_snapshot=True)
+    return start_save(lambda: _write(ranks, contents))
 
 
 def check_can_save(path: str | os.PathLike[str]) -> None:
     """Claims the folder as a save would, and raises if that fails. A checkpoint there stays as it is."""
-    ranks = AllRanks("save a checkpoint to", path)
-    ranks.on_first(lambda: (ranks.path / folder.begin_generation(ranks.path)).rmdir())
+    ranks = AllRanks(_ACTION, path)
+    with ranks.together(), folder.new_generation(ranks.path) if ranks.rank == 0 else contextlib.nullcontext():
+        pass
 
 
-def _describe(ranks: AllRanks, model: Models, optimizer: Optimizers | None, extra: Any) -> Contents:
-    contents = Contents()
+@torch.inference_mode(False)  # what is allocated here is written to again, in any mode
+@torch.no_grad()
+def _describe(
+    ranks: AllRanks, model: Models, optimizer: Optimizers | None, extra: Any, *, as_snapshot: bool
+) -> Contents:
+    contents, models = Contents(), located_models(ranks, model)
     with ranks.together():
+        # It takes a second, which only a checkpoint should cost. A thread might still be at it on exit.
+        importlib.import_module("gradkit.step.checkpoint.writer")
         contents.add_object([EXTRA], extra, "`extra`")
-        models = ModelState(model)
-    shards = ranks.exchange(models.shards)
-    with ranks.together():
-        models.locate(ranks.rank, shards)
         models.save_into(contents)
         for each in optimizer_states(optimizer, models)[0]:
             each.save_into(contents)
+        if as_snapshot:
+            contents.stage(models.first_module)
     return contents
 
 
-def _write(ranks: AllRanks, generation: str, contents: Contents) -> str:
-    claims = ranks.collect(contents.claims)
-    sizes = ranks.collect({name: blob.size for name, blob in contents.blobs.items()})
-    with ranks.together():
-        # Importing torch.distributed.checkpoint takes a second, which only a save should cost.
-        from gradkit.step.checkpoint.writer import write_blobs, write_index
+def _write(ranks: AllRanks, contents: Contents) -> None:
+    from gradkit.step.checkpoint import writer
 
-        entries = merge_claims(claims)
-    writers = ranks.on_first(lambda: assign_writers(entries, sizes))
+    entries: dict[str, list[Version]] = {}  # on rank 0
     with ranks.together():
-        own = [blob for name, blob in contents.blobs.items() if writers.get(name) == ranks.rank]
-        written = write_blobs(ranks.path / generation, ranks.rank, own)
-    written = {name: each for theirs in ranks.collect(written) for name, each in theirs.items()}
-    return ranks.on_first(lambda: write_index(ranks.path / generation, ranks.size, entries, written))
+        claims, blobs = contents.hashed()
+        planner = writer.BlobPlanner(blobs)
+
+    def plan(offers: list[Any]) -> list[Any]:
+        entries.update(merge_claims([theirs for theirs, _ in offers]))
+        return writer.share_out_blobs(generation, entries, [theirs for _, theirs in offers])
+
+    def write() -> dict[str, writer.Written]:
+        with folder.naming_rivals(generation):
+            return writer.write_blobs(generation, own_plan, planner)
+
+    def complete(by_rank: list[dict[str, writer.Written]]) -> None:
+        written = {name: each for theirs in by_rank for name, each in theirs.items()}
+        with folder.naming_rivals(generation):
+            folder.switch_to(generation, writer.write_index(generation, ranks.size, entries, written))
+        held.close()  # so that no rank goes on before the old generation is gone
+
+    with contextlib.ExitStack() as held:
+        generation = ranks.on_first(lambda: held.enter_context(folder.new_generation(ranks.path)))
+        own_plan = ranks.share_out(lambda: (claims, planner.create_local_plan()), plan)
+        ranks.combine(write, complete)

@@ -1,4 +1,7 @@
-"""Writing a generation with torch.distributed.checkpoint, so that torch's own tools can open it too."""
+"""Writing a generation with torch.distributed.checkpoint, so that torch's own tools can open it too.
+
+torch's planner gets the blobs under their hashes, so what it takes for replicas are. It shares them out.
+"""
 
 import dataclasses
 import hashlib
@@ -6,7 +9,7 @@ import io
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +19,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.storage import WriteResult
 
 from gradkit.core import CheckpointError
-from gradkit.step.checkpoint.contents import Blob, on_host
+from gradkit.step.checkpoint.contents import Blobs, on_host
 from gradkit.step.checkpoint.folder import write_durably
 from gradkit.step.checkpoint.index import INDEX, Index, Location, Version, dtype_named
 
@@ -34,30 +37,34 @@ class _Writer(FileSystemWriter):
         return metadata.StorageMeta()  # torch's records the path, in a class that depends on Python's version
 
 
-class _BlobSource(DefaultSavePlanner):
-    def __init__(self, blobs: Sequence[Blob]) -> None:
-        super().__init__()
-        self._contents = {blob.name: blob.content for blob in blobs}
+class BlobPlanner(DefaultSavePlanner):
+    def __init__(self, blobs: Blobs) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self.set_up_planner(dict(blobs))
 
-    def resolve_data(self, write_item: planner.WriteItem) -> Tensor | io.BytesIO:
-        content = self._contents[write_item.index.fqn]
-        return on_host(content) if isinstance(content, Tensor) else io.BytesIO(content)
+    def transform_object(self, write_item: planner.WriteItem, object: Any) -> Tensor | io.BytesIO:
+        return _with_own_storage(on_host(object)) if isinstance(object, Tensor) else io.BytesIO(object)
 
 
-def write_blobs(folder: Path, rank: int, blobs: Sequence[Blob]) -> dict[str, Written]:
+def share_out_blobs(
+    folder: Path, entries: Mapping[str, Sequence[Version]], plans: Sequence[planner.SavePlan]
+) -> list[planner.SavePlan]:
+    """From what each rank has, what it writes."""
+    needed = {chunk.blob for versions in entries.values() for version in versions for chunk in version.chunks}
+    offered = [planner.SavePlan([item for item in plan.items if item.index.fqn in needed]) for plan in plans]
+    return _Writer(folder).prepare_global_plan(BlobPlanner({}).create_global_plan(offered)[0])
+
+
+def write_blobs(folder: Path, plan: planner.SavePlan, blobs: BlobPlanner) -> dict[str, Written]:
     """Writes and syncs this rank's file."""
-    if not blobs:
+    if not plan.items:
         return {}
-    writer = _Writer(folder, per_thread_copy_ahead=0)
-    writer.set_up_storage_writer(rank == 0)
-    plan = writer.prepare_local_plan(planner.SavePlan([_write_item(blob) for blob in blobs]))
-    plan = writer.prepare_global_plan([plan] * (rank + 1))[rank]  # all that it does is number the files
-    results = writer.write_data(plan, _BlobSource(blobs)).wait()
-    places = {result.index.fqn: result.storage_data for result in results}
-    locations = {
-        name: _located(folder / at.relative_path, at.offset, at.length) for name, at in places.items()
-    }
-    return {result.index.fqn: Written(result, locations[result.index.fqn]) for result in results}
+    folder.mkdir(parents=True, exist_ok=True)  # if that was needed, rank 0 will say that it is not shared
+    written = {}
+    for result in _Writer(folder, per_thread_copy_ahead=0).write_data(plan, blobs).wait():
+        at = result.storage_data
+        written[result.index.fqn] = Written(result, _located(folder / at.relative_path, at.offset, at.length))
+    return written
 
 
 def write_index(
@@ -75,14 +82,11 @@ def write_index(
     return hashlib.sha256(content).hexdigest()
 
 
-def _write_item(blob: Blob) -> planner.WriteItem:
-    index = metadata.MetadataIndex(blob.name)
-    if not isinstance(blob.content, Tensor):
-        return planner.WriteItem(index, planner.WriteItemType.BYTE_IO)
-    shape = blob.content.shape
-    chunk = metadata.ChunkStorageMetadata(torch.Size([0] * len(shape)), shape)
-    data = planner.TensorWriteData(chunk, metadata.TensorProperties(blob.content.dtype), shape)
-    return planner.WriteItem(index, planner.WriteItemType.TENSOR, tensor_data=data)
+def _with_own_storage(values: Tensor) -> Tensor:
+    """The same memory. torch's writer would clone a view, and keep the clone until the file is complete."""
+    start = values.storage_offset() * values.itemsize
+    storage = values.untyped_storage()[start : start + values.nbytes]
+    return values.new_empty(0).set_(storage, 0, values.shape, values.stride())
 
 
 def _located(file: Path, offset: int, length: int) -> Location:
@@ -99,24 +103,22 @@ def _located(file: Path, offset: int, length: int) -> Location:
 def _write_dcp_metadata(
     folder: Path, entries: Mapping[str, Sequence[Version]], written: Mapping[str, Written]
 ) -> None:
-    described: dict[str, metadata.STORAGE_TYPES] = {}
+    by_name: dict[str, metadata.STORAGE_TYPES] = {}
     results = []
     for key, versions in entries.items():
         for version in versions:
             name = key + (f" (slice {version.slice})" if version.slice else "")
             name += f" (rank {version.ranks[0]})" if version.ranks else ""
-            described[name] = _described(version)
+            by_name[name] = described(version) if version.dtype else metadata.BytesStorageMetadata()
             for chunk in version.chunks:
                 index = metadata.MetadataIndex(name, chunk.offsets if version.dtype else None)
                 results.append(dataclasses.replace(written[chunk.blob].result, index=index))
     writer = _Writer(folder)
     writer.set_up_storage_writer(True)
-    writer.finish(metadata.Metadata(described), [results])
+    writer.finish(metadata.Metadata(by_name), [results])
 
 
-def _described(version: Version) -> metadata.STORAGE_TYPES:
-    if version.dtype is None:
-        return metadata.BytesStorageMetadata()
+def described(version: Version) -> metadata.TensorStorageMetadata:
     chunks = [
         metadata.ChunkStorageMetadata(torch.Size(c.offsets), torch.Size(c.sizes)) for c in version.chunks
     ]
