@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gradkit import kernels
-from gradkit.tools.bench import suites
+from gradkit.tools.bench import checkpoint_workloads, suites
 from gradkit.tools.bench.collective_workloads import WORKLOADS
 from gradkit.tools.kernel_table import BENCHMARKS
 from testing.command import gradkit
@@ -147,3 +147,15 @@ def test_collectives_and_steps_agree_with_their_peers(ranks, tmp_path):
     peers = ["zero2", "flat", "fsdp2", "ddp"]
     ranks(2, run_quietly, functools.partial(suites.step_suite, ["tiny"], [2], peers), tmp_path / "step")
     assert len(json.loads((tmp_path / "step").read_text())["results"]) == 1 + len(peers)
+
+
+def test_each_saver_is_checked_before_its_pause_is_timed(ranks, tmp_path):
+    ranks(2, run_quietly, functools.partial(suites.checkpoint_suite, ["tiny"], tmp_path), tmp_path / "pause")
+    assert len(json.loads((tmp_path / "pause").read_text())["results"]) == 4
+    assert [file.name for file in tmp_path.iterdir()] == ["pause"]
+
+
+def test_a_saver_that_loses_state_is_not_timed(monkeypatch):
+    monkeypatch.setattr(checkpoint_workloads, "load_checkpoint", lambda *_: None)
+    errors = gradkit("bench", "checkpoint", "--device=cpu", "--ranks=1", "--model=tiny")[2]
+    assert "A wrong result is not timed" in errors

@@ -5,11 +5,14 @@ import sys
 import pytest
 import torch
 
+from gradkit.step import async_save_checkpoint, load_checkpoint
 from gradkit.tools.choices import ReductionPath, WireName
 from gradkit.tools.errors import CommandError
+from gradkit.tools.train import saving
+from gradkit.tools.train.byte_gpt import ByteGPT
 from gradkit.tools.train.corpus import Corpus
 from gradkit.tools.train.text import read_text
-from testing.command import GRADKIT, SMALL_FLAGS, gradkit, logged, train_on_rank
+from testing.command import GRADKIT, SMALL, SMALL_FLAGS, gradkit, logged, train_on_rank
 
 TEXT = "Déjà vu, all over again.\n" * 20
 
@@ -143,3 +146,26 @@ def test_help_and_importing_the_parts_stay_light():
     script += f"import {packages}\nprint(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert not {"numba", "triton", "transformers", "lightning"} & set(loaded.split())
+
+
+def test_the_metrics_may_lie_in_the_checkpoints_folder(ranks, tmp_path):
+    run = tmp_path / "run"
+    flags = {"save": run, "resume": run, "metrics": run / "m.jsonl", "save_every": 1}
+    ranks(2, train_on_rank, steps=4, **flags)
+    assert "Resuming after step 4" in ranks(2, train_on_rank, steps=5, **flags)[0]
+    ranks(2, train_on_rank, steps=5, metrics=tmp_path / "undisturbed")
+    assert logged(run / "m.jsonl") == logged(tmp_path / "undisturbed")
+
+
+def test_a_save_that_fails_in_the_background_ends_the_run_with_one_line(tmp_path, monkeypatch):
+    def save_then_block_the_folder(path, *arguments, extra):
+        if extra["step"] > 2:
+            path.rename(tmp_path / "earlier")
+            path.write_text("in the way")
+        return async_save_checkpoint(path, *arguments, extra=extra)
+
+    monkeypatch.setattr(saving, "async_save_checkpoint", save_then_block_the_folder)
+    flags = ["--ranks=1", "--steps=100", "--save-every=2", "--save", tmp_path / "run"]
+    status, _, errors = gradkit("train", *SMALL_FLAGS, *flags)
+    assert (status, errors.count("\n"), "That is a file" in errors) == (1, 1, True)
+    assert load_checkpoint(tmp_path / "earlier", ByteGPT(SMALL["context"]), None)["step"] == 2

@@ -1,12 +1,13 @@
 """The `gradkit` command. Commands import torch only when they run, so help and bad flags are quick."""
 
+import os
 import sys
 
 import typer
 
 from gradkit.tools.bench.command import app as bench
 from gradkit.tools.doctor import doctor
-from gradkit.tools.errors import CommandError
+from gradkit.tools.errors import CommandError, refusal_of
 from gradkit.tools.plan.command import plan
 from gradkit.tools.train.command import train
 
@@ -24,7 +25,20 @@ def _about() -> None:
 
 def main() -> None:
     try:
-        app(prog_name="gradkit")
+        try:
+            app(prog_name="gradkit")
+        finally:
+            sys.stdout.flush()
     except CommandError as error:
-        print(f"gradkit: {error}", file=sys.stderr)
-        sys.exit(1)
+        _fail(str(error))
+    except OSError as error:
+        _fail(str(refusal_of(error)))
+
+
+def _fail(message: str) -> None:
+    print(f"gradkit: {message}", file=sys.stderr)
+    try:
+        sys.stdout.flush()
+    except OSError:  # or Python would try again as it exits, and complain at length
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(1)

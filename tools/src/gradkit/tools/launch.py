@@ -15,11 +15,13 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 
 from gradkit.core import GradkitError
 from gradkit.tools.choices import Device
-from gradkit.tools.errors import CommandError
+from gradkit.tools.errors import CommandError, refusal_of
+from gradkit.tools.limits import check_memory
 
 RankMain = Callable[[torch.device], None]
 
 DEFAULT_RANKS = 2
+_BYTES_A_RANK = 100 << 20  # at least, once it has imported torch
 TIMEOUT = timedelta(minutes=10)
 
 
@@ -31,6 +33,7 @@ def run_on_ranks(main: RankMain, ranks: int | None, device: Device) -> None:
         return
     ranks = ranks or (min(DEFAULT_RANKS, torch.cuda.device_count()) if kind == "cuda" else DEFAULT_RANKS)
     _check_gpus(kind, ranks)
+    check_memory(ranks * _BYTES_A_RANK, f"{ranks:,} ranks", "Pass fewer --ranks.")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     os.environ["LOCAL_WORLD_SIZE"] = str(ranks)
     if ranks == 1:
@@ -95,14 +98,23 @@ def _run_rank(main: RankMain, store: dist.Store, rank: int, ranks: int, device: 
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=TIMEOUT)
+    checkpoints = logging.getLogger("gradkit.step.checkpoint")
+    checkpoints.disabled = True  # every rank would log a failed save, which the command says once
     try:
         main(device)
+        sys.stdout.flush()
     except GradkitError as error:
         raise CommandError(str(error)) from error
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+    except OSError as error:
+        raise refusal_of(error) from error
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(
+            error
+        ):
             raise
         raise CommandError(f"Rank {rank} ran out of memory on {device}. Ask for smaller sizes.") from error
+    finally:
+        checkpoints.disabled = False
     dist.barrier()  # or a rank could close its sockets while another still reads from them
     dist.destroy_process_group()
 

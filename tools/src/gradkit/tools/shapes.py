@@ -27,6 +27,7 @@ def _llama3(depth: int, width: int, hidden: int) -> list[Layer]:
 MODELS: dict[str, Callable[[], list[Layer]]] = {
     "tiny": lambda: _blocks(3, 64),
     "blocks": lambda: _blocks(24, 1024),
+    "blocks-100m": lambda: _blocks(24, 2041),
     "blocks-10x-parameters": lambda: _blocks(24, 3238),
     "blocks-10x-tensors": lambda: _blocks(240, 324),
     "distilgpt2": lambda: _gpt2(6, 768),

@@ -9,6 +9,8 @@ from typer import Option, Typer
 
 from gradkit.tools.choices import Device
 from gradkit.tools.errors import CommandError
+from gradkit.tools.limits import MOST_THREADS, check_writable
+from gradkit.tools.plan.setting import MAX_RANKS
 
 app = Typer(
     no_args_is_help=True, help="Check gradkit and its peers on this hardware, then time them in turn."
@@ -17,8 +19,8 @@ app = Typer(
 Only = Annotated[list[str] | None, Option(help="Only this workload. May be repeated.")]
 Ranks = Annotated[int | None, Option(min=1, help="Ranks to start: 2 by default. Not under torchrun.")]
 Where = Annotated[Device, Option(help="auto takes GPUs if there are any.")]
-Repeats = Annotated[int, Option(min=2, help="Timed rounds.")]
-Threads = Annotated[int | None, Option(min=1, help="CPU threads a rank.")]
+Repeats = Annotated[int, Option(min=2, max=10**6, help="Timed rounds.")]
+Threads = Annotated[int | None, Option(min=1, max=MOST_THREADS, help="CPU threads a rank.")]
 Backend = Annotated[str | None, Option(help="triton, cpu, reference, or your own as module:Class.")]
 Json = Annotated[Path | None, Option(help="Also write the results to this file.")]
 Plot = Annotated[Path | None, Option(help="Also draw them into this PNG, SVG or PDF.")]
@@ -81,7 +83,7 @@ def collectives(
 @app.command()
 def step(
     model: Annotated[list[str], Option(help="The shapes of the parameters. May be repeated.")] = ["blocks"],
-    microbatches: Annotated[list[int], Option(min=1, help="May be repeated.")] = [1, 4],
+    microbatches: Annotated[list[int], Option(min=1, max=2**16, help="May be repeated.")] = [1, 4],
     peer: Annotated[
         list[str] | None, Option(help="zero2, flat, fsdp2, deepspeed or ddp. By default all.")
     ] = None,
@@ -100,6 +102,27 @@ def step(
 
 
 @app.command()
+def checkpoint(
+    model: Annotated[list[str], Option(help="The shapes of the parameters. May be repeated.")] = [
+        "blocks-100m"
+    ],
+    folder: Annotated[
+        Path | None, Option(help="Where to save, shared by all ranks: by default the temporary folder.")
+    ] = None,
+    ranks: Ranks = None,
+    device: Where = Device.auto,
+    repeats: Repeats = 7,
+    threads: Threads = None,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """How long a save keeps training waiting, beside a blocking one and dcp.async_save."""
+    if folder:
+        check_writable(folder / "gradkit-bench", "--folder")
+    _run("checkpoint_suite", (model, folder), ranks, device, repeats, threads, None, json, plot)
+
+
+@app.command()
 def overhead(
     only: Only = None,
     tensors: Annotated[int, Option(min=1, help="How many fp32 parameters.")] = 600,
@@ -107,9 +130,13 @@ def overhead(
     model: Annotated[
         str | None, Option(help="Instead, time this model's Python and count its launches, with no values.")
     ] = None,
-    as_rank_of: Annotated[int, Option(min=1, help="The ranks of which --model plays one.")] = 8,
+    as_rank_of: Annotated[
+        int, Option(min=1, max=MAX_RANKS, help="The ranks of which --model plays one.")
+    ] = 8,
     device: Where = Device.auto,
-    repeats: Annotated[int | None, Option(min=2, help="Timed rounds: 201, or 21 with --model.")] = None,
+    repeats: Annotated[
+        int | None, Option(min=2, max=10**6, help="Timed rounds: 201, or 21 with --model.")
+    ] = None,
     threads: Threads = 1,
     backend: Backend = None,
     json: Json = None,
@@ -162,9 +189,9 @@ def _run(
 
 
 def _check_outputs(json: Path | None, plot: Path | None) -> None:
-    for path in filter(None, (json, plot)):  # found out now, not after minutes of measuring
-        if not path.parent.is_dir() or path.is_dir():
-            raise CommandError(f"Cannot write {path}. Name a file in a folder that exists.")
+    for flag, path in (("--json", json), ("--plot", plot)):
+        if path:
+            check_writable(path, flag)  # found out now, not after minutes of measuring
     if plot and plot.suffix not in (".png", ".svg", ".pdf"):
         raise CommandError(f"Cannot draw into {plot}. End its name with .png, .svg or .pdf.")
     if plot and importlib.util.find_spec("matplotlib") is None:

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import importlib
+import math
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,11 +24,16 @@ from gradkit.tools.bench.torch_private import fake_collectives
 from gradkit.tools.bench.workload import OURS, Workload
 from gradkit.tools.errors import CommandError
 from gradkit.tools.kernel_table import BENCHMARKS
+from gradkit.tools.limits import MOST, cannot_write, check_memory
 from gradkit.tools.shapes import MODELS, layers_of
 
 T = TypeVar("T")
 
 Suite = Callable[[torch.device], Iterable[Workload]]
+
+CPU = torch.device("cpu")
+_BYTES_A_TENSOR = 1000
+_BYTES_AN_ELEMENT = 12  # at least: a tensor and its fp64 answer
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -44,7 +51,7 @@ def kernel_suite(
     only: Sequence[str], sizes: Sequence[str], dtypes: Sequence[str], compile: bool, device: torch.device
 ) -> Iterator[Workload]:
     chosen, kinds = _choose(BENCHMARKS, only), _choose(DTYPES, dtypes)
-    for size, shapes in [(size, shapes_of(size)) for size in sizes]:
+    for size, shapes in [(size, shapes_of(size, device)) for size in sizes]:
         for build, takes_many, takes_dtype in chosen:
             for dtype in (kinds if takes_dtype else kinds[:1]) if takes_many or len(shapes) == 1 else ():
                 yield build(Case(size, shapes, dtype, device, compile))
@@ -59,6 +66,7 @@ def collective_suite(
         raise CommandError("One rank has no collectives to time. Start two or more.")
     for build in _choose(WORKLOADS, only):
         for size in megabytes[:1] if build is clip_dtensors else megabytes:
+            _check_size(1, int(size * 2**18), device)
             yield build(size, device)
 
 
@@ -68,8 +76,21 @@ def step_suite(
     from gradkit.tools.bench.step_workloads import installed_peers, whole_step
 
     for model in models:
+        _check_size(1, sum(math.prod(shape) for layer in layers_of(model) for shape in layer), device)
         for count in microbatches:
             yield whole_step(model, count, peers or installed_peers(), device)
+
+
+def checkpoint_suite(models: Sequence[str], folder: Path | None, device: torch.device) -> Iterator[Workload]:
+    from gradkit.tools.bench.checkpoint_workloads import pause
+
+    with contextlib.ExitStack() as stack:
+        shared = [""]
+        if dist.get_rank() == 0:
+            shared = [stack.enter_context(tempfile.TemporaryDirectory(prefix="gradkit-bench-", dir=folder))]
+        dist.broadcast_object_list(shared)
+        for model in models:
+            yield pause(model, Path(shared[0]), device)
 
 
 def overhead_suite(
@@ -77,6 +98,7 @@ def overhead_suite(
 ) -> Iterator[Workload]:
     from gradkit.tools.bench.overhead_workloads import WORKLOADS
 
+    _check_size(tensors, elements, device)
     for build in _choose(WORKLOADS, only):
         yield build(Case(f"{tensors}x{elements} fp32", [(elements,)] * tensors, torch.float32, device))
 
@@ -101,17 +123,28 @@ def run_at_scale(model: str, ranks: int, settings: Settings) -> None:
         print(f"Launches in the {phase}: {counts.total()} ({listed or 'none'})")
 
 
-def shapes_of(size: str) -> list[tuple[int, ...]]:
+def shapes_of(size: str, device: torch.device = CPU) -> list[tuple[int, ...]]:
     """A model's name, or a size such as 64M, or a count of equal tensors such as 2000x1K."""
     if size in MODELS:
-        return [shape for layer in layers_of(size) for shape in layer]
-    match = re.fullmatch(r"(?:([1-9]\d*)x)?([1-9]\d*)([KMG]?)", size)
+        shapes = [shape for layer in layers_of(size) for shape in layer]
+        _check_size(1, sum(map(math.prod, shapes)), device)
+        return shapes
+    match = re.fullmatch(r"(?:([1-9]\d{0,17})x)?([1-9]\d{0,17})([KMG]?)", size)
     if match is None:
         raise CommandError(
             f"Cannot read the size {size!r}. Pass one like 64M or 2000x1K, or one of {', '.join(MODELS)}."
         )
     count, length, unit = match.groups()
-    return [(int(length) * 1024 ** " KMG".index(unit or " "),)] * int(count or 1)
+    elements = int(length) * 1024 ** " KMG".index(unit or " ")
+    _check_size(int(count or 1), elements, device)
+    return [(elements,)] * int(count or 1)
+
+
+def _check_size(tensors: int, elements: int, device: torch.device) -> None:
+    """A GPU says for itself when it is full."""
+    on_host = _BYTES_AN_ELEMENT * elements if device.type == "cpu" or elements > MOST else 0
+    what = f"{tensors:,} tensor{'s' * (tensors > 1)} of {elements:,} elements"
+    check_memory(tensors * (_BYTES_A_TENSOR + on_host), what, "Ask for smaller sizes.")
 
 
 def run_suite(suite: Suite, settings: Settings, device: torch.device) -> None:
@@ -132,10 +165,13 @@ def run_suite(suite: Suite, settings: Settings, device: torch.device) -> None:
 
 def _report(results: list[Result], machine: dict[str, object], settings: Settings) -> None:
     report.print_table(results, machine)
-    if settings.json:
-        report.write_json(settings.json, results, machine)
-    if settings.plot:
-        report.write_plot(settings.plot, results, machine)
+    outputs = (("--json", settings.json, report.write_json), ("--plot", settings.plot, report.write_plot))
+    for flag, path, write in outputs:
+        if path:
+            try:
+                write(path, results, machine)
+            except OSError as error:
+                raise cannot_write(path, flag, error) from None
 
 
 def _check_only(workloads: Iterable[Workload]) -> None:

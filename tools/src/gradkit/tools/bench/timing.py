@@ -35,10 +35,12 @@ def measure(workload: Workload, device: torch.device, repeats: int) -> list[Resu
         workload.check(name)
     runs = {**workload.contenders, **({_YARDSTICK: workload.yardstick} if workload.yardstick else {})}
     flush = torch.empty(GPU_CACHE_BYTES, dtype=torch.uint8, device=device) if device.type == "cuda" else None
-    rounds = [
-        [_time(workload.prepare.get(name, workload.before), run, flush) for name, run in runs.items()]
-        for _ in range(WARM_UP_RUNS + repeats)
-    ]
+    rounds: list[list[float]] = []
+    for _ in range(WARM_UP_RUNS + repeats):
+        rounds.append([])
+        for name, run in runs.items():
+            rounds[-1].append(_time(workload.prepare.get(name, workload.before), run, flush))
+            workload.after()
     table = torch.tensor(rounds[WARM_UP_RUNS:], dtype=torch.float64, device=device)
     if dist.is_initialized():
         dist.all_reduce(table, dist.ReduceOp.MAX)

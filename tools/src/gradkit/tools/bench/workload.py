@@ -26,6 +26,7 @@ class Workload:
     nbytes: int | None = None  # that must be read plus written, or sent
     before: Run = lambda: None  # untimed, ahead of every run
     prepare: dict[str, Run] = field(default_factory=dict)  # in place of `before`, for those contenders
+    after: Run = lambda: None  # untimed, behind every run
     yardstick: Run | None = None  # moves `nbytes` at the limit of the memory
     bytes_per_parameter: dict[str, float] = field(default_factory=dict)
 

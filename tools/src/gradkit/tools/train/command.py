@@ -1,6 +1,7 @@
 """The flags of `gradkit train`."""
 
 import functools
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,7 @@ from gradkit.tools.train.text import read_text
 
 
 def train(
-    steps: Annotated[int, Option(min=1, help="The step to stop after.")] = Options.steps,
+    steps: Annotated[int, Option(min=1, max=2**63, help="The step to stop after.")] = Options.steps,
     ranks: Annotated[
         int | None, Option(min=1, help="Ranks to start: 2 by default. Not under torchrun.")
     ] = None,
@@ -38,7 +39,9 @@ def train(
     save: Annotated[
         Path | None, Option(help="A folder for the checkpoint, written after the last step.")
     ] = None,
-    save_every: Annotated[int | None, Option(min=1, help="Also save every so many steps.")] = None,
+    save_every: Annotated[
+        int | None, Option(min=1, help="Also save every so many steps, while training goes on.")
+    ] = None,
     resume: Annotated[
         Path | None, Option(help="A checkpoint. If it is --save's too, it may not exist yet.")
     ] = None,
@@ -49,6 +52,8 @@ def train(
         raise CommandError("--save-every needs a folder. Pass --save too.")
     if shards and path is not ReductionPath.hsdp:
         raise CommandError("--shards is for --path hsdp. Pass that too.")
+    if lr is not None and not math.isfinite(lr):
+        raise CommandError(f"A learning rate of {lr} trains nothing. Pass a finite --lr.")
     options = Options(
         steps,
         model,

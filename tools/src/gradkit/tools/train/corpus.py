@@ -11,18 +11,21 @@ HELD_OUT_SHARE = 10  # one token in this many
 HELD_OUT_ROWS = 96
 
 
+def check_length(tokens: int, context: int) -> None:
+    if tokens < (needed := HELD_OUT_SHARE * (context + 1)):
+        raise CommandError(
+            f"The text is too short: it has {tokens} tokens, and holding out a tenth needs "
+            f"{needed}. Pass a longer one, or a smaller --context."
+        )
+
+
 class Corpus:
     """Rows are `context + 1` tokens long. A step's batch depends only on the seed and the step, so a run can
     resume on any number of ranks.
     """
 
     def __init__(self, tokens: Tensor, context: int, seed: int) -> None:
-        needed = HELD_OUT_SHARE * (context + 1)
-        if len(tokens) < needed:
-            raise CommandError(
-                f"The text is too short: it has {len(tokens)} tokens, and holding out a tenth needs "
-                f"{needed}. Pass a longer one, or a smaller --context."
-            )
+        check_length(len(tokens), context)
         cut = len(tokens) - len(tokens) // HELD_OUT_SHARE
         self._windows, self._seed = tokens[:cut].unfold(0, context + 1, 1), seed
         rows = tokens[cut:].unfold(0, context + 1, context)

@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from gradkit.tools.errors import CommandError
+from gradkit.tools.limits import cannot_write, check_writable
 
 LINES_WITHOUT_TERMINAL = 10
 
@@ -21,6 +21,10 @@ class Display:
         columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
         self.bar = Progress(*columns, console=self._console, disable=quiet or not self._console.is_terminal)
         self._task = self.bar.add_task("compiling kernels", total=steps)
+
+    def check_metrics(self) -> None:
+        if self._metrics is not None:
+            check_writable(self._metrics, "--metrics")
         self._append("")
 
     def say(self, line: str) -> None:
@@ -45,6 +49,4 @@ class Display:
                 with self._metrics.open("a", encoding="utf-8") as file:
                     file.write(text)
             except OSError as error:
-                raise CommandError(
-                    f"Cannot write {self._metrics}: {error.strerror}. Pass another --metrics."
-                ) from None
+                raise cannot_write(self._metrics, "--metrics", error) from None

@@ -7,12 +7,15 @@ from torch import Tensor, nn
 
 from gradkit.tools.errors import CommandError
 from gradkit.tools.train.byte_gpt import ByteGPT
+from gradkit.tools.train.corpus import check_length
 
 
 def model_and_tokens(name: str | None, text: str, context: int) -> tuple[nn.Module, Tensor]:
     """The byte-level GPT in fp32, or the Hugging Face causal model `name`."""
     if name is None:
-        return ByteGPT(context), torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        tokens = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        check_length(len(tokens), context)  # first, since the model has an embedding for each position
+        return ByteGPT(context), tokens
     transformers = import_transformers()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -10,20 +10,22 @@ from torch import Tensor, nn
 
 from gradkit import kernels
 from gradkit.core import Mesh
-from gradkit.step import ComposedOptimizer, load_checkpoint, save_checkpoint
-from gradkit.step.internal import check_can_save
+from gradkit.step import ComposedOptimizer, load_checkpoint
 from gradkit.tools.choices import ReductionPath
 from gradkit.tools.errors import CommandError
+from gradkit.tools.limits import check_memory
 from gradkit.tools.train.corpus import Corpus
 from gradkit.tools.train.display import Display
 from gradkit.tools.train.loop import set_up, summed_loss, train_step
 from gradkit.tools.train.models import model_and_tokens
 from gradkit.tools.train.options import Options
+from gradkit.tools.train.saving import Saver
 from gradkit.tools.train.stopwatch import Stopwatch
 
 # The rate is constant after this, so that the curve does not depend on how many steps were asked for.
 WARMUP_STEPS = 10
 
+_ACTIVATION_BYTES = 10_000  # a token, at least: the byte-level GPT keeps more for its backward
 _LIBRARIES = {"cpu": "Numba", "triton": "Triton", "reference": "plain torch"}
 
 
@@ -38,6 +40,7 @@ def train(options: Options, text: str, device: torch.device) -> None:
     torch.manual_seed(options.seed)
     model, tokens = model_and_tokens(options.model, text, options.context)
     corpus = Corpus(tokens, options.context, options.seed)
+    _check_batch_fits(options, ranks, device)
     model.to(device, torch.bfloat16)
     stopwatch = Stopwatch(model, device)
     buffers, optimizer = set_up(model, options.learning_rate, **reduction_settings(options, ranks))
@@ -46,8 +49,8 @@ def train(options: Options, text: str, device: torch.device) -> None:
     recipe = _recipe(options, text)
     progress = _resume(options, recipe, model, optimizer, display)
     done = progress["step"]
-    if options.save:
-        check_can_save(options.save)  # now, not once the training would be lost
+    saver = Saver(options.save, model, optimizer) if options.save else None
+    display.check_metrics()  # only now: it may lie in the checkpoint's folder, which must be claimed empty
     loss_before = held_out_loss(model, corpus, device)
 
     with display.bar:
@@ -63,13 +66,15 @@ def train(options: Options, text: str, device: torch.device) -> None:
                 step, _sum_over_ranks(loss) / ranks, float(report["grad_norm"]), bool(report["skipped"])
             )
             progress = {"step": step, "recipe": recipe}
-            if options.save and step < options.steps and step % (options.save_every or options.steps) == 0:
-                save_checkpoint(options.save, model, optimizer, extra=progress)
+            if saver:
+                saver.check(device)
+                if step < options.steps and step % (options.save_every or options.steps) == 0:
+                    saver.start(progress)
             if step == done + 1 < options.steps:
                 stopwatch.reset()  # the first step loads or compiles the kernels
     share = stopwatch.share()
-    if options.save:
-        save_checkpoint(options.save, model, optimizer, extra=progress)
+    if saver:
+        saver.save(progress)
 
     display.say(f"Held-out loss: {loss_before:.3f} before, {held_out_loss(model, corpus, device):.3f} after.")
     if done < options.steps:
@@ -109,6 +114,16 @@ def held_out_loss(model: nn.Module, corpus: Corpus, device: torch.device) -> flo
         total += summed_loss(model, rows.to(device))
     model.train()
     return _sum_over_ranks(total) / corpus.held_out[:, 1:].numel()
+
+
+def _check_batch_fits(options: Options, ranks: int, device: torch.device) -> None:
+    tokens = options.batch * options.context
+    at_once = tokens // (options.microbatches * ranks) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    check_memory(
+        8 * tokens + (_ACTIVATION_BYTES * at_once if device.type == "cpu" else 0),
+        f"A batch of {options.batch:,} rows of {options.context:,} tokens",
+        "Pass a smaller --batch or --context, or more --microbatches.",
+    )
 
 
 def _recipe(options: Options, text: str) -> dict[str, Any]:

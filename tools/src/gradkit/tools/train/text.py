@@ -1,9 +1,16 @@
 """Reading the text to train on."""
 
 import codecs
+import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from gradkit.tools.errors import CommandError
+from gradkit.tools.limits import check_memory
+
+_BLOCK_BYTES = 1 << 20
+_COPIES = 4  # of the text, at least, as it is decoded and handed to the ranks
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -22,27 +29,42 @@ def read_text(path: Path | None, encoding: str | None = None) -> str:
 
         return "\n".join(topics[name] for name in sorted(topics))
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            text = "".join(_decoded_blocks(path, file, encoding)).removeprefix("\ufeff")
     except OSError as error:
         raise CommandError(f"Cannot read {path}: {error.strerror}. Pass a text file to --text.") from None
-    text = _decode(
-        path, data, encoding or next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    )
-    if "\0" in text:
-        raise CommandError(f"{path} has NUL bytes. If it is text, name its --encoding, such as utf-16-le.")
     if not text.strip():
         raise CommandError(f"{path} is empty. Pass a file with text in it, or leave --text out.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decode(path: Path, data: bytes, encoding: str) -> str:
+def _decoded_blocks(path: Path, file: BinaryIO, encoding: str | None) -> Iterator[str]:
+    """Checked one by one, so that a device or a pipe with no end is refused early."""
+    block, size, lines = file.read(_BLOCK_BYTES), 0, 1
+    encoding = encoding or next((name for mark, name in _MARKS if block.startswith(mark)), "utf-8")
     try:
-        return data.decode(encoding).removeprefix("\ufeff")
+        "x".encode(encoding)  # also refuses codecs that are not for text, such as hex
+        if codecs.lookup(encoding).name in ("utf-16", "utf-32") and not block.startswith(tuple(dict(_MARKS))):
+            encoding = f"{codecs.lookup(encoding).name}-{sys.byteorder[0]}e"  # as bytes.decode takes it
+        decoder = codecs.getincrementaldecoder(encoding)()
+        while block:
+            size += len(block)
+            check_memory(_COPIES * max(size, path.stat().st_size), str(path), "Pass a shorter --text.")
+            following = file.read(_BLOCK_BYTES)
+            text = decoder.decode(block, final=not following)
+            if "\0" in text:
+                raise CommandError(
+                    f"{path} has NUL bytes. If it is text, name its --encoding, such as utf-16-le."
+                )
+            yield text
+            block, lines = following, lines + text.count("\n")
     except LookupError:
         raise CommandError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = lines + error.object.count(b"\n", 0, error.start)
         raise CommandError(
-            f"{path} is not {encoding} text: line {line} has the byte 0x{data[error.start]:02x}. "
+            f"{path} is not {encoding} text: line {line} has the byte 0x{error.object[error.start]:02x}. "
             "Name its --encoding, such as cp1252."
         ) from None
+    except UnicodeError as error:
+        raise CommandError(f"{path} is not {encoding} text: {error}. Name another --encoding.") from None

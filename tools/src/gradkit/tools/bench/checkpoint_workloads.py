@@ -1,0 +1,130 @@
+"""How long a checkpoint keeps training waiting: from the call until the weights may change again."""
+
+import functools
+import math
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict_loader import load as load_with_dcp
+from torch.distributed.checkpoint.state_dict_saver import async_save
+
+from gradkit.grad_buffers import GradBuffers
+from gradkit.step import ComposedOptimizer, async_save_checkpoint, load_checkpoint, save_checkpoint
+from gradkit.tools.bench.step_contenders import Job
+from gradkit.tools.bench.workload import OURS, Workload
+from gradkit.tools.errors import CommandError
+from gradkit.tools.limits import check_memory
+from gradkit.tools.shapes import layers_of
+
+BLOCKING = "save_checkpoint"
+_STATE_BYTES = 14  # a parameter: its bf16 weight, the master and two moments
+_COPIES = 4  # the state, two kept snapshots, and a third or the copy that checks them
+
+
+def pause(model: str, folder: Path, device: torch.device) -> Workload:
+    job = Job(layers_of(model), 1, device)
+    numel = sum(math.prod(shape) for layer in job.layers for shape in layer)
+    check_memory(numel * _STATE_BYTES * (_COPIES - (device.type != "cpu")), model, "Pass a smaller --model.")
+    bench = _Bench(job, folder)
+    ours: dict[str, Callable[..., Any]] = {
+        f"{OURS}, async_save_checkpoint": async_save_checkpoint,
+        BLOCKING: save_checkpoint,
+    }
+    on_gpu = device.type == "cuda"
+    # Staging on another thread returns sooner, but the next step must wait for it all the same.
+    kept = DefaultStager(StagingOptions(on_gpu, False, use_async_staging=False, use_non_blocking_copy=on_gpu))
+    theirs = {"dcp.async_save, with a kept stager": kept, "dcp.async_save": None}
+    contenders = {name: functools.partial(bench.save_with_gradkit, save) for name, save in ours.items()}
+    contenders |= {name: functools.partial(bench.save_with_torch, stager) for name, stager in theirs.items()}
+
+    def error_of(name: str) -> float:
+        return bench.error_of(
+            contenders[name], bench.load_with_gradkit if name in ours else bench.load_with_torch
+        )
+
+    label = f"pause, {model}: {numel / 1e6:.1f}M parameters"
+    return Workload(label, dict(contenders), error_of, tolerance=0, peer_tolerance=0, after=bench.clear)
+
+
+class _Bench:
+    """A bf16 model under ZeRO-1 with AdamW, after one step."""
+
+    def __init__(self, job: Job, folder: Path) -> None:
+        self._path, self._model, self._device = folder / "checkpoint", job.model(), job.device
+        buffers = GradBuffers(self._model, shard="dp", wire=torch.bfloat16, broadcast=False)
+        self._optimizer = ComposedOptimizer(self._model)
+        job.backward(self._model, buffers.no_sync)
+        self._optimizer.step()
+        # Equal tensors would be written once, which no real model allows.
+        for seed, tensors in enumerate(self._state().values()):
+            generator = torch.Generator(job.device).manual_seed(seed and 1 + dist.get_rank())
+            for tensor in filter(Tensor.dim, tensors.values()):
+                tensor.uniform_(generator=generator)
+        self._group = dist.new_group(backend="gloo")
+        self._pending: Future[Any] | None = None
+
+    def save_with_gradkit(self, save: Callable[..., Any]) -> None:
+        self._pending = save(self._path, self._model, self._optimizer)
+
+    def save_with_torch(self, stager: DefaultStager | None) -> None:
+        pending: Any = async_save(
+            self._state(), checkpoint_id=self._path, process_group=self._group, async_stager=stager
+        )
+        self._pending = pending
+
+    def load_with_gradkit(self) -> None:
+        load_checkpoint(self._path, self._model, self._optimizer)
+
+    def load_with_torch(self) -> None:
+        load_with_dcp(self._state(), checkpoint_id=self._path, process_group=self._group)
+
+    def error_of(self, save: Callable[[], None], load: Callable[[], None]) -> float:
+        """The share of tensors that do not come back, though they were overwritten as soon as it returned."""
+        expected = {name: tensor.clone() for name, tensor in self._tensors().items()}
+        save()
+        for tensor in self._tensors().values():
+            tensor.fill_(-1)
+        self._wait()
+        load()
+        found = self._tensors()
+        wrong = [name not in found or not torch.equal(found[name], expected[name]) for name in expected]
+        error = torch.tensor(sum(wrong) / len(wrong), device=self._device)
+        dist.all_reduce(error, dist.ReduceOp.MAX)
+        self.clear()
+        return float(error)
+
+    def clear(self) -> None:
+        self._wait()
+        dist.barrier()
+        if dist.get_rank() == 0:
+            shutil.rmtree(self._path)
+        dist.barrier()
+
+    def _wait(self) -> None:
+        if self._pending is not None:
+            try:
+                self._pending.result()
+            except CheckpointException as error:
+                raise CommandError(
+                    f"dcp.async_save failed: {next(iter(error.failures.values()))[0]}"
+                ) from error
+
+    def _state(self) -> dict[str, dict[str, Tensor]]:
+        """The least work for torch: the same tensors, plain, with each rank's shards under its name."""
+        state = {
+            f"{number}.{name}": value
+            for number, parameter in enumerate(self._model.parameters())
+            for name, value in self._optimizer.state.get(parameter, {}).items()
+        }
+        return {"model": self._model.state_dict(), f"rank {dist.get_rank()}": state}
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for tensors in self._state().values() for name, tensor in tensors.items()}

@@ -1,0 +1,88 @@
+"""Endless input, full output and absurd sizes get one line, before any work."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from gradkit.tools import limits
+from gradkit.tools.errors import CommandError
+from gradkit.tools.train.text import read_text
+from testing.command import GRADKIT, SMALL_FLAGS, gradkit
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's devices")
+
+TRAIN = " ".join(["train --ranks=1 --steps=1", *SMALL_FLAGS])
+KERNELS = "bench kernels --device=cpu --size=8 --only=scale --repeats=2"
+HUGE = 10**30
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (f"{TRAIN} --text=/dev/zero", "NUL bytes"),
+        (f"{TRAIN} --text=/dev/urandom", "not utf-8"),
+        (f"{TRAIN} --text=/dev/zero --encoding=hex", "Unknown encoding"),
+        (f"{TRAIN} --text=/", "Is a directory"),
+        (f"{TRAIN} --metrics=/dev/full", "No space left"),
+        (f"{TRAIN} --context={10**10}", "smaller --context"),
+        (f"{TRAIN} --context={HUGE}", "smaller --context"),
+        (f"{TRAIN} --batch={HUGE}", "smaller --batch"),
+        (f"{TRAIN} --lr=inf", "finite --lr"),
+        (f"{TRAIN} --ranks={10**9}", "fewer --ranks"),
+        (f"{KERNELS} --json=/dev/full", "No space left"),
+        (f"{KERNELS} --json=/proc/out.json", "Cannot write"),
+        (f"{KERNELS} --json={'x' * 300}", "too long"),
+        (f"{KERNELS} --size={10**15}x1", "out of memory"),
+        (f"{KERNELS} --size={10**17}G", "out of memory"),
+        (f"{KERNELS} --size={HUGE}", "Cannot read the size"),
+        ("bench collectives --json=/dev/full", "No space left"),
+        ("bench step --json=/dev/full", "No space left"),
+        ("bench checkpoint --folder=/dev/full", "another --folder"),
+        ("bench checkpoint --ranks=1 --model=llama3-70b", "out of memory"),
+        ("bench overhead --model=tiny --json=/dev/full", "No space left"),
+        (f"bench overhead --tensors={HUGE}", "out of memory"),
+        (f"bench overhead --elements={HUGE}", "out of memory"),
+    ],
+    ids=lambda text: text[-40:],
+)
+def test_one_line_and_no_results(command, message):
+    status, output, errors = gradkit(*command.split())
+    assert (status, errors.count("\n")) == (1, 1), errors
+    assert message in errors
+    assert "spread" not in output
+    assert "step 1" not in output
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["train --steps", "bench kernels --threads", "bench step --microbatches", "bench overhead --as-rank-of"],
+)
+def test_counts_have_a_largest_value(command):
+    status, _, errors = gradkit(*command.split(), HUGE)
+    assert (status, "Invalid value" in errors) == (2, True)
+
+
+def test_output_to_a_full_disk():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [*GRADKIT, "plan", "--model=tiny"], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr
+    assert "No space left" in done.stderr
+
+
+def test_a_pipe_is_read_until_it_would_fill_the_memory(tmp_path, monkeypatch):
+    text = "é\r\n" * 600_000  # blocks end inside both of these
+
+    def read_through_a_pipe(name):
+        os.mkfifo(pipe := tmp_path / name)
+        threading.Thread(target=pipe.write_bytes, args=[b"a" + text.encode()], daemon=True).start()
+        return read_text(pipe)
+
+    assert read_through_a_pipe("first") == "a" + text.replace("\r", "")
+    monkeypatch.setattr(limits, "memory_bytes", lambda: 9 << 20)
+    with pytest.raises(CommandError, match="shorter --text"):
+        read_through_a_pipe("second")
