@@ -27,6 +27,10 @@ INT8_BLOCK = 256
 INT8_FRAME = 1024
 INT8_FRAME_BYTES = INT8_FRAME + 4 * (INT8_FRAME // INT8_BLOCK)
 
+# The smallest normal fp32 number. A factor below it, as clips gradients near fp32's largest, would lose its
+# bits. So the built-in `scale` multiplies by this first, and then by the rest of such a factor.
+TINY = 2.0**-126
+
 
 @dataclass(frozen=True)
 class AdamWSettings:

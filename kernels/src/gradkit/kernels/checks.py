@@ -11,14 +11,15 @@ from torch import Tensor
 from gradkit.kernels.backend import Scalar, compute_dtype
 from gradkit.kernels.column import Column
 from gradkit.kernels.errors import ArgumentError, DtypeError
-from gradkit.kernels.selection import check_served
-from gradkit.kernels.torch_private import holds_own_elements, is_fake
+from gradkit.kernels.selection import check_mode, check_served
+from gradkit.kernels.torch_private import holds_own_elements, is_fake, is_transformed
 
 Tensors = Tensor | Iterable[Tensor]
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 FLOATS_AND_COMPLEX = FLOATS | {torch.complex32, torch.complex64, torch.complex128}
 _LARGEST_OFFSET = 1 << 40  # no storage is that long, and 64-bit systems usually allocate far above it
+_ALL_OR_NONE = "Make all of the tensors under FakeTensorMode, or none."
 _SHAPE = attrgetter("shape")
 _USUAL_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
@@ -40,7 +41,18 @@ def tensor_list(name: str, tensors: Tensors, dtypes: frozenset[torch.dtype] = FL
     if not (column.dtypes <= dtypes and has_memory(column)):
         for index, tensor in enumerate(column):
             check_tensor(f"{name}[{index}]", tensor, dtypes)
+    if len(column.fakeness) > 1:
+        raise ArgumentError(f"Some of {name} are fake and some are real. {_ALL_OR_NONE}")
+    if column:
+        check_mode(column[0])
     return column
+
+
+def check_all_fake_or_none(tensors: Mapping[str, Tensor | None]) -> None:
+    """A fake tensor names a real device, but has no memory for a kernel on real ones to touch."""
+    names = {is_fake(tensor): name for name, tensor in tensors.items() if tensor is not None}
+    if len(names) > 1:
+        raise ArgumentError(f"{names[True]} is fake and {names[False]} is real. {_ALL_OR_NONE}")
 
 
 def has_memory(column: Column) -> bool:
@@ -59,6 +71,7 @@ def checked_columns(lists: Mapping[str, Tensors], written: int) -> list[Column]:
     """The lists of an operation that goes element by element, and writes the first `written` of them."""
     columns = {name: tensor_list(name, tensors) for name, tensors in lists.items()}
     _check_aligned(columns)
+    check_all_fake_or_none({name: column[0] for name, column in columns.items() if column})
     for name in list(columns)[:written]:
         check_writable(name, columns[name])
     return list(columns.values())
@@ -84,7 +97,7 @@ def _check_aligned(lists: Mapping[str, Column]) -> None:
 def check_writable(name: str, tensors: Column) -> None:
     """No tensor holds one element in several places, as the result of `expand` does, or lacks a back end."""
     check_served(tensors)
-    if tensors.contiguous:
+    if tensors.contiguous or tensors.is_known_writable:
         return
     for index, tensor in enumerate(tensors):
         if tensor.numel() and _repeats_elements(tensor):
@@ -92,6 +105,7 @@ def check_writable(name: str, tensors: Column) -> None:
                 f"{name}[{index}] has elements that share memory (shape {tuple(tensor.shape)}, strides "
                 f"{tensor.stride()}), so it cannot be written. Pass a clone()."
             )
+    tensors.is_known_writable = True
 
 
 def checked_scalar(name: str, value: Scalar, tensors: Column) -> Scalar:
@@ -102,6 +116,7 @@ def checked_scalar(name: str, value: Scalar, tensors: Column) -> Scalar:
         return float(value)
     if value.numel() != 1 or value.is_complex() or not holds_own_elements(type(value)):
         raise ArgumentError(f"{name} must be a float or a plain, real 0-d tensor, not {_describe(value)}.")
+    check_scalar_memory(name, value, tensors)
     strangers = tensors.distinct_devices - {value.device}
     if not strangers:
         # A copy, since the scalar may be an element of a tensor that is about to be written.
@@ -110,6 +125,12 @@ def checked_scalar(name: str, value: Scalar, tensors: Column) -> Scalar:
     if value.is_cpu:
         return float(value.detach())  # already on the host, so nothing waits
     raise ArgumentError(f"{name} is on {value.device}, but a tensor is on {strangers.pop()}. Move {name}.")
+
+
+def check_scalar_memory(name: str, value: Tensor, tensors: Column) -> None:
+    check_dense(name, value)
+    if is_fake(value) and False in tensors.fakeness:
+        raise ArgumentError(f"{name} is fake, and the tensors that it applies to are real. {_ALL_OR_NONE}")
 
 
 def _check_type(name: str, kind: type) -> None:
@@ -127,8 +148,18 @@ def check_tensor(name: str, tensor: Tensor, dtypes: frozenset[torch.dtype]) -> N
     if tensor.dtype not in dtypes:
         accepted = ", ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
         raise DtypeError(f"{name} is {tensor.dtype}. Convert it to one of: {accepted}.")
+    check_dense(name, tensor)
+
+
+def check_dense(name: str, tensor: Tensor) -> None:
+    """The argument's elements lie in memory at its strides, unless it is fake or `meta`."""
     if tensor.layout is not torch.strided:
         raise DtypeError(f"{name} is {tensor.layout}. Pass its to_dense() or its values.")
+    if is_transformed(tensor):
+        raise DtypeError(
+            f"{name} is wrapped by a torch.func transform such as vmap, grad or functionalize, and has no "
+            "memory of its own. Make the call outside the transform, on what that returns."
+        )
     if (
         (tensor.is_cpu or tensor.is_cuda)
         and not is_fake(tensor)

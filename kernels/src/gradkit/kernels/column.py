@@ -7,8 +7,8 @@ tensors the speed of a call is the number of attributes that it reads.
 from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import repeat
-from operator import attrgetter, mul
+from itertools import compress, repeat
+from operator import add, attrgetter, le, mul
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ class Column(list[Tensor]):
         self.dtypes: set[torch.dtype] = set(map(_DTYPE, self))
         on_cpu = all(map(_IS_CPU, self))  # quicker than making a device object for each, and comparing them
         self.devices = [_CPU] * len(self) if on_cpu else [tensor.device for tensor in self]
+        self.fakeness = set(map(is_fake, self)) if maybe_fake else {False} if self else set()
+        self.is_known_writable = False
         try:
             self.addresses = list(map(_address if maybe_fake else Tensor.data_ptr, self))
             self.contiguous = all(map(Tensor.is_contiguous, self))
@@ -53,6 +55,21 @@ class Column(list[Tensor]):
         return list(map(mul, self.lengths, repeat(self[0].element_size())))
 
     @cached_property
+    def is_apart(self) -> bool:
+        """Whether no two ranges of addresses meet. Tensors with no memory have none."""
+        if not self or self[0].is_meta or True in self.fakeness:
+            return True
+        starts, extents = self.addresses, self.spans
+        if not all(self.lengths):
+            starts, extents = (list(compress(each, self.lengths)) for each in (starts, extents))
+        return all(map(le, sorted(map(add, starts, extents)), sorted(starts)[1:]))
+
+    @property
+    def spans(self) -> list[int]:
+        """The bytes from the first element of each to its last."""
+        return self.extents if self.contiguous and len(self.dtypes) == 1 else list(map(span_of, self))
+
+    @cached_property
     def length_words(self) -> bytes:
         """The lengths as int64, as the tables of the back ends hold them."""
         return array("q", self.lengths).tobytes()
@@ -69,7 +86,15 @@ class Column(list[Tensor]):
         if addresses is not None:
             column.addresses = addresses
             vars(column).pop("address_words", None)
+            vars(column).pop("is_apart", None)
         return column
+
+
+def span_of(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
 
 
 def _address(tensor: Tensor) -> int:

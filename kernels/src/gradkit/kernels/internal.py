@@ -2,11 +2,12 @@
 
 from gradkit.kernels.adamw.api import PreparedAdamW, StepScalars
 from gradkit.kernels.backend import INT8_FRAME, INT8_FRAME_BYTES
-from gradkit.kernels.checks import FLOATS, FLOATS_AND_COMPLEX, check_writable, tensor_list
-from gradkit.kernels.column import Column
+from gradkit.kernels.checks import FLOATS, FLOATS_AND_COMPLEX, check_dense, check_writable, tensor_list
+from gradkit.kernels.column import Column, span_of
 from gradkit.kernels.elementwise.api import PreparedAccumulate
 from gradkit.kernels.errors import ArgumentError, DtypeError, StateError
 from gradkit.kernels.launches import SLICE_ELEMENTS, in_memory_order, overlap, slices
 from gradkit.kernels.norms.pairs import merge_ragged_power_sums
-from gradkit.kernels.torch_private import holds_own_elements, never_traced, untraced
+from gradkit.kernels.selection import check_mode
+from gradkit.kernels.torch_private import holds_own_elements, is_fake, never_traced, untraced
 from gradkit.kernels.unchanged import Unchanged, Views

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from gradkit.kernels.column import Column
+from gradkit.kernels.column import Column, span_of
 from gradkit.kernels.errors import ArgumentError
 from gradkit.kernels.torch_private import is_fake
 
@@ -134,7 +134,7 @@ def _launch_alone(tensors: Sequence[Tensor], written: int, index: int) -> Iterat
 def _check_outputs_apart(outputs: Sequence[Tensor]) -> None:
     for first, second in itertools.combinations(outputs, 2):
         # Tensors with gaps may interleave without sharing an element.
-        gapless = _extent(first) == first.nbytes and _extent(second) == second.nbytes
+        gapless = span_of(first) == first.nbytes and span_of(second) == second.nbytes
         if overlap(first, second) and (gapless or first.data_ptr() == second.data_ptr()):
             raise ArgumentError("Two tensors that one update writes share memory. Give each its own.")
 
@@ -150,27 +150,20 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     if first.is_meta or is_fake(first) or not (first.numel() and second.numel()):
         return False
     start, other_start = first.data_ptr(), second.data_ptr()
-    return start < other_start + _extent(second) and other_start < start + _extent(first)
-
-
-def _extent(tensor: Tensor) -> int:
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
+    return start < other_start + span_of(second) and other_start < start + span_of(first)
 
 
 def _writes_collide(columns: Sequence[Column], written: int) -> bool:
     starts: list[int] = []
     ends: list[int] = []
-    if columns[0][0].is_meta or is_fake(columns[0][0]):
+    if columns[0][0].is_meta or is_fake(columns[0][0]) or (len(columns) == 1 and columns[0].is_apart):
         return False
     for column in columns:
         starts += column.addresses
         if column.contiguous and len(column.dtypes) == 1:
             extents = map(operator.mul, columns[0].lengths, itertools.repeat(column[0].element_size()))
         else:
-            extents = map(_extent, column)
+            extents = map(span_of, column)
         ends += map(operator.add, column.addresses, extents)
     if all(map(operator.le, sorted(ends), sorted(starts)[1:])):
         return False  # nothing overlaps at all, which is the usual case and much quicker to show

@@ -11,7 +11,7 @@ import torch
 from gradkit.kernels.backend import Backend
 from gradkit.kernels.errors import ArgumentError
 from gradkit.kernels.reference.backend import ReferenceBackend
-from gradkit.kernels.torch_private import is_fake
+from gradkit.kernels.torch_private import is_fake, makes_stand_ins, untraced
 
 _DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
 _LIBRARIES = {"cpu": "numba", "triton": "triton"}
@@ -39,6 +39,7 @@ def use_backend(backend: str | Backend) -> Iterator[Backend]:
         _chosen = previous
 
 
+@untraced
 def backend_for(device: torch.device | str) -> Backend:
     """The back end that would run on `device` now."""
     device = torch.device(device)
@@ -57,7 +58,17 @@ def backend_of(tensor: torch.Tensor) -> Backend:
     # A fake tensor names a real device but has no memory for a compiled kernel to touch.
     if is_fake(tensor):
         return REFERENCE
+    check_mode(tensor)
     return _default("cpu") if _chosen is None and tensor.is_cpu else backend_for(tensor.device)
+
+
+def check_mode(tensor: torch.Tensor) -> None:
+    """Work on a real tensor would write values that were never computed, or through a null address."""
+    if makes_stand_ins() and not (is_fake(tensor) or tensor.is_meta):
+        raise ArgumentError(
+            "These are real tensors, but FakeTensorMode or functionalization is on, and gradkit's kernels "
+            "need real memory beside them. Leave the mode, or build the model under FakeTensorMode too."
+        )
 
 
 def check_served(tensors: Sequence[torch.Tensor]) -> None:
@@ -67,6 +78,7 @@ def check_served(tensors: Sequence[torch.Tensor]) -> None:
             backend_of(tensor)
 
 
+@untraced
 def _resolve(backend: str | Backend) -> Backend:
     if not isinstance(backend, str):
         if isinstance(backend, type) or not all(hasattr(backend, name) for name in _REQUIRED):

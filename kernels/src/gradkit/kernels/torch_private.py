@@ -41,6 +41,24 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
+def makes_stand_ins() -> bool:
+    """Whether new tensors, and so a kernel's temporaries, get no memory: they are fake or functional."""
+    native: Any = torch._C
+    if native._len_torch_dispatch_stack():
+        keys = native._TorchDispatchModeKey
+        if native._get_dispatch_mode(keys.FAKE) or native._get_dispatch_mode(keys.FUNCTIONAL):
+            return True
+    transforms = native._functorch.get_interpreter_stack()
+    return bool(transforms) and any(
+        t.key() == native._functorch.TransformType.Functionalize for t in transforms
+    )
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `torch.func` has wrapped it. Its class does not tell, and it has no address."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
+
+
 def holds_own_elements(kind: type[Tensor]) -> bool:
     """False for wrappers such as DTensor, whose address says nothing about their values."""
     return kind.__torch_dispatch__ is Tensor.__torch_dispatch__ or issubclass(kind, FakeTensor)

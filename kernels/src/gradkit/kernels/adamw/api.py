@@ -8,11 +8,19 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute_dtype
-from gradkit.kernels.checks import checked_columns, checked_scalar, tensor_list
+from gradkit.kernels.checks import (
+    check_all_fake_or_none,
+    check_scalar_memory,
+    check_tensor,
+    checked_columns,
+    checked_scalar,
+    tensor_list,
+)
 from gradkit.kernels.column import Column
 from gradkit.kernels.errors import ArgumentError, DtypeError
 from gradkit.kernels.prepared import Bound, Lists, Prepared
 from gradkit.kernels.selection import backend_of
+from gradkit.kernels.torch_private import untraced
 
 _STATE = ("exp_avgs", "exp_avg_sqs", "masters", "max_exp_avg_sqs")
 _COLUMNS = ("weights", *_STATE, "grads")
@@ -20,6 +28,7 @@ _COUNTS = frozenset({torch.float32})
 _ONE_STEP_EACH = "steps must hold one 0-d tensor for each weight, on that weight's device."
 
 
+@untraced
 def adamw_(
     tensors: AdamWTensors, settings: AdamWSettings, *, factor: Scalar = 1.0, skip: Tensor | None = None
 ) -> None:
@@ -32,6 +41,9 @@ def adamw_(
     is_flag = isinstance(skip, Tensor) and skip.dtype == torch.bool and not skip.dim()
     if skip is not None and not (is_flag and weights.distinct_devices <= {skip.device}):
         raise ArgumentError("skip must be a 0-d bool tensor on the device of the weights.")
+    if skip is not None:
+        check_tensor("skip", skip, frozenset({torch.bool}))
+        check_scalar_memory("skip", skip, weights)
     scalars = StepScalars.of(checked_scalar("factor", factor, weights), skip)
     grads, steps = tensor_list("grads", tensors.grads), tensor_list("steps", tensors.steps, _COUNTS)
     PreparedAdamW(once=True)(replace(tensors, weights=weights, grads=grads, steps=steps), settings, scalars)
@@ -78,6 +90,8 @@ class PreparedAdamW:
         ((weights, *_), updates), ((steps,), counts) = update, count
         if steps.devices != weights.devices:
             raise ArgumentError(_ONE_STEP_EACH)
+        if steps.fakeness != weights.fakeness:
+            check_all_fake_or_none({"steps": steps[0], "weights": weights[0]})
         _check_settings(settings)
         if type(settings.lr) is not float:
             settings = replace(settings, lr=checked_scalar("lr", settings.lr, weights))

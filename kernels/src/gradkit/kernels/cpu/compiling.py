@@ -71,16 +71,26 @@ def _compile(loop: Loop, dtypes: Dtypes, signature: tuple[Any, ...]) -> Loop:
     # from swapping their code, and the digest catches edits to other files than this, which Numba misses.
     variant = repr((loop.__module__, dtypes, signature, _sources_and_processor())).encode()
     function.__qualname__ = f"{loop.__name__}_{hashlib.sha256(variant).hexdigest()[:16]}"
-    jit = functools.partial(numba.njit, signature, nogil=True, **OPTIONS)
     try:
-        dispatcher: Loop = jit(cache=True)(function)
+        return _through_cache(function, signature)
     except (OSError, RuntimeError):
-        dispatcher = jit()(function)
         _warn_of_no_cache()
+    dispatcher: Loop = _jit(signature)(function)
+    return dispatcher
+
+
+def _through_cache(function: FunctionType, signature: tuple[Any, ...]) -> Loop:
+    try:
+        dispatcher: Loop = _jit(signature, cache=True)(function)
+    except Exception:
+        # A crash or a full disk leaves files cut short, and unpickling those can raise almost anything.
+        _jit(cache=True)(function).recompile()  # with nothing compiled yet, this only empties its index
+        dispatcher = _jit(signature, cache=True)(function)
     return dispatcher
 
 
 _as_helper = functools.cache(helper)
+_jit: Any = functools.partial(numba.njit, nogil=True, **OPTIONS)
 
 
 @functools.cache

@@ -18,8 +18,10 @@ from gradkit.kernels.column import Column
 from gradkit.kernels.launches import launches, real_view
 from gradkit.kernels.prepared import Prepared
 from gradkit.kernels.selection import backend_of
+from gradkit.kernels.torch_private import untraced
 
 
+@untraced
 def cast_scale_accumulate_(
     dst: Tensors, src: Tensors, scale: Scalar = 1.0, *, overwrite: bool = False
 ) -> None:
@@ -50,6 +52,7 @@ class PreparedAccumulate:
             backend_of(targets[0]).accumulate(targets, sources, scale, overwrite)
 
 
+@untraced
 def add_cast_(dst: Tensors, first: Tensors, second: Tensors, scale: Scalar = 1.0) -> None:
     """`dst = (first + second) * scale`, with one rounding to the dtype of `dst`.
 
@@ -61,6 +64,7 @@ def add_cast_(dst: Tensors, first: Tensors, second: Tensors, scale: Scalar = 1.0
         backend_of(targets[0]).add_cast(targets, firsts, seconds, scale)
 
 
+@untraced
 def scale_(tensors: Tensors, factor: Scalar) -> None:
     """`tensor *= factor`, in fp32 or wider. For a factor of 1, the fused back ends touch no memory."""
     tensors = tensor_list("tensors", tensors, FLOATS_AND_COMPLEX)

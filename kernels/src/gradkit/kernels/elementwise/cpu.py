@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from gradkit.kernels.backend import Scalar
-from gradkit.kernels.cpu.arguments import operand, outgrows_cache
+from gradkit.kernels.backend import TINY, Scalar, compute_dtype
+from gradkit.kernels.cpu.arguments import operand, outgrows_cache, read_scalar
 from gradkit.kernels.cpu.memory import load, store
 from gradkit.kernels.cpu.processor import FETCHING
 from gradkit.kernels.cpu.spans import over_span
@@ -29,8 +30,10 @@ def add_cast(dst: Sequence[Tensor], first: Sequence[Tensor], second: Sequence[Te
 
 
 def scale(tensors: Sequence[Tensor], factor: Scalar) -> None:
-    if (rounded := operand(factor, tensors[0])) != 1:
-        run(_scale, tensors, [], rounded)
+    factor = read_scalar(factor)
+    first = TINY if abs(factor) < TINY and compute_dtype(tensors[0]) == torch.float32 else 1.0
+    if (rest := operand(factor / first, tensors[0])) != 1 or first != 1:
+        run(_scale, tensors, [], type(rest)(first), rest)
 
 
 @over_span(FETCHING.updating_streams, _TURN)
@@ -49,5 +52,5 @@ def _add_cast(at: Place, dst: Any, first: Any, second: Any, scale: float, stream
 
 
 @over_span(FETCHING.updating_streams, _TURN)
-def _scale(at: Place, tensor: Any, factor: float) -> None:
-    store(tensor, at, load(tensor, at) * factor, False)
+def _scale(at: Place, tensor: Any, first: float, rest: float) -> None:
+    store(tensor, at, load(tensor, at) * first * rest, False)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradkit.kernels.backend import Scalar, compute_dtype
+from gradkit.kernels.backend import TINY, Scalar, compute_dtype
 from gradkit.kernels.reference.slices import as_dtype, flat_slices
 
 
@@ -32,5 +32,13 @@ class ElementwiseReference:
         # Plain torch cannot skip work on a device value without the host reading it.
         if isinstance(factor, Tensor) or factor != 1:
             wide = compute_dtype(tensors[0])
+            first = _first_factor(factor) if wide == torch.float32 else 1.0
+            first, rest = as_dtype(first, wide), as_dtype(factor / first, wide)
             for (target,) in flat_slices(tensors):
-                target.copy_(target.to(wide) * as_dtype(factor, wide))
+                target.copy_((target.to(wide) * first).mul_(rest))
+
+
+def _first_factor(factor: Scalar) -> Scalar:
+    if isinstance(factor, Tensor):
+        return torch.ones_like(factor).masked_fill_(factor.abs() < TINY, TINY)
+    return TINY if abs(factor) < TINY else 1.0

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from gradkit.kernels.backend import Scalar
+from gradkit.kernels.backend import TINY, Scalar
 from gradkit.kernels.triton.launch import DTYPES, device_function, kernel, launch, scalar_arguments
 from gradkit.kernels.triton.tables import Table, address_of, locate
 from gradkit.kernels.triton.tiles import PIECES, is_fast, load, narrow, piece, read_scalar, store
@@ -15,6 +15,7 @@ from gradkit.kernels.triton.tiles import PIECES, is_fast, load, narrow, piece, r
 # Two 128-bit accesses a thread to each 16-bit tensor. `scale` reads one tensor only, so it takes twice that.
 _TILE = 2048
 _SCALE_TILE = 4096
+_TINY = tl.constexpr(TINY)
 
 
 @device_function
@@ -112,6 +113,20 @@ def add_cast(dst: Sequence[Tensor], first: Sequence[Tensor], second: Sequence[Te
     _launch(add_cast_kernel, {"DST": dst, "FIRST": first, "SECOND": second}, scale, _TILE)
 
 
+@device_function
+def _scale_tile(
+    tensor: tl.tensor,
+    offsets: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    rest: tl.tensor,
+    DTYPE: tl.constexpr,
+    FAST: tl.constexpr,
+) -> None:
+    values = load(tensor, offsets, count, DTYPE, rest.dtype, FAST) * first * rest
+    store(tensor, offsets, count, narrow(values, DTYPE), FAST)
+
+
 @kernel
 def scale_kernel(
     table: tl.int64,
@@ -122,17 +137,20 @@ def scale_kernel(
     WIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    factor = read_scalar(scalar, scalar_size).to(WIDE)
-    if factor == 1:
+    factor = read_scalar(scalar, scalar_size)
+    if factor.to(WIDE) == 1:
         return
+    is_tiny = (tl.abs(factor) < _TINY) & (tl.float32 == WIDE)
+    first = tl.where(is_tiny, _TINY, 1.0).to(WIDE)
+    rest = tl.where(is_tiny, factor * (1 / _TINY), factor).to(WIDE)
     entry, start, count = locate(table, entries, TILE)
     values = address_of(table, entries, entry, start, 0, DTYPE)
     if is_fast(values, count, TILE):
-        _accumulate_tile(values, values, tl.arange(0, TILE), count, factor, DTYPE, DTYPE, True, True)
+        _scale_tile(values, tl.arange(0, TILE), count, first, rest, DTYPE, True)
     else:
         done = count * 0
         while done < count:
-            _accumulate_tile(values, values, piece(done, TILE), count, factor, DTYPE, DTYPE, True, False)
+            _scale_tile(values, piece(done, TILE), count, first, rest, DTYPE, False)
             done += TILE // PIECES
 
 

@@ -6,13 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradkit.kernels.checks import FLOATS, FLOATS_AND_COMPLEX, tensor_list
+from gradkit.kernels.checks import FLOATS, FLOATS_AND_COMPLEX, check_all_fake_or_none, tensor_list
 from gradkit.kernels.errors import ArgumentError
 from gradkit.kernels.launches import in_memory_order, real_view, slices
 from gradkit.kernels.norms.pairs import merge_power_sums, merge_ragged_power_sums
 from gradkit.kernels.selection import backend_of
+from gradkit.kernels.torch_private import untraced
 
 
+@untraced
 def sum_of_squares(tensors: Tensor | Iterable[Tensor]) -> Tensor:
     """The sum of the squares of all elements, as a 0-d fp64 tensor.
 
@@ -23,6 +25,7 @@ def sum_of_squares(tensors: Tensor | Iterable[Tensor]) -> Tensor:
     return total * scale * scale
 
 
+@untraced
 def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
     """For each group of tensors on one device, the fp64 pair `(scale, total)` that its p-norm comes from.
 
@@ -36,6 +39,8 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
     if len(devices) > 1:
         raise ArgumentError(f"The tensors are on {sorted(map(str, devices))}. Make one call a device.")
     (device,) = devices
+    if len(columns) > 1:
+        check_all_fake_or_none({f"groups[{i}]": column[0] for i, column in enumerate(columns) if column})
 
     by_dtype: dict[torch.dtype, dict[int, list[Tensor]]] = {}
     layers = []

@@ -5,15 +5,17 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from gradkit.kernels.backend import int8_bytes
-from gradkit.kernels.checks import FLOATS, check_tensor
+from gradkit.kernels.checks import FLOATS, check_all_fake_or_none, check_tensor
 from gradkit.kernels.errors import ArgumentError, DtypeError
 from gradkit.kernels.launches import overlap
-from gradkit.kernels.selection import backend_of
+from gradkit.kernels.selection import backend_of, check_mode
+from gradkit.kernels.torch_private import untraced
 
 _BYTES = frozenset({torch.uint8})
 _UP_TO_FP32 = FLOATS - {torch.float64}
 
 
+@untraced
 def sum_rows_(
     dst: Tensor, rows: Tensor, scale: float = 1.0, *, own: Tensor | None = None, overwrite: bool = False
 ) -> Tensor:
@@ -29,6 +31,7 @@ def sum_rows_(
     return _sum(dst, rows, scale, own, overwrite, packed=False)
 
 
+@untraced
 def sum_int8_(
     dst: Tensor, rows: Tensor, scale: float = 1.0, *, own: Tensor | None = None, overwrite: bool = False
 ) -> Tensor:
@@ -36,6 +39,7 @@ def sum_int8_(
     return _sum(dst, rows, scale, own, overwrite, packed=True)
 
 
+@untraced
 def pack_int8_(
     payload: Tensor, values: Tensor, scale: float = 1.0, *, residual: Tensor | None = None
 ) -> None:
@@ -86,6 +90,9 @@ def _check_vector(
     name: str, tensor: Tensor, dtypes: frozenset[torch.dtype], lead: Tensor, length: int
 ) -> None:
     check_tensor(name, tensor, dtypes)
+    check_mode(tensor)
+    if type(tensor) is not type(lead):
+        check_all_fake_or_none({name: tensor, "another argument": lead})
     if (
         tensor.shape != (length,)
         or not tensor.is_contiguous()
