@@ -46,7 +46,7 @@ def test_an_integer_gradient_is_named(model, rule):
 @pytest.mark.parametrize("rule", RULES)
 def test_a_gradient_that_cannot_be_written(model, rule):
     model["last"].bias.grad = torch.tensor(9.0).expand(2)
-    with pytest.raises(GradkitError, match="share memory"):
+    with pytest.raises(GradkitError, match=r"'last\.bias'.*share memory"):
         RULES[rule](model, 0.1)
 
 

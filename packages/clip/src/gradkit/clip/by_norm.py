@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from gradkit.clip.scaling import check_all_writable, checked_limit, clip_factor, scale_gradients_
+from gradkit.clip.scaling import checked_limit, clip_factor, scale_gradients_, scale_locals_
+from gradkit.clip.writing import distinct_locals, parameters_to_clip, separated_gradients
 from gradkit.core import ArgumentError
 from gradkit.core.internal import (
     CPU,
@@ -14,14 +15,15 @@ from gradkit.core.internal import (
     Pipeline,
     blamed,
     check_floating,
-    distinct_tensors,
     finished_gradients,
     names_blamed_parameters,
     whole_tensor,
 )
+from gradkit.kernels.internal import untraced
 from gradkit.norms.internal import TOTAL, listed_groups, measure
 
 
+@untraced
 def clip_grad_norm_(
     parameters: Parameters,
     max_norm: float,
@@ -56,15 +58,17 @@ def clip_to_threshold_(
     pipeline: Pipeline | None,
 ) -> Tensor:
     measured = measure(
-        {TOTAL: distinct_tensors(parameters)}, finished_gradients, norm_type, [TOTAL], mesh, pipeline
+        {TOTAL: parameters_to_clip(parameters)}, finished_gradients, norm_type, [TOTAL], mesh, pipeline
     )
     if error_if_nonfinite:
         measured.check_finite()
-    norm = measured.exact[TOTAL]
-    scale_gradients_(measured.gradients[TOTAL], clip_factor(norm, threshold(norm)))
+    # Checked first, so that a refused step does not enter a rule's history.
+    norm, tensors = measured.exact[TOTAL], distinct_locals(measured.gradients[TOTAL])
+    scale_locals_(tensors, clip_factor(norm, threshold(norm)))
     return measured.norms()[TOTAL]
 
 
+@untraced
 @names_blamed_parameters
 @torch.no_grad()
 def clip_grads_with_norm_(
@@ -81,11 +85,12 @@ def clip_grads_with_norm_(
     )
     if norm.numel() != 1:
         raise ArgumentError(f"total_norm must be one number, not a tensor of shape {tuple(norm.shape)}.")
-    gradients = finished_gradients(distinct_tensors(parameters))
+    gradients = finished_gradients(parameters_to_clip(parameters))
     check_floating(gradients)
     scale_gradients_(gradients, clip_factor(whole_tensor(norm), limit))
 
 
+@untraced
 @names_blamed_parameters
 @torch.no_grad()
 def clip_grad_norms_(
@@ -105,10 +110,9 @@ def clip_grad_norms_(
     listed = listed_groups(groups)
     limits = _limits(listed, max_norm)
     _check_disjoint(listed)
-    measured = measure(listed, finished_gradients, norm_type, names, mesh, pipeline)
+    measured = measure(listed, separated_gradients, norm_type, names, mesh, pipeline)
     if error_if_nonfinite:
         measured.check_finite()
-    check_all_writable([gradient for group in measured.gradients.values() for gradient in group])
     for name, gradients in measured.gradients.items():
         scale_gradients_(gradients, clip_factor(measured.exact[name], limits[name]))
     return measured.norms()

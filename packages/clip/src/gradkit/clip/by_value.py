@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradkit.clip.scaling import check_all_writable, checked_limit
+from gradkit.clip.scaling import checked_limit
 from gradkit.clip.torch_private import clamp_each_, stored_values
+from gradkit.clip.writing import parameters_to_clip, writable_locals
 from gradkit.core import DtypeError
 from gradkit.core.internal import (
     Gradient,
@@ -15,7 +16,6 @@ from gradkit.core.internal import (
     attach_layout,
     blamed,
     check_floating,
-    distinct_tensors,
     finished_gradients,
     is_dtensor,
     local_tensor,
@@ -23,8 +23,10 @@ from gradkit.core.internal import (
     sum_copies,
     wrapped_like,
 )
+from gradkit.kernels.internal import untraced
 
 
+@untraced
 @names_blamed_parameters
 @torch.no_grad()
 def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | None = None) -> None:
@@ -33,9 +35,9 @@ def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | 
     It is the sum of a partial gradient that is clamped. The gradient stays partial, with that sum.
     """
     bound = checked_limit("clip_value", clip_value)
-    gradients = finished_gradients(distinct_tensors(parameters))
+    gradients = finished_gradients(parameters_to_clip(parameters))
     check_real(gradients)
-    check_all_writable(gradients)
+    writable_locals(gradients)
     summed = sum_copies(gradients, find_missing=True)
     clamp_([gradient.local for gradient in summed if gradient.local is not None], bound)
     for original, total in zip(gradients, summed, strict=True):

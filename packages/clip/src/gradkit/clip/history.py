@@ -12,6 +12,7 @@ from gradkit.clip.by_norm import clip_to_threshold_
 from gradkit.clip.scaling import checked_limit
 from gradkit.core import ArgumentError
 from gradkit.core.internal import CPU, MeshLike, Parameters, Pipeline
+from gradkit.kernels.internal import untraced
 
 _FORMAT = 1
 
@@ -21,6 +22,7 @@ class HistoryRule(ABC):
 
     _state: dict[str, Tensor]
 
+    @untraced
     def clip_(
         self,
         parameters: Parameters,
@@ -33,6 +35,7 @@ class HistoryRule(ABC):
         """As `clip_grad_norm_`, with this step's threshold for `max_norm`."""
         return clip_to_threshold_(parameters, self.threshold, norm_type, error_if_nonfinite, mesh, pipeline)
 
+    @untraced
     @torch.no_grad()
     def threshold(self, norm: Tensor) -> Tensor:
         """Records one step's norm, and returns what that step is to be clipped to."""
@@ -42,11 +45,13 @@ class HistoryRule(ABC):
     @abstractmethod
     def _observe(self, norm: Tensor) -> Tensor: ...
 
+    @untraced
     def state_dict(self) -> dict[str, Any]:
         """A copy of the history, without the settings."""
         tensors = {name: value.clone() for name, value in self._state.items()}
         return {"format": _FORMAT, "rule": type(self).__name__, **tensors}
 
+    @untraced
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes over a history that the same rule saved."""
         if state.get("format") != _FORMAT or not self._state.keys() <= state.keys():

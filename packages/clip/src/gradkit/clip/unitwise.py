@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradkit.clip.scaling import check_all_writable, checked_limit
+from gradkit.clip.scaling import checked_limit
 from gradkit.clip.torch_private import stored_indices, stored_values
+from gradkit.clip.writing import check_apart, parameters_to_clip, separated_gradients
 from gradkit.core import ArgumentError, DtypeError
 from gradkit.core.internal import (
     REPLICATED,
@@ -18,9 +19,8 @@ from gradkit.core.internal import (
     Values,
     blamed,
     boxes_of,
+    check_each,
     check_floating,
-    distinct_tensors,
-    finished_gradients,
     is_dtensor,
     layout_of,
     local_tensor,
@@ -29,10 +29,12 @@ from gradkit.core.internal import (
     sum_copies,
     sum_in_place_,
 )
-from gradkit.kernels.internal import SLICE_ELEMENTS, slices
+from gradkit.kernels.internal import SLICE_ELEMENTS, check_dense, slices, untraced
 
 
+@untraced
 @names_blamed_parameters
+@torch.no_grad()
 def clip_grad_unitwise_(parameters: Parameters, clipping: float = 0.01, eps: float = 1e-3) -> None:
     """AGC: limits each unit's gradient norm to `clipping * max(weight norm, eps)`.
 
@@ -40,7 +42,7 @@ def clip_grad_unitwise_(parameters: Parameters, clipping: float = 0.01, eps: flo
     vector or scalar is one unit. The paper leaves out the final classifier.
     """
     limits = checked_limit("clipping", clipping), checked_limit("eps", eps)
-    clip_units_(finished_gradients(distinct_tensors(parameters)), *limits)
+    clip_units_(separated_gradients(parameters_to_clip(parameters)), *limits)
 
 
 @torch.no_grad()
@@ -59,7 +61,9 @@ def clip_units_(gradients: Sequence[Gradient], clipping: float, eps: float) -> N
 
 def _check(gradients: Sequence[Gradient]) -> None:
     check_floating(gradients)
-    check_all_writable(gradients)
+    check_apart(gradients)
+    weights = [Values(g.owner, local_tensor(g.owner), g.layout) for g in gradients if g.local is not None]
+    check_each(weights, lambda weight: check_dense("Its weight", stored_values(weight)))
     for index, gradient in enumerate(gradients):
         if (error := _objection(gradient)) is not None:
             raise blamed(error, index, gradient.owner)
@@ -142,7 +146,7 @@ def _unit_squares(share: Values) -> Tensor:
 def _scale_units_(gradient: Gradient, factors: Tensor) -> None:
     if gradient.local is None:
         return
-    factors = factors.to(gradient.local.device, torch.promote_types(gradient.local.dtype, torch.float32))
+    factors = factors.to(gradient.local.device)  # in fp64, since a huge gradient's is below fp32's range
     runs: list[tuple[slice | Tensor, Tensor]] = list(_dense_runs(gradient))
     if gradient.local.is_sparse:
         runs.append((_sparse_units(gradient.local), stored_values(gradient.local)))

@@ -15,7 +15,14 @@ from torch import Tensor
 from gradkit.core.blame import blamed, warn_caller
 from gradkit.core.layout import LAYOUT_ATTRIBUTE, REPLICATED, Layout, layout_of, layout_of_values
 from gradkit.core.torch_private import local_tensor
-from gradkit.kernels.internal import FLOATS_AND_COMPLEX, ArgumentError, Column, DtypeError, tensor_list
+from gradkit.kernels.internal import (
+    FLOATS_AND_COMPLEX,
+    ArgumentError,
+    Column,
+    DtypeError,
+    check_mode,
+    tensor_list,
+)
 
 Parameters = torch.nn.Module | Tensor | Iterable[Tensor | None]
 
@@ -121,8 +128,11 @@ def store_of(parameter: Tensor) -> GradientStore | None:
     return None if holder is None else holder.store
 
 
-def distinct_tensors(parameters: Parameters) -> list[Tensor]:
-    """A module's parameters, one tensor, or the tensors of an iterable: each once, and without Nones."""
+def distinct_tensors(parameters: Parameters, if_empty: str = "") -> list[Tensor]:
+    """A module's parameters, one tensor, or the tensors of an iterable: each once, and without Nones.
+
+    `if_empty` begins the warning for an empty generator.
+    """
     if isinstance(parameters, Tensor):
         return [parameters]
     if isinstance(parameters, torch.nn.Module):
@@ -130,7 +140,8 @@ def distinct_tensors(parameters: Parameters) -> list[Tensor]:
     listed = list(parameters)
     if not listed and isinstance(parameters, Iterator):
         warn_caller(
-            "Got an empty generator. If it was used before, it is exhausted: pass a list or the module."
+            f"{if_empty}Got an empty generator. If it was used before, it is exhausted: pass a list or the "
+            "module."
         )
     for kind in (kinds := set(map(type, listed))):
         if not issubclass(kind, Tensor | None):
@@ -159,6 +170,8 @@ def finished_gradients(parameters: Sequence[Tensor]) -> Sequence[Gradient]:
 
 def plain_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None] | None:
     """Each `.grad`, if that is all there is to know: no buffers, `main_grad`, layout or DTensor."""
+    if parameters:
+        check_mode(local_tensor(parameters[0]))  # all start here, before they have made any state
     attributes = chain.from_iterable(filter(None, map(vars, parameters)))
     if not (set(map(type, parameters)) <= _PLAIN and _MARKS.isdisjoint(attributes)):
         return None
@@ -186,6 +199,8 @@ def values_of(tensor: Tensor) -> Values:
 
 
 def values_of_each(tensors: Sequence[Tensor]) -> list[Values]:
+    if tensors:
+        check_mode(local_tensor(tensors[0]))
     return _each(values_of, tensors)
 
 
@@ -199,6 +214,16 @@ def check_floating(gradients: Sequence[Values]) -> set[torch.dtype]:
             advice = "Leave it out, or convert it to a floating-point type of 16 bits or more."
             raise blamed(DtypeError(f"The values are {local.dtype}. {advice}"), index, owner)
     return dtypes
+
+
+def check_each(values: Sequence[Values], check: Callable[[Tensor], object]) -> None:
+    """Says whose values `check` refuses. It is slow, so call it once a check of them all has failed."""
+    for index, (owner, local, _, _) in enumerate(values):
+        try:
+            if local is not None:
+                check(local)
+        except ArgumentError as error:
+            raise blamed(error, index, owner) from None
 
 
 def _each(find: Callable[[Tensor], V], tensors: Sequence[Tensor]) -> list[V]:

@@ -8,7 +8,7 @@ from gradkit.core.agreement import (
     gather_values,
     sum_in_place_,
 )
-from gradkit.core.blame import blamed, names_blamed_parameters
+from gradkit.core.blame import blamed, names_blamed_parameters, warn_caller
 from gradkit.core.boxes import Box, boxes_of, memory_order, view_in_order
 from gradkit.core.gradients import (
     Gradient,
@@ -18,6 +18,7 @@ from gradkit.core.gradients import (
     PlainGradients,
     V,
     Values,
+    check_each,
     check_floating,
     column_of,
     distinct_tensors,
@@ -48,22 +49,30 @@ from gradkit.core.placements import placed_like, whole_tensor, wrapped_like
 from gradkit.core.streams import is_capturing, streams_of
 from gradkit.core.team import CPU, Team, are_orthogonal, world_cache, world_rank
 from gradkit.core.torch_private import (
+    DYNAMOS_FIRST_QUESTION,
     all_gather_single,
+    children_table,
+    compiler_callback,
     dtensor_over,
+    is_being_compiled,
+    is_compiled,
     is_dtensor,
+    leaves_of,
     local_tensor,
     local_tensors,
+    not_compiled_alone,
+    recheck_parameters,
     reduce_scatter_single,
     sharded_dimension,
+    without_subclass_functions,
     write_count,
 )
 from gradkit.core.transport.algorithms import ALGORITHMS, check_algorithm, default_algorithm
-from gradkit.core.transport.bounds import Bounds, even_bounds
+from gradkit.core.transport.bounds import ROW_ALIGNMENT, Bounds, even_bounds
 from gradkit.core.transport.channel import open_channel
 from gradkit.core.transport.lanes import Pending
 from gradkit.core.transport.memory import BUCKETS_IN_FLIGHT, Pool
 from gradkit.core.transport.nodes import Hosts
-from gradkit.core.transport.transport import ROW_ALIGNMENT
 from gradkit.core.transport.wires import WireLike, as_wire, identity_of
 from gradkit.core.transport.wires.cast import CastWire
 from gradkit.core.transport.wires.protocol import payload_bytes

@@ -16,7 +16,7 @@ from gradkit.core.torch_private import (
     mesh_and_placements,
     sharded_dimension,
 )
-from gradkit.kernels.internal import ArgumentError, DtypeError
+from gradkit.kernels.internal import ArgumentError, DtypeError, never_traced, untraced
 
 LAYOUT_ATTRIBUTE = "_gradkit_layout"
 
@@ -60,6 +60,7 @@ _latest: tuple[object, object, Layout | None, Layout] = (None, None, None, REPLI
 _changes = 0
 
 
+@untraced
 def set_layout(
     tensor: Tensor,
     mesh: MeshLike,
@@ -173,6 +174,7 @@ def _mark_gradients_of(parameter: Tensor) -> None:
         parameter.requires_grad = requires_grad
 
 
+@never_traced
 def _mark_gradient(parameter: Tensor) -> None:
     if parameter.grad is not None and (layout := declared_layout(parameter)) is not None:
         attach_layout(parameter.grad, layout)

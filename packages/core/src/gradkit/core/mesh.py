@@ -1,6 +1,5 @@
 """Named axes over the ranks."""
 
-import functools
 import math
 import weakref
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from gradkit.core.agreement import gather_integers
 from gradkit.core.team import CPU, Team, are_orthogonal, world_rank
-from gradkit.kernels.internal import ArgumentError
+from gradkit.kernels.internal import ArgumentError, untraced
 
 Axes = str | Sequence[str]
 
@@ -37,6 +36,7 @@ class Mesh:
         self._products: dict[frozenset[str], Team] = {}
 
     @classmethod
+    @untraced
     def create(cls, shape: Mapping[str, int]) -> "Mesh":
         """All ranks in row-major order, as `init_device_mesh` has them. Every rank must call it."""
         world = Team.of(None)
@@ -55,6 +55,7 @@ class Mesh:
         return cls(lines, world, grid)
 
     @classmethod
+    @untraced
     def from_groups(
         cls, groups: Mapping[str, dist.ProcessGroup], whole: dist.ProcessGroup | None = None
     ) -> "Mesh":
@@ -76,14 +77,17 @@ class Mesh:
         """The names of the axes, in the order given."""
         return tuple(self._lines)
 
+    @untraced
     def size(self, axes: Axes | None = None) -> int:
         """How many ranks lie along `axes`."""
         return self.team(axes).size
 
+    @untraced
     def rank(self, axes: Axes | None = None) -> int:
         """This rank's place along `axes`: its rank in `group(axes)`."""
         return self.team(axes).index
 
+    @untraced
     def group(self, axes: Axes | None = None) -> dist.ProcessGroup:
         """The process group along `axes`. The first call for several axes involves all ranks along them."""
         return self.team(axes).group
@@ -157,9 +161,11 @@ def _from_team(team: Team) -> Mesh:
     return Mesh({DATA_AXIS: team}, team)
 
 
-@functools.lru_cache(maxsize=32)  # so that tensors laid out on one group share their layouts
 def _from_group(group: dist.ProcessGroup) -> Mesh:
-    return _from_team(Team.of(group))
+    """Kept, so that tensors laid out on one group share their layouts."""
+    _converted[id(group)] = converted = _from_team(Team.of(group))
+    weakref.finalize(group, _converted.pop, id(group))
+    return converted
 
 
 def _from_device_mesh(mesh: DeviceMesh) -> Mesh:

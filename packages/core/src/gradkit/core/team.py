@@ -10,18 +10,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradkit.core.torch_private import create_group, timeout_of
-from gradkit.kernels.internal import ArgumentError
+from gradkit.core.torch_private import cache_of_this_world, create_group, timeout_of
+from gradkit.kernels.internal import ArgumentError, StateError
 
 CPU = torch.device("cpu")
-
-_per_world: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
 def world_cache() -> dict[Any, Any]:
     """A dictionary that ends with the default process group."""
     assert dist.group.WORLD is not None
-    return _per_world.setdefault(dist.group.WORLD, {})
+    return cache_of_this_world()
 
 
 def world_rank() -> int:
@@ -31,12 +29,15 @@ def world_rank() -> int:
 class Team:
     """Some ranks, this one among them. Teams of the same ranks are equal, whatever mesh they come from."""
 
+    _group: "weakref.ref[dist.ProcessGroup] | None" = None  # older pickles lack it
+
     def __init__(self, ranks: Iterable[int], group: dist.ProcessGroup | None = None) -> None:
         self.ranks = tuple(ranks)  # global ranks, in the order of the group's own
         self.members = frozenset(self.ranks)
         self.size = len(self.ranks)
         self.index = self.ranks.index(world_rank())
-        self._given = group
+        # Weak, since torch keeps a group until it is destroyed, and layouts and caches keep teams for longer.
+        self._group = None if group is None else weakref.ref(group)
 
     @classmethod
     def of(cls, group: dist.ProcessGroup | None) -> "Team":
@@ -55,11 +56,12 @@ class Team:
     @property
     def group(self) -> dist.ProcessGroup:
         """The team's process group. If it has to be created, every member must ask for it."""
-        if self._given is None:
+        if (group := self._given) is None:
             world = self._parent
             is_world = self.ranks == tuple(range(world.size()))
-            self._given = world if is_world else self.named_group("shared", dist.get_backend(world))
-        return self._given
+            group = world if is_world else self.named_group("shared", dist.get_backend(world))
+            self._group = weakref.ref(group)
+        return group
 
     @property
     def host_group(self) -> dist.ProcessGroup:
@@ -110,6 +112,16 @@ class Team:
         return CPU
 
     @property
+    def _given(self) -> dist.ProcessGroup | None:
+        if self._group is None:
+            return None
+        if (group := self._group()) is None:
+            raise StateError(
+                f"The process group of {self} was destroyed. Build the mesh, and set layouts, again."
+            )
+        return group
+
+    @property
     def _parent(self) -> dist.ProcessGroup:
         parent = self._given or dist.group.WORLD
         if parent is None:
@@ -130,7 +142,7 @@ class Team:
         return hash(self.members)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_given": None}  # a layout is pickled with its tensor, and a group cannot be
+        return {**vars(self), "_group": None}  # a layout is pickled with its tensor, and a group cannot be
 
     def __repr__(self) -> str:
         shown = ", ".join(map(str, self.ranks[:8]))

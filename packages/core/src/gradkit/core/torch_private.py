@@ -1,17 +1,23 @@
 """The private and version-dependent names of torch that this package uses."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeGuard, cast
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 from torch import Size, Tensor, nn
 from torch.distributed import distributed_c10d as c10d
+from torch.utils import _pytree
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
+
+F = TypeVar("F", bound=Callable[..., object])
 
 _IS_DTENSOR: dict[type, bool] = {}  # by class, because it is asked several times for every gradient
 
@@ -116,6 +122,68 @@ def create_group(
     return group
 
 
+class _NoGroups(list[dist.ProcessGroup]):
+    def __init__(self) -> None:
+        self.cache: dict[Any, Any] = {}
+
+
+def cache_of_this_world() -> dict[Any, Any]:
+    """A dictionary that `destroy_process_group()` drops, because it lies among torch's tags of groups.
+
+    The default group itself is no guide: DDP, device meshes and DTensor's caches hold on to it.
+    """
+    tags: dict[str, Any] = c10d._world.tags_to_pg
+    if "gradkit" not in tags:
+        tags["gradkit"] = _NoGroups()
+    cache: dict[Any, Any] = tags["gradkit"].cache
+    return cache
+
+
 def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
     options: list[Any] = [getattr(group._get_backend(kind), "options", None) for kind in group._device_types]
     return next((option._timeout for option in options if hasattr(option, "_timeout")), None)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether its `forward` came from `torch.compile`, as that of a wrapper does."""
+    return hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+# What Dynamo asks of a tensor before it looks at its class.
+DYNAMOS_FIRST_QUESTION = "_dynamo_static_input_type"
+
+# Gives None unless the next Python function would be compiled, which is why it is not wrapped in one.
+compiler_callback: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def is_being_compiled() -> bool:
+    """Whether Dynamo is at work in this thread, even though it does not trace the caller."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def not_compiled_alone(function: F) -> F:
+    """It runs eagerly, unless a traced function calls it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def without_subclass_functions() -> AbstractContextManager[object]:
+    """A context in which no tensor's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def children_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def recheck_parameters(modules: Iterable[nn.Module]) -> None:
+    """Makes compiled code look at these modules' parameters, which it skips in an unchanged dictionary."""
+    for table in filter(None, map(attrgetter("_parameters"), modules)):
+        table.__setitem__(*table.popitem())
+
+
+def leaves_of(value: object) -> list[Any]:
+    """All that lists, tuples and dicts hold, however deep."""
+    return _pytree.tree_leaves(value)

@@ -18,7 +18,7 @@ from gradkit.core.internal import (
     sum_copies,
     values_of,
 )
-from gradkit.kernels.internal import merge_ragged_power_sums
+from gradkit.kernels.internal import merge_ragged_power_sums, untraced
 from gradkit.norms.across_ranks import (
     DOUBLE,
     Sums,
@@ -28,7 +28,7 @@ from gradkit.norms.across_ranks import (
     merge_with_dtype,
     wire_order,
 )
-from gradkit.norms.local import checked_order, dense_values, weighted
+from gradkit.norms.local import check_measurable, checked_order, dense_values, weighted
 
 
 class NormAccumulator:
@@ -45,6 +45,7 @@ class NormAccumulator:
     {'update': tensor(5.)}
     """
 
+    @untraced
     def __init__(
         self,
         norm_type: float | str = 2.0,
@@ -64,25 +65,30 @@ class NormAccumulator:
         self._double = False
         self._result: tuple[dict[str, int], Sums, Tensor] | None = None
 
+    @untraced
     def add(self, name: str | None, tensor: Tensor | None) -> None:
         """Adds a tensor as its layout describes it. A name or tensor of None is ignored."""
         self._add(name, tensor, owner_only=False)
 
+    @untraced
     def add_owner_only(self, name: str | None, tensor: Tensor | None) -> None:
         """Adds values that no other rank holds, whatever their layout says."""
         self._add(name, tensor, owner_only=True)
 
+    @untraced
     def norm(self, name: str) -> Tensor:
         """The global norm of all that the ranks added under `name`."""
         row = self._row(name)
         return self._merged()[2][row].clone()
 
+    @untraced
     def squared_norm(self, name: str) -> Tensor:
         """The square of `norm(name)`, in fp64."""
         row, sums = self._row(name), self._merged()[1]
         scale, total = sums.values[row]
         return total * scale * scale if self._p == 2 else sums.norms()[row].square()
 
+    @untraced
     def norms(self) -> dict[str, Tensor]:
         """The norm of every name that any rank added, or that `names` declares."""
         rows, _, norms = self._merged()
@@ -105,6 +111,8 @@ class NormAccumulator:
         try:
             gradient = values_of(tensor)
             check_floating([gradient])
+            if gradient.layout.partial and gradient.local is not None:
+                check_measurable(gradient.local)  # it is copied before any kernel sees it
             if self._participants is not None and not owner_only:
                 self._participants.share(gradient.layout)
         except ArgumentError as error:

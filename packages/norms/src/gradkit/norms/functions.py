@@ -15,9 +15,11 @@ from gradkit.core.internal import (
     names_blamed_parameters,
     values_of_each,
 )
+from gradkit.kernels.internal import untraced
 from gradkit.norms.measurement import TOTAL, measure
 
 
+@untraced
 @names_blamed_parameters
 @torch.no_grad()
 def total_norm(
@@ -47,6 +49,7 @@ def total_norm(
     return measured.norms()[TOTAL]
 
 
+@untraced
 @names_blamed_parameters
 @torch.no_grad()
 def grad_norm(
@@ -61,6 +64,7 @@ def grad_norm(
     return measure(groups, finished_gradients, norm_type, [TOTAL], mesh, pipeline).norms()[TOTAL]
 
 
+@untraced
 @names_blamed_parameters
 @torch.no_grad()
 def grad_norms(

@@ -7,8 +7,10 @@ import torch
 
 from gradkit.core import ArgumentError
 from gradkit.core.internal import named_parameters
+from gradkit.kernels.internal import untraced
 
 
+@untraced
 def group_parameters(
     model: torch.nn.Module,
     depth: int | None = None,

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradkit import kernels
 from gradkit.core import ArgumentError
 from gradkit.core.internal import GradientStore, KeptSquares, Participants, Values, column_of
-from gradkit.kernels.internal import merge_ragged_power_sums
+from gradkit.kernels.internal import FLOATS_AND_COMPLEX, merge_ragged_power_sums, tensor_list
 
 
 class _Class(NamedTuple):
@@ -61,6 +61,10 @@ def dense_values(tensor: Tensor) -> list[Tensor]:
     wide = tensor.detach().to_sparse_coo().to(torch.promote_types(tensor.dtype, torch.float32))
     values = wide.coalesce().values()
     return [values] if values.numel() == tensor.numel() else [values, values.new_zeros(1)]
+
+
+def check_measurable(tensor: Tensor) -> None:
+    tensor_list("values", dense_values(tensor), FLOATS_AND_COMPLEX)
 
 
 def checked_order(norm_type: float | str) -> float:

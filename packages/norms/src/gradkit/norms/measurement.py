@@ -8,7 +8,7 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from gradkit.core import NonFiniteNormError
+from gradkit.core import ArgumentError, NonFiniteNormError
 from gradkit.core.internal import (
     MeshLike,
     Participants,
@@ -16,6 +16,7 @@ from gradkit.core.internal import (
     PlainGradients,
     V,
     Values,
+    check_each,
     check_floating,
     column_of,
     layouts_of,
@@ -31,7 +32,7 @@ from gradkit.norms.across_ranks import (
     merge_with_dtype,
     wire_order,
 )
-from gradkit.norms.local import checked_order, local_power_sums
+from gradkit.norms.local import check_measurable, checked_order, local_power_sums
 
 TOTAL = "total"
 
@@ -43,6 +44,7 @@ class Measurement(Generic[V]):
     exact: dict[str, Tensor]  # fp64
     dtype: torch.dtype  # what callers are given
     gradients: dict[str, Sequence[V]]
+    p: float
 
     def norms(self) -> dict[str, Tensor]:
         return {name: norm.to(self.dtype) for name, norm in self.exact.items()}
@@ -50,7 +52,10 @@ class Measurement(Generic[V]):
     def check_finite(self) -> None:
         if names := [name for name, norm in self.norms().items() if not norm.isfinite()]:
             subject = "total norm" if names == [TOTAL] else f"norm of {names}"
+            # Training scripts match these messages. The first sentence is torch's, word for word.
             raise NonFiniteNormError(
+                f"The total norm of order {self.p} for gradients from `parameters` is non-finite, so it "
+                "cannot be clipped. "
                 f"The {subject} is non-finite. Skip this step, or pass "
                 "error_if_nonfinite=False to go on regardless."
             )
@@ -83,11 +88,15 @@ def measure(
     order, by_name = wire_order(names), _by_name(groups, summed)
     device = _device(found) or participants.home()
     stores = [] if isinstance(found, PlainGradients) else stores_of(owners)
-    local = local_power_sums([by_name.get(name, []) for name in order], p, participants, device, stores)
+    try:
+        local = local_power_sums([by_name.get(name, []) for name in order], p, participants, device, stores)
+    except ArgumentError:
+        check_each(found, check_measurable)
+        raise
     sums, dtype = merge_with_dtype(Sums(local, p), participants, double)
     exact = dict(zip(order, sums.norms().unbind(), strict=True))
     originals = by_name if summed is found else _by_name(groups, found)
-    return Measurement({name: exact[name] for name in names}, dtype, originals)
+    return Measurement({name: exact[name] for name in names}, dtype, originals, p)
 
 
 def _owners(groups: Mapping[str, Sequence[Tensor]]) -> Sequence[Tensor]:

@@ -12,6 +12,9 @@ from gradkit.core.transport.wires.protocol import Wire, payload_bytes
 
 Bounds = Sequence[int]
 
+# Rows start at multiples of this many values, so that kernels get their widest loads.
+ROW_ALIGNMENT = 64
+
 
 def even_bounds(row_length: int, ranks: int) -> Bounds:
     return range(0, row_length * ranks + 1, row_length) if row_length else (0,) * (ranks + 1)
@@ -21,8 +24,9 @@ def row_lengths(bounds: Bounds) -> list[int]:
     return [stop - start for start, stop in pairwise(bounds)]
 
 
-def row_of(tensor: Tensor, bounds: Bounds, rank: int) -> Tensor:
-    return tensor[bounds[rank] : bounds[rank + 1]]
+def row_of(tensor: Tensor, bounds: Bounds, rank: int, window: slice | None = None) -> Tensor:
+    row = tensor[bounds[rank] : bounds[rank + 1]]
+    return row if window is None else row[window]
 
 
 def in_bytes(bounds: Bounds, wire: Wire) -> Bounds:

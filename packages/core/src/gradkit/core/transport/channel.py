@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch
@@ -42,6 +43,13 @@ class Channel:
         self._jobs += 1
         self._last = pending = self._lane.submit(job, tensors)
         return pending
+
+    def after_jobs(self, action: Callable[[], object]) -> None:
+        """Runs `action` once the host has issued all jobs so far, whether they failed or not."""
+        if isinstance(self._last, Future):
+            self._last.add_done_callback(lambda _: action())
+        else:
+            action()
 
     def lend_to(self, owner: object) -> None:
         self._owner = weakref.ref(owner)

@@ -7,12 +7,19 @@ from torch import Tensor
 
 from gradkit.core.agreement import fingerprint, gather_integers
 from gradkit.core.team import Team
-from gradkit.core.torch_private import is_dtensor
 from gradkit.core.transport.bounds import Bounds
 from gradkit.core.transport.wires import identity_of
 from gradkit.core.transport.wires.protocol import Wire
 from gradkit.core.transport.wires.residuals import Residuals
-from gradkit.kernels.internal import FLOATS, ArgumentError, DtypeError
+from gradkit.kernels.internal import (
+    FLOATS,
+    ArgumentError,
+    DtypeError,
+    check_dense,
+    check_mode,
+    holds_own_elements,
+    is_fake,
+)
 
 
 def check_ranks_agree(team: Team, wire: Wire, algorithm: str | None, nodes: list[list[int]] | None) -> None:
@@ -27,8 +34,10 @@ def check_ranks_agree(team: Team, wire: Wire, algorithm: str | None, nodes: list
             )
 
 
-def check_vector(tensor: Tensor, device: torch.device) -> None:
-    if not isinstance(tensor, Tensor) or is_dtensor(tensor) or tensor.layout is not torch.strided:
+def check_vector(tensor: Tensor, device: torch.device, travels: bool) -> None:
+    if not (
+        isinstance(tensor, Tensor) and holds_own_elements(type(tensor)) and tensor.layout is torch.strided
+    ):
         kind = tensor.layout if type(tensor) is Tensor else type(tensor).__name__
         raise DtypeError(f"The transport takes plain, dense tensors, not {kind}.")
     if tensor.dim() != 1 or (len(tensor) and tensor.stride(0) != 1) or tensor.device != device:
@@ -38,6 +47,10 @@ def check_vector(tensor: Tensor, device: torch.device) -> None:
         )
     if tensor.is_conj() or tensor.is_neg():
         raise ArgumentError("The transport cannot send a lazy conjugate or negation. Clone it first.")
+    check_dense("The tensor", tensor)
+    check_mode(tensor)
+    if travels and is_fake(tensor):
+        raise ArgumentError("A fake tensor has no values to send. To count costs, use the meta device.")
 
 
 def check_reducible(tensor: Tensor, dtype: torch.dtype) -> None:

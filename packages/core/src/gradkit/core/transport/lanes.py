@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core.streams import Streams, streams_of
-from gradkit.kernels.internal import StateError
+from gradkit.kernels.internal import StateError, never_traced
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -57,12 +57,15 @@ class Finished(Generic[T]):
     def __init__(self, result: T) -> None:
         self._result = result
 
+    @never_traced
     def wait(self) -> T:
         return self._result
 
+    @never_traced
     def ends_within(self, seconds: float) -> bool:
         return True
 
+    @never_traced
     def as_future(self, value: Tensor) -> torch.futures.Future[Tensor]:
         future: torch.futures.Future[Tensor] = torch.futures.Future()
         future.set_result(value)
@@ -70,12 +73,15 @@ class Finished(Generic[T]):
 
 
 class _HostJob(concurrent.futures.Future[T]):
+    @never_traced
     def wait(self) -> T:
         return self.result()
 
+    @never_traced
     def ends_within(self, seconds: float) -> bool:
         return self.done() or bool(concurrent.futures.wait([self], seconds).done)
 
+    @never_traced
     def as_future(self, value: Tensor) -> torch.futures.Future[Tensor]:
         def unwrap(_: object) -> Tensor:
             self.wait()  # DDP sees an exception only when a callback raises it, not from set_exception
@@ -166,17 +172,20 @@ class _DeviceJob(Generic[T]):
         # Or the allocator could give their memory to the caller's stream while the lane still uses it.
         self._tensors = tensors
 
+    @never_traced
     def wait(self) -> T:
         self._lane.streams.current().wait_event(self._event)
         self._tensors = ()
         return self._result
 
+    @never_traced
     def ends_within(self, seconds: float) -> bool:
         ended = bool(self._event.query())
         if ended:
             self._tensors = ()
         return ended
 
+    @never_traced
     def as_future(self, value: Tensor) -> torch.futures.Future[Tensor]:
         future = self._lane.streams.future()
         with self._lane.streams.use(self._lane.stream):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ from torch import Tensor
 from gradkit import kernels
 from gradkit.core.team import Team
 from gradkit.core.transport.algorithms import ALGORITHMS, check_algorithm, default_algorithm
-from gradkit.core.transport.bounds import Bounds, even_bounds, in_bytes
+from gradkit.core.transport.bounds import ROW_ALIGNMENT, Bounds, even_bounds, in_bytes
 from gradkit.core.transport.channel import Channel, open_channel
 from gradkit.core.transport.checks import (
     check_bounds,
@@ -28,10 +29,15 @@ from gradkit.core.transport.wires import WireLike, as_wire
 from gradkit.core.transport.wires.cast import CastWire
 from gradkit.core.transport.wires.protocol import Wire, payload_bytes
 from gradkit.core.transport.wires.residuals import Residuals
-from gradkit.kernels.internal import FLOATS, ArgumentError, DtypeError, StateError, overlap
-
-# Rows start at multiples of this many values, so that kernels get their widest loads.
-ROW_ALIGNMENT = 64
+from gradkit.kernels.internal import (
+    FLOATS,
+    ArgumentError,
+    DtypeError,
+    StateError,
+    check_mode,
+    overlap,
+    untraced,
+)
 
 
 class Transport:
@@ -55,6 +61,7 @@ class Transport:
     tensor([1., 2.])
     """
 
+    @untraced
     def __init__(
         self,
         group: dist.ProcessGroup | Team | None,
@@ -65,7 +72,6 @@ class Transport:
         algorithm: str | None = None,
         hosts: Hosts | None = None,
     ) -> None:
-        # The team is not kept: through it, a cached transport would keep the world's group alive for ever.
         team = group if isinstance(group, Team) else Team.of(group)
         self._rank, self._ranks = team.index, team.size
         self._device, self._dtype = torch.empty(0, device=device).device, dtype
@@ -89,6 +95,7 @@ class Transport:
             route = Route(team, nodes, self._channel, Scratch(self._device))
             self._algorithm = ALGORITHMS[self.algorithm].over(route)
 
+    @untraced
     def all_reduce(
         self, tensor: Tensor, *, scale: float = 1.0, residuals: Residuals | None = None
     ) -> Pending[Tensor | None]:
@@ -113,6 +120,7 @@ class Transport:
             lambda: self._all_reduce(self._pack([tensor], bounds, residuals), target), [tensor]
         )
 
+    @untraced
     def reduce_scatter(
         self, out: Tensor, tensor: Tensor, *, scale: float = 1.0, residuals: Residuals | None = None
     ) -> Pending[Tensor | None]:
@@ -139,15 +147,19 @@ class Transport:
             lambda: self._algorithm.reduce_scatter(self._pack(runs, bounds, residuals), target), [out, tensor]
         )
 
+    @untraced
     def all_gather(self, tensor: Tensor, bounds: Bounds | None = None) -> Pending[None]:
         """Fills `tensor[bounds[r]:bounds[r + 1]]` from rank `r`, exactly. By default the rows are equal."""
         return self.prepare_gather(tensor, bounds)()
 
+    @untraced
     def close(self) -> None:
         """Frees the staging memory and hands the communicator back, as dropping the last reference does."""
         self._closed = True
         if self._channel is not None:
             self._algorithm.close()
+            # Its groups must not outlive the world, but jobs that are still queued need them.
+            self._channel.after_jobs(partial(vars(self).pop, "_algorithm"))
             self._channel.release()
             self._channel = None
 
@@ -196,6 +208,7 @@ class Transport:
 
         That is `bounds[-1]` values times `factor`. It may first wait for an earlier payload's memory.
         """
+        check_mode(out)  # or the payload would be fake, and pass the kernels' checks with fake gradients
         channel, outbox = self.channel, self._algorithm.link.outbox
         nbytes = payload_bytes(self.wire, bounds[-1])
         memory = outbox.take(nbytes)
@@ -216,7 +229,7 @@ class Transport:
         if self._closed:
             raise StateError("This transport is closed. Create a new one.")
         for tensor in tensors:
-            check_vector(tensor, self._device)
+            check_vector(tensor, self._device, travels=self._ranks > 1)
 
     def _travels_as_is(self, tensor: Tensor) -> bool:
         return self.wire == CastWire(tensor.dtype) and self._pack_scale == 1

@@ -1,14 +1,25 @@
-"""The direct algorithm: each rank sends every row straight to its owner, who sums in fp32."""
+"""The direct algorithm: each rank sends every row straight to its owner, who sums in fp32.
 
+An owner receives its row once from each rank. If one row is most of a message, as a matrix that goes whole to
+one rank is, that is nearly a message a rank. Such rows travel in windows, each summed before the next comes.
+Every element is still added in the same order.
+"""
+
+import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from gradkit.core.transport.algorithms.protocol import Algorithm
-from gradkit.core.transport.bounds import in_bytes
+from gradkit.core.transport.bounds import ROW_ALIGNMENT, in_bytes, row_lengths
 from gradkit.core.transport.links import link_over
 from gradkit.core.transport.links.protocol import Route
 from gradkit.core.transport.message import Message, Target
+from gradkit.core.transport.wires.protocol import payload_bytes
+
+# An inbox holds twice the message at most, or this much, below which more exchanges would save too little.
+SMALL_INBOX_BYTES = 32 << 20
 
 
 class Direct(Algorithm):
@@ -20,5 +31,24 @@ class Direct(Algorithm):
         self.link = link_over(route)
 
     def reduce_scatter(self, message: Message, target: Target) -> Tensor:
-        rows, own = self.link.exchange(message.payload, in_bytes(message.bounds, message.wire))
-        return target.store(message.wire, rows, own)
+        wire, bounds = message.wire, in_bytes(message.bounds, message.wire)
+        width = _window_width(message)
+        if width is None:
+            return target.store(wire, *self.link.exchange(message.payload, bounds, None))
+        squares = target.out.new_zeros((), dtype=torch.float64)
+        for start in range(0, max(row_lengths(message.bounds)), width):
+            window = slice(payload_bytes(wire, start), payload_bytes(wire, start + width))
+            rows, own = self.link.exchange(message.payload, bounds, window)
+            squares += target._replace(out=target.out[start : start + width]).store(wire, rows, own)
+        return squares
+
+
+def _window_width(message: Message) -> int | None:
+    """How many values of each row may travel at once, or None for all. Every rank gets the same answer."""
+    if isinstance(message.bounds, range):
+        return None
+    wire, lengths = message.wire, row_lengths(message.bounds)
+    row_bytes = max(2 * len(message.payload), SMALL_INBOX_BYTES) // len(lengths)
+    quantum = math.lcm(wire.block, ROW_ALIGNMENT)
+    width = max(1, row_bytes // payload_bytes(wire, quantum)) * quantum
+    return width if width < max(lengths) else None

@@ -1,7 +1,9 @@
 """The link through a back end's all-to-all and all-gather."""
 
 from collections.abc import Callable
+from itertools import accumulate
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -11,7 +13,9 @@ from gradkit.core.transport.links.protocol import Link
 
 
 class CollectiveLink(Link):
-    def exchange(self, payload: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor | None]:
+    def exchange(self, payload: Tensor, bounds: Bounds, window: slice | None) -> tuple[Tensor, Tensor | None]:
+        if window is not None:
+            payload, bounds = self._side_by_side(payload, bounds, window)
         length = bounds[self.rank + 1] - bounds[self.rank]
         inbox = self.scratch.take("inbox", self.size * length)
         received, sent = (
@@ -31,3 +35,11 @@ class CollectiveLink(Link):
                 dist.broadcast(row, group=self.group, group_src=rank)
 
         return broadcast
+
+    def _side_by_side(self, payload: Tensor, bounds: Bounds, window: slice) -> tuple[Tensor, Bounds]:
+        """The window of each row, in the one tensor that an all-to-all takes."""
+        lengths = [len(range(length)[window]) for length in row_lengths(bounds)]
+        pieces = [row_of(payload, bounds, rank, window) for rank, length in enumerate(lengths) if length]
+        if len(pieces) > 1:
+            pieces = [torch.cat(pieces, out=self.scratch.take("windows", sum(lengths)))]
+        return pieces[0], [0, *accumulate(lengths)]

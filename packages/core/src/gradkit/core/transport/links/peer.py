@@ -27,10 +27,10 @@ class PeerLink(Link):
         self._up, self._down = self.group, route.channel.group_of(route.team, "-down")
         self._peers = [(self.rank + n) % self.size for n in range(1, self.size)]  # no two start at one peer
 
-    def exchange(self, payload: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor | None]:
-        own = row_of(payload, bounds, self.rank)
+    def exchange(self, payload: Tensor, bounds: Bounds, window: slice | None) -> tuple[Tensor, Tensor | None]:
+        own = row_of(payload, bounds, self.rank, window)
         inbox = self.scratch.take("inbox", len(self._peers) * len(own)).view(len(self._peers), len(own))
-        self._swap([row_of(payload, bounds, peer) for peer in self._peers], list(inbox))
+        self._swap([row_of(payload, bounds, peer, window) for peer in self._peers], list(inbox))
         return inbox, own
 
     def prepare_gather(self, payload: Tensor, bounds: Bounds) -> Callable[[], None]:

@@ -13,7 +13,7 @@ from gradkit.core.transport.memory import Outbox, Scratch
 
 
 class Route(NamedTuple):
-    """Ranks to connect. Do not keep it: its team would keep the world's group alive for ever."""
+    """Ranks to connect."""
 
     team: Team
     nodes: list[list[int]]  # for each node, the places in `team` of its ranks
@@ -44,8 +44,11 @@ class Link(ABC):
         return True
 
     @abstractmethod
-    def exchange(self, payload: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor | None]:
-        """Sends row `r` to rank `r`. Returns the rows that arrived, and this rank's own if not among them."""
+    def exchange(self, payload: Tensor, bounds: Bounds, window: slice | None) -> tuple[Tensor, Tensor | None]:
+        """Sends row `r`, or that `window` of it, to rank `r`.
+
+        Returns the rows that arrived, and this rank's own if it is not among them.
+        """
 
     @abstractmethod
     def prepare_gather(self, payload: Tensor, bounds: Bounds) -> Callable[[], None]:

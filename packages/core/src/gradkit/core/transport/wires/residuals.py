@@ -5,6 +5,7 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core.transport.wires.protocol import Wire
+from gradkit.kernels.internal import untraced
 
 
 class Residuals:
@@ -23,6 +24,7 @@ class Residuals:
     def tensors(self) -> list[Tensor]:
         return list(self._by_hop.values())
 
+    @untraced
     def clear_if(self, condition: Tensor | bool) -> None:
         """Forgets what is owed, as after an overflow. Wait for the calls that use these residuals first."""
         clear_residuals_if(condition, [self])
