@@ -1,17 +1,25 @@
 """Sharded updates: each rank updates its row of the weights in place, and the rows are gathered."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradkit.core import Transport
-from gradkit.core.internal import Pending, local_tensor, local_tensors
+from gradkit.core.internal import Pending, is_being_compiled, local_tensor, local_tensors, warn_caller
 from gradkit.grad_buffers.bucket import Bucket
 from gradkit.grad_buffers.forward_overlap import ForwardOverlap
 from gradkit.grad_buffers.members import Members
 from gradkit.grad_buffers.settings import Settings
+from gradkit.grad_buffers.tripwire import Tripwire
+
+_OVERLAP_ENDS = (
+    "Compiled code used a weight that was still being gathered, outside the module that holds it. A graph "
+    "cannot wait, so from now on step() waits for all weights. To keep overlap_gather's effect, compile the "
+    "modules of the model itself, or call buffers.wait_for_weights() before that code."
+)
 
 
 class FlatWeights:
@@ -26,6 +34,7 @@ class FlatWeights:
         self.shards = [bucket.own_shard(row, position)[0] for position in range(len(bucket.members))]
         self._start_gather = transport.prepare_gather(self._flat, bucket.plan.bounds)
         self._gather: Pending[Any] | None = None
+        self._tripwire: Tripwire | None = None
 
     @torch.no_grad()
     def adopt(self) -> None:
@@ -52,6 +61,20 @@ class FlatWeights:
         if self._gather is not None:
             self._gather.wait()
             self._gather = None
+            if self._tripwire is not None:
+                self._tripwire.disarm()
+
+    def watch(self, on_use: Callable[["FlatWeights"], None]) -> None:
+        """Until the gather is waited for, any use of a weight calls `on_use` first."""
+        if self._tripwire is None:
+            self._tripwire = Tripwire([m.parameter for m in self._bucket.members], partial(on_use, self))
+        if self._gather is not None:
+            self._tripwire.arm()
+
+    def stop_watching(self) -> None:
+        if self._tripwire is not None:
+            self._tripwire.disarm()
+            self._tripwire = None  # a cycle, which would keep the bucket's memory until the next collection
 
     def _home(self, position: int) -> Tensor:
         member, offset = self._bucket.members[position], self._bucket.plan.offsets[position]
@@ -80,7 +103,9 @@ class ShardedWeights:
         self._flats: list[FlatWeights] = []
         self._overlap = None
         if settings.overlap_gather and settings.sharded:
-            self._overlap = ForwardOverlap([module for _, module in members.modules], self.wait)
+            self._overlap = ForwardOverlap(members.modules[0][1], self.wait)
+        self._overlaps = self._overlap is not None
+        self._met_compiled_code = False
 
     def adopt(self) -> None:
         """Makes `shard` current. The first call moves the weights; without an optimizer they stay put."""
@@ -107,8 +132,17 @@ class ShardedWeights:
         self._flats[bucket].gather()
 
     def end_step(self) -> None:
-        if self._overlap is None:
+        if self._overlap is None or not self._overlaps:
             self.wait()
+        elif self._met_compiled_code:
+            self._overlaps = False
+            self.wait()
+            if self._overlap.runs_eagerly:  # otherwise the model is one graph, and there was nothing to lose
+                warn_caller(_OVERLAP_ENDS)
+        else:
+            for flat in self._flats:
+                flat.watch(self._on_use)
+            self._overlap.expect_forward()
 
     def wait(self, parameters: Sequence[Tensor] | None = None) -> None:
         """Waits for the gathers of these parameters, or of all."""
@@ -119,5 +153,16 @@ class ShardedWeights:
             flat.wait()
 
     def remove_hooks(self) -> None:
-        for handle in self._overlap.handles if self._overlap else ():
-            handle.remove()
+        for flat in self._flats:
+            flat.stop_watching()
+        if self._overlap is not None:
+            self._overlap.remove_hooks()
+            self._overlap = None
+
+    def _on_use(self, flat: FlatWeights) -> None:
+        """A weight is used that no hook has waited for."""
+        if is_being_compiled():
+            # That graph will not wait when it runs, and would be compiled again after every step.
+            self._met_compiled_code = True
+            self.wait()
+        flat.wait()
