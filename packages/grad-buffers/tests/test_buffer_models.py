@@ -119,7 +119,10 @@ def test_dynamo_traces_nothing_of_the_buffers():
         (lambda model: model.bfloat16(), "0.weight was torch.float32"),
         (lambda model: setattr(model[3], "bias", nn.Parameter(torch.ones(11))), "3.bias was replaced"),
         (lambda model: model.append(nn.Linear(3, 3)), "6.weight was replaced or added"),
-        (lambda model: (grad_norm(model), plain(model, batch(0))), r"5\.\w+ got a gradient after"),
+        (
+            lambda model: [(plain(model, batch(0)), grad_norm(model)) for _ in range(2)],
+            r"5\.\w+ got a gradient after",
+        ),
     ],
 )
 def test_misuse_names_the_parameter(misuse, message):

@@ -25,6 +25,11 @@ class Attachment:
             attributes["main_grad"] = main_grad
         self._added = set(attributes) - before
 
+    @property
+    def lost_main_grad(self) -> bool:
+        """Whether another tensor has been assigned in its place."""
+        return self._main_grad is not None and vars(self._parameter).get("main_grad") is not self._main_grad
+
     def remove(self) -> None:
         set_store(self._parameter, None)
         for name in self._added:

@@ -70,6 +70,7 @@ class Bucket:
         self.residuals, self.replica_residuals = Residuals(), Residuals()
         self.reduction: Pending[Tensor | None] | None = None  # the latest of this step
         self.held: dict[int, Tensor] = {}
+        self.factor = 1.0  # a running pipeline schedule's, applied in passing
         self._accumulated: set[int] = set()
         self._accumulator: tuple[Tensor, list[Tensor]] | None = None  # flat, and a view for each member
         self._borrowed: Tensor | None = None
@@ -90,7 +91,8 @@ class Bucket:
         if not self.held:
             return
         views = self._take_accumulator()[1]
-        scale = 1.0 if self._settings.bucket_team.size > 1 else self._settings.scale  # or no one applies it
+        # With no ranks to reduce over, nothing later would apply them.
+        scale = 1.0 if self._settings.bucket_team.size > 1 else self._settings.scale * self.factor
         held = self.held
         is_dense = set(map(_LAYOUT, held.values())) == {torch.strided}
         for position in (
@@ -114,8 +116,9 @@ class Bucket:
         self.held.clear()
 
     @_blaming_members
-    def pack(self, payload: Tensor, wire: Wire, scale: float) -> None:
+    def pack(self, payload: Tensor, wire: Wire, scale: float, feeds_back: bool = True) -> None:
         """Moves everything unsent into `payload`. A parameter with no gradient sends zeros."""
+        scale *= self.factor
         if not self.plan.numel:
             pass
         elif isinstance(wire, CastWire) and all(held.layout is torch.strided for held in self.held.values()):
@@ -124,7 +127,7 @@ class Bucket:
             self.accumulate()
             flat = self._take_accumulator()[0]
             self._zero_the_rest(flat)
-            wire.pack(payload, flat, scale, self.residuals.at("send", wire, flat))
+            wire.pack(payload, flat, scale, self.residuals.at("send", wire, flat) if feeds_back else None)
         self._drop_unsent()
 
     def complete_alone(self) -> None:
@@ -132,6 +135,22 @@ class Bucket:
         self.accumulate()
         self._zero_the_rest(self.result)
         self._drop_unsent()
+
+    def scale_unsent(self, factor: float) -> None:
+        self.accumulate()
+        if self._accumulator is not None and self._accumulated:
+            kernels.scale_([self._accumulator[1][position] for position in self._accumulated], factor)
+
+    def forget(self, position: int) -> None:
+        """Drops what one member has not sent."""
+        self.held.pop(position, None)
+        self._accumulated.discard(position)
+
+    def zero_member(self, flat: Tensor, start: int, position: int) -> None:
+        """Zeroes a member's elements in `flat`, which stands for the bucket's elements from `start` on."""
+        # With its padding, to which a wire of blocks spreads a NaN.
+        first, end = (*self.plan.offsets, self.plan.numel)[position : position + 2]
+        flat[max(first - start, 0) : max(end - start, 0)].zero_()
 
     def reset(self) -> None:
         self._drop_unsent()

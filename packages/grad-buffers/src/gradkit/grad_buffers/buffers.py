@@ -8,22 +8,33 @@ import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError, StateError
-from gradkit.core.internal import Axes, Hosts, MeshLike, WireLike, as_mesh, as_wire, attach_layout
+from gradkit.core.internal import (
+    Axes,
+    Hosts,
+    MeshLike,
+    WireLike,
+    as_mesh,
+    as_wire,
+    attach_layout,
+    distinct_tensors,
+)
 from gradkit.grad_buffers.bucket import Slot
 from gradkit.grad_buffers.intake import Intake
-from gradkit.grad_buffers.members import Members, Model
-from gradkit.grad_buffers.phase import Phase
+from gradkit.grad_buffers.members import Members, Model, Turn, named_tensors, turns_of
+from gradkit.grad_buffers.optimizer_watch import watch_optimizers
+from gradkit.grad_buffers.schedule_watch import watch_schedules
 from gradkit.grad_buffers.settings import Settings, Split, reducing_axes
+from gradkit.grad_buffers.startup import all_or_none, warn_about_statistics
 from gradkit.grad_buffers.store import Store
-from gradkit.grad_buffers.torch_private import untraced
+from gradkit.grad_buffers.torch_private import NO_BACKWARD, backward_id, untraced
 
 
 class GradBuffers:
     """Accumulates a model's gradients in flat buffers, and reduces them while backward still runs.
 
     The result is the sum over microbatches, averaged over the reducing ranks, times `scale`. The buffers
-    drain `.grad`, so use gradkit's norms, clipping and optimizer with them: torch's would silently see
-    nothing. They live as long as their parameters, or until `close()`.
+    drain `.grad`, so use gradkit's norms, clipping and optimizer with them: torch's clip would see
+    nothing, and its optimizers raise. They live as long as their parameters, or until `close()`.
 
     Args:
         model: A module, or its parameters (with names or without). Frozen ones cost nothing.
@@ -42,6 +53,8 @@ class GradBuffers:
         overlap_gather: Let the next forward start while updated weights are still being gathered. Weights
             may then be read only inside their own module's forward, or after `wait_for_weights()`.
         algorithm, hosts: As for `gradkit.core.Transport`.
+        broadcast_buffers: True gives every rank the first one's module buffers, such as running statistics,
+            in each `finish()`. False leaves them. So does None, but it warns if there are such statistics.
 
     >>> model = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
     >>> buffers = GradBuffers(model)
@@ -70,29 +83,45 @@ class GradBuffers:
         overlap_gather: bool = False,
         algorithm: str | None = None,
         hosts: Hosts | None = None,
+        broadcast_buffers: bool | None = None,
     ) -> None:
-        if overlap_gather and not isinstance(model, torch.nn.Module):
-            raise ArgumentError("overlap_gather hooks into each module's forward. Pass the module itself.")
         mesh = as_mesh(mesh)
         replicate, shard = reducing_axes(mesh, replicate, shard)
-        settings = Settings(
-            mesh=mesh,
-            replicate=replicate,
-            shard=shard,
-            zero_stage=zero_stage,
-            split=split,
-            dtype=dtype,
-            wire=as_wire(wire, dtype),
-            scale=float(scale),
-            average=average,
-            broadcast=broadcast,
-            bucket_bytes=bucket_bytes,
-            overlap=overlap,
-            overlap_gather=overlap_gather,
-            algorithm=algorithm,
-            hosts=hosts,
-        )
-        self._store: Store | None = Store(Members(model, settings), settings)
+        reducing, root = mesh.team(replicate + shard), model if isinstance(model, torch.nn.Module) else None
+        sharing: list[Turn] = []  # filled inside, since even listing the parameters can fail
+        with all_or_none(reducing, sharing):
+            named = named_tensors(model)
+            sharing += turns_of(named.values(), reducing)
+            if root is None and (overlap_gather or broadcast_buffers):
+                needs = (
+                    "overlap_gather hooks into each module's forward"
+                    if overlap_gather
+                    else "broadcast_buffers sends the module's buffers"
+                )
+                raise ArgumentError(f"{needs}. Pass the module itself.")
+            settings = Settings(
+                mesh=mesh,
+                replicate=replicate,
+                shard=shard,
+                zero_stage=zero_stage,
+                split=split,
+                dtype=dtype,
+                wire=as_wire(wire, dtype),
+                scale=float(scale),
+                average=average,
+                broadcast=broadcast,
+                bucket_bytes=bucket_bytes,
+                overlap=overlap,
+                overlap_gather=overlap_gather,
+                algorithm=algorithm,
+                hosts=hosts,
+                broadcast_buffers=broadcast_buffers,
+            )
+            members = Members(root, named, settings)
+            warn_about_statistics(members, settings)  # a filter may turn it into an error
+        self._store: Store | None = Store(members, settings)
+        watch_optimizers(self._store)
+        watch_schedules()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -121,6 +150,17 @@ class GradBuffers:
         """Discards all gradients. All ranks must call it. No memory is cleared: the next step overwrites."""
         store_behind(self).zero()
 
+    def discard(self, parameters: torch.nn.Module | Tensor | Iterable[Tensor]) -> None:
+        """Drops these parameters' gradients, as `p.grad = None` does in torch. All ranks must call it.
+
+        Unless they get new ones, norms leave them out and the optimizer leaves them alone.
+        """
+        store = store_behind(self)
+        if backward_id() != NO_BACKWARD:
+            raise StateError("discard() was called during backward. Call it before or after.")
+        frozen = set(map(id, store.members.frozen.values()))
+        store.discard([store.slot(p) for p in distinct_tensors(parameters) if id(p) not in frozen])
+
     @untraced
     def local_grad(self, parameter: Tensor) -> Tensor:
         """This rank's shard of the finished gradient: a view that carries its layout.
@@ -128,7 +168,9 @@ class GradBuffers:
         It has the parameter's shape where it is all of it. Otherwise it is a flat, possibly empty, run of
         the parameter's elements in memory order. A parameter that no rank used has zeros.
         """
-        return self._finished(parameter).lent()
+        slot = self._finished(parameter)
+        store_behind(self).has_lent = True
+        return slot.lent()
 
     @untraced
     @torch.no_grad()
@@ -161,12 +203,8 @@ class GradBuffers:
 
     def _finished(self, parameter: Tensor) -> Slot:
         store = store_behind(self)
-        slot, was_finished = store.slot(parameter), store.progress.phase is Phase.FINISHED
+        slot = store.slot(parameter)
         store.finish()
-        # Looking at empty buffers should not bar the next backward. But ranks that share a tied or partial
-        # parameter finish together, and the others' buffers need not be empty.
-        if not (was_finished or any(store.used) or any(m.shared_sums for m in store.members.trainable)):
-            store.consume()
         return slot
 
 

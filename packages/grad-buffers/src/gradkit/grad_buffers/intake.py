@@ -51,6 +51,8 @@ class Intake:
         self._slots, self._members, self._buckets, self._progress = slots, members, buckets, progress
         self._reduction, self._settings, self._ddp = reduction, settings, Ddp(members.trainable)
         self._syncing = True  # False under no_sync
+        self._is_scheduled = False  # whether a pipeline schedule, and not each pass, says when to send
+        self._reachable: Sequence[set[int]] | None = None  # by bucket, the running pipeline stage's positions
         self._watched: set[int] = set()  # ids of the running pass and its inner ones
         self._trusted: int | None = None  # that of a pass whose plain gradients may take the short way
         self._awaited: list[set[int]] = []  # by bucket, the positions that have had no gradient in this pass
@@ -116,11 +118,7 @@ class Intake:
     @torch.no_grad()
     def add(self, pairs: Sequence[tuple[Slot, Tensor]]) -> None:
         """Accumulates gradients that arrive outside a backward pass."""
-        for slot, _ in pairs[:1]:
-            self._progress.check_open(slot.member.name)
-        for slot, local in [(slot, slot.member.local_gradient(gradient)) for slot, gradient in pairs]:
-            self._progress.used[slot.number] = True
-            self._buckets[slot.bucket].hold(slot.position, local)
+        self._hold(pairs)
         for index in dict.fromkeys(slot.bucket for slot, _ in pairs):
             self._buckets[index].accumulate()
 
@@ -129,15 +127,13 @@ class Intake:
 
         It also drops the traces of a pass that an exception cut short.
         """
-        unseen, parameters = [], self._members.parameters
-        for parameter in having_grads(parameters):
-            if id(parameter) not in self._ddp.taken:
-                unseen.append((self._slots[id(parameter)], parameter.grad))
+        unseen = self._take_unseen()
+        for parameter in having_grads(self._members.parameters) if self._ddp.taken else ():
             parameter.grad = None
         self._ddp.taken.clear()
         self._watched.clear()
         self._trusted = None
-        return cast("list[tuple[Slot, Tensor]]", unseen)
+        return unseen
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -153,7 +149,6 @@ class Intake:
     def serve_ddp(self) -> None:
         """From now on, only a backward pass that calls `sync_this_backward` communicates."""
         self._handles += self._ddp.serve()
-        self._syncing = False
 
     @untraced
     @torch.no_grad()
@@ -163,13 +158,61 @@ class Intake:
                 "Gradient buffers cannot follow DDP's join(). Give all ranks equally many batches."
             )
         self._enter("The model")
-        if self._open_round():
+        if not self._is_scheduled and self._open_round():
             self._send_full_buckets()
+
+    def serve_schedule(self) -> None:
+        """From now on, only a `scheduled_pass` communicates."""
+        self._is_scheduled = True
+
+    @contextmanager
+    def scheduled_pass(self, reachable: Sequence[set[int]], complete: int, early: bool) -> Iterator[None]:
+        """Surrounds one backward of a pipeline stage, which may also set `.grad` by hand.
+
+        It can reach the positions `reachable`, and is the last to reach the first `complete` buckets. With
+        `early`, those may leave before it is over.
+        """
+        progress, end = self._progress, len(self._buckets) if self._settings.shards_accumulator else complete
+        if end and (self._syncing or self._settings.shards_accumulator):
+            self._open_round()
+        progress.end_bucket, self._reachable = end if early else 0, reachable
+        try:
+            yield
+        finally:
+            progress.end_bucket, self._reachable = 0, None
+        self._end_scheduled_pass(end)
 
     def close(self) -> None:
         self.drain()
         for handle in self._handles:
             handle.remove()
+
+    def _hold(self, pairs: Sequence[tuple[Slot, Tensor]]) -> None:
+        for slot, _ in pairs[:1]:
+            self._progress.check_open(slot.member.name)
+        for slot, local in [(slot, slot.member.local_gradient(gradient)) for slot, gradient in pairs]:
+            self._progress.used[slot.number] = True
+            self._buckets[slot.bucket].hold(slot.position, local)
+
+    def _take_unseen(self) -> list[tuple[Slot, Tensor]]:
+        unseen = []
+        for parameter in having_grads(self._members.parameters):
+            if id(parameter) not in self._ddp.taken:
+                unseen.append((self._slots[id(parameter)], cast(Tensor, parameter.grad)))
+                parameter.grad = None
+        return unseen
+
+    @untraced
+    @torch.no_grad()
+    def _end_scheduled_pass(self, end: int) -> None:
+        progress = self._progress
+        self._hold(self._take_unseen())
+        while progress.phase is Phase.SENDING and progress.next_bucket < end:
+            self._reduction.send_next()
+        if end == len(self._buckets):
+            self._reduction.end_round()
+        for bucket in self._buckets:
+            bucket.accumulate()
 
     def _enter(self, receiver: str) -> None:
         """Notes a backward pass, or an inner one of it."""
@@ -184,22 +227,21 @@ class Intake:
     def _begin(self) -> None:
         # A parameter that is always unused would hold back its bucket and all later ones. Reentrant
         # checkpoints hide theirs from the engine, so it must also have had no gradient last time.
-        self._absent = [
-            {position for position in absent if not backward_reaches(bucket.members[position].parameter)}
-            for bucket, absent in zip(self._buckets, self._absent, strict=True)
-        ]
-        self._awaited = [
-            set(range(len(bucket.members))) - absent
-            for bucket, absent in zip(self._buckets, self._absent, strict=True)
-        ]
+        reachable = self._reachable or [set(range(len(bucket.members))) for bucket in self._buckets]
+        for bucket, absent, positions in zip(self._buckets, self._absent, reachable, strict=True):
+            if absent:
+                absent -= {p for p in absent & positions if backward_reaches(bucket.members[p].parameter)}
+        self._awaited = list(map(set.difference, reachable, self._absent))
         # With create_graph, gradients need detaching.
         self._trusted = None if self._ddp.is_served or torch.is_grad_enabled() else backward_id()
-        if self._syncing or self._settings.shards_accumulator:
+        if self._ddp.is_served:
+            self._hold(self._take_unseen())  # set by hand, and DDP is about to overwrite them
+        syncs = self._syncing and not self._ddp.is_served
+        if not self._is_scheduled and (syncs or self._settings.shards_accumulator):
             self._open_round()
 
     def _open_round(self) -> bool:
-        wanted = self._reduction.communicates and self._settings.sends_in_backward
-        if opens := wanted and self._progress.phase is not Phase.SENDING:
+        if opens := self._progress.phase is not Phase.SENDING and self._reduction.may_send_in_backward():
             self._reduction.begin_round()
         return opens
 
@@ -212,7 +254,7 @@ class Intake:
     def _send_full_buckets(self) -> None:
         progress = self._progress
         while self._settings.overlap and progress.phase is Phase.SENDING:
-            if progress.next_bucket == len(self._buckets) or self._awaited[progress.next_bucket]:
+            if progress.next_bucket >= progress.end_bucket or self._awaited[progress.next_bucket]:
                 return
             self._reduction.send_next()
 
@@ -225,8 +267,9 @@ class Intake:
         for absent, awaited in zip(self._absent, self._awaited, strict=True):
             absent |= awaited
         self._follow_stream()
-        self._reduction.end_round()
-        for bucket in self._buckets:
+        if not self._is_scheduled:
+            self._reduction.end_round()
+        for bucket in self._buckets if self._reachable is None else ():  # or the scheduled pass goes on
             bucket.accumulate()
         after_this_backward(lambda: self._ddp.after_backward(self._had_gradient))
 

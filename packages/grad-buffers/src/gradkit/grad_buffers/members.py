@@ -25,6 +25,7 @@ from gradkit.core.internal import (
     placed_like,
     store_of,
 )
+from gradkit.grad_buffers.aliases import sharing_memory
 from gradkit.grad_buffers.plan import Entry
 from gradkit.grad_buffers.settings import Settings
 from gradkit.grad_buffers.torch_private import direct_contents
@@ -129,10 +130,9 @@ class Member:
 class Members:
     """The trainable parameters of a model, and what else must be watched or broadcast."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self._root = model if isinstance(model, nn.Module) else None
+    def __init__(self, root: nn.Module | None, named: dict[str, Tensor], settings: Settings) -> None:
+        self._root, self._moves_weights = root, settings.sharded
         self.modules = [] if self._root is None else list(named_modules(self._root))
-        named = _named(model)
         self.trainable = [Member(name, p, settings) for name, p in named.items() if p.requires_grad]
         self.frozen = {name: p for name, p in named.items() if not p.requires_grad}
         self.parameters = [member.parameter for member in self.trainable]
@@ -149,21 +149,21 @@ class Members:
                     f"{member.name} is on {member.device} and {self.trainable[0].name} on {self.device}. "
                     "Build one GradBuffers for each device."
                 )
+        self._check_separate()
 
-    def untrained_state(self) -> dict[str, Tensor]:
-        """Frozen parameters and module buffers."""
-        buffers = {
+    def module_buffers(self) -> dict[str, Tensor]:
+        return {
             prefix + name: buffer
             for prefix, module in self.modules
             for name, buffer in nn.Module.named_buffers(module, recurse=False)
         }
-        return {**self.frozen, **buffers}
 
     def check_unchanged(self) -> None:
         weights = local_tensors(self.parameters)
         if not (self._is_unchanged(weights) and self._layout_changes == layout_changes()):
             for member in self.trainable:
                 member.check_unchanged()
+            self._check_separate()
             self._is_unchanged, self._layout_changes = Unchanged(weights), layout_changes()
         contents = self._current_contents()
         if len(contents) != len(self._contents) or not all(map(operator.is_, contents, self._contents)):
@@ -173,6 +173,17 @@ class Members:
                 raise StateError(
                     f"{name} was frozen when the buffers were built, so nothing reduces its gradient. "
                     "Give it buffers of its own, or close() these and build new ones."
+                )
+
+    def _check_separate(self) -> None:
+        """Each of two parameters on one memory would get its own shard and master, and so lose an update."""
+        weights = {member.name: member.parameter for member in self.trainable}
+        for first, second in sharing_memory({**weights, **self.frozen} if self._moves_weights else weights):
+            if first in weights or second in weights:
+                raise ArgumentError(
+                    f"{first} and {second} are two parameters on one memory, as a tied weight is after "
+                    "load_state_dict(assign=True). Tie them again by assigning one parameter to both "
+                    "places, or give one a clone, before building the buffers."
                 )
 
     def _current_contents(self) -> list[object]:
@@ -202,7 +213,15 @@ def is_cut_along(layout: Layout, team: Team) -> bool:
     return not all(are_orthogonal([cut.team, team]) for cut in layout.cuts)
 
 
-def _named(model: Model) -> dict[str, Tensor]:
+def turns_of(parameters: Iterable[Tensor], reducing: Team) -> list[Turn]:
+    """The shared sums of these parameters, in an order that cannot deadlock."""
+    layouts = {layout_of(parameter) for parameter in parameters if parameter.requires_grad}
+    sums = (_shared_sums(layout, reducing) for layout in layouts)
+    turns = {(number, shared.team) for each in sums for number, shared in enumerate(each)}
+    return sorted(turns, key=lambda turn: (turn[0], turn[1].ranks))
+
+
+def named_tensors(model: Model) -> dict[str, Tensor]:
     if isinstance(model, nn.Module):
         return dict(named_parameters(model))
     items: list[Any] = [model] if isinstance(model, Tensor) else list(model)

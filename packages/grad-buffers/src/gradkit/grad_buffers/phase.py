@@ -18,6 +18,7 @@ class Phase(Enum):
 class Progress:
     def __init__(self, members: int) -> None:
         self.phase, self.next_bucket = Phase.ACCUMULATING, 0
+        self.end_bucket = 0  # the first that may not leave yet: a pipeline's round can span several passes
         self.used = [False] * members  # who has had a gradient: on this rank, or once FINISHED on any
 
     def restart(self) -> None:

@@ -34,6 +34,7 @@ class Settings:
     overlap_gather: bool
     algorithm: str | None
     hosts: Hosts | None
+    broadcast_buffers: bool | None
 
     def __post_init__(self) -> None:
         if self.zero_stage not in (1, 2):
@@ -50,6 +51,10 @@ class Settings:
             raise ArgumentError(f"scale must be a finite number, not {self.scale}.")
         if self.bucket_bytes is not None and not self.bucket_bytes > 0:
             raise ArgumentError(f"bucket_bytes must be above 0, not {self.bucket_bytes}.")
+        if self.broadcast_buffers not in (None, True, False):
+            raise ArgumentError(
+                f"broadcast_buffers must be True, False or None, not {self.broadcast_buffers!r}."
+            )
         check_algorithm(self.algorithm, self.wire)
 
     @cached_property
@@ -102,7 +107,8 @@ class Settings:
         )
         wire = identity_of(self.wire)
         sizes = {"shard": self.shard_team.size, "replicate": self.replica_team.size}
-        return {**{name: getattr(self, name) for name in plain}, "wire": wire, "hosts": self.hosts, **sizes}
+        others = {"wire": wire, "hosts": self.hosts, "broadcast_buffers": bool(self.broadcast_buffers)}
+        return {**{name: getattr(self, name) for name in plain}, **others, **sizes}
 
 
 def reducing_axes(

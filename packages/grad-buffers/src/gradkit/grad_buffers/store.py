@@ -9,18 +9,24 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradkit.core import ArgumentError, OutOfStepError
-from gradkit.core.internal import Cut, Gradient, KeptSquares, Layout, Pool, Values, write_count
+from gradkit.core import ArgumentError, OutOfStepError, StateError
+from gradkit.core.internal import Cut, Gradient, KeptSquares, Layout, Pool, Values, local_tensor, write_count
 from gradkit.grad_buffers.attachment import Attachment
 from gradkit.grad_buffers.bucket import Bucket, Slot
 from gradkit.grad_buffers.intake import Intake
-from gradkit.grad_buffers.members import Members
+from gradkit.grad_buffers.members import Members, having_grads
 from gradkit.grad_buffers.phase import Phase, Progress
 from gradkit.grad_buffers.plan import default_bucket_bytes, plan_buckets
 from gradkit.grad_buffers.reduction import Reduction
 from gradkit.grad_buffers.settings import Settings
 from gradkit.grad_buffers.shards import Buffers, Place
-from gradkit.grad_buffers.startup import broadcast_weights, check_ranks_agree, sharing_teams
+from gradkit.grad_buffers.startup import (
+    all_or_none,
+    broadcast_module_buffers,
+    broadcast_weights,
+    check_ranks_agree,
+    sharing_teams,
+)
 from gradkit.grad_buffers.torch_private import untraced
 from gradkit.grad_buffers.weights import ShardedWeights
 
@@ -33,12 +39,12 @@ class Store(Buffers):
             bool(settings.replicate + settings.shard),
             settings.wire.error_feedback,
         )
-        check_ranks_agree(members, settings)
         self._pool, self.progress = Pool(self.device), Progress(len(members.trainable))
-        self.buckets = _make_buckets(members, settings, self._pool)
-        self.reduction = Reduction(
-            self.buckets, self.progress, settings, self.device, list(sharing_teams(members))
-        )
+        sharing = list(sharing_teams(members, settings.reducing_team))
+        with all_or_none(settings.reducing_team, sharing):
+            check_ranks_agree(members, settings)
+            self.buckets = _make_buckets(members, settings, self._pool)
+        self.reduction = Reduction(self.buckets, self.progress, settings, self.device, sharing)
         if settings.broadcast:
             broadcast_weights(members, settings)
         self._slots = {id(slot.member.parameter): slot for slot in self._make_slots()}
@@ -56,6 +62,7 @@ class Store(Buffers):
         self.intake = Intake(self._slots, members, self.buckets, self.progress, self.reduction, settings)
         self.weights = ShardedWeights(self.buckets, self.reduction.transport, members, settings)
         self.optimizers = weakref.WeakSet()
+        self.has_lent = False  # whether `local_grad` has been called in this step
         self._attachments = [
             Attachment(s.gradient.owner, self, s.lent() if s.gradient.start is None else None) for s in slots
         ]
@@ -104,6 +111,8 @@ class Store(Buffers):
             self._restart()
             raise
         self._pool.trim()
+        if self.settings.broadcast_buffers:
+            broadcast_module_buffers(self.members, self.settings)
         for index, bucket in enumerate(
             self.buckets if self.settings.dtype != torch.float64 else ()
         ):  # whose squares can overflow
@@ -113,13 +122,37 @@ class Store(Buffers):
         for *_, gradient in self._slots.values() if self.has_residuals else ():
             if self.gradient(gradient.owner) is not gradient and gradient.local is not None:
                 gradient.local.zero_()  # what arrived is a residual, not a gradient
+        self._reopen_if_empty()
+
+    def begin_step(self) -> None:
+        """Refuses, on all ranks, a step that would miss what was written since the buffers were finished."""
+        if self.progress.phase is not Phase.FINISHED:
+            self.reduction.stepping = True
+            return
+        missed = [False] * len(self.progress.used)
+        for parameter in having_grads(self.members.parameters):
+            missed[self.slot(parameter).number] = not self._is_result(parameter)
+        for attachment, slot in zip(self._attachments, self._slots.values(), strict=True):
+            missed[slot.number] |= attachment.lost_main_grad
+        if not self.reduction.stepping:  # or a rank finished inside its own step, and is past this point
+            missed = self.reduction.on_any_rank(missed)
+        if any(missed):
+            raise StateError(
+                f"The `.grad` or `main_grad` of {self.members.trainable[missed.index(True)].name} was "
+                "assigned after finish(), a norm or a clip had finished the buffers, so the step would miss "
+                "it. Assign `.grad` before those, or write into buffers.local_grad(parameter)."
+            )
+        self.members.check_unchanged()
 
     def forget_squares(self) -> None:
         self._kept.clear()
 
     def by_bucket(self, values: Sequence[Values], p: float) -> Sequence[Values]:
         if values is not self._last_asked[0]:  # every step asks about the same list
-            counts = Counter(map(self._bucket_of.get, set(map(id, values))))
+            distinct = dict(zip(map(id, values), values, strict=True))
+            if len(distinct) < len(values):  # in a merged bucket it counts once, so it must everywhere
+                return self.by_bucket(list(distinct.values()), p)
+            counts = Counter(map(self._bucket_of.get, distinct))
             full = [
                 index for index, bucket in enumerate(self.buckets) if counts[index] == len(bucket.members)
             ]
@@ -147,6 +180,23 @@ class Store(Buffers):
             self._restart()
         else:
             self.zero()
+        self.reduction.note_step()
+
+    @untraced
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def discard(self, slots: Sequence[Slot]) -> None:
+        try:
+            self.reduction.withdraw(slots)
+        except OutOfStepError:
+            self._restart()
+            raise
+        for slot in slots:
+            self.buckets[slot.bucket].forget(slot.position)
+            slot.member.parameter.grad, self.progress.used[slot.number] = None, False
+        self._kept.clear()
+        if self.progress.phase is Phase.FINISHED:
+            self._reopen_if_empty()
 
     def scale_residuals(self, factor: Tensor) -> None:
         self.reduction.scale_residuals(factor)
@@ -178,7 +228,19 @@ class Store(Buffers):
         all_used = all(map(used.__getitem__, bucket.plan.members))
         return self._whole[index] if all_used and p != -math.inf else None
 
+    def _is_result(self, parameter: Tensor) -> bool:
+        """Whether `.grad` is a view of the result, as after `p.grad = buffers.local_grad(p)`."""
+        assert parameter.grad is not None
+        grad, result = local_tensor(parameter.grad), self.slot(parameter).gradient.local
+        return result is not None and grad.layout is torch.strided and grad.data_ptr() == result.data_ptr()
+
+    def _reopen_if_empty(self) -> None:
+        """Looking at empty buffers does not bar the next backward. All ranks decide alike."""
+        if not (any(self.progress.used) or self.reduction.sharers_have_gradients):
+            self._restart()
+
     def _restart(self) -> None:
+        self.reduction.stepping = self.has_lent = False
         self.intake.drain()
         if self.progress.phase is not Phase.FINISHED and any(b.reduction is not None for b in self.buckets):
             self.clear_residuals_if(True)  # they would feed the discarded gradients into the next step

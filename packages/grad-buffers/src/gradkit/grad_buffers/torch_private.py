@@ -87,3 +87,43 @@ def backward_reaches(parameter: Tensor) -> bool:
     with torch.enable_grad():
         node = torch.autograd.graph.get_gradient_edge(parameter).node
     return bool(torch._C._will_engine_execute_node(node))
+
+
+def has_own_step_hooks(optimizer: torch.optim.Optimizer) -> tuple[bool, bool]:
+    """Whether some run before its step, and whether some run after."""
+    return bool(optimizer._optimizer_step_pre_hooks), bool(optimizer._optimizer_step_post_hooks)
+
+
+# torch.distributed.pipelining has no public base classes, and no hooks.
+
+RUNS_MICROBATCHES = "_step_microbatches"  # the method of a schedule that `step` and `eval` both end in
+CHECKS_INPUTS = "_check_inputs"  # the first that each of torch's calls, before it communicates
+
+
+def pipeline_classes() -> tuple[Any, Any]:
+    """The base of all schedules, and that of all pipeline stages."""
+    from torch.distributed.pipelining.schedules import _PipelineSchedule
+    from torch.distributed.pipelining.stage import _PipelineStageBase
+
+    return _PipelineSchedule, _PipelineStageBase
+
+
+def local_stages(schedule: Any) -> list[Any]:
+    return [schedule._stage] if hasattr(schedule, "_stage") else list(schedule._stages)
+
+
+def runs_backward(schedule: Any) -> bool:
+    return bool(schedule._has_backward)
+
+
+def microbatches(schedule: Any) -> int:
+    return int(schedule._n_microbatches)
+
+
+def gradient_divisor(schedule: Any) -> int:
+    """What the schedule divides each `.grad` by. One that lists its actions does so only in REDUCE_GRAD."""
+    if not schedule.scale_grads:
+        return 1
+    actions = getattr(schedule, "pipeline_order_with_comms", None)
+    divides = not actions or any(a.computation_type.name == "REDUCE_GRAD" for a in actions[schedule.rank])
+    return microbatches(schedule) if divides else 1
