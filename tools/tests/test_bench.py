@@ -151,7 +151,7 @@ def test_collectives_and_steps_agree_with_their_peers(ranks, tmp_path):
 
 def test_each_saver_is_checked_before_its_pause_is_timed(ranks, tmp_path):
     ranks(2, run_quietly, functools.partial(suites.checkpoint_suite, ["tiny"], tmp_path), tmp_path / "pause")
-    assert len(json.loads((tmp_path / "pause").read_text())["results"]) == 4
+    assert len(json.loads((tmp_path / "pause").read_text())["results"]) == 4 + (torch.__version__ >= (2, 13))
     assert [file.name for file in tmp_path.iterdir()] == ["pause"]
 
 

@@ -12,7 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.staging import (
+    AsyncStager,
+    BlockingAsyncStager,
+    DefaultStager,
+    StagingOptions,
+)
 from torch.distributed.checkpoint.state_dict_loader import load as load_with_dcp
 from torch.distributed.checkpoint.state_dict_saver import async_save
 
@@ -26,22 +31,19 @@ from gradkit.tools.shapes import layers_of
 
 BLOCKING = "save_checkpoint"
 _STATE_BYTES = 14  # a parameter: its bf16 weight, the master and two moments
-_COPIES = 4  # the state, two kept snapshots, and a third or the copy that checks them
+_COPIES = 4  # at least: the contenders' snapshots, and the copy that checks them
 
 
 def pause(model: str, folder: Path, device: torch.device) -> Workload:
     job = Job(layers_of(model), 1, device)
     numel = sum(math.prod(shape) for layer in job.layers for shape in layer)
-    check_memory(numel * _STATE_BYTES * (_COPIES - (device.type != "cpu")), model, "Pass a smaller --model.")
+    check_memory(numel * _STATE_BYTES * _COPIES, model, "Pass a smaller --model.")
     bench = _Bench(job, folder)
     ours: dict[str, Callable[..., Any]] = {
         f"{OURS}, async_save_checkpoint": async_save_checkpoint,
         BLOCKING: save_checkpoint,
     }
-    on_gpu = device.type == "cuda"
-    # Staging on another thread returns sooner, but the next step must wait for it all the same.
-    kept = DefaultStager(StagingOptions(on_gpu, False, use_async_staging=False, use_non_blocking_copy=on_gpu))
-    theirs = {"dcp.async_save, with a kept stager": kept, "dcp.async_save": None}
+    theirs = _stagers(bench.state(), device.type == "cuda")
     contenders = {name: functools.partial(bench.save_with_gradkit, save) for name, save in ours.items()}
     contenders |= {name: functools.partial(bench.save_with_torch, stager) for name, stager in theirs.items()}
 
@@ -54,6 +56,19 @@ def pause(model: str, folder: Path, device: torch.device) -> Workload:
     return Workload(label, dict(contenders), error_of, tolerance=0, peer_tolerance=0, after=bench.clear)
 
 
+def _stagers(state: dict[str, Any], on_gpu: bool) -> dict[str, AsyncStager | None]:
+    """torch's two ways to keep the memory between saves, and its default."""
+    cached = BlockingAsyncStager(cache_staged_state_dict=True)
+    if not on_gpu:  # it would pin its cache, which needs one
+        cached.state_dict_cache = BlockingAsyncStager().stage(state)
+    stagers: dict[str, AsyncStager | None] = {"dcp.async_save, with cached staging": cached}
+    if torch.__version__ >= "2.13":  # that of 2.11 cannot be used twice
+        # Staging on another thread returns sooner, but the next step must wait for it all the same.
+        options = StagingOptions(on_gpu, False, use_async_staging=False, use_non_blocking_copy=on_gpu)
+        stagers["dcp.async_save, with a kept stager"] = DefaultStager(options)
+    return {**stagers, "dcp.async_save": None}
+
+
 class _Bench:
     """A bf16 model under ZeRO-1 with AdamW, after one step."""
 
@@ -64,7 +79,7 @@ class _Bench:
         job.backward(self._model, buffers.no_sync)
         self._optimizer.step()
         # Equal tensors would be written once, which no real model allows.
-        for seed, tensors in enumerate(self._state().values()):
+        for seed, tensors in enumerate(self.state().values()):
             generator = torch.Generator(job.device).manual_seed(seed and 1 + dist.get_rank())
             for tensor in filter(Tensor.dim, tensors.values()):
                 tensor.uniform_(generator=generator)
@@ -74,9 +89,9 @@ class _Bench:
     def save_with_gradkit(self, save: Callable[..., Any]) -> None:
         self._pending = save(self._path, self._model, self._optimizer)
 
-    def save_with_torch(self, stager: DefaultStager | None) -> None:
+    def save_with_torch(self, stager: AsyncStager | None) -> None:
         pending: Any = async_save(
-            self._state(), checkpoint_id=self._path, process_group=self._group, async_stager=stager
+            self.state(), checkpoint_id=self._path, process_group=self._group, async_stager=stager
         )
         self._pending = pending
 
@@ -84,7 +99,7 @@ class _Bench:
         load_checkpoint(self._path, self._model, self._optimizer)
 
     def load_with_torch(self) -> None:
-        load_with_dcp(self._state(), checkpoint_id=self._path, process_group=self._group)
+        load_with_dcp(self.state(), checkpoint_id=self._path, process_group=self._group)
 
     def error_of(self, save: Callable[[], None], load: Callable[[], None]) -> float:
         """The share of tensors that do not come back, though they were overwritten as soon as it returned."""
@@ -117,14 +132,14 @@ class _Bench:
                     f"dcp.async_save failed: {next(iter(error.failures.values()))[0]}"
                 ) from error
 
-    def _state(self) -> dict[str, dict[str, Tensor]]:
+    def state(self) -> dict[str, dict[str, Tensor]]:
         """The least work for torch: the same tensors, plain, with each rank's shards under its name."""
         state = {
             f"{number}.{name}": value
             for number, parameter in enumerate(self._model.parameters())
             for name, value in self._optimizer.state.get(parameter, {}).items()
         }
-        return {"model": self._model.state_dict(), f"rank {dist.get_rank()}": state}
+        return {"model": dict(self._model.state_dict()), f"rank {dist.get_rank()}": state}
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {name: tensor for tensors in self._state().values() for name, tensor in tensors.items()}
+        return {name: tensor for tensors in self.state().values() for name, tensor in tensors.items()}

@@ -143,7 +143,7 @@ def shapes_of(size: str, device: torch.device = CPU) -> list[tuple[int, ...]]:
 def _check_size(tensors: int, elements: int, device: torch.device) -> None:
     """A GPU says for itself when it is full."""
     on_host = _BYTES_AN_ELEMENT * elements if device.type == "cpu" or elements > MOST else 0
-    what = f"{tensors:,} tensor{'s' * (tensors > 1)} of {elements:,} elements"
+    what = f"{elements:,} elements" if tensors == 1 else f"{tensors:,} tensors of {elements:,} elements"
     check_memory(tensors * (_BYTES_A_TENSOR + on_host), what, "Ask for smaller sizes.")
 
 
