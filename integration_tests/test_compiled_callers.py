@@ -2,6 +2,8 @@
 
 import copy
 import logging.handlers
+import os
+import shutil
 import subprocess
 import sys
 import warnings
@@ -18,6 +20,7 @@ from gradkit.core import Mesh, Residuals, Transport
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, FusedAdamW, LossScale, TokenMean
 
+LONG = os.environ.get("GRADKIT_LONG") == "1"
 NEVER_TRACED = ("gradkit.kernels", "gradkit.core", "gradkit.norms", "gradkit.clip", "numba", "concurrent")
 
 
@@ -123,6 +126,11 @@ def fused_adamw():
 @pytest.mark.parametrize("build", [every_kernel, on_a_chosen_back_end, every_norm_and_clip, fused_adamw])
 def test_in_one_process(build):
     assert_same_when_compiled(build, "aot_eager" if build is fused_adamw else "eager")
+
+
+@pytest.mark.skipif(not (LONG and shutil.which("g++")), reason="needs GRADKIT_LONG=1 and a C++ compiler")
+def test_with_inductor():
+    assert_same_when_compiled(fused_adamw, "inductor")
 
 
 def test_a_function_can_be_compiled_itself():
