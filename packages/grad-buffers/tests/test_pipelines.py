@@ -12,13 +12,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.pipelining import schedules
+from torch.utils.checkpoint import checkpoint
 
 from gradkit.comm_hooks import Fp32AccumState, fp32_accum_hook
 from gradkit.core import GradkitError, set_layout
 from gradkit.core.gradients import store_of
 from gradkit.grad_buffers import GradBuffers, attach_schedule
 from gradkit.step import ClipNorm, ComposedOptimizer
-from testing.buffers import PATHS, assert_near, mesh_of
+from testing.buffers import PATHS, assert_gradients, assert_near, mesh_of
 from testing.collectives import record_collectives
 
 MICROBATCHES, WIDTH, WORDS = 4, 6, 11
@@ -55,12 +56,16 @@ def indices_of(name, place):
     return [place] if name in SINGLE else [place, 3 - place] if name in V_SHAPED else [place, place + 2]
 
 
-def schedule_of(name, modules, loss=loss_of, **options):
+def schedule_of(name, modules, loss=loss_of, dw_builder=None, **options):
     place, count = pipeline_group().rank(), 2 * len(modules)
     stages = [
-        pipelining.PipelineStage(module, index, count, torch.device("cpu"), group=pipeline_group())
+        pipelining.PipelineStage(
+            module, index, count, torch.device("cpu"), group=pipeline_group(), dw_builder=dw_builder
+        )
         for index, module in zip(indices_of(name, place), modules, strict=True)
     ]
+    for stage in stages if name in V_SHAPED and torch.__version__ < (2, 13) else ():
+        stage._get_init_p2p_neighbors_ops = list  # that torch greets its own rank, which gloo refuses
     kind = getattr(pipelining, f"Schedule{name}", None) or getattr(schedules, f"Schedule{name}")
     return kind(stages[0] if name in SINGLE else stages, MICROBATCHES, loss_fn=loss, **options)
 
@@ -200,10 +205,10 @@ def without_the_call():
         job = Job(name, "zero-1")
         with pytest.raises(GradkitError, match=r"4 times too large.*attach_schedule"):
             job.step(0)
-        if name not in V_SHAPED:
-            run(job.schedule.eval, name, *data(job.replica, 0))
         attach_schedule(job.schedule)  # the refusal changed nothing
         job.step(0)
+        if name not in V_SHAPED:  # one that only evaluates needs no call
+            run(schedule_of(name, list(job.model)).eval, name, *data(job.replica, 0))
         job.check(name)
         job.close()
     for name in ("1F1B", "ZBVZeroBubble"):
@@ -323,6 +328,41 @@ def as_without_buffers():
 
 def test_gradients_from_outside_the_schedule_are_treated_as_torch_treats_them(ranks):
     ranks(2, as_without_buffers)
+
+
+class Twice(Times):
+    def forward(self, x):
+        if x.requires_grad:  # on a later stage, torch's shape inference cannot pass a reentrant checkpoint
+            return super().forward(super().forward(x))
+        x = x.detach().requires_grad_()
+        for _ in range(2):
+            x = checkpoint(super().forward, x, use_reentrant=True)
+        return x
+
+
+def late_gradients():
+    """They come after their bucket looked full: from reentrant checkpoints, the loss, or a `dw_builder`."""
+
+    def add_by_hand():
+        modules[0].weight.grad = torch.tensor([10.0])
+
+    mesh, (place, replica) = mesh_of(pp=2, dp=2), divmod(dist.get_rank(), 2)
+    inputs = torch.full([MICROBATCHES, 1], 1.0 + 2 * replica)
+    for path in PATHS.values():
+        for dw_builder, expected in ((None, 4), (lambda: add_by_hand, 14)):
+            modules, outside = [Twice(torch.float32)], Times(torch.float32)
+            buffers = GradBuffers(nn.ModuleList([outside, *modules]), mesh, bucket_bytes=1, **path)
+            schedule = schedule_of("1F1B", modules, lambda x, _, f=outside: f(x).mean(), dw_builder)
+            attach_schedule(schedule)
+            for _ in range(2):
+                run(schedule.step, "1F1B", inputs, inputs)
+                assert_gradients(buffers, [modules[0].weight, outside.weight], [expected, 2 * place], 0)
+                buffers.zero()
+            buffers.close()
+
+
+def test_late_gradients_are_divided_too(ranks):
+    ranks(4, late_gradients)
 
 
 def listed_actions():
