@@ -9,7 +9,7 @@ OLDEST_PYTHON ?= python3.10
 TORCH_oldest := 2.11.0
 TORCH_newest := 2.14.1
 
-.PHONY: train test lint benchmark test-long test-versions test-installs test-hosts gpu-check
+.PHONY: train test lint benchmark test-long test-libraries test-versions test-installs test-hosts gpu-check
 
 train: $(VENV)/.product
 	$(BIN)/gradkit train $(ARGS)
@@ -28,6 +28,14 @@ benchmark: $(VENV)/.development
 
 test-long: $(VENV)/.development
 	GRADKIT_LONG=1 $(BIN)/pytest $(ARGS)
+
+# In a folder of their own, since transformers imports some of them wherever it finds them.
+test-libraries: $(VENV)/.development $(VENV)/libraries/.installed
+	PYTHONPATH=$(abspath $(VENV)/libraries) $(BIN)/pytest library_tests $(ARGS)
+
+$(VENV)/libraries/.installed: library_tests/requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) -r $<
+	touch $@
 
 test-versions: test-oldest test-newest
 

@@ -12,26 +12,7 @@ from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ComposedOptimizer, load_checkpoint, save_checkpoint
 from testing.buffers import give, weights
 from testing.checkpoints import assert_identical, rank
-
-
-class Lean(optim.Optimizer):
-    """Keeps a moment of each dtype, a table that is not shaped like the weights, and a list of tensors."""
-
-    elementwise = True
-
-    def __init__(self, params, table=False):
-        super().__init__(params, {"table": table})
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
-            state = self.state[p]
-            for name, dtype in (("narrow", torch.bfloat16), ("double", torch.float64), ("usual", p.dtype)):
-                p.sub_(state.setdefault(name, torch.zeros_like(p, dtype=dtype)).add_(p.grad / 3))
-            if self.param_groups[0]["table"]:
-                levels = state.setdefault("levels", torch.linspace(0, 1, 7))
-                blocks = state.setdefault("blocks", [torch.zeros(2)])
-                p.sub_(levels[3] * blocks[0].add_(p.grad.sum())[0])
+from testing.optimizers import Lean
 
 
 def build(dtype=torch.float32, table=False, **options):
@@ -129,21 +110,3 @@ def saved_just_after_late_buffers():
 
 def test_a_state_dict_just_after_late_buffers_holds_the_shard(ranks):
     assert ranks(2, saved_just_after_late_buffers) == [(128,), (128,)]
-
-
-def test_torchaos_quantised_state_keeps_its_class():
-    ao = pytest.importorskip("torchao.optim")
-    with torch.compiler.set_stance("force_eager"):
-        first, second = (ComposedOptimizer(weights(4096), ao.AdamW8bit) for _ in range(2))
-        (weight,), (other,) = (each.param_groups[0]["params"] for each in (first, second))
-        give([weight], [torch.linspace(-1, 1, 4096)])
-        first.step()
-        second.load_state_dict(reloaded(first.state_dict()))
-        other.data.copy_(weight)
-        assert (
-            type(second.state[other]["exp_avg"]) is type(first.state[weight]["exp_avg"]) is not torch.Tensor
-        )
-        for parameter, optimizer in ((weight, first), (other, second)):
-            give([parameter], [torch.linspace(2, 1, 4096)])
-            optimizer.step()
-    assert torch.equal(weight, other)

@@ -2,5 +2,5 @@
 
 from gradkit.grad_buffers.buffers import intake_of
 from gradkit.grad_buffers.plan import Entry, default_bucket_bytes, plan_buckets
-from gradkit.grad_buffers.shards import Buffers, buffers_of
+from gradkit.grad_buffers.shards import Buffers, Place, buffers_of
 from gradkit.grad_buffers.startup import share_module_buffers

@@ -1,39 +1,50 @@
 """Tying a composed optimizer to its parameters and their buffers, again whenever those change."""
 
+import weakref
 from collections.abc import Sequence
+from itertools import compress
 
+import torch
+from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError, StateError
-from gradkit.core.internal import is_dtensor, layout_of
-from gradkit.grad_buffers.internal import Buffers, buffers_of
+from gradkit.core.internal import any_rank, is_dtensor, layout_of, local_tensor
+from gradkit.grad_buffers.internal import Buffers, Place, buffers_of
 from gradkit.step.plan import Plan, buffers_among
-from gradkit.step.rules.rule import Group, Rule
+from gradkit.step.rules.rule import STAGES_OPTION, Group, Rule, members_of
 from gradkit.step.shard import Shard, shards_of
 from gradkit.step.stages.sequence import StageSequence
 from gradkit.step.state.loading import restored, saved_in_memory
 
+_LAST_TO_STEP = weakref.WeakKeyDictionary[Buffers, "weakref.ref[Optimizer]"]()
+
 
 class Binding:
     def __init__(self) -> None:
-        self._rules: list[Rule] = []
+        self.rules: list[Rule] = []
+        self.mode = ""  # "train" or "eval", if the rules are known to be in it
         self._extents: dict[int, list[int] | None] = {}  # by the id of a parameter: what its state is for
+        self._places: dict[int, tuple[Buffers, Place]] = {}  # likewise, of those that ZeRO shards
         self._plan: Plan | None = None
         self._stages: StageSequence | None = None  # that the plan was checked for
 
     def add_group(self, optimizer: Optimizer, rule: Rule, stages: StageSequence) -> None:
         """Checks the optimizer's last group alone, so that adding many takes linear time."""
-        self._check_count(optimizer, len(self._rules) + 1)
-        shards = shards_of(optimizer.param_groups[-1], len(self._rules))
+        self._check_count(optimizer, len(self.rules) + 1)
+        shards = shards_of(optimizer.param_groups[-1], len(self.rules), rule.has_masters)
+        check_apart([Group(rule, shards)])
         _check_whole(rule, stages, shards)
         _claim(optimizer, buffers_among(shards))
-        self._extents.update((id(shard.parameter), shard.extent) for shard in shards)
-        self._rules.append(rule)
+        self._remember(shards)
+        self.rules.append(rule)
 
     def forget_plan(self) -> None:
         self._plan = None
 
     def plan(self, optimizer: Optimizer, stages: StageSequence) -> Plan:
+        """Once sharding buffers have closed, all their ranks must ask for it."""
         if (
             self._plan is None
             or stages is not self._stages
@@ -42,43 +53,102 @@ class Binding:
             self._plan, self._stages = self._bind(optimizer, stages), stages
         return self._plan
 
-    def _bind(self, optimizer: Optimizer, stages: StageSequence) -> Plan:
-        self._check_count(optimizer, len(self._rules))
-        pairs = enumerate(zip(self._rules, optimizer.param_groups, strict=True))
-        groups = [
-            Group(rule, shards_of(options, number), stages.entries) for number, (rule, options) in pairs
+    def groups_of_state(self, optimizer: Optimizer, stages: StageSequence) -> Sequence[Group]:
+        """The shards that the state is for, even if their buffers have closed. It never communicates."""
+        if not (left := self._left_places()):
+            return self.plan(optimizer, stages).groups
+        return [
+            group._replace(
+                shards=[
+                    Shard(s.parameter, s.name, group.rule.has_masters, left.get(id(s.parameter)))
+                    for s in group.shards
+                ]
+            )
+            for group in self._groups(optimizer, stages)
         ]
-        shards, has_state = (
-            [shard for group in groups for shard in group.shards],
-            any(optimizer.state.values()),
-        )
+
+    def _bind(self, optimizer: Optimizer, stages: StageSequence) -> Plan:
+        groups = self._groups(optimizer, stages)
+        shards = [shard for group in groups for shard in group.shards]
+        check_apart(groups)
         for group in groups:
             _check_whole(group.rule, stages, group.shards)
-        for shard in shards if has_state else ():
-            if self._extents.get(id(shard.parameter)) not in (None, shard.extent):
-                raise StateError(
-                    f"The buffers of {shard.name} now shard it differently from its optimizer state. Call "
-                    "consolidate_state_dict() before changing them, and load that into a new optimizer."
-                )
+        self._check_state_fits(optimizer, shards)
         _claim(optimizer, buffers_among(shards))
         optimizer.state.update(  # buffers that came late take their share of the state so far
             {
                 shard.parameter: restored(
                     group, shard, options, saved_in_memory(shard, whole, (), is_cut=False)
                 )
-                for group, options in zip(groups, optimizer.param_groups, strict=True)
-                for shard in group.shards
+                for group, options, shard in members_of(groups, optimizer.param_groups)
                 if self._extents.get(id(shard.parameter), shard.extent) != shard.extent
                 and (whole := optimizer.state.get(shard.parameter))
             }
         )
-        self._extents = {id(shard.parameter): shard.extent for shard in shards}
+        self._extents, self._places = {}, {}
+        self._remember(shards)
+        for options in optimizer.param_groups:  # torch's flat state dicts bring back only keys that are here
+            options.pop(STAGES_OPTION, None)
+            options.update({STAGES_OPTION: None} if stages.keep_state else {})
         return Plan(groups)
+
+    def _groups(self, optimizer: Optimizer, stages: StageSequence) -> list[Group]:
+        self._check_count(optimizer, len(self.rules))
+        return [
+            Group(rule, shards_of(options, number, rule.has_masters), stages.entries)
+            for number, (rule, options) in enumerate(zip(self.rules, optimizer.param_groups, strict=True))
+        ]
+
+    def _remember(self, shards: Sequence[Shard]) -> None:
+        for shard in shards:
+            self._extents[id(shard.parameter)] = shard.extent
+            if shard.buffers and shard.place and shard.team:  # without the view, which would hold the memory
+                place = shard.place._replace(gradient=shard.place.gradient._replace(local=None))
+                self._places[id(shard.parameter)] = shard.buffers, place
+
+    def _left_places(self) -> dict[int, Place]:
+        return {key: place for key, (buffers, place) in self._places.items() if buffers.closed}
+
+    def _check_state_fits(self, optimizer: Optimizer, shards: Sequence[Shard]) -> None:
+        """Only its owner knows whether a shard has state, and all ranks must refuse."""
+        left = self._left_places()
+        for team in dict.fromkeys(place.team for place in left.values() if place.team):
+            members = [s for s in shards if id(s.parameter) in left and left[id(s.parameter)].team == team]
+            misfits = [
+                bool(optimizer.state.get(s.parameter)) and self._extents[id(s.parameter)] != s.extent
+                for s in members
+            ]
+            for shard in compress(members, any_rank(team.host_group, misfits)):
+                raise StateError(
+                    f"The buffers of {shard.name} now shard it differently from its optimizer state. Call "
+                    "consolidate_state_dict(), and load that into a new optimizer."
+                )
 
     @staticmethod
     def _check_count(optimizer: Optimizer, count: int) -> None:
         if len(optimizer.param_groups) != count:
             raise StateError("param_groups was given or lost a group directly. Use add_param_group().")
+
+
+def check_apart(groups: Sequence[Group]) -> None:
+    """Refuses weights that one update would write twice, where that loses one of the two."""
+    owners: dict[object, tuple[Shard, bool]] = {}
+    for rule, shards, _ in groups:
+        for shard in shards:
+            local, parameter = local_tensor(shard.parameter), shard.parameter
+            has_address = (
+                type(local) in (Tensor, Parameter) and local.layout is torch.strided and local.data_ptr()
+            )
+            key = (local.device, local.data_ptr()) if has_address and local.numel() else id(parameter)
+            is_copied = rule.on_device or shard.needs_master
+            first, first_is_copied = owners.setdefault(key, (shard, is_copied))
+            if first is not shard and first.parameter is parameter:
+                raise ArgumentError(f"{shard.name} is in its group twice. List a tied weight once.")
+            if first is not shard and (is_copied or first_is_copied):
+                raise ArgumentError(
+                    f"{first.name} and {shard.name} are two parameters on one memory, as a tied weight is "
+                    "after load_state_dict(assign=True). Tie them again, or clone one of them."
+                )
 
 
 def _check_whole(rule: Rule, stages: StageSequence, shards: Sequence[Shard]) -> None:
@@ -116,3 +186,15 @@ def _claim(optimizer: Optimizer, found: Sequence[Buffers]) -> None:
     for buffers in new:
         buffers.weights.adopt()
         buffers.optimizers.add(optimizer)
+
+
+def check_turn(optimizer: Optimizer, buffers: Buffers) -> None:
+    """Refuses a step on finished buffers that the step of another optimizer has just emptied."""
+    other = _LAST_TO_STEP.get(buffers, lambda: None)()
+    if any(buffers.used):
+        _LAST_TO_STEP[buffers] = weakref.ref(optimizer)
+    elif other is not None and other is not optimizer:
+        raise StateError(
+            "Another optimizer has just stepped these buffers, and a step consumes all their gradients. Use "
+            "one optimizer with a group for each set of parameters, or give each set its own GradBuffers."
+        )

@@ -15,7 +15,7 @@ from gradkit.step.plan import Plan
 from gradkit.step.requests import Requests
 from gradkit.step.rules.rule import Decided, Options
 from gradkit.step.shard import round_to_weights
-from gradkit.step.state.description import State
+from gradkit.step.state.description import State, wide
 from gradkit.step.topology import Topology
 from gradkit.step.views import Declared, Loans, ShardView
 
@@ -46,12 +46,17 @@ class Gradients(Decisions):
         self._dtype = torch.float32 if plan.dtypes().isdisjoint(DOUBLE) else torch.float64
         self._factor_of_grad_norm: float | Tensor | None = None
         self._lent = False  # whether the running stage may write to the gradients
+        self._is_foreign = False  # whether it is a user's, which may write to them without asking
+        self._write_counts: list[int] | None = None  # from before such a stage, until they are compared
         self.expect_norm()
 
-    def norm(self, norm_type: float | str = 2.0) -> Tensor:
-        """The global norm, as scaled so far."""
-        self._forget_if_lent()
-        return self._scaled_norms(self._expect_norm(norm_type), self._factor)
+    def norm(self, norm_type: float | str = 2.0, *, dtype: torch.dtype | None = None) -> Tensor:
+        """The global norm, as scaled so far: in fp32 or wider, or in `dtype`.
+
+        In `torch.float64` it is finite whenever narrower gradients are.
+        """
+        self._forget_if_written()
+        return self._scaled_norms(self._expect_norm(norm_type), self._factor, dtype)
 
     def norms(
         self,
@@ -66,7 +71,7 @@ class Gradients(Decisions):
         `names` is as for `grad_norms`. `of` measures other tensors instead, shaped as in `weights()`.
         """
         names = self.all_names(groups) if names is None else list(names)
-        self._forget_if_lent()
+        self._forget_if_written()
         key = self._expect_norms(groups, norm_type, names, of)
         norms = self._scaled_norms(key, self._factor if of is None else 1.0)
         self._requests.forget(key)  # asked again, the same mappings may hold something else
@@ -78,6 +83,8 @@ class Gradients(Decisions):
 
     def sum(self, value: Tensor | float, *, over: Axes | MeshLike | None = None) -> Tensor:
         """The fp64 sum of a small tensor or a number over the data-parallel ranks, or those of `over`."""
+        if not self._requests.has_norms:  # they travel with the sum
+            self._forget_if_written()
         return self._requests.sum(value, self._topology.data_parallel(over))
 
     def ranks(self, over: Axes | MeshLike | None = None) -> int:
@@ -173,6 +180,16 @@ class Gradients(Decisions):
         if self._lent:
             self._requests.forget_norms()
 
+    def _forget_if_written(self) -> None:
+        self._forget_if_lent()
+        counts, direct = self._write_counts, self._plan.direct_writes
+        if counts is None:
+            return
+        if self._requests.has_norms and direct.happened_since(counts, self._topology.participants.teams):
+            self._report_grad_norm()
+            self._requests.forget_norms()
+        self._write_counts = direct.counts() if self._is_foreign else None
+
     def _expect_norm(self, norm_type: float | str) -> tuple[Any, ...]:
         key = (checked_order(norm_type), _ALL)
         self._requests.expect_norms(key, key[0], lambda: [self._gradients])
@@ -202,12 +219,14 @@ class Gradients(Decisions):
         self._requests.expect_norms(key, key[0], measured, keep=(groups, of))
         return key
 
-    def _scaled_norms(self, key: tuple[Any, ...], factor: float | Tensor) -> Tensor:
+    def _scaled_norms(
+        self, key: tuple[Any, ...], factor: float | Tensor, dtype: torch.dtype | None = None
+    ) -> Tensor:
         norms = self._requests.norms(key)
         norms = norms[0] if key[1] is _ALL else norms
         if key[0] != 0 and (isinstance(factor, Tensor) or factor != 1):
             norms = norms * (factor.abs() if isinstance(factor, Tensor) else abs(factor))
-        return norms.to(self._dtype, copy=True)
+        return norms.to(dtype or self._dtype, copy=True)
 
     def _apply_factor(self) -> None:
         factor, self._factor = self._factor, 1.0
@@ -216,7 +235,7 @@ class Gradients(Decisions):
         factor, in_place, widened = self._scalar(factor, torch.float64), [], {}
         for index, (shard, gradient) in enumerate(zip(self._plan.shards, self._gradients, strict=True)):
             local = gradient.local
-            if local is None or local.element_size() > 2:
+            if local is None or local.element_size() > 2 or shard.stays_narrow:
                 in_place.append(gradient)
             else:  # unscaling would underflow fp16, and round bf16 once more
                 dense = local.layout is torch.strided
@@ -235,26 +254,39 @@ class Gradients(Decisions):
 class StepGradients(Gradients):
     """The optimizer's side of what the stages record and write."""
 
+    share_left_by_clips: Tensor | None = None  # of the norm, if error feedback has to follow it
+
     def run(self, stage: Callable[[Gradients], object], declared: Declared) -> None:
-        self._declared = declared
-        stage(self)
+        self._declared, direct = declared, self._plan.direct_writes
+        self._is_foreign = not getattr(stage, "__module__", "").startswith("gradkit.")  # ours would ask
+        if self._is_foreign:
+            self._write_counts, grads = self._write_counts or direct.counts(), direct.grads()
+            stage(self)
+            direct.check_same(grads)
+        else:
+            stage(self)
         self._loans.end_stage()
         self._forget_if_lent()
         self._declared, self._lent = {}, False
 
     def mark_grad_norm(self) -> None:
         """The norm as scaled now is the one to report. It is taken when needed, to share a collective."""
+        self._forget_if_written()
         self._factor_of_grad_norm = self._factor
 
-    def conclude(self) -> dict[str, Tensor]:
+    def conclude(self, after_clips: bool) -> dict[str, Tensor]:
         """The report, to which stages may still add."""
         self._report_grad_norm()
+        if after_clips and any(buffers.has_residuals for buffers in self._plan.buffers):
+            # What the wire still owes of a spike must not reach the next step unclipped.
+            share = self.norm(dtype=torch.float64) / self._report["grad_norm"]
+            self.share_left_by_clips = share.nan_to_num(1.0).clamp_(max=1.0)
         self._report["skipped"] = self.skipping
         return self._report
 
     def has_stale_residuals(self) -> Tensor:
         """Whether error feedback must start afresh."""
-        return self._either(self._stale_residuals, ~self._report["grad_norm"].isfinite())
+        return self._either(self._stale_residuals, self.skipping | ~self._report["grad_norm"].isfinite())
 
     def update(
         self, hooks: Sequence[tuple[Callable[[list[ShardView]], object], Declared]], keeps_old: bool
@@ -266,7 +298,8 @@ class StepGradients(Gradients):
             indices = self._updated(indices)
             loans = Loans(revocable=decided.skip is not None, after_update=True, factor=decided.factor)
             for shard in (self._plan.shards[index] for index in indices if keeps_old):
-                loans.old_weights[shard] = shard.precise_weight(self._state[shard.parameter]).clone()
+                old = shard.precise_weight(self._state[shard.parameter])
+                loans.old_weights[shard] = old.to(wide(old.dtype), copy=True)
             gradients: Any = self._gradients
             if not plan.on_device:  # torch's optimizers may overwrite a gradient, as SGD does for Nesterov
                 gradients = {i: gradients[i]._replace(local=gradients[i].local.clone()) for i in indices}
@@ -283,7 +316,7 @@ class StepGradients(Gradients):
         self._loans.revoke_if(skip)
         if not plan.on_device:  # then the host has to look at the flag, and the factor costs a pass
             if skip is not None and skip:
-                plan.update(self._param_groups, self._state, [None] * len(plan.shards), Decided())
+                plan.update(self._param_groups, self._state, [None] * len(plan.shards), Decided(skip=skip))
                 return
             self.run(Gradients._lend_gradients, {})
         decided = Decided(self._factor, skip if plan.on_device else None)

@@ -9,18 +9,35 @@ from torch import Tensor
 
 from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import MeshLike, Participants, Pipeline, gradient_of, stores_of
-from gradkit.step.binding import Binding
+from gradkit.step.binding import Binding, check_turn
+from gradkit.step.callers import is_making_state, wanted_export
 from gradkit.step.gradients import StepGradients
 from gradkit.step.loose import discard_gradient
+from gradkit.step.modes import switch_mode
+from gradkit.step.momentum import OwnClassGroup, defaults_for_schedulers
 from gradkit.step.plan import Plan
 from gradkit.step.rules.adamw import FusedAdamW
 from gradkit.step.rules.choice import OptimizerFactory, accepted_by, rule_for
+from gradkit.step.rules.rule import Group
 from gradkit.step.rules.standalone import run_closure
 from gradkit.step.stages.sequence import Stage, StageSequence
+from gradkit.step.state.consolidation import consolidated_state, in_row_order
 from gradkit.step.state.description import State
-from gradkit.step.state.dicts import RECORD, check_record, consolidated_state, load_state_dict, own_record
+from gradkit.step.state.dicts import (
+    RECORD,
+    Record,
+    check_record,
+    complete_for_torch,
+    load_state_dict,
+    marked,
+    own_record,
+    saved_stages,
+)
+from gradkit.step.state.placeholders import Placeholders
 from gradkit.step.topology import Topology
 from gradkit.step.torch_private import SeesGradScaler, never_compiled
+
+_STEPS_OWN = {"optimizer_class", "elementwise", "master_dtype"}  # of the keys of a group
 
 
 class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
@@ -30,13 +47,15 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     masters, and weights that were changed from outside are adopted. `step()` always consumes the gradients.
 
     Args:
-        params: As for any torch optimizer, or a module. A group may have its own `optimizer_class` and
-            `elementwise`, and takes only those of `defaults` that its class has.
+        params: As for any torch optimizer, or a module. A group may have its own `optimizer_class`,
+            `elementwise` and `master_dtype`, and takes only those of `defaults` that its class has.
         optimizer_class: A torch optimizer that needs no closure, or a function that makes one from
             `(params, **options)`.
         stages: Callables `stage(grads)`, run in order.
         mesh, pipeline: As for `gradkit.norms.total_norm`.
         elementwise: Declares that the optimizer treats each element on its own, so that it may run on shards.
+        defaults: For `optimizer_class`. `master_dtype=None` is the step's own: it gives 16-bit weights to
+            another optimizer than `FusedAdamW` as they are, with no masters.
 
     Attributes:
         report: "grad_norm" (L2, unscaled, before clipping), "skipped", and what stages add: 0-d tensors of
@@ -69,11 +88,13 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         self._factory, self._arguments, self._elementwise = optimizer_class, defaults, elementwise
         self._binding, self._first_defaults = Binding(), dict[str, Any]()
         self._consolidated: dict[int, State] | None = None
+        self._placeholders = Placeholders()
+        self._last_record: tuple[Record | None, Record] = None, {}  # as handed out, and as it was then
         params = params.named_parameters() if isinstance(params, torch.nn.Module) else params
         if (mesh is not None or pipeline is not None) and not isinstance(params, Tensor):
             params = list(params) or [{"params": []}]  # a pipeline stage with no weights still takes part
         super().__init__(params, {})
-        self.defaults = self._first_defaults  # schedulers look here for momentum or betas
+        self.defaults = defaults_for_schedulers(self._first_defaults, self.param_groups)
         self._plan()
 
     @property
@@ -82,21 +103,36 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         return self._stages.stages
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """As in torch. The group may name its own `optimizer_class` and `elementwise`."""
+        """As in torch. The group may name its own `optimizer_class`, `elementwise` and `master_dtype`."""
         if not isinstance(param_group, dict):
             raise ArgumentError(f"A parameter group is a dict, not {type(param_group).__name__}.")
         # torch keeps the caller's dict. A class must stay out of ours, so that `weights_only` can load it.
-        group = dict(param_group) if param_group.keys() & {"optimizer_class", "elementwise"} else param_group
-        factory = group.pop("optimizer_class", self._factory)
+        factory = param_group.get("optimizer_class", self._factory)
+        kind = dict if factory is self._factory else OwnClassGroup
+        group = kind(param_group) if param_group.keys() & _STEPS_OWN else param_group
+        group.pop("optimizer_class", None)
         elementwise = group.pop("elementwise", self._elementwise and factory is self._factory)
         arguments = self._arguments if factory is self._factory else accepted_by(factory, self._arguments)
+        has_masters = True
+        if not accepted_by(factory, {"master_dtype": None}, by_name_only=True):
+            arguments = {name: value for name, value in arguments.items() if name != "master_dtype"}
+            has_masters = _has_masters(
+                group.pop("master_dtype", self._arguments.get("master_dtype", torch.float32))
+            )
         shown, self.defaults, count = self.defaults, {}, len(self.param_groups)
         try:
             super().add_param_group(group)
-            rule, defaults = rule_for(factory, arguments, group, elementwise)
-            group.update({**defaults, **group})
+            rule, defaults = rule_for(factory, arguments, group, elementwise, has_masters)
+            # Some optimizers turn a number into a tensor, and then insist on one.
+            tensors = {
+                k: v
+                for k, v in defaults.items()
+                if isinstance(v, Tensor) and isinstance(group.get(k), float | int)
+            }
+            group.update({**defaults, **group, **tensors})
             self._binding.add_group(self, rule, self._stages)
             self._first_defaults = self._first_defaults if count else defaults
+            self._binding.mode = ""
         except Exception:
             del self.param_groups[count:]
             raise
@@ -106,7 +142,11 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Runs the stages, updates the weights and consumes the gradients. All ranks must call it."""
+        if is_making_state():
+            self._placeholders.add(self._groups_of_state(), self.param_groups, self.state)
+            return None
         loss = run_closure(closure)
+        self._placeholders.remove_unwritten(self.state)
         with torch.no_grad():
             plan, stages = self._plan(), self._stages
             gradients = plan.gradients()
@@ -117,8 +157,10 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
             grads = StepGradients(plan, gradients, plan.topology, self.param_groups, self.state)
             self._consolidated = None
             try:
+                for buffers in plan.buffers:
+                    check_turn(self, buffers)
                 stages.run(grads)
-                report = grads.conclude()
+                report = grads.conclude(stages.clip)
                 stages.update(grads)
             except Exception:
                 grads.take_back()
@@ -130,33 +172,48 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
             stages.after_step(report["skipped"])
         return loss
 
+    @never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards pending gradients. A step has already consumed its own."""
+        if is_making_state():  # which means only the zeros that it has put in `.grad`
+            return super().zero_grad()
         plan = self._plan()
         dropped = [buffers.zero() for buffers in plan.buffers]
         # With none, what stages were told is for a backward that is still to come.
-        if any(dropped) or any(gradient_of(parameter).local is not None for parameter in plan.loose):
-            self._stages.discard()
+        self._stages.discard(any(dropped) or any(gradient_of(p).local is not None for p in plan.loose))
         if not set_to_none:
             super().zero_grad(set_to_none=False)
         for parameter in plan.loose:
             if set_to_none or parameter.grad is None:
                 discard_gradient(parameter)
 
+    def train(self) -> None:
+        """Calls `train()` of optimizers that have it, as schedule-free ones do. Call it on all ranks."""
+        self._switch_mode("train")
+
+    def eval(self) -> None:
+        """Likewise `eval()`. The weights are then those to evaluate, on every rank."""
+        self._switch_mode("eval")
+
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, with a record of which shard that is. It never communicates.
 
         From `consolidate_state_dict()` until the next step, it is the whole state.
         """
-
-        groups = self._plan().groups  # first, since buffers that came late cut the state
+        groups = self._groups_of_state()  # first, since buffers that came late cut the state
+        export, whole = wanted_export(), self._consolidated
+        if export is not None:
+            self._placeholders.add(groups, self.param_groups, self.state)
+            is_wanted_whole = export.whole and any(shard.team for group in groups for shard in group.shards)
+            whole = in_row_order(self._consolidate(export.to) or {}) if is_wanted_whole else None
 
         def complete(_: object, saved: dict[str, Any]) -> None:
-            whole = self._consolidated is not None
-            saved["state"] = (
-                dict(self._consolidated or {}) if whole else {k: v for k, v in saved["state"].items() if v}
-            )
-            saved[RECORD] = own_record(groups, self._stages.state_dict(), whole)
+            own = {number: state for number, state in saved["state"].items() if state}
+            saved["state"] = marked(groups, self.param_groups, own) if whole is None else dict(whole)
+            if export is not None:
+                return complete_for_torch(saved, self.param_groups, self._stages.state_dict())
+            saved[RECORD] = own_record(groups, self._stages.state_dict(), whole is not None)
+            self._last_record = saved[RECORD], copy.deepcopy({**saved[RECORD], "stages": None})
 
         with self.register_state_dict_post_hook(complete, prepend=True):
             return super().state_dict()
@@ -166,23 +223,25 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
 
         All ranks must call it. The result loads on any number of ranks.
         """
-        self._consolidated = consolidated_state(self._plan().groups, self.param_groups, self.state, to)
+        self._consolidated = self._consolidate(to)
         return None if self._consolidated is None else self.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads this rank's own shard, a consolidated state, or that of the plain torch optimizer."""
-        plan, record = self._plan(), state_dict.get(RECORD)
+        plan, record, stages = self._plan(), state_dict.get(RECORD), saved_stages(state_dict)
         if record is not None:
+            # dcp.load fills a state dict in place, and writes one rank's record over every rank's.
+            record = self._last_record[1] if record is self._last_record[0] else record
             check_record(record, plan.groups)
         stages_before = copy.deepcopy(self._stages.state_dict())
         try:
-            if record is not None:
-                self._stages.load_state_dict(record["stages"])
+            if stages is not None:
+                self._stages.load_state_dict(stages)
             load_state_dict(self, state_dict, plan.groups, record)
         except Exception:
             self._stages.load_state_dict(stages_before)
             raise
-        self._consolidated = None
+        self._consolidated, self._placeholders, self._binding.mode = None, Placeholders(), ""
         self._binding.forget_plan()  # and with it whatever an inner optimizer keeps outside its state
         for buffers in plan.buffers:
             buffers.clear_residuals_if(True)
@@ -200,11 +259,37 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     def _plan(self) -> Plan:
         return self._binding.plan(self, self._stages)
 
+    def _groups_of_state(self) -> Sequence[Group]:
+        return self._binding.groups_of_state(self, self._stages)
+
+    def _consolidate(self, to: int | None) -> dict[int, State] | None:
+        stages = self._stages.state_dict()
+        return consolidated_state(self._groups_of_state(), self.param_groups, self.state, stages, to)
+
+    @never_compiled
+    def _switch_mode(self, mode: str) -> None:
+        """Frameworks call `train()` for every batch, so a repeated call does nothing."""
+        if mode != self._binding.mode and any(rule.has_modes for rule in self._binding.rules):
+            self._placeholders.remove_unwritten(self.state)
+            switch_mode(mode, self._groups_of_state(), self.param_groups, self.state)
+            self._consolidated = None
+        self._binding.mode = mode
+
+
+def _has_masters(master_dtype: object) -> bool:
+    if master_dtype not in (torch.float32, None):
+        raise ArgumentError(
+            f"master_dtype must be torch.float32, or None for no masters, not {master_dtype!r}."
+        )
+    return master_dtype is not None
+
 
 def _consume(plan: Plan, completed: StepGradients | None) -> None:
     for buffers in plan.buffers:
         if buffers.has_residuals:
             buffers.clear_residuals_if(True if completed is None else completed.has_stale_residuals())
+            if completed is not None and completed.share_left_by_clips is not None:
+                buffers.scale_residuals(completed.share_left_by_clips)
         buffers.consume()
     for parameter in plan.loose:
         discard_gradient(parameter)

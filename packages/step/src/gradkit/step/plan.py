@@ -19,6 +19,7 @@ from gradkit.core import DtypeError
 from gradkit.core.internal import Gradient, local_tensors, stores_of
 from gradkit.grad_buffers.internal import Buffers
 from gradkit.kernels.internal import Views
+from gradkit.step.direct_writes import DirectWrites
 from gradkit.step.loose import complete_gradients
 from gradkit.step.rules.rule import Decided, Group, Options, Rule, Work
 from gradkit.step.shard import Shard
@@ -94,6 +95,10 @@ class Plan:
         self._buffered_dtypes = {shard.parameter.dtype for shard in self.shards if shard.buffers}
         self._views = [gradient and gradient.local for gradient in self._buffered]
         self._batches = self._make_batches()
+        by_bucket = {(s.buffers, s.place.bucket): s.place.gradient.local for s in self.shards if s.place}
+        self.direct_writes = DirectWrites(
+            [each for each in by_bucket.values() if each is not None], self.loose
+        )
         self._keys: list[Any] = []  # of the optimizer's state, and where each parameter stands among them
         self._positions, self._all_have_state = [-1] * len(self.shards), False
 

@@ -22,6 +22,10 @@ class Requests:
         self._rows: dict[int, list[Tensor]] = {}  # by the id of a summand: its values along each team
         self._kept_alive: list[object] = []  # whatever is known by its id
 
+    @property
+    def has_norms(self) -> bool:
+        return bool(self._norms)
+
     def expect_norms(self, key: Hashable, p: float, groups: Groups, keep: object = None) -> None:
         if key not in self._norms:
             self._wanted_norms.setdefault(key, (p, groups))

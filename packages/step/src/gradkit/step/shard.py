@@ -14,7 +14,7 @@ from gradkit.core.internal import (
     view_in_order,
     wrapped_like,
 )
-from gradkit.grad_buffers.internal import buffers_of
+from gradkit.grad_buffers.internal import Place, buffers_of
 from gradkit.kernels.internal import holds_own_elements, slices
 from gradkit.step.capture import refuse_capture
 from gradkit.step.state.description import MASTER, NARROW, Entry, Extent, State, wide
@@ -27,9 +27,13 @@ class Shard:
     own checkpoint tools see how it is sharded.
     """
 
-    def __init__(self, parameter: Tensor, name: str) -> None:
-        self.parameter, self.buffers = parameter, buffers_of(parameter)
-        self.place = place = self.buffers.place_of(parameter) if self.buffers else None
+    def __init__(
+        self, parameter: Tensor, name: str, has_master: bool = True, was_at: Place | None = None
+    ) -> None:
+        """With `was_at`, it is the shard that closed buffers gave this rank, and only to be saved."""
+        self.parameter, self.buffers = parameter, None if was_at else buffers_of(parameter)
+        self.place = place = self.buffers.place_of(parameter) if self.buffers else was_at
+        self._has_master = has_master
         self.name = (place and place.name) or name
         self.start = place.gradient.start if place else None  # None: the shard is the whole local weight
         self.team = place.team if place else None  # the ranks among which ZeRO shares it out
@@ -41,7 +45,9 @@ class Shard:
     @property
     def source(self) -> Tensor:
         """What holds the shard's weights for as long as its buffers last: the parameter, or a view of it."""
-        return self.buffers.weights.shard(self.parameter) if self.buffers and self.team else self.parameter
+        if self.buffers and self.team:
+            return self.buffers.weights.shard(self.parameter)
+        return self.parameter if self.start is None else self.cut_from(local_tensor(self.parameter).detach())
 
     @property
     def weight(self) -> Tensor:
@@ -50,7 +56,12 @@ class Shard:
 
     @property
     def needs_master(self) -> bool:
-        return self.parameter.dtype in NARROW
+        return self._has_master and self.parameter.dtype in NARROW
+
+    @property
+    def stays_narrow(self) -> bool:
+        """Whether the rule updates a 16-bit weight itself, from a 16-bit gradient."""
+        return not self._has_master and self.parameter.dtype in NARROW
 
     @property
     def is_cut_by_buffers(self) -> bool:
@@ -88,10 +99,10 @@ class Shard:
 
     def cut_from(self, whole: Tensor) -> Tensor:
         """This shard's elements of a tensor that is shaped like the local weight."""
-        if self.start is None:
+        if self.start is None or self.place is None:
             return whole
         in_order = whole.permute(memory_order(local_tensor(self.parameter))).reshape(-1)
-        return in_order[self.start : self.start + self.weight.numel()]
+        return in_order[self.start : self.start + self.place.numel]
 
     def whole_from(self, flat: Tensor) -> Tensor:
         """The inverse of `cut_from`, for the elements of all ranks in a row."""
@@ -122,15 +133,15 @@ class Shard:
         return kept
 
 
-def shards_of(group: dict[str, Any], number: int) -> list[Shard]:
+def shards_of(group: dict[str, Any], number: int, has_masters: bool = True) -> list[Shard]:
     count = len(group["params"])
     names = group.get("param_names") or [f"parameter {index} of group {number}" for index in range(count)]
-    return [Shard(parameter, names[index]) for index, parameter in enumerate(group["params"])]
+    return [Shard(parameter, names[index], has_masters) for index, parameter in enumerate(group["params"])]
 
 
 def round_to_weights(masters: dict[Shard, Tensor]) -> None:
-    """Writes each 16-bit weight from its master."""
-    narrow = [shard for shard in masters if shard.needs_master]
+    """Writes each 16-bit weight from its master, or from a wide copy of it."""
+    narrow = [shard for shard, master in masters.items() if master.dtype != shard.parameter.dtype]
     weights = [real_view(shard.weight) for shard in narrow]
     kernels.cast_scale_accumulate_(weights, [real_view(masters[shard]) for shard in narrow], overwrite=True)
 

@@ -1,30 +1,26 @@
 """What the framework adapters share: taking over a run's gradients and its optimizer."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradkit.core import ArgumentError, StateError
+from gradkit.core import ArgumentError
 from gradkit.core.internal import DATA_AXIS, Team
 from gradkit.grad_buffers import GradBuffers
 from gradkit.grad_buffers.internal import share_module_buffers
 from gradkit.step.gradients import Gradients
+from gradkit.step.integrations.rebuilding import SUCCESSOR, composed_like, hand_over
 from gradkit.step.optimizer import ComposedOptimizer
-from gradkit.step.rules.adamw import FusedAdamW
-from gradkit.step.rules.choice import accepted_by
 from gradkit.step.stages.sequence import Stage, StageSequence
-from gradkit.step.torch_private import has_step_hooks, ignored_by_ddp, inner_schedulers
+from gradkit.step.torch_private import ignored_by_ddp
 
 # The others would change what the framework's loss means, or let it save weights that are still travelling.
 BUFFER_OPTIONS = ("algorithm", "bucket_bytes", "dtype", "hosts", "overlap", "split", "wire")
-
-_SUCCESSOR = "_gradkit_successor"
 
 
 class FrameworkClip:
@@ -46,8 +42,13 @@ class Adapter:
     """Holds the buffers from `begin` to `end`. Outside, the model's `.grad` works as ever."""
 
     def __init__(
-        self, zero_stage: int, stages: Iterable[Stage], buffer_options: Mapping[str, Any] | None
+        self,
+        zero_stage: int,
+        stages: Iterable[Stage],
+        buffer_options: Mapping[str, Any] | None,
+        master_dtype: torch.dtype | None,
     ) -> None:
+        self._own_options = {} if master_dtype == torch.float32 else {"master_dtype": master_dtype}
         self._stages, self._options = _checked(stages), dict(buffer_options or {})
         if zero_stage not in (0, 1, 2):
             raise ArgumentError(f"zero_stage must be 0 (no sharding), 1 or 2, not {zero_stage!r}.")
@@ -83,15 +84,15 @@ class Adapter:
                 "yourself, and give GradBuffers only the other parameters."
             )
         self.end()
-        composed = getattr(optimizer, _SUCCESSOR, optimizer)
+        composed = getattr(optimizer, SUCCESSOR, optimizer)
         if not isinstance(composed, ComposedOptimizer):
-            composed = _composed_like(optimizer)
+            composed = composed_like(optimizer, self._own_options)
         composed._stages = StageSequence([*_own_stages(composed), *self._stages, self._clip])
         size = {} if bucket_cap_mb is None else {"bucket_bytes": int(bucket_cap_mb * 2**20)}
-        self._buffers = GradBuffers(model, **{**size, **self._options})
+        self._buffers = GradBuffers(model, **{**size, "split": _split_for(composed), **self._options})
         composed.zero_grad()  # finds the buffers, and refuses a pairing that cannot work
         if composed is not optimizer:
-            _hand_over(optimizer, composed, schedulers)
+            hand_over(optimizer, composed, schedulers)
         if broadcast_buffers and world_size() > 1:
             self._step_hook = composed.register_step_post_hook(
                 lambda *_: share_module_buffers(model, Team.of(None))
@@ -136,44 +137,12 @@ def _own_stages(optimizer: ComposedOptimizer) -> tuple[Stage, ...]:
     return stages[: -1 - len(last.companions)] if isinstance(last, FrameworkClip) else stages
 
 
-def _composed_like(optimizer: Optimizer) -> ComposedOptimizer:
-    """The same rule on the same groups. That needs every setting to be visible in them."""
-    kind = type(optimizer)
-    arguments = list(inspect.signature(kind).parameters)[1:]
-    hidden = [name for name in arguments if name not in optimizer.defaults]
-    if hidden or hasattr(optimizer, "train") or has_step_hooks(optimizer):
-        lost = f"its settings {hidden}" if hidden else "its step hooks or its train() and eval()"
-        raise ArgumentError(
-            f"Rebuilding this {kind.__name__} would lose {lost}. Give the framework a ComposedOptimizer "
-            "that you built with them, or choose another optimizer."
-        )
-    factory = FusedAdamW if kind is torch.optim.AdamW else kind
-    groups = [dict(group) for group in optimizer.param_groups]
-    return ComposedOptimizer(groups, factory, **accepted_by(factory, optimizer.defaults))
-
-
-def _hand_over(old: Optimizer, new: ComposedOptimizer, schedulers: Iterable[Any]) -> None:
-    # A scheduler marks its optimizer's step when it is built, and warns about one without the mark.
-    groups = [dict(group) for group in new.param_groups]
-    torch.optim.lr_scheduler.LambdaLR(new, lambda _: 1.0)
-    new.param_groups[:] = groups
-    if old.state:
-        new.load_state_dict(old.state_dict())
-    pending = list(schedulers)
-    while pending:
-        scheduler = pending.pop()
-        scheduler.optimizer = new
-        pending += inner_schedulers(scheduler)
-    # Whoever kept the old one, say to set a learning rate by hand, still reaches the groups in use.
-    old.param_groups = new.param_groups
-    new.register_load_state_dict_post_hook(lambda loaded: setattr(old, "param_groups", loaded.param_groups))
-    old.state.clear()
-    setattr(old, _SUCCESSOR, new)
-    old.register_step_pre_hook(_refuse_step)
-
-
-def _refuse_step(optimizer: Optimizer, *_: object) -> None:
-    raise StateError(
-        f"A ComposedOptimizer has taken over this {type(optimizer).__name__} and its state. Step the "
-        "trainer's optimizer, or build a new one."
-    )
+def _split_for(optimizer: ComposedOptimizer) -> Callable[[Tensor], str]:
+    """Whole tensors for the optimizers that may need them."""
+    whole = {
+        id(s.parameter)
+        for rule, shards, _ in optimizer._groups_of_state()
+        if rule.needs_whole
+        for s in shards
+    }
+    return lambda parameter: "tensors" if id(parameter) in whole else "elements"

@@ -30,6 +30,7 @@ class ComposedTrainer(Trainer):
         zero_stage: 0 shards nothing, 1 the optimizer state, and 2 the gradients too.
         stages: Run before the clip of `max_grad_norm`.
         buffer_options: For `GradBuffers`: algorithm, bucket_bytes, dtype, hosts, overlap, split and wire.
+        master_dtype: None gives 16-bit weights to the optimizer as they are, with no fp32 masters.
     """
 
     optimizer: Any
@@ -41,9 +42,10 @@ class ComposedTrainer(Trainer):
         zero_stage: int = 0,
         stages: Iterable[Stage] = (),
         buffer_options: Mapping[str, Any] | None = None,
+        master_dtype: torch.dtype | None = torch.float32,
         **kwargs: Any,
     ) -> None:
-        self._adapter = Adapter(zero_stage, stages, buffer_options)
+        self._adapter = Adapter(zero_stage, stages, buffer_options, master_dtype)
         super().__init__(*args, **kwargs)
         self._refuse_what_cannot_work()
 

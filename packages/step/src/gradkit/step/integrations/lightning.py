@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.strategies import DDPStrategy
@@ -38,6 +39,7 @@ class ComposedStrategy(DDPStrategy):
         zero_stage: 0 shards nothing, 1 the optimizer state, and 2 the gradients too.
         stages: Run before the clip of `gradient_clip_val`.
         buffer_options: For `GradBuffers`: algorithm, bucket_bytes, dtype, hosts, overlap, split and wire.
+        master_dtype: None gives 16-bit weights to the optimizer as they are, with no fp32 masters.
         kwargs: As for `DDPStrategy`, without its communication hooks.
     """
 
@@ -47,9 +49,10 @@ class ComposedStrategy(DDPStrategy):
         zero_stage: int = 0,
         stages: Iterable[Stage] = (),
         buffer_options: Mapping[str, Any] | None = None,
+        master_dtype: torch.dtype | None = torch.float32,
         **kwargs: Any,
     ) -> None:
-        self._adapter = Adapter(zero_stage, stages, buffer_options)
+        self._adapter = Adapter(zero_stage, stages, buffer_options, master_dtype)
         self._last_state: dict[str, Any] | None = None
         super().__init__(**kwargs)
         hooks = [name for name in _DDP_HOOKS if kwargs.get(name) is not None]

@@ -38,7 +38,7 @@ class AdamW(Rule):
         step, moment = Entry(Extent.TENSOR, torch.float32), Entry(Extent.ELEMENT, wide(dtype))
         return {_STEP: step, **dict.fromkeys(moments, moment), **master_of(dtype)}
 
-    def check_saved(self, shard: Shard, options: Options, saved: State) -> None:
+    def accept_saved(self, shard: Shard, options: Options, saved: State) -> State:
         names = rule_entries(saved).keys()
         coupled = options.get("weight_decay") and not options.get("decoupled_weight_decay", True)
         if coupled or (names and not {_STEP, _MEAN, _VARIANCE} <= names):
@@ -46,6 +46,7 @@ class AdamW(Rule):
                 f"The saved state of {shard.name}, {sorted(saved)}, is not AdamW's. "
                 "Use the class that saved it."
             )
+        return saved
 
     def prepare(self) -> Update:
         calls: dict[object, PreparedAdamW] = defaultdict(PreparedAdamW)

@@ -10,15 +10,16 @@ from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError
 from gradkit.core.internal import local_tensor
+from gradkit.step.rules.inner import options_of
 from gradkit.step.rules.rule import Options, Rule
 from gradkit.step.rules.standalone import RuleOptimizer
-from gradkit.step.rules.wrapped import Wrapped, options_of
+from gradkit.step.rules.wrapped import Wrapped
 
 OptimizerFactory = Callable[..., Optimizer]
 
 
 def rule_for(
-    factory: OptimizerFactory, arguments: Options, group: Options, elementwise: bool
+    factory: OptimizerFactory, arguments: Options, group: Options, elementwise: bool, has_masters: bool
 ) -> tuple[Rule, Options]:
     """The rule of a group in the composed step, and its default options."""
     arguments = {**arguments, **accepted_by(factory, options_of(group), by_name_only=True)}
@@ -29,9 +30,15 @@ def rule_for(
     # Empty stand-ins show what the factory makes, and let it refuse the group on every rank alike.
     device = local_tensor(group["params"][0]).device if group["params"] else None
     dims = sorted({parameter.dim() for parameter in group["params"]}) or [2]
-    example = build([torch.zeros((0,) * dim, device=device) for dim in dims])
+    example = build([torch.zeros((0,) * dim, device=device, requires_grad=True) for dim in dims])
     own = vars(type(example)).get("_rule_class")  # not inherited: a subclass may have changed the rule
-    return own() if own else Wrapped(example, build, elementwise), options_of(example.param_groups[0])
+    if own and not has_masters:
+        raise ArgumentError(
+            f"{type(example).__name__} always keeps fp32 masters. Drop master_dtype, or pass another "
+            "optimizer_class, such as torch.optim.AdamW."
+        )
+    rule = own() if own else Wrapped(example, build, elementwise, has_masters)
+    return rule, options_of(example.param_groups[0])
 
 
 def rule_of(optimizer: Optimizer, composed_of: str | None = None) -> Rule:
@@ -40,8 +47,8 @@ def rule_of(optimizer: Optimizer, composed_of: str | None = None) -> Rule:
         rule = optimizer._rule_class()
         rule.name = rule.name if "_rule_class" in vars(type(optimizer)) else type(optimizer).__name__
         return rule
-    wrapped = Wrapped(optimizer, None)
-    wrapped.name, wrapped.has_masters = composed_of or wrapped.name, composed_of is not None
+    wrapped = Wrapped(optimizer, None, has_masters=composed_of is not None)
+    wrapped.name = composed_of or wrapped.name
     return wrapped
 
 

@@ -1,7 +1,7 @@
 """What the step asks of a rule, and gives it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import compress, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from gradkit.step.state.description import Description, Entry, Extent, State, wi
 from gradkit.step.torch_private import leaves_of
 
 Options = dict[str, Any]  # a parameter group
+
+STAGES_OPTION = "gradkit_stages"  # the key of a group under which torch's checkpoint code carries stage state
 
 # torch's scalars, which for a 0-d parameter have the shape of state for each element.
 _SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
@@ -48,7 +50,10 @@ class Work(NamedTuple):
 
 
 class Decided:
-    """The factor and the skip flag that stages recorded, for a rule that applies them `on_device`."""
+    """The factor and the skip flag that stages recorded, for a rule that applies them `on_device`.
+
+    Any other rule is given a flag only if it is set.
+    """
 
     def __init__(self, factor: float | Tensor = 1.0, skip: Tensor | None = None) -> None:
         self.factor, self.skip = factor, skip
@@ -73,6 +78,8 @@ class Rule(ABC):
     on_device = False  # applies the factor and the skip itself. For other rules the step does, on the host.
     piecewise = True  # may update a batch at a time, since no parameter's update depends on another's
     takes_sparse = False  # gradients
+    has_masters = True  # for 16-bit weights
+    has_modes = False  # train() and eval(), which may change the weights
 
     @abstractmethod
     def prepare(self) -> Update:
@@ -86,8 +93,16 @@ class Rule(ABC):
         """The dtype in which it updates weights of `dtype`."""
         return wide(dtype)
 
-    def check_saved(self, shard: Shard, options: Options, saved: State) -> None:  # noqa: B027  (optional)
-        """Refuses entries or options that another rule saved."""
+    def probe(self, options: Options, shards: Sequence[Shard]) -> tuple[dict[Shard, State], Options]:
+        """Stand-ins for the undeclared entries and options that a first update would add. Nothing changes."""
+        return {}, {}
+
+    def switch_mode(self, mode: str, options: Options, states: Mapping[Shard, State]) -> None:  # noqa: B027
+        """For a rule that `has_modes`."""
+
+    def accept_saved(self, shard: Shard, options: Options, saved: State) -> State:
+        """The entries to load. It refuses entries or options that another rule saved."""
+        return saved
 
     def describe_found(
         self, options: Options, dtype: torch.dtype, name: str, value: Any, shaped: Collection[str]
@@ -118,3 +133,14 @@ class Group(NamedTuple):
         return declared | {
             name: self.rule.describe_found(options, dtype, name, state[name], shaped) for name in found
         }
+
+
+def members_of(
+    groups: Sequence[Group], param_groups: Sequence[Options]
+) -> Iterator[tuple[Group, Options, Shard]]:
+    """Each parameter, in the order that a state dict numbers them."""
+    return (
+        (group, options, shard)
+        for group, options in zip(groups, param_groups, strict=True)
+        for shard in group.shards
+    )

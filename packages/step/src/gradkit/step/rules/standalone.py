@@ -7,10 +7,13 @@ import torch
 
 from gradkit.core import StateError
 from gradkit.core.internal import plain_gradients
+from gradkit.step.binding import check_apart
+from gradkit.step.callers import is_making_state
 from gradkit.step.plan import Plan
 from gradkit.step.rules.rule import Decided, Group, Rule
 from gradkit.step.shard import shards_of
 from gradkit.step.state.dicts import load_state_dict
+from gradkit.step.state.placeholders import Placeholders
 from gradkit.step.torch_private import never_compiled
 
 
@@ -26,6 +29,9 @@ class RuleOptimizer(torch.optim.Optimizer):
         loss = run_closure(closure)
         with torch.no_grad():
             plan = self._current_plan()
+            if is_making_state():
+                Placeholders().add(plan.groups, self.param_groups, self.state)
+                return loss
             gradients = plain_gradients(plan.parameters) or plan.locals_of(plan.gradients())
             plan.update(self.param_groups, self.state, gradients, Decided())
         return loss
@@ -48,6 +54,7 @@ class RuleOptimizer(torch.optim.Optimizer):
                     f"{type(self).__name__} alone would update nothing. Use ComposedOptimizer, with it as "
                     "the optimizer_class."
                 )
+            check_apart(plan.groups)
             self._plan = plan
         return self._plan
 

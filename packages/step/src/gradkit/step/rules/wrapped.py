@@ -1,18 +1,17 @@
-"""Any torch optimizer as a rule. It steps stand-ins for the shards, and can be rebuilt at any time."""
+"""Any torch optimizer as a rule: what is known of it, and what is found out."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
-from gradkit.core.internal import is_dtensor, local_tensor
-from gradkit.step.rules.rule import Decided, Options, Rule, Update, Work
-from gradkit.step.shard import Shard, is_plain, round_to_weights
-from gradkit.step.state.description import Description, Entry, Extent, master_of, rule_entries
+from gradkit.core.internal import is_dtensor
+from gradkit.step.rules.inner import Build, Inner
+from gradkit.step.rules.rule import Options, Rule, Update
+from gradkit.step.shard import Shard, is_plain
+from gradkit.step.state.description import Description, Entry, Extent, State, master_of, rule_entries
 from gradkit.step.torch_private import has_step_hooks
-
-Build = Callable[[list[Tensor]], optim.Optimizer]
 
 # Exactly these classes: a subclass may have changed the rule.
 _ELEMENTWISE = frozenset(
@@ -24,6 +23,7 @@ _THEIR_ELEMENT_STATE = frozenset(
     {"acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq", "momentum_buffer"}
     | {"prev", "square_avg", "step_size", "sum", "variance"}
 )
+_PACKED_BY_BITSANDBYTES = "__bnb_optimizer_quant_state__"  # in the state dicts of its optimizers alone
 
 
 class Wrapped(Rule):
@@ -31,10 +31,17 @@ class Wrapped(Rule):
 
     takes_sparse = True
 
-    def __init__(self, example: optim.Optimizer, build: Build | None, elementwise: bool = False) -> None:
+    def __init__(
+        self,
+        example: optim.Optimizer,
+        build: Build | None,
+        elementwise: bool = False,
+        has_masters: bool = True,
+    ) -> None:
         kind = type(example)
         self.name, self._build, self._is_known = kind.__name__, build, kind in _TORCHS_OWN
-        self.has_masters = build is not None
+        self.has_masters, self._example = has_masters, example.param_groups[0]["params"][:1] if build else []
+        self.has_modes = all(callable(getattr(example, mode, None)) for mode in ("train", "eval"))
         self.needs_whole = not (elementwise or kind in _ELEMENTWISE or getattr(example, "elementwise", False))
         # Any other may count its calls, or take statistics across parameters.
         self.piecewise = self._is_known and not has_step_hooks(example) and "step" not in vars(example)
@@ -54,61 +61,22 @@ class Wrapped(Rule):
         return super().describe_found(options, dtype, name, value, shaped)
 
     def prepare(self) -> Update:
+        return self._inner().step
+
+    def probe(self, options: Options, shards: Sequence[Shard]) -> tuple[dict[Shard, State], Options]:
+        return self._inner().probe(options, shards) if self._build else ({}, {})
+
+    def switch_mode(self, mode: str, options: Options, states: Mapping[Shard, State]) -> None:
+        self._inner().call(mode, options, states)
+
+    def accept_saved(self, shard: Shard, options: Options, saved: State) -> State:
+        entries = {**saved, **saved.get(_PACKED_BY_BITSANDBYTES, {})}
+        entries.pop(_PACKED_BY_BITSANDBYTES, None)
+        step = entries.get("step")
+        if self._build and isinstance(step, int | float | Tensor) and not torch.as_tensor(step).any():
+            return {name: entries[name] for name in entries.keys() - rule_entries(entries)}  # from `probe`
+        return entries
+
+    def _inner(self) -> Inner:
         assert self._build is not None
-        return _Inner(self._build)
-
-
-class _Inner:
-    def __init__(self, build: Build) -> None:
-        self._build = build
-        self._optimizer: optim.Optimizer | None = None
-        self._stand_ins: dict[Shard, Tensor] = {}
-
-    def __call__(self, options: Options, work: Work, _: Decided) -> None:
-        if not work.shards:
-            return
-        weights = {
-            shard: shard.precise_weight(state) for shard, state in zip(work.shards, work.states, strict=True)
-        }
-        inner = self._optimizer_of(weights)
-        stand_ins = [self._stand_ins[shard] for shard in work.shards]
-        inner.param_groups[0].update(options_of(options))
-        try:
-            for shard, gradient, state, stand_in in zip(
-                work.shards, work.grads, work.states, stand_ins, strict=True
-            ):
-                stand_in.grad = shard.as_state(_fitted(shard, gradient, weights[shard]))
-                if own := rule_entries(state):
-                    inner.state[stand_in] = own
-            inner.step()
-        except BaseException:
-            self._optimizer, self._stand_ins = None, {}  # with the gradients and the state that they hold
-            raise
-        options.update(options_of(inner.param_groups[0]))
-        for weight, state, stand_in in zip(weights.values(), work.states, stand_ins, strict=True):
-            state.update(inner.state.pop(stand_in, {}))
-            stand_in.grad = None
-            if local_tensor(stand_in).data_ptr() != weight.data_ptr():  # it assigned to `.data`
-                weight.copy_(local_tensor(stand_in))
-        round_to_weights(weights)
-
-    def _optimizer_of(self, weights: dict[Shard, Tensor]) -> optim.Optimizer:
-        for shard, weight in weights.items():
-            known = self._stand_ins.get(shard)
-            if known is None or not local_tensor(known).is_set_to(weight):
-                self._stand_ins[shard], self._optimizer = shard.as_state(weight.detach()), None
-        if self._optimizer is None:
-            self._optimizer = self._build(list(self._stand_ins.values()))
-        return self._optimizer
-
-
-def options_of(group: dict[str, Any]) -> Options:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
-
-
-def _fitted(shard: Shard, gradient: Tensor, weight: Tensor) -> Tensor:
-    if gradient.layout is not torch.strided:
-        return gradient.to(weight.dtype)
-    # torch's fused optimizers on the CPU silently assume that the strides match.
-    fits = (gradient.dtype, gradient.stride()) == (weight.dtype, weight.stride())
-    return gradient.detach() if fits else shard.widened(gradient)
+        return Inner(self._build, None if self.piecewise else self._example[0])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradkit.clip.internal import HistoryRule, check_real, checked_limit, clamp_, clip_factor, clip_units_
@@ -26,7 +27,7 @@ class ClipNorm:
         grads.expect_norm(self.norm_type)
 
     def __call__(self, grads: Gradients) -> None:
-        grads.scale(clip_factor(grads.norm(self.norm_type), self.max_norm))
+        grads.scale(clip_factor(grads.norm(self.norm_type, dtype=torch.float64), self.max_norm))
 
 
 class ClipAdaptive:
@@ -47,7 +48,7 @@ class ClipAdaptive:
 
     def __call__(self, grads: Gradients) -> None:
         refuse_capture(grads.device, "A replay would not advance the history of ClipAdaptive. Use ClipNorm.")
-        norm = grads.norm(self.norm_type)
+        norm = grads.norm(self.norm_type, dtype=torch.float64)
         threshold = self.rule.threshold(norm.masked_fill(grads.skipping, math.nan))
         grads.scale(clip_factor(norm, threshold))
         grads.report("clip_threshold", threshold)

@@ -53,7 +53,7 @@ class LossScale:
         self._move_to(grads.device)
         grads.scale(1 / self._value.double())
         grads.report("loss_scale", self._value)
-        overflow = ~grads.norm().isfinite()
+        overflow = ~grads.norm(dtype=torch.float64).isfinite()
         grads.skip_if(overflow)
         good_steps = (self._good_steps + 1).masked_fill(overflow, 0)
         grows = good_steps >= self._interval

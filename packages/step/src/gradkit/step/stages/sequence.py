@@ -24,6 +24,7 @@ Stage = Callable[[Gradients], object] | _AfterUpdate
 - `after_update(shards)`, run on each batch between its update and its gather;
 - `after_step(skipped)`, run when the step is done;
 - `discard()`, run when `zero_grad()` drops pending gradients;
+- `nothing_to_discard()`, run when it finds none on this rank;
 - `state_dict()` and `load_state_dict(state)`, with the same plain data on every rank;
 - `element_state`, a dict from names to dtypes, `whole_matrices = True` or `needs_old_weights = True`;
 - `clips = True` or `unscales = True`, which place the reported norm between the two kinds.
@@ -45,10 +46,12 @@ class StageSequence:
             raise ArgumentError(
                 f"{clip} would clip gradients that {late} has not yet unscaled. Put {late} first."
             )
+        self.clip = bool(clips)
         self._norm_before = clips[0] if clips else unscales[-1] + 1 if unscales else 0
         keys = {id(stage): key for key, stage in self._keyed("element_state").items()}
         self._declared = [_declared_by(stage, keys.get(id(stage))) for stage in self.stages]
         self.entries = dict(entry for declared in self._declared for entry in declared.values())
+        self.keep_state = bool(self._keyed("state_dict"))
         self.needing_matrices = [type(s).__name__ for s in self.stages if getattr(s, "whole_matrices", False)]
 
     def run(self, grads: StepGradients) -> None:
@@ -73,8 +76,8 @@ class StageSequence:
             for after_step, _ in reversed(self._hooks("after_step")):
                 calls.callback(after_step, skipped)
 
-    def discard(self) -> None:
-        for discard, _ in self._hooks("discard"):
+    def discard(self, had_gradients: bool = True) -> None:
+        for discard, _ in self._hooks("discard" if had_gradients else "nothing_to_discard"):
             discard()
 
     def state_dict(self) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class SkipNonFinite:
         self._seen = 0
 
     def __call__(self, grads: Gradients) -> None:
-        bad = ~(grads.norm() < math.inf)  # isfinite() is four operations
+        bad = ~(grads.norm(dtype=torch.float64) < math.inf)  # isfinite() is four operations
         grads.skip_if(bad)
         if self._streak.device != bad.device:
             self._streak = self._streak.to(bad.device, non_blocking=True)

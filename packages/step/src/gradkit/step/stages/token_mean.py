@@ -1,11 +1,15 @@
 """The mean over tokens, however unevenly they fall on microbatches and ranks."""
 
+from collections import deque
+
 import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError
 from gradkit.core.internal import Axes, MeshLike
 from gradkit.step.gradients import Gradients
+
+_RESETS = 8  # how many of the last calls of zero_grad() in a step are told apart
 
 
 class TokenMean:
@@ -24,6 +28,9 @@ class TokenMean:
     def __init__(self, *, over: Axes | MeshLike | None = None, averaged: bool | None = None) -> None:
         self._over, self._averaged = over, averaged
         self._counts: list[Tensor | float] = []
+        # For each zero_grad() since the last step, the latest first: the counts before it, or None if it
+        # dropped gradients here. A rank that had none learns only in the step whether another had.
+        self._resets: deque[list[Tensor | float] | None] = deque(maxlen=_RESETS)
 
     def add(self, count: Tensor | float) -> None:
         """Counts the tokens of one microbatch: a number, or a one-element tensor that is not read."""
@@ -32,9 +39,12 @@ class TokenMean:
         self._counts.append(count.detach().reshape(()).clone() if isinstance(count, Tensor) else count)
 
     def prepare(self, grads: Gradients) -> None:
-        self._local = torch.zeros((), dtype=torch.float64, device=grads.device)
-        for count in self._counts:
-            self._local += count
+        self._local = torch.zeros((2, 1 + _RESETS), dtype=torch.float64, device=grads.device)
+        for age, counts in enumerate([self._counts, *self._resets]):
+            for count in counts or ():
+                self._local[0, age].add_(count)
+            if counts is None:
+                self._local[1, age:].fill_(1)
         grads.expect_sum(self._local)
 
     def __call__(self, grads: Gradients) -> None:
@@ -45,17 +55,27 @@ class TokenMean:
                 "TokenMean cannot tell whether the gradients were averaged over the ranks or summed. "
                 "Pass averaged=True for DDP and FSDP."
             )
-        if not self._counts and grads.pipeline_stages > 1:
+        if not (self._counts or any(self._resets)) and grads.pipeline_stages > 1:
             raise ArgumentError(
                 "Every pipeline stage must add its token counts, or the stages would scale differently."
             )
-        tokens = grads.sum(self._local, over=self._over)
+        counts, dropped = grads.sum(self._local, over=self._over)
+        tokens = counts.masked_fill(dropped > 0, 0).sum()
         grads.skip_if(tokens == 0)
         grads.scale((ranks if averaged else 1) / tokens.masked_fill(tokens == 0, 1))
         grads.report("tokens", tokens)
 
     def after_step(self, skipped: Tensor) -> None:
-        self.discard()
+        self._counts.clear()
+        self._resets.clear()
 
     def discard(self) -> None:
         self._counts.clear()
+        self._resets.clear()
+        self._resets.appendleft(None)
+
+    def nothing_to_discard(self) -> None:
+        if len(self._resets) == _RESETS and (oldest := self._resets.pop()) and self._resets[-1] is not None:
+            self._resets[-1] += oldest
+        self._resets.appendleft(self._counts)
+        self._counts = []

@@ -1,19 +1,20 @@
 """State dicts: torch's, plus the composed optimizer's record of the shard, the rules and the stages."""
 
-from collections.abc import Mapping, Sequence
+import io
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError
-from gradkit.core.internal import CPU, gather_objects, is_dtensor, local_tensor, world_rank, wrapped_like
+from gradkit.core.internal import is_dtensor, warn_caller, world_rank
 from gradkit.kernels.internal import FLOATS_AND_COMPLEX
-from gradkit.step.rules.rule import Group, Options
+from gradkit.step.rules.rule import STAGES_OPTION, Group, Options, members_of
 from gradkit.step.shard import Shard
 from gradkit.step.state.description import MASTER, NARROW, Extent, State
 from gradkit.step.state.loading import restored, saved_in_memory
-from gradkit.step.torch_private import copied_to
+from gradkit.step.state.shard_tensor import Position, ShardTensor, extent_of
 
 FORMAT = 2
 RECORD = "gradkit"
@@ -46,6 +47,52 @@ def check_record(record: Record, groups: Sequence[Group]) -> None:
         raise ArgumentError(f"The saved groups use {theirs}, and these {ours}. Build the same groups.")
 
 
+def marked(
+    groups: Sequence[Group], param_groups: Sequence[Options], state: Mapping[int, State]
+) -> dict[int, State]:
+    """The state with each of ZeRO's tensors saying which shard it is."""
+    result = dict(state)
+    for number, (group, options, shard) in enumerate(members_of(groups, param_groups)):
+        if shard.team is None or not (own := state.get(number)):
+            continue
+        entries = group.describe(shard, options, own, shard.shaped_alike(own))
+        can_be_joined = shard.start is None or all(entries[name].extent is not Extent.OPAQUE for name in own)
+        position = Position.of(shard, can_be_joined)
+        result[number] = {
+            name: ShardTensor(value, position)
+            if type(value) is Tensor and (entries[name].extent is Extent.ELEMENT or not can_be_joined)
+            else value
+            for name, value in own.items()
+        }
+    return result
+
+
+def complete_for_torch(
+    saved: dict[str, Any], param_groups: Sequence[Options], stages: Mapping[str, Any]
+) -> None:
+    """torch's checkpoint code drops the record, and takes a trained parameter with no entry for a fault."""
+    # As one value, since it loads a tensor only into one of the same size, and a history grows.
+    torch.save(stages, file := io.BytesIO())
+    for group, options in zip(saved["param_groups"], param_groups, strict=True):
+        if stages:
+            group[STAGES_OPTION] = file.getvalue()
+        for number, parameter in zip(group["params"], options["params"], strict=True):
+            if parameter.requires_grad:
+                saved["state"].setdefault(number, {})
+
+
+def saved_stages(state_dict: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The stages' state, from the record or from the groups that torch's checkpoint code kept."""
+    if RECORD in state_dict:
+        return dict(state_dict[RECORD]["stages"])
+    packed = [group[STAGES_OPTION] for group in state_dict.get("param_groups", ()) if STAGES_OPTION in group]
+    if packed and packed[0] is None:
+        warn_caller(f"This state dict has lost its {RECORD!r} entry, and with it the state of the stages.")
+    if not packed or packed[0] is None:
+        return None
+    return dict(torch.load(io.BytesIO(packed[0]), map_location="cpu", weights_only=True))
+
+
 def load_state_dict(
     optimizer: torch.optim.Optimizer,
     state_dict: dict[str, Any],
@@ -54,6 +101,7 @@ def load_state_dict(
 ) -> None:
     """torch's, hooks included, without its cast to the weights' dtype. An error changes nothing."""
     state: dict[Tensor, State] = {}
+    old_groups = optimizer.param_groups
 
     def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
         theirs, ours = (
@@ -65,34 +113,56 @@ def load_state_dict(
                 f"The saved groups have {theirs} parameters and these {ours}. Build the same groups."
             )
         merged = [
-            {**old, **new} for old, new in zip(optimizer.param_groups, saved["param_groups"], strict=True)
+            {**old, **{key: value for key, value in new.items() if key != STAGES_OPTION}}
+            for old, new in zip(old_groups, saved["param_groups"], strict=True)
         ]
-        members = (
-            (group, options, shard, key)
-            for group, options in zip(groups, merged, strict=True)
-            for shard, key in zip(group.shards, options["params"], strict=True)
-        )
-        for number, (group, options, shard, key) in enumerate(members):
-            values = saved["state"].get(key, {})
-            is_cut = record is not None and _is_own_shard(shard, record, number)
-            group.rule.check_saved(shard, options, values)
-            source = saved_in_memory(shard, values, _arithmetic(record, number, values), is_cut)
+        keys = (key for options in merged for key in options["params"])
+        for number, (group, options, shard) in enumerate(members_of(groups, merged)):
+            values = saved["state"].get(next(keys), {})
+            is_cut = (
+                _says_own_shard(shard, values) if record is None else _is_own_shard(shard, record, number)
+            )
+            values = {name: v.local if isinstance(v, ShardTensor) else v for name, v in values.items()}
+            values = group.rule.accept_saved(shard, options, values)
+            source = saved_in_memory(shard, values, _arithmetic(record, number, shard, values), is_cut)
             if own := restored(group, shard, options, source):
                 state[shard.parameter] = own
         return {"state": {}, "param_groups": merged}
 
+    def install(_: object) -> None:
+        optimizer.state.update(state)
+        pairs = zip(old_groups, optimizer.param_groups, strict=True)
+        optimizer.param_groups[:] = [new if type(old) is dict else type(old)(new) for old, new in pairs]
+
     with (
         optimizer.register_load_state_dict_pre_hook(take_state),
-        optimizer.register_load_state_dict_post_hook(lambda _: optimizer.state.update(state), prepend=True),
+        optimizer.register_load_state_dict_post_hook(install, prepend=True),
     ):
         torch.optim.Optimizer.load_state_dict(optimizer, state_dict)
 
 
-def _arithmetic(record: Record | None, number: int, values: State) -> frozenset[torch.dtype]:
+def _arithmetic(record: Record | None, number: int, shard: Shard, values: State) -> Collection[torch.dtype]:
     """The dtypes that the saving optimizer may have computed in. State in any other was its own choice."""
     if record is not None and "dtypes" in record:
         return frozenset(dtype for dtype in FLOATS_AND_COMPLEX if str(dtype) == record["dtypes"][number])
-    return FLOATS_AND_COMPLEX if record is None and MASTER not in values else FLOATS_AND_COMPLEX - NARROW
+    if record is not None:
+        return FLOATS_AND_COMPLEX - NARROW
+    dtype = values.get(MASTER, shard.parameter).dtype
+    return {dtype, dtype.to_real(), *([torch.float32] if dtype == torch.float64 else [])}
+
+
+def _says_own_shard(shard: Shard, values: State) -> bool:
+    extents = [extent for extent in map(extent_of, values.values()) if extent is not None]
+    if any(extent != shard.extent for extent in extents):
+        raise _another_shard("a", shard)
+    return bool(extents)
+
+
+def _another_shard(whose: str, shard: Shard) -> ArgumentError:
+    return ArgumentError(
+        f"This state holds {whose} shard of {shard.name}, and rank {world_rank()} updates another one. Load "
+        "each rank's own, or save with consolidate_state_dict() or save_checkpoint()."
+    )
 
 
 def _is_own_shard(shard: Shard, record: Record, number: int) -> bool:
@@ -101,60 +171,5 @@ def _is_own_shard(shard: Shard, record: Record, number: int) -> bool:
     if extent is None and is_dtensor(shard.parameter) and not coordinates:
         return False
     if (extent is not None and list(extent) != shard.extent) or coordinates != shard.slice_coordinates:
-        raise ArgumentError(
-            f"This state holds rank {record['rank']}'s shard of {shard.name}, and rank {world_rank()} "
-            "updates another one. Load each rank's own, or save with "
-            "consolidate_state_dict() or save_checkpoint()."
-        )
+        raise _another_shard(f"rank {record['rank']}'s", shard)
     return extent is not None
-
-
-@torch.no_grad()
-def consolidated_state(
-    groups: Sequence[Group], param_groups: Sequence[Options], state: Mapping[Any, State], to: int | None
-) -> dict[int, State] | None:
-    """The state with the buffers' shards joined, on the CPU, keyed as torch's state dict is."""
-    keeps, whole = to is None or to == world_rank(), {}
-    members = (
-        (g, options, shard) for g, options in zip(groups, param_groups, strict=True) for shard in g.shards
-    )
-    for number, (group, options, shard) in enumerate(members):
-        live = state.get(shard.parameter, {})
-        own = {name: _on_cpu(value, gather=shard.team is None) for name, value in live.items()}
-        if shard.team is not None:
-            entries = group.describe(shard, options, live, shard.shaped_alike(live))
-            own = _joined(
-                shard, gather_objects(shard.team, (shard.start, own, {n: entries[n].extent for n in own}))
-            )
-        if own and keeps:
-            whole[number] = own
-    return whole if keeps else None
-
-
-def _joined(shard: Shard, gathered: list[tuple[int | None, State, dict[str, Extent]]]) -> State:
-    held = [each for each in gathered if each[1]]
-    start, joined, extents = held[0] if held else (None, {}, {})
-    for name in dict.fromkeys(name for _, state, _ in held for name in state):
-        if start is not None and {theirs.get(name) for *_, theirs in held} not in (
-            {Extent.ELEMENT},
-            {Extent.TENSOR},
-        ):
-            raise ArgumentError(
-                f"Each rank's {name} of {shard.name} belongs to its own shard, so they cannot be joined. "
-                "Save each rank's state_dict(), or build the buffers with split='tensors'."
-            )
-        if extents[name] is Extent.ELEMENT:
-            local = (
-                joined[name]
-                if start is None
-                else shard.whole_from(torch.cat([state[name] for _, state, _ in held]))
-            )
-            on_device = local.to(shard.weight.device) if is_dtensor(shard.parameter) else local
-            joined[name] = _on_cpu(wrapped_like(shard.parameter, on_device), gather=True)
-    return joined
-
-
-def _on_cpu(value: Any, gather: bool) -> Any:
-    if is_dtensor(value):
-        value = value.full_tensor() if gather else local_tensor(value)
-    return copied_to(value, CPU)

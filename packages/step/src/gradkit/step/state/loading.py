@@ -1,13 +1,13 @@
 """The one loader of a parameter's state, whether it comes from a state dict or a checkpoint."""
 
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError
-from gradkit.core.internal import is_dtensor, local_tensor
+from gradkit.core.internal import is_dtensor, local_tensor, wrapped_like
 from gradkit.step.rules.rule import Group, Options
 from gradkit.step.shard import Shard, is_plain
 from gradkit.step.state.description import MASTER, STAGE_PREFIX, Entry, Extent, State
@@ -67,8 +67,24 @@ def saved_in_memory(shard: Shard, values: State, arithmetic: Collection[torch.dt
             value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
         out.copy_(local_tensor(value) if is_cut else shard.cut_from(local_tensor(value)))
 
+    values = {name: _placed_like(parameter, value) for name, value in values.items()}
     shaped = {name for name, value in values.items() if is_plain(value) and value.shape in shapes}
     return Saved(values, shaped, fill, arithmetic, is_cut or shard.start is None or shard.is_elsewhere)
+
+
+def _placed_like(parameter: Tensor, value: Any) -> Any:
+    """A whole quantised tensor is cut for a DTensor by slicing, which is all that such classes offer."""
+    is_quantised = isinstance(value, Tensor) and not (is_plain(value) or is_dtensor(value) or value.is_sparse)
+    if not (is_quantised and is_dtensor(parameter) and value.shape == parameter.shape):
+        return value
+    (chunk,) = parameter.__create_chunk_list__()
+    for dim, (offset, size) in enumerate(zip(chunk.offsets, chunk.sizes, strict=True)):
+        value = (
+            value
+            if size == value.shape[dim]
+            else value[(slice(None),) * dim + (slice(offset, offset + size),)]
+        )
+    return wrapped_like(parameter, value)
 
 
 def _check(group: Group, shard: Shard, saved: Saved, name: str, entry: Entry) -> None:

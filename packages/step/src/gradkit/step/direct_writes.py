@@ -1,0 +1,48 @@
+"""Noticing a stage that writes to `.grad` or `main_grad` itself, which makes the norms so far stale."""
+
+from collections.abc import Sequence
+from operator import attrgetter, is_
+
+from torch import Tensor
+
+from gradkit.core import StateError
+from gradkit.core.internal import Team, any_rank, local_tensor, write_count
+
+_WAY_OUT = "Change the gradients in place, through grads.tensors() or grads.shards()."
+
+
+class DirectWrites:
+    """A write may reach only some ranks' shards, and all must measure again together. That takes an exchange,
+    so the ranks make it the first time, and after that only if it found a write.
+    """
+
+    def __init__(self, buckets: Sequence[Tensor], loose: Sequence[Tensor]) -> None:
+        self._buckets, self._loose = buckets, loose
+        self._happen: bool | None = None
+
+    def counts(self) -> list[int]:
+        grads = [getattr(parameter, "main_grad", parameter.grad) for parameter in self._loose]
+        present = [grad for grad in grads if grad is not None]
+        tensors = (*self._buckets, *present, *map(local_tensor, present))
+        return [write_count(tensor) for tensor in tensors if not tensor.is_inference()]
+
+    def happened_since(self, counts: list[int], teams: Sequence[Team]) -> bool:
+        wrote = self.counts() != counts
+        if teams and self._happen is False:
+            if wrote:
+                raise StateError(
+                    f"A stage wrote to `.grad` or `main_grad` after the norm was taken, and had not in its "
+                    f"first step, so the other ranks cannot know. {_WAY_OUT}"
+                )
+            return False
+        for team in teams:
+            (wrote,) = any_rank(team.host_group, [wrote])
+        self._happen = self._happen or wrote
+        return wrote
+
+    def grads(self) -> list[Tensor | None]:
+        return list(map(attrgetter("grad"), self._loose))
+
+    def check_same(self, grads: list[Tensor | None]) -> None:
+        if not all(map(is_, self.grads(), grads)):
+            raise StateError(f"A stage assigned to `.grad`, which the step has already read. {_WAY_OUT}")

@@ -1,0 +1,132 @@
+"""A ZeRO shard in a state dict, which tells torch.distributed.checkpoint where its elements belong."""
+
+from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradkit.core import CheckpointError
+from gradkit.core.internal import Box, boxes_of, is_dtensor, local_tensor, view_in_order
+from gradkit.step.shard import Shard
+
+EXTENT = "gradkit_extent"  # the attribute that a saved one keeps. It is part of the stored format.
+
+_COPIES = frozenset(
+    {Tensor.__deepcopy__, Tensor.clone, Tensor.contiguous, Tensor.cpu, Tensor.cuda, Tensor.detach}
+    | {Tensor.pin_memory, Tensor.to, torch.clone, torch.empty_like, torch.zeros_like}
+)
+
+
+class Position(NamedTuple):
+    name: str
+    extent: list[int]  # as a shard's
+    is_flat: bool
+    local_shape: Sequence[int]
+    offsets: Sequence[int]  # of the local weight in the whole one
+    shape: Sequence[int] | None  # of the whole. None beside state that belongs to this shard alone.
+
+    @classmethod
+    def of(cls, shard: Shard, can_be_joined: bool) -> "Position":
+        parameter, local_shape = shard.parameter, tuple(local_tensor(shard.parameter).shape)
+        chunks: Any = parameter.__create_chunk_list__() if is_dtensor(parameter) else None
+        offsets = tuple(chunks[0].offsets) if chunks else (0,) * len(local_shape)
+        shape = tuple(parameter.shape) if can_be_joined else None
+        return cls(shard.name, shard.extent or [], shard.start is not None, local_shape, offsets, shape)
+
+
+class ShardTensor(Tensor):
+    """It computes and pickles as the plain shard. Only `size()` is the whole's, which torch checks.
+
+    torch's stagers copy a tensor with no address through its own operations and attributes, and any other
+    into a plain tensor of its `size()`. Hence `data_ptr` and `new_empty`.
+    """
+
+    local: Tensor
+    position: Position
+
+    def __new__(cls, local: Tensor, position: Position) -> "ShardTensor":
+        self = local.detach().as_subclass(cls)
+        self.local, self.position = local, position
+        return self
+
+    def __init__(self, local: Tensor, position: Position) -> None:
+        super().__init__()
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*_plain(args), **{key: _plain(value) for key, value in (kwargs or {}).items()})
+        first = args[0] if args else None
+        if isinstance(first, cls) and (func in _COPIES or result is first.local):
+            return first if result is first.local else cls(result, first.position)
+        return result
+
+    def size(self, dim: Any = None) -> Any:
+        whole = self.position.shape
+        return torch.Size(whole) if dim is None and whole is not None else self.local.size(dim)
+
+    def data_ptr(self) -> int:
+        return 0
+
+    def new_empty(self, *size: Any, **options: Any) -> Tensor:
+        if size == (self.size(),):
+            return ShardTensor(torch.empty_like(self.local, **options), self.position)
+        return self.local.new_empty(*size, **options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = self.local.detach()
+        setattr(plain, EXTENT, self.position.extent)
+        return plain.__reduce_ex__(protocol)
+
+    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint import metadata, planner
+
+        properties = metadata.TensorProperties.create_from_tensor(self.local)
+        return [
+            planner.WriteItem(
+                metadata.MetadataIndex(fqn, chunk.offsets),
+                planner.WriteItemType.SHARD,
+                tensor_data=planner.TensorWriteData(chunk, properties, self.size()),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        return [ChunkStorageMetadata(torch.Size(box.offsets), box.values.shape) for box in self._boxes()]
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return next(box.values for box in self._boxes() if box.offsets == tuple(index.offset))
+
+    def _boxes(self) -> list[Box]:
+        name, (start, _, *order), is_flat, local_shape, offsets, shape = self.position
+        if shape is None:
+            raise CheckpointError(
+                f"The optimizer state of {name} belongs to each rank's own shard, which torch.distributed."
+                "checkpoint would take for copies. Build the buffers with split='tensors', or use "
+                "gradkit.step.save_checkpoint."
+            )
+        like = view_in_order(torch.empty(torch.Size(local_shape).numel(), device="meta"), local_shape, order)
+        return [
+            Box(tuple(map(sum, zip(offsets, box.offsets, strict=True))), box.values)
+            for box in boxes_of(self.local, like, start if is_flat else None)
+        ]
+
+
+# dcp.async_save may write from another process.
+ForkingPickler.register(ShardTensor, lambda tensor: (ShardTensor, (tensor.local, tensor.position)))
+
+
+def extent_of(value: object) -> list[int] | None:
+    """Which shard a value of a state dict says that it is."""
+    return value.position.extent if isinstance(value, ShardTensor) else getattr(value, EXTENT, None)
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.local if isinstance(value, ShardTensor) else value
