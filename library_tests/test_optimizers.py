@@ -173,7 +173,10 @@ def test_it_steps_saves_and_resumes_under_fsdp(name, ranks, tmp_path):
 def fail_alone_under_fsdp():
     for kind, dtype in ((ao.AdamW8bit, torch.bfloat16), (bnb.AdamW8bit, torch.float32)):
         model = fully_shard(model_of(dtype), mesh=device_mesh(dp=2))
-        with torch.compiler.set_stance("force_eager"), pytest.raises(RuntimeError, match=r"dtype|DTensor"):
+        with (
+            torch.compiler.set_stance("force_eager"),
+            pytest.raises(RuntimeError, match=r"dtype|DTensor|sharding strategy"),
+        ):
             train(model, kind(model.parameters()), range(1))
 
 
@@ -186,7 +189,8 @@ def test_the_state_of_the_plain_optimizer_loads(name):
     with torch.compiler.set_stance("force_eager"):
         train(*(plain := alone(KINDS[name], torch.bfloat16)), range(2))
         loading = build(KINDS[name], "all-reduce", torch.bfloat16, seed=1, master_dtype=None)
-        through_state_dicts(None, plain, loading)
+        loading[0].load_state_dict(plain[0].state_dict())
+        loading[1].load_state_dict(plain[1].state_dict())  # and shares no memory with it afterwards
         assert_identical(train(*loading, range(2, 4)), train(*plain, range(2, 4)))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from gradkit.clip.scaling import checked_limit, clip_factor, scale_gradients_, scale_locals_
+from gradkit.clip.scaling import checked_limit, clip_factor, clip_residuals_, scale_gradients_, scale_locals_
 from gradkit.clip.writing import distinct_locals, parameters_to_clip, separated_gradients
 from gradkit.core import ArgumentError
 from gradkit.core.internal import (
@@ -64,7 +64,8 @@ def clip_to_threshold_(
         measured.check_finite()
     # Checked first, so that a refused step does not enter a rule's history.
     norm, tensors = measured.exact[TOTAL], distinct_locals(measured.gradients[TOTAL])
-    scale_locals_(tensors, clip_factor(norm, threshold(norm)))
+    scale_locals_(tensors, factor := clip_factor(norm, threshold(norm)))
+    clip_residuals_(measured.gradients[TOTAL], factor)
     return measured.norms()[TOTAL]
 
 
@@ -87,7 +88,8 @@ def clip_grads_with_norm_(
         raise ArgumentError(f"total_norm must be one number, not a tensor of shape {tuple(norm.shape)}.")
     gradients = finished_gradients(parameters_to_clip(parameters))
     check_floating(gradients)
-    scale_gradients_(gradients, clip_factor(whole_tensor(norm), limit))
+    scale_gradients_(gradients, factor := clip_factor(whole_tensor(norm), limit))
+    clip_residuals_(gradients, factor)
 
 
 @untraced
@@ -114,7 +116,8 @@ def clip_grad_norms_(
     if error_if_nonfinite:
         measured.check_finite()
     for name, gradients in measured.gradients.items():
-        scale_gradients_(gradients, clip_factor(measured.exact[name], limits[name]))
+        scale_gradients_(gradients, factor := clip_factor(measured.exact[name], limits[name]))
+        clip_residuals_(gradients, factor)
     return measured.norms()
 
 

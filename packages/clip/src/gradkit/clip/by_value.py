@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradkit.clip.scaling import checked_limit
+from gradkit.clip.scaling import checked_limit, clip_residuals_
 from gradkit.clip.torch_private import clamp_each_, stored_values
 from gradkit.clip.writing import parameters_to_clip, writable_locals
 from gradkit.core import DtypeError
@@ -40,6 +40,7 @@ def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | 
     writable_locals(gradients)
     summed = sum_copies(gradients, find_missing=True)
     clamp_([gradient.local for gradient in summed if gradient.local is not None], bound)
+    clip_residuals_(gradients)
     for original, total in zip(gradients, summed, strict=True):
         if original.layout.partial and total.local is not None:
             _store_as_partial(original, total.local)

@@ -8,7 +8,7 @@ from torch import Tensor
 from gradkit import kernels
 from gradkit.clip.writing import distinct_locals
 from gradkit.core import ArgumentError
-from gradkit.core.internal import Gradient
+from gradkit.core.internal import CPU, Gradient, PlainGradients, stores_of
 from gradkit.kernels.internal import Column
 
 
@@ -35,3 +35,14 @@ def scale_locals_(tensors: Column, factor: Tensor) -> None:
         return
     for device in tensors.distinct_devices:
         kernels.scale_([tensor for tensor in tensors if tensor.device == device], factor.to(device))
+
+
+def clip_residuals_(gradients: Sequence[Gradient], factor: Tensor | None = None) -> None:
+    """What an int8 wire still owes of a spike must not reach the next step unclipped.
+
+    A clip that has no one factor drops it.
+    """
+    if not isinstance(gradients, PlainGradients):
+        for store in stores_of(gradient.owner for gradient in gradients):
+            if store.has_residuals:
+                store.scale_residuals(torch.zeros((), device=CPU) if factor is None else factor.nan_to_num(0))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradkit.clip.scaling import checked_limit
+from gradkit.clip.scaling import checked_limit, clip_residuals_
 from gradkit.clip.torch_private import stored_indices, stored_values
 from gradkit.clip.writing import check_apart, parameters_to_clip, separated_gradients
 from gradkit.core import ArgumentError, DtypeError
@@ -42,7 +42,8 @@ def clip_grad_unitwise_(parameters: Parameters, clipping: float = 0.01, eps: flo
     vector or scalar is one unit. The paper leaves out the final classifier.
     """
     limits = checked_limit("clipping", clipping), checked_limit("eps", eps)
-    clip_units_(separated_gradients(parameters_to_clip(parameters)), *limits)
+    clip_units_(gradients := separated_gradients(parameters_to_clip(parameters)), *limits)
+    clip_residuals_(gradients)
 
 
 @torch.no_grad()

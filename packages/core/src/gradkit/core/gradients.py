@@ -106,6 +106,11 @@ class GradientStore(Protocol):
     def by_bucket(self, values: Sequence[Values], p: float) -> Sequence[Values]:
         """Values with the same p-norm, with one entry for each bucket whose gradients are all among them."""
 
+    has_residuals: bool
+
+    def scale_residuals(self, factor: Tensor) -> None:
+        """Multiplies what error feedback still owes by a 0-d tensor, which the host does not read."""
+
 
 @dataclass
 class _Holder:

@@ -1,5 +1,6 @@
 """What gradkit's other packages may import beyond the public names. It may change in any release."""
 
+from gradkit.grad_buffers.aliases import sharing_memory
 from gradkit.grad_buffers.buffers import intake_of
 from gradkit.grad_buffers.plan import Entry, default_bucket_bytes, plan_buckets
 from gradkit.grad_buffers.shards import Buffers, Place, buffers_of

@@ -4,14 +4,11 @@ import weakref
 from collections.abc import Sequence
 from itertools import compress
 
-import torch
-from torch import Tensor
-from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError, StateError
-from gradkit.core.internal import any_rank, is_dtensor, layout_of, local_tensor
-from gradkit.grad_buffers.internal import Buffers, Place, buffers_of
+from gradkit.core.internal import any_rank, is_dtensor, layout_of
+from gradkit.grad_buffers.internal import Buffers, Place, buffers_of, sharing_memory
 from gradkit.step.plan import Plan, buffers_among
 from gradkit.step.rules.rule import STAGES_OPTION, Group, Rule, members_of
 from gradkit.step.shard import Shard, shards_of
@@ -132,23 +129,18 @@ class Binding:
 
 def check_apart(groups: Sequence[Group]) -> None:
     """Refuses weights that one update would write twice, where that loses one of the two."""
-    owners: dict[object, tuple[Shard, bool]] = {}
-    for rule, shards, _ in groups:
-        for shard in shards:
-            local, parameter = local_tensor(shard.parameter), shard.parameter
-            has_address = (
-                type(local) in (Tensor, Parameter) and local.layout is torch.strided and local.data_ptr()
+    shards = [(shard, rule.on_device or shard.needs_master) for rule, own, _ in groups for shard in own]
+    firsts: dict[int, Shard] = {}
+    for shard, _ in shards:
+        if firsts.setdefault(id(shard.parameter), shard) is not shard:
+            raise ArgumentError(f"{shard.name} is in its group twice. List a tied weight once.")
+    for pair in sharing_memory({str(at): shard.parameter for at, (shard, _) in enumerate(shards)}):
+        (first, second), are_copied = zip(*(shards[int(at)] for at in pair), strict=True)
+        if any(are_copied):
+            raise ArgumentError(
+                f"{first.name} and {second.name} are two parameters on one memory, as a tied weight is "
+                "after load_state_dict(assign=True). Tie them again, or clone one of them."
             )
-            key = (local.device, local.data_ptr()) if has_address and local.numel() else id(parameter)
-            is_copied = rule.on_device or shard.needs_master
-            first, first_is_copied = owners.setdefault(key, (shard, is_copied))
-            if first is not shard and first.parameter is parameter:
-                raise ArgumentError(f"{shard.name} is in its group twice. List a tied weight once.")
-            if first is not shard and (is_copied or first_is_copied):
-                raise ArgumentError(
-                    f"{first.name} and {shard.name} are two parameters on one memory, as a tied weight is "
-                    "after load_state_dict(assign=True). Tie them again, or clone one of them."
-                )
 
 
 def _check_whole(rule: Rule, stages: StageSequence, shards: Sequence[Shard]) -> None:

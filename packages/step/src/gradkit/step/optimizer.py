@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import MeshLike, Participants, Pipeline, gradient_of, stores_of
+from gradkit.kernels.internal import untraced
 from gradkit.step.binding import Binding, check_turn
-from gradkit.step.callers import is_making_state, wanted_export
 from gradkit.step.gradients import StepGradients
 from gradkit.step.loose import discard_gradient
 from gradkit.step.modes import switch_mode
@@ -35,7 +35,7 @@ from gradkit.step.state.dicts import (
 )
 from gradkit.step.state.placeholders import Placeholders
 from gradkit.step.topology import Topology
-from gradkit.step.torch_private import SeesGradScaler, never_compiled
+from gradkit.step.torch_private import SeesGradScaler, is_making_state, optimizer_step, wanted_export
 
 _STEPS_OWN = {"optimizer_class", "elementwise", "master_dtype"}  # of the keys of a group
 
@@ -139,12 +139,9 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         finally:
             self.defaults = shown
 
-    @never_compiled
+    @optimizer_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Runs the stages, updates the weights and consumes the gradients. All ranks must call it."""
-        if is_making_state():
-            self._placeholders.add(self._groups_of_state(), self.param_groups, self.state)
-            return None
         loss = run_closure(closure)
         self._placeholders.remove_unwritten(self.state)
         with torch.no_grad():
@@ -172,7 +169,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
             stages.after_step(report["skipped"])
         return loss
 
-    @never_compiled
+    @untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards pending gradients. A step has already consumed its own."""
         if is_making_state():  # which means only the zeros that it has put in `.grad`
@@ -203,7 +200,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         groups = self._groups_of_state()  # first, since buffers that came late cut the state
         export, whole = wanted_export(), self._consolidated
         if export is not None:
-            self._placeholders.add(groups, self.param_groups, self.state)
+            self._make_state()
             is_wanted_whole = export.whole and any(shard.team for group in groups for shard in group.shards)
             whole = in_row_order(self._consolidate(export.to) or {}) if is_wanted_whole else None
 
@@ -259,6 +256,9 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     def _plan(self) -> Plan:
         return self._binding.plan(self, self._stages)
 
+    def _make_state(self) -> None:
+        self._placeholders.add(self._groups_of_state(), self.param_groups, self.state)
+
     def _groups_of_state(self) -> Sequence[Group]:
         return self._binding.groups_of_state(self, self._stages)
 
@@ -266,7 +266,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         stages = self._stages.state_dict()
         return consolidated_state(self._groups_of_state(), self.param_groups, self.state, stages, to)
 
-    @never_compiled
+    @untraced
     def _switch_mode(self, mode: str) -> None:
         """Frameworks call `train()` for every batch, so a repeated call does nothing."""
         if mode != self._binding.mode and any(rule.has_modes for rule in self._binding.rules):

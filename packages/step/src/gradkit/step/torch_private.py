@@ -1,37 +1,49 @@
 """The private names of torch that this package uses."""
 
 import copy
+import functools
+import inspect
+import traceback
 from abc import abstractmethod
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
+
+from gradkit.kernels.internal import never_traced
 
 F = TypeVar("F", bound=Callable[..., object])
+_WRAPPERS = 12  # more frames than hooks, schedulers and frameworks put around a step
 
 
-def never_compiled(function: F) -> F:
-    """Keeps torch.compile out, without importing it as `torch.compiler.disable` does."""
-    return cast(F, torch._disable_dynamo(function))
+def optimizer_step(step: F) -> F:
+    """An optimizer's `step` with torch's step hooks around it, and neither of them traced.
 
+    torch's step on zeros calls the optimizer's `_make_state` instead. Only some ranks may take that step, so
+    it must not reach a hook.
+    """
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
 
-def leaves_of(value: object) -> list[Any]:
-    """All that lists, tuples and dicts hold, however deep."""
-    return _pytree.tree_leaves(value)
+    @functools.wraps(step)
+    def step_or_make_state(optimizer: Any, *args: Any, **kwargs: Any) -> object:
+        return optimizer._make_state() if is_making_state() else hooked(optimizer, *args, **kwargs)
+
+    vars(step_or_make_state)["hooked"] = True  # or torch would wrap it again
+    return cast(F, never_traced(step_or_make_state))
 
 
 def copied_to(value: object, device: torch.device | None) -> Any:
     """A copy with each tensor in it moved, which keeps its class. Quantised ones cannot be deep-copied."""
 
-    def copy_of(leaf: object) -> object:
-        return (
-            leaf.to(device or leaf.device, copy=True)
-            if isinstance(leaf, torch.Tensor)
-            else copy.deepcopy(leaf)
-        )
+    def copy_of(leaf: Any) -> Any:
+        if _python_dispatch.is_traceable_wrapper_subclass(leaf):  # torchao's share memory with their `to`
+            return _python_dispatch.transform_subclass(leaf, lambda _, inner: copy_of(inner))
+        is_tensor = isinstance(leaf, torch.Tensor)
+        return leaf.to(device or leaf.device, copy=True) if is_tensor else copy.deepcopy(leaf)
 
     return _pytree.tree_map(copy_of, value)
 
@@ -75,6 +87,35 @@ def unregistered_gloo_group(name: str, timeout: timedelta | None) -> Any:
     return c10d.ProcessGroupGloo(
         store, dist.get_rank(), dist.get_world_size(), timeout=timeout or c10d.default_pg_timeout
     )
+
+
+class Export(NamedTuple):
+    """How a state dict is wanted by code that keeps only its "state" and "param_groups"."""
+
+    whole: bool = False
+    to: int | None = None  # the only rank that keeps a whole one
+
+
+def is_making_state() -> bool:
+    """Whether this call is part of the step on zeros by which torch and torchtitan make state appear."""
+    frames = islice(traceback.walk_stack(inspect.currentframe()), _WRAPPERS)
+    return any(frame.f_code.co_name in ("_init_optim_state", "init_optim_state") for frame, _ in frames)
+
+
+def wanted_export() -> Export | None:
+    """None unless torch.distributed.checkpoint, or torchtitan's own form of it, asks for the state dict."""
+    frames = {
+        frame.f_code.co_name: frame
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+        if (module := frame.f_globals.get("__name__", "")).startswith("torch.distributed.checkpoint.")
+        or (module.startswith("torchtitan.") and frame.f_code.co_name == "get_flat_optim_state_dict")
+    }
+    if "_load_optim_state_dict" in frames:  # it asks only to learn the keys of a full state dict
+        return Export(whole=True)
+    options = frames["_get_optim_state_dict"].f_locals["info"] if "_get_optim_state_dict" in frames else None
+    if options is not None and options.full_state_dict:
+        return Export(whole=True, to=0 if options.cpu_offload else None)
+    return Export() if frames else None
 
 
 class SeesGradScaler:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from gradkit.core import CheckpointError
 from gradkit.step.checkpoint.index import Chunk, dtype_name
 from gradkit.step.checkpoint.loadable import encoded, plain_values
-from gradkit.step.checkpoint.regions import Region
 from gradkit.step.checkpoint.staging import staged_copies
+from gradkit.step.state.regions import Region
 
 # By a hash of their content, so that equal ones are written once and different ones never merge.
 Blobs = dict[str, Tensor | bytes]

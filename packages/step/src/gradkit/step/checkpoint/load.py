@@ -90,7 +90,7 @@ def _read(
         if ranks.rank == 0:
             reader.check_files()
     with ranks.together():
-        optimizers, scopes = optimizer_states(optimizer, models)
+        optimizers, scopes = optimizer_states(optimizer, models, to_load=True)
         weights = models.read(reader)
         new = [weights, *(each.read(reader) for each in optimizers)]
         for each in optimizers:

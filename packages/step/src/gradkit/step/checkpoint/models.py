@@ -18,7 +18,7 @@ from gradkit.step.checkpoint.errors import listed
 from gradkit.step.checkpoint.index import SET_UP
 from gradkit.step.checkpoint.loadable import check_entry, check_writable
 from gradkit.step.checkpoint.reader import Reader
-from gradkit.step.checkpoint.regions import PlainShard, Region, plain_region, plain_shards, region_of
+from gradkit.step.state.regions import PlainShard, Region, plain_region, plain_shards, region_of
 from gradkit.step.torch_private import copied_to
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]

@@ -19,13 +19,13 @@ from gradkit.step.checkpoint.parameter_state import Trained, convert_weight, rea
 from gradkit.step.checkpoint.reader import Reader
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.rules.choice import rule_of
+from gradkit.step.rules.inner import options_of
 from gradkit.step.rules.rule import Group, Options
 from gradkit.step.shard import Shard, shards_of
 from gradkit.step.state.dicts import RECORD
 
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 
-_MEMBERSHIP = ("params", "param_names")
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")  # of this run, not of the saved one
 
 
@@ -35,8 +35,10 @@ class Staged(NamedTuple):
 
 
 class OptimizerState:
-    def __init__(self, optimizer: Optimizer, scope: str, models: ModelState) -> None:
+    def __init__(self, optimizer: Optimizer, scope: str, models: ModelState, to_load: bool) -> None:
         self.optimizer, self._scope, self._models = optimizer, scope, models
+        if to_load and isinstance(composed := _unwrapped(optimizer), ComposedOptimizer):
+            composed._plan()  # a save takes the shards of closed buffers, and a load the present ones
         own = optimizer.state_dict()
         self._settings, self._record = {**own, "state": {}}, own.get(RECORD)
         if "param_groups" not in own or (own.get("state") and not (optimizer.state or self._record)):
@@ -57,7 +59,7 @@ class OptimizerState:
         for number, (group, members) in enumerate(
             zip(self.optimizer.param_groups, self._groups, strict=True)
         ):
-            options = {key: _plain(value) for key, value in group.items() if key not in _MEMBERSHIP}
+            options = {key: _plain(value) for key, value in options_of(group).items()}
             saved = {"rule": self._rules[number], "options": options}
             keys = [f"{key}/group" for trained in members for key in trained.keys]
             contents.add_object(keys, saved, f"An option of parameter group {number}")
@@ -88,6 +90,7 @@ class OptimizerState:
             state |= shared["state"]
             if self._record:
                 self._check_stages(shared["stages"], self._record["stages"])
+                _check_stages_agreed(reader, f"{self._all[0].keys[0]}/shared")
                 settings[RECORD] = {**self._record, "stages": shared["stages"]}
         state |= {t.shard.parameter: own for t in self._all if (own := read_state(reader, t))}
         return Staged(settings, state)
@@ -138,7 +141,7 @@ class OptimizerState:
 
 
 def optimizer_states(
-    optimizers: Optimizers | None, models: ModelState
+    optimizers: Optimizers | None, models: ModelState, *, to_load: bool = False
 ) -> tuple[list[OptimizerState], set[str]]:
     """Also returns their keys' prefixes. The optimizers of a list share one, unless they share a weight."""
     pairs = [] if optimizers is None else labelled(optimizers, Optimizer, "optimizer")
@@ -150,16 +153,21 @@ def optimizer_states(
         f"optimizer.{label}/" if label else f"optimizer.{position}/" if overlap else "optimizer/"
         for position, (label, _) in enumerate(pairs)
     ]
-    states = [OptimizerState(each, scope, models) for (_, each), scope in zip(pairs, scopes, strict=True)]
+    states = [
+        OptimizerState(each, scope, models, to_load) for (_, each), scope in zip(pairs, scopes, strict=True)
+    ]
     return states, set(scopes)
 
 
+def _unwrapped(optimizer: Any) -> Any:
+    while "optimizer" in getattr(optimizer, "__dict__", ()):  # as frameworks wrap one
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
 def _groups_of(optimizer: Optimizer, record: Mapping[str, Any] | None) -> Sequence[Group]:
-    inner: Any = optimizer
-    while record and "optimizer" in vars(inner):  # as frameworks wrap one
-        inner = inner.optimizer
-    if isinstance(inner, ComposedOptimizer):
-        return inner._plan().groups
+    if record and isinstance(inner := _unwrapped(optimizer), ComposedOptimizer):
+        return inner._groups_of_state()
     names = record["optimizers"] if record else [None] * len(optimizer.param_groups)
     pairs = enumerate(zip(names, optimizer.param_groups, strict=True))
     return [
@@ -181,6 +189,18 @@ def _common(reader: Reader, members: Sequence[Trained], suffix: str, otherwise: 
         if _comparable(theirs) != _comparable(value):
             raise CheckpointError(f"{first} and {other} were saved in {otherwise}. Keep them apart here too.")
     return value
+
+
+def _check_stages_agreed(reader: Reader, key: str) -> None:
+    """A rank that saved nothing of its own takes the first one's, which must then have been everyone's."""
+    versions = reader.index.entries[key]
+    if not any(map(reader.is_own, versions)):
+        first, *others = (_comparable(reader.read_object(key, version)["stages"]) for version in versions)
+        if odd := {name for theirs in others for name in theirs if theirs[name] != first.get(name)}:
+            raise CheckpointError(
+                f"The state of the stages {listed(odd)} differed between the ranks that saved it, so it "
+                "loads only on those. Declare what a stage keeps for each element in element_state."
+            )
 
 
 def _comparable(value: Any) -> Any:

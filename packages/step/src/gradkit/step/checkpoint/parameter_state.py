@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from gradkit.core import CheckpointError
-from gradkit.core.internal import Box, is_dtensor, layout_of, local_tensor, sharded_dimension
+from gradkit.core.internal import Box, dtensor_over, is_dtensor, layout_of, local_tensor, sharded_dimension
 from gradkit.step.checkpoint.contents import Contents, Holders, Share
 from gradkit.step.checkpoint.index import Version, dtype_name, dtype_named
 from gradkit.step.checkpoint.loadable import plain_values
 from gradkit.step.checkpoint.reader import Reader
-from gradkit.step.checkpoint.regions import Region, local_shape, placed_region, region_of
 from gradkit.step.rules.rule import Group, Options
 from gradkit.step.shard import Shard, is_plain
 from gradkit.step.state.description import MASTER, STAGE_PREFIX, Extent, State
 from gradkit.step.state.loading import Saved, restored
+from gradkit.step.state.regions import Region, local_shape, placed_region, region_of
 
 _SCALARS = (int, float, bool, str, type(None))
 _OWN_MASTER = "its own master"  # an entry of someone else's optimizer, which must not be taken for gradkit's
@@ -111,6 +111,7 @@ def read_state(reader: Reader, trained: Trained) -> State:
             and all(reader.version(f"{key}/{name}").ranks for name in record["tensors"])
         )
     )
+    values = group.rule.accept_saved(shard, options, values)
     saved = Saved(values, sources, fill, [dtype_named(record["dtype"])], has_same_elements)
     state = restored(group, shard, options, saved)
     return {MASTER if name == _OWN_MASTER else name: value for name, value in state.items()}
@@ -160,7 +161,7 @@ def _read_tensor(reader: Reader, shard: Shard, key: str, placement: list[int | N
     version = reader.version(key)
     like, region, placements = shard.parameter, Region.whole(version.shape), None
     if is_dtensor(like) and placement != "local":
-        from torch.distributed.tensor import DTensor, Replicate, Shard
+        from torch.distributed.tensor import Replicate, Shard
 
         mesh = like.device_mesh
         dims = (
@@ -173,4 +174,4 @@ def _read_tensor(reader: Reader, shard: Shard, key: str, placement: list[int | N
     if placements is None:
         return local
     whole = torch.empty(version.shape, device="meta")
-    return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+    return dtensor_over(local, mesh, placements, whole.shape, whole.stride())

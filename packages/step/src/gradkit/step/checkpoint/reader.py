@@ -15,7 +15,7 @@ from gradkit.core import CheckpointError
 from gradkit.core.internal import Box
 from gradkit.step.checkpoint.errors import damaged
 from gradkit.step.checkpoint.index import INDEX, SET_UP, Index, Version
-from gradkit.step.checkpoint.regions import Region
+from gradkit.step.state.regions import Region
 
 
 class Reader:

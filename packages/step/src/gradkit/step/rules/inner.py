@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn, optim
 
 from gradkit.core.internal import local_tensor
+from gradkit.kernels.internal import check_dense
 from gradkit.step.rules.rule import STAGES_OPTION, Decided, Options, Work
-from gradkit.step.shard import Shard, round_to_weights
+from gradkit.step.shard import Shard, is_plain, round_to_weights
 from gradkit.step.state.description import State, rule_entries, wide
 
 Build = Callable[[list[Tensor]], optim.Optimizer]
@@ -39,6 +40,9 @@ class Inner:
     ) -> None:
         if not states:
             return self._call_on_filler(method, options)
+        for shard in states:
+            if is_plain(shard.weight):
+                check_dense(shard.name, shard.weight)  # torch's optimizers crash on freed storage
         weights = {shard: shard.precise_weight(state) for shard, state in states.items()}
         inner = self._optimizer_of(weights)
         given = {shard: self._stand_ins[shard] for shard in states}

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradkit.core.internal import local_tensors
+from gradkit.core.internal import leaves_of, local_tensors
 from gradkit.kernels.internal import StepScalars
 from gradkit.step.shard import Shard, is_plain
 from gradkit.step.state.description import Description, Entry, Extent, State, wide
-from gradkit.step.torch_private import leaves_of
 
 Options = dict[str, Any]  # a parameter group
 

@@ -8,13 +8,12 @@ import torch
 from gradkit.core import StateError
 from gradkit.core.internal import plain_gradients
 from gradkit.step.binding import check_apart
-from gradkit.step.callers import is_making_state
 from gradkit.step.plan import Plan
 from gradkit.step.rules.rule import Decided, Group, Rule
 from gradkit.step.shard import shards_of
 from gradkit.step.state.dicts import load_state_dict
 from gradkit.step.state.placeholders import Placeholders
-from gradkit.step.torch_private import never_compiled
+from gradkit.step.torch_private import optimizer_step
 
 
 class RuleOptimizer(torch.optim.Optimizer):
@@ -23,15 +22,12 @@ class RuleOptimizer(torch.optim.Optimizer):
     _rule_class: type[Rule]
     _plan: Plan | None = None  # torch leaves it out of copies
 
-    @never_compiled
+    @optimizer_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns what `closure` did."""
         loss = run_closure(closure)
         with torch.no_grad():
             plan = self._current_plan()
-            if is_making_state():
-                Placeholders().add(plan.groups, self.param_groups, self.state)
-                return loss
             gradients = plain_gradients(plan.parameters) or plan.locals_of(plan.gradients())
             plan.update(self.param_groups, self.state, gradients, Decided())
         return loss
@@ -39,6 +35,9 @@ class RuleOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads this class's state or that of its counterpart in torch, keeping fp32 state in fp32."""
         load_state_dict(self, state_dict, self._current_plan().groups, None)
+
+    def _make_state(self) -> None:
+        Placeholders().add(self._current_plan().groups, self.param_groups, self.state)
 
     def _current_plan(self) -> Plan:
         if self._plan is None or not self._plan.is_current(self.param_groups):

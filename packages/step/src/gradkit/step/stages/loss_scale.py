@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError
+from gradkit.kernels.internal import untraced
 from gradkit.step.gradients import Gradients
 
 
@@ -44,6 +45,7 @@ class LossScale:
         """The current scale, as a 0-d tensor."""
         return self._value.clone()
 
+    @untraced
     def scale(self, loss: Tensor) -> Tensor:
         """`loss * value`, in fp32 or wider."""
         self._move_to(loss.device)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradkit.core import ArgumentError
 from gradkit.core.internal import Axes, MeshLike
+from gradkit.kernels.internal import untraced
 from gradkit.step.gradients import Gradients
 
 _RESETS = 8  # how many of the last calls of zero_grad() in a step are told apart
@@ -32,6 +33,7 @@ class TokenMean:
         # dropped gradients here. A rank that had none learns only in the step whether another had.
         self._resets: deque[list[Tensor | float] | None] = deque(maxlen=_RESETS)
 
+    @untraced
     def add(self, count: Tensor | float) -> None:
         """Counts the tokens of one microbatch: a number, or a one-element tensor that is not read."""
         if count.numel() != 1 if isinstance(count, Tensor) else not count >= 0:

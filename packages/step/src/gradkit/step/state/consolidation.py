@@ -7,13 +7,25 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from gradkit.core import ArgumentError
-from gradkit.core.internal import CPU, Team, as_mesh, gather_objects, is_dtensor, local_tensor, world_rank
+from gradkit.core.internal import (
+    CPU,
+    Team,
+    as_mesh,
+    fingerprint,
+    gather_objects,
+    is_dtensor,
+    leaves_of,
+    local_tensor,
+    whole_tensor,
+    world_rank,
+)
 from gradkit.step.rules.rule import Group, Options, members_of
 from gradkit.step.shard import Shard, is_plain
 from gradkit.step.state.description import Extent, State
-from gradkit.step.state.digest import digest
+from gradkit.step.state.regions import region_of
 from gradkit.step.torch_private import copied_to
 
 
@@ -77,7 +89,7 @@ def _agreed(
 ) -> dict[int, list[_Holding]]:
     """Every rank's holding of each parameter. What cannot be joined is refused before a tensor travels."""
     by_number: dict[int, list[_Holding]] = {}
-    digests = {key: digest(state) for key, state in stages.items()} if holdings else {}
+    digests = {key: _digest(state) for key, state in stages.items()} if holdings else {}
     told = [gather_objects(team, (digests, list(own.values()))) for team, own in holdings.items()]
     for own, by_rank in zip(holdings.values(), told, strict=True):
         by_number |= {number: [theirs[at] for _, theirs in by_rank] for at, number in enumerate(own)}
@@ -97,6 +109,11 @@ def _agreed(
                     "be joined. Save each rank's state_dict(), or build the buffers with split='tensors'."
                 )
     return by_number
+
+
+def _digest(value: object) -> int:
+    """Equal wherever the numbers and strings in it are, whatever devices and memory its tensors have."""
+    return fingerprint([leaf.tolist() if isinstance(leaf, Tensor) else leaf for leaf in leaves_of(value)])
 
 
 def _joined(shard: Shard, team: Team, own: State, holdings: Sequence[_Holding]) -> tuple[State, set[str]]:
@@ -119,9 +136,7 @@ def _whole(value: Any, like: Any, to: int | None) -> Any:
     if not is_dtensor(like):
         return copied_to(value, CPU)
     if not is_plain(value) or any(placement.is_partial() for placement in like.placements):
-        return copied_to(value.full_tensor(), CPU)
-    from gradkit.step.checkpoint.regions import region_of
-
+        return copied_to(whole_tensor(value), CPU)
     team, boxes = _team_of(like), region_of("The state", like).boxes(local_tensor(value))
     by_rank = gather_on_cpu(team, [tuple(box) for box in boxes], None if to is None else team.ranks.index(to))
     whole = torch.empty(like.shape if by_rank else 0, dtype=value.dtype, device=CPU)
