@@ -31,7 +31,7 @@ test-long: $(VENV)/.development
 
 # In a folder of their own, since transformers imports some of them wherever it finds them.
 test-libraries: $(VENV)/.development $(VENV)/libraries/.installed
-	HF_HUB_OFFLINE=1 PYTHONPATH=$(abspath $(VENV)/libraries) $(BIN)/pytest library_tests $(ARGS)
+	PYTHONPATH=$(abspath $(VENV)/libraries) $(BIN)/pytest library_tests $(ARGS)
 
 $(VENV)/libraries/.installed: library_tests/requirements.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) -r $<

@@ -21,7 +21,7 @@ from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, FusedAdamW, LossScale, TokenMean
 
 LONG = os.environ.get("GRADKIT_LONG") == "1"
-NEVER_TRACED = ("gradkit.kernels", "gradkit.core", "gradkit.norms", "gradkit.clip", "numba", "concurrent")
+NEVER_TRACED = ("gradkit.", "numba", "concurrent")
 
 
 @contextmanager
@@ -44,8 +44,9 @@ def watched_dynamo():
         logger.removeHandler(logged)
     frames = [(call.args[1].get("__name__", ""), call.args[0].co_name) for call in compiles.call_args_list]
     assert frames
-    assert not [frame for frame in frames if frame[0].startswith(NEVER_TRACED)]
-    assert not [record.getMessage() for record in logged.buffer if "Profiler" not in record.msg]
+    traced = [frame for frame in frames if frame[0].startswith(NEVER_TRACED)]
+    assert not traced, traced
+    assert not [record.getMessage() for record in logged.buffer]
     assert not [str(each.message) for each in warned if each.category is UserWarning]
 
 
@@ -163,6 +164,8 @@ def whole_step():
         with buffers.no_sync():
             model(x).sum().backward()
         buffers.add(model.bias, x[:2])
+        buffers.discard(model.bias)
+        buffers.add(model.bias, x[2:])
         buffers.finish()
         seen = [buffers.full_grad(model.weight), buffers.local_grad(model.bias) * 1, norms.grad_norm(model)]
         buffers.zero()

@@ -1,6 +1,5 @@
 """Tensors with no memory behind them are refused. Each test has a process of its own, in case it crashes."""
 
-import contextlib
 import copy
 
 import pytest
@@ -146,13 +145,15 @@ def buffers_in_fake_mode():
         buffers = GradBuffers(model, **options)
         optimizer, before = ComposedOptimizer(model), model.weight.detach().clone()
         with FakeTensorMode(allow_non_fake_inputs=True):
-            with contextlib.suppress(GradkitError):  # small gradients only wait in their bucket
+            with pytest.raises(GradkitError, match="Leave the mode"):
                 model(torch.ones(2)).sum().backward()
             with pytest.raises(GradkitError, match=r"[fF]ake"):
                 optimizer.step()
         assert torch.equal(model.weight, before)
-        with contextlib.suppress(GradkitError):
-            buffers.close()
+        optimizer.zero_grad()
+        model(torch.ones(2)).sum().backward()
+        assert buffers.full_grad(model.weight).flatten().tolist() == pytest.approx([1] * 4, rel=0.02)
+        buffers.close()
 
 
 @pytest.mark.parametrize("count", [1, 2])

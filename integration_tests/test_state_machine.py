@@ -93,6 +93,14 @@ def test_planted_faults_are_noticed_on_every_wire(ranks, tmp_path, wire):
     ranks(2, faults_noticed, wire, tmp_path)
 
 
+@pytest.mark.parametrize("wire", AXES["wire"])
+def test_exceptions_and_discards_leave_no_trace_on_any_wire(ranks, wire):
+    script = ["spikes_are_dropped_in_every_way", "one_rank_fails_before_backward", "backward", "discard_some"]
+    for size, path in ((2, "all-reduce"), (2, "zero-2"), (4, "hsdp-1")):
+        events = run(ranks, size, size, [*script, "step", "consolidate"], wire=wire, path=path, clip="none")
+        assert events[-1].action == "consolidate"
+
+
 def test_a_failure_tells_the_seed_the_set_up_and_the_history(ranks):
     with pytest.raises(RankFailure, match=r"(?s)Mismatch.*Seed 5 on 1 ranks.*'zero-1'") as failure:
         run(ranks, 1, 5, ["backward", "zero_grad", "backward", "step", "consolidate"], OmitsTheClip, **PLAIN)

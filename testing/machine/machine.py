@@ -68,11 +68,7 @@ class Machine:
         ]
 
     def gradients(self, names_by_rank):
-        """Small multiples of 3/16, whose means over up to four ranks are exact in bf16.
-
-        They are all of one size, because int8's error feedback carries a little of each batch, even a
-        discarded one, into the next.
-        """
+        """Small multiples of 3/16, whose means over up to four ranks are exact in bf16."""
         weights = self.oracle.weights
         return [
             {

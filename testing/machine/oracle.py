@@ -69,12 +69,16 @@ class Oracle:
         self.norms.append(self.norm())
         self.clip_norm(torch.tensor(self.norms, dtype=torch.float64).quantile(quantile).item())
 
-    def step(self):
-        """Returns the norm, and whether the step was skipped."""
+    def discard(self, names):
+        for name in names:
+            self.weights[name].grad = None
+
+    def step(self, is_vetoed=False):
+        """Returns the norm, and whether it was not finite."""
         for _, weight in self._used():
             weight.grad /= self.scale
         norm, skipped = self.norm(), not all(weight.grad.isfinite().all() for _, weight in self._used())
-        if not skipped:
+        if not (skipped or is_vetoed):
             self.clip(self)
             self._update()
         if self.scales_loss:

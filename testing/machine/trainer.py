@@ -16,11 +16,13 @@ class Planned(Exception):
 
 
 class Tripwire:
-    """A stage that, when armed, spoils the gradients and raises."""
+    """A stage that, when armed, spoils the gradients and raises. It can also skip a step."""
 
-    armed = False
+    armed = skips = False
 
     def __call__(self, grads):
+        grads.skip_if(self.skips)
+        self.skips = False
         if self.armed:
             self.armed = False
             for _, gradient in grads.tensors():

@@ -421,3 +421,26 @@ def test_a_group_without_masters_is_as_the_optimizer_alone(ranks, tmp_path):
     for arguments in ({"master_dtype": None}, {"optimizer_class": optim.SGD, "master_dtype": torch.float16}):
         with pytest.raises(GradkitError, match="master_dtype"):
             ComposedOptimizer(weights(1), **arguments)
+
+
+def test_an_inner_optimizer_may_find_all_of_one_set_of_buffers_unused():
+    model = weights(1, 1)
+    for weight in model:
+        GradBuffers([weight])
+    optimizer = ComposedOptimizer(model, optim.SGD, lr=1)
+    for gradients in ([1.0, 1.0], [1.0, None]):
+        give(model, gradients)
+        optimizer.step()
+    assert torch.cat(list(model)).tolist() == [-1, 0]
+
+
+def test_a_gradient_that_a_closure_assigns_too_late_is_refused():
+    model, _, optimizer = build({}, 1)
+
+    def closure():
+        give(model, [1.0])
+        grad_norm(model)
+        model[0].grad = torch.ones(1)
+
+    with pytest.raises(GradkitError, match="assigned after"):
+        optimizer.step(closure)

@@ -83,9 +83,9 @@ def _halves(m):
     return halves, {half: [parameters[name] for name in names] for half, names in halves.items()}
 
 
-@action(2, pending)
+@action(2)
 def norm(m):
-    norm_type, m.finished = m.random.choice([2.0, 2.0, 1.0, torch.inf]), True
+    norm_type, m.finished = m.random.choice([2.0, 2.0, 1.0, torch.inf]), pending(m)
     m.note("of type", norm_type)
     found = grad_norm(m.trainer.model.parameters(), norm_type)
     m.compare_norm("the norm", found, m.oracle.norm(norm_type), m.oracle.scale)

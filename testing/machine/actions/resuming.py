@@ -1,8 +1,10 @@
-"""Saving, loading and rebuilding. State is saved before its buffers close: afterwards that is refused."""
+"""Saving, loading and rebuilding."""
 
 import io
 
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 from gradkit.step import load_checkpoint, save_checkpoint
 from testing.machine.actions.table import action, idle, level
@@ -45,6 +47,33 @@ def _save_checkpoint(m):
     return load
 
 
+def _save_with_torch(m):
+    options = StateDictOptions(flatten_optimizer_state_dict=m.random.random() < 0.5)
+
+    def dicts():
+        return dict(
+            zip("mo", get_state_dict(m.trainer.model, m.trainer.optimizer, options=options), strict=True)
+        )
+
+    def load():
+        dcp.load(saved := dicts(), checkpoint_id=m.folder / "torch")
+        given = {"model_state_dict": saved["m"], "optim_state_dict": saved["o"]}
+        set_state_dict(m.trainer.model, m.trainer.optimizer, **given, options=options)
+        m.consolidated = False
+
+    dcp.save(dicts(), checkpoint_id=m.folder / "torch")
+    return load
+
+
+def suits_torch(m):
+    """torch drops the state of frozen weights, and loads a tensor lr only into a tensor."""
+    return (
+        idle(m)
+        and not m.trainer.frozen
+        and not any(torch.is_tensor(g["lr"]) for g in m.trainer.optimizer.param_groups)
+    )
+
+
 def owns_its_state_dict(m):
     """From `consolidate_state_dict` until the next step, `state_dict` repeats that copy, however stale."""
     return idle(m) and not m.consolidated
@@ -71,7 +100,16 @@ def _restart(m, set_up, left_out):
 
 @action(0.7, idle)
 def resume_from_checkpoint(m):
+    if m.random.random() < 0.5:
+        m.trainer.close()
     load = _save_checkpoint(m)
+    _restart(m, *_another_layout(m))
+    load()
+
+
+@action(1.5, suits_torch)
+def resume_through_torch(m):
+    load = _save_with_torch(m)
     _restart(m, *_another_layout(m))
     load()
 

@@ -31,7 +31,6 @@ def accumulating(m):
 
 
 def pending(m):
-    """No norm is taken between a step and the next backward, which would then be refused."""
     return m.backwards > 0
 
 

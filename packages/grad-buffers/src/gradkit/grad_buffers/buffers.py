@@ -1,7 +1,7 @@
 """The public face of the gradient buffers."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import torch
@@ -26,7 +26,8 @@ from gradkit.grad_buffers.schedule_watch import watch_schedules
 from gradkit.grad_buffers.settings import Settings, Split, reducing_axes
 from gradkit.grad_buffers.startup import all_or_none, warn_about_statistics
 from gradkit.grad_buffers.store import Store
-from gradkit.grad_buffers.torch_private import NO_BACKWARD, backward_id, untraced
+from gradkit.grad_buffers.torch_private import NO_BACKWARD, backward_id
+from gradkit.kernels.internal import untraced
 
 
 class GradBuffers:
@@ -50,8 +51,8 @@ class GradBuffers:
         broadcast: Start every rank from the first one's weights and module buffers.
         bucket_bytes: The size of a bucket in `dtype`. A parameter is never cut between buckets.
         overlap: False sends nothing while backward runs.
-        overlap_gather: Let the next forward start while updated weights are still being gathered. Weights
-            may then be read only inside their own module's forward, or after `wait_for_weights()`.
+        overlap_gather: Let the next forward start while updated weights are still being gathered. A torch
+            operation on a weight waits for it. Before any other reader, call `wait_for_weights()`.
         algorithm, hosts: As for `gradkit.core.Transport`.
         broadcast_buffers: True gives every rank the first one's module buffers, such as running statistics,
             in each `finish()`. False leaves them. So does None, but it warns if there are such statistics.
@@ -123,12 +124,12 @@ class GradBuffers:
         watch_optimizers(self._store)
         watch_schedules()
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
+    @untraced
+    def no_sync(self) -> AbstractContextManager[None]:
         """Backward passes inside only accumulate. It saves traffic; ZeRO-2 has to ignore it."""
-        with store_behind(self).intake.no_sync():
-            yield
+        return store_behind(self).intake.no_sync()
 
+    @untraced
     def add(
         self, parameters: Tensor | Iterable[Tensor], gradients: Tensor | Iterable[Tensor | None] | None
     ) -> None:
@@ -142,14 +143,17 @@ class GradBuffers:
         store = store_behind(self)
         store.intake.add([(store.slot(p), g) for p, g in zip(owners, values, strict=True) if g is not None])
 
+    @untraced
     def finish(self) -> None:
         """Completes the reduction. All ranks must call it; norms, clipping and the step do so themselves."""
         store_behind(self).finish()
 
+    @untraced
     def zero(self) -> None:
         """Discards all gradients. All ranks must call it. No memory is cleared: the next step overwrites."""
         store_behind(self).zero()
 
+    @untraced
     def discard(self, parameters: torch.nn.Module | Tensor | Iterable[Tensor]) -> None:
         """Drops these parameters' gradients, as `p.grad = None` does in torch. All ranks must call it.
 
@@ -191,10 +195,12 @@ class GradBuffers:
         attach_layout(full, replace(own.layout, cuts=member.layout.cuts))
         return full
 
+    @untraced
     def wait_for_weights(self) -> None:
         """With `overlap_gather`, makes all weights safe to read and write."""
         store_behind(self).weights.wait()
 
+    @untraced
     def close(self) -> None:
         """Discards the gradients, and releases the hooks and the memory. `.grad` then works as before."""
         store, self._store = self._store, None

@@ -9,7 +9,8 @@ from torch.utils.hooks import RemovableHandle
 
 from gradkit.core import StateError
 from gradkit.grad_buffers.members import Member, having_grads
-from gradkit.grad_buffers.torch_private import parameters_of_tolerant_ddp, untraced
+from gradkit.grad_buffers.torch_private import parameters_of_tolerant_ddp
+from gradkit.kernels.internal import untraced
 
 
 class Ddp:

@@ -22,9 +22,8 @@ from gradkit.grad_buffers.torch_private import (
     after_this_backward,
     backward_id,
     backward_reaches,
-    never_traced,
-    untraced,
 )
+from gradkit.kernels.internal import check_mode, never_traced, untraced
 
 # On a CPU, a gradient this large is worth a launch of its own, while it is still in the cache.
 STILL_IN_CACHE_ELEMENTS = 1 << 19
@@ -136,6 +135,7 @@ class Intake:
         return unseen
 
     @contextmanager
+    @never_traced
     def no_sync(self) -> Iterator[None]:
         syncing, self._syncing = self._syncing, False
         try:
@@ -219,6 +219,7 @@ class Intake:
         if backward_id() in self._watched:
             return
         self._progress.check_open(receiver)
+        check_mode(self._buckets[0].result)
         if not self._watched:
             self._begin()
         self._watched.add(backward_id())

@@ -2,6 +2,6 @@
 
 from gradkit.grad_buffers.aliases import sharing_memory
 from gradkit.grad_buffers.buffers import intake_of
+from gradkit.grad_buffers.optimizer_watch import mark_as_inner
 from gradkit.grad_buffers.plan import Entry, default_bucket_bytes, plan_buckets
 from gradkit.grad_buffers.shards import Buffers, Place, buffers_of
-from gradkit.grad_buffers.startup import share_module_buffers

@@ -24,6 +24,7 @@ from gradkit.core.internal import (
     named_parameters,
     placed_like,
     store_of,
+    without_subclass_functions,
 )
 from gradkit.grad_buffers.aliases import sharing_memory
 from gradkit.grad_buffers.plan import Entry
@@ -206,7 +207,8 @@ class Members:
 
 def having_grads(parameters: Sequence[Tensor]) -> list[Tensor]:
     grads = map(operator.attrgetter("grad"), parameters)
-    return list(compress(parameters, map(operator.is_not, grads, repeat(None))))
+    with without_subclass_functions():  # a weight that is being gathered would answer in Python
+        return list(compress(parameters, map(operator.is_not, grads, repeat(None))))
 
 
 def is_cut_along(layout: Layout, team: Team) -> bool:

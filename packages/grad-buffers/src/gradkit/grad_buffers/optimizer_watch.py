@@ -17,14 +17,20 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from gradkit.core import StateError
 from gradkit.core.internal import store_of, stores_of
-from gradkit.grad_buffers.phase import Phase
 from gradkit.grad_buffers.store import Store
-from gradkit.grad_buffers.torch_private import has_own_step_hooks, never_traced
+from gradkit.grad_buffers.torch_private import has_own_step_hooks
+from gradkit.kernels.internal import never_traced
 
 _WAYS_TO_THE_BUFFERS = frozenset({"main_grad", "local_grad", "full_grad"})
 
 _stores: "weakref.WeakValueDictionary[int, Store]" = weakref.WeakValueDictionary()  # in order of building
 _numbers = itertools.count()
+_inner: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+
+
+def mark_as_inner(optimizer: Optimizer) -> None:
+    """A composed step hands it the gradients, of which there may be none."""
+    _inner.add(optimizer)
 
 
 def watch_optimizers(store: Store) -> None:
@@ -36,9 +42,7 @@ def watch_optimizers(store: Store) -> None:
 
 @never_traced
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for store in (bound := _bound_to(optimizer)):
-        store.begin_step()
-    if not bound and _stores and _is_decided_before(optimizer, args, kwargs):
+    if _stores and _is_decided_before(optimizer, args, kwargs) and not _is_served(optimizer):
         _check(optimizer, trusts_bound=False)
 
 
@@ -49,12 +53,12 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     if not (_stores and _reads_only_grad(kind)) or _is_decided_before(optimizer, args, kwargs):
         return
     # With hooks on both sides, one may have set `.grad` and the other cleared it.
-    if not (_bound_to(optimizer) or all(has_own_step_hooks(optimizer))):
+    if not (_is_served(optimizer) or all(has_own_step_hooks(optimizer))):
         _check(optimizer, trusts_bound=not _is_torchs(kind))
 
 
-def _bound_to(optimizer: Optimizer) -> list[Store]:
-    return [s for s in _stores.values() if s.progress.phase is not Phase.CLOSED and optimizer in s.optimizers]
+def _is_served(optimizer: Optimizer) -> bool:
+    return optimizer in _inner or any(not s.closed and optimizer in s.optimizers for s in _stores.values())
 
 
 def _is_decided_before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -30,7 +30,6 @@ class Buffers(GradientStore, Protocol):
     reducing_team: Team
     averages: bool  # over that team, rather than summing
     names_axes: bool  # False if they were told to reduce over none
-    has_residuals: bool
 
     @property
     def closed(self) -> bool: ...
@@ -41,13 +40,13 @@ class Buffers(GradientStore, Protocol):
 
     def place_of(self, parameter: Tensor) -> Place: ...
 
+    def begin_step(self) -> None:
+        """Refuses, on all ranks, a step that would miss what was assigned since the buffers were finished."""
+
     def forget_squares(self) -> None:
         """Drops the sums of squares that the reduction left, since the gradients may have been written."""
 
     def clear_residuals_if(self, condition: Tensor | bool) -> None: ...
-
-    def scale_residuals(self, factor: Tensor) -> None:
-        """Multiplies what error feedback still owes by a 0-d tensor, which the host does not read."""
 
     def consume(self) -> None:
         """Ends a step whose gradients were applied. Unlike `zero`, it keeps the residuals for the next."""

@@ -107,12 +107,6 @@ def broadcast_module_buffers(members: Members, settings: Settings) -> None:
     _broadcast(team, list(_replicas(members.module_buffers(), team).values()))
 
 
-@torch.no_grad()
-def share_module_buffers(model: torch.nn.Module, team: Team) -> None:
-    """Gives all ranks the first one's running statistics, as DDP does before the next forward."""
-    _broadcast(team, [buffer for buffer in model.buffers() if buffer.layout is torch.strided])
-
-
 def _replicas(tensors: Mapping[str, Tensor], team: Team) -> dict[str, Tensor]:
     return {
         name: local_tensor(tensor)

@@ -27,8 +27,8 @@ from gradkit.grad_buffers.startup import (
     check_ranks_agree,
     sharing_teams,
 )
-from gradkit.grad_buffers.torch_private import untraced
 from gradkit.grad_buffers.weights import ShardedWeights
+from gradkit.kernels.internal import check_mode, untraced
 
 
 class Store(Buffers):
@@ -99,6 +99,8 @@ class Store(Buffers):
     @torch.inference_mode(False)  # staging memory outlives the call
     @torch.no_grad()
     def finish(self) -> None:
+        for bucket in self.buckets[:1]:
+            check_mode(bucket.result)
         if self.progress.phase is Phase.FINISHED:
             self._kept.clear()  # the user has had control since, and writes through `.data` leave no trace
             return
@@ -125,7 +127,6 @@ class Store(Buffers):
         self._reopen_if_empty()
 
     def begin_step(self) -> None:
-        """Refuses, on all ranks, a step that would miss what was written since the buffers were finished."""
         if self.progress.phase is not Phase.FINISHED:
             self.reduction.stepping = True
             return

@@ -1,35 +1,15 @@
 """The private names of torch that this package uses."""
 
-import functools
 import gc
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-P = ParamSpec("P")
-T = TypeVar("T")
+from gradkit.kernels.internal import untraced
 
 NO_BACKWARD = -1
-
-
-def untraced(function: Callable[P, T]) -> Callable[P, T]:
-    """As `torch.compiler.disable`, without the seconds that importing Dynamo takes."""
-
-    def run_untraced(*args: P.args, **kwargs: P.kwargs) -> T:
-        return function(*args, **kwargs)
-
-    return functools.wraps(function)(never_traced(run_untraced))
-
-
-def never_traced(function: Callable[P, T]) -> Callable[P, T]:
-    """As `untraced`, by marking the function's own code, which saves a call."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    vars(function)["_torchdynamo_disable"] = True  # nor is it inlined into a traced caller
-    return function
 
 
 def direct_contents(module: nn.Module) -> list[object]:

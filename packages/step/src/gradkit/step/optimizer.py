@@ -146,6 +146,8 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         self._placeholders.remove_unwritten(self.state)
         with torch.no_grad():
             plan, stages = self._plan(), self._stages
+            for buffers in plan.buffers:
+                buffers.begin_step()
             gradients = plan.gradients()
             for buffers in plan.buffers:
                 buffers.weights.adopt()

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError
-from gradkit.core.internal import DATA_AXIS, Team
+from gradkit.core.internal import DATA_AXIS
 from gradkit.grad_buffers import GradBuffers
-from gradkit.grad_buffers.internal import share_module_buffers
 from gradkit.step.gradients import Gradients
 from gradkit.step.integrations.rebuilding import SUCCESSOR, composed_like, hand_over
 from gradkit.step.optimizer import ComposedOptimizer
@@ -58,7 +57,6 @@ class Adapter:
             self._options.update(shard=DATA_AXIS, zero_stage=zero_stage)
         self._zero_stage, self._clip = zero_stage, FrameworkClip(self._stages)
         self._buffers: GradBuffers | None = None
-        self._step_hook: Any = None
 
     @property
     def is_sharded(self) -> bool:
@@ -89,14 +87,14 @@ class Adapter:
             composed = composed_like(optimizer, self._own_options)
         composed._stages = StageSequence([*_own_stages(composed), *self._stages, self._clip])
         size = {} if bucket_cap_mb is None else {"bucket_bytes": int(bucket_cap_mb * 2**20)}
-        self._buffers = GradBuffers(model, **{**size, "split": _split_for(composed), **self._options})
+        self._buffers = GradBuffers(
+            model,
+            **{**size, "split": _split_for(composed), **self._options},
+            broadcast_buffers=broadcast_buffers,
+        )
         composed.zero_grad()  # finds the buffers, and refuses a pairing that cannot work
         if composed is not optimizer:
             hand_over(optimizer, composed, schedulers)
-        if broadcast_buffers and world_size() > 1:
-            self._step_hook = composed.register_step_post_hook(
-                lambda *_: share_module_buffers(model, Team.of(None))
-            )
         return composed
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
@@ -108,9 +106,6 @@ class Adapter:
     def end(self) -> None:
         buffers, self._buffers = self._buffers, None
         self._clip.requests.clear()
-        if self._step_hook is not None:
-            self._step_hook.remove()
-            self._step_hook = None
         if buffers is not None:
             buffers.close()
 

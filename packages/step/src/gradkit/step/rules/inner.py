@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from gradkit.core.internal import local_tensor
+from gradkit.grad_buffers.internal import mark_as_inner
 from gradkit.kernels.internal import check_dense
 from gradkit.step.rules.rule import STAGES_OPTION, Decided, Options, Work
 from gradkit.step.shard import Shard, is_plain, round_to_weights
@@ -96,6 +97,7 @@ class Inner:
                 self._optimizer = None
         if self._optimizer is None:
             self._optimizer = self._build(list(self._stand_ins.values()))
+            mark_as_inner(self._optimizer)
             self._optimizer.param_groups[0].setdefault("param_names", [s.name for s in self._stand_ins])
         return self._optimizer
 

@@ -26,7 +26,7 @@ class Placeholders:
         for (rule, shards, stage_entries), options in zip(groups, param_groups, strict=True):
             own = [shard for shard in shards if shard.parameter.requires_grad and not shard.is_elsewhere]
             new = [shard for shard in own if not rule_entries(state.get(shard.parameter, {}))]
-            found, found_options = rule.probe(options, new)
+            found, found_options = rule.probe(options, [shard for shard in new if shard.parameter.numel()])
             self._insert(options, found_options)
             for shard in own:
                 entries = {**state.get(shard.parameter, {}), **found.get(shard, {})}

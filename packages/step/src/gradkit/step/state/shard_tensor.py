@@ -110,6 +110,8 @@ class ShardTensor(Tensor):
                 "checkpoint would take for copies. Build the buffers with split='tensors', or use "
                 "gradkit.step.save_checkpoint."
             )
+        if not self.local.numel():  # with no chunk, its key would be missing
+            return [Box(tuple(offsets), self.local)]
         like = view_in_order(torch.empty(torch.Size(local_shape).numel(), device="meta"), local_shape, order)
         return [
             Box(tuple(map(sum, zip(offsets, box.offsets, strict=True))), box.values)
