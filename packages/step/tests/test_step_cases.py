@@ -444,3 +444,17 @@ def test_a_gradient_that_a_closure_assigns_too_late_is_refused():
 
     with pytest.raises(GradkitError, match="assigned after"):
         optimizer.step(closure)
+
+
+@pytest.mark.parametrize("kind", [ComposedOptimizer, FusedAdamW])
+def test_step_hooks_run_once_for_a_subclass_with_its_own_step(kind):
+    class Own(kind):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    calls = []
+    for each in (kind, Own):
+        optimizer = each(weights(1).parameters())
+        optimizer.register_step_post_hook(lambda stepped, *_: calls.append(type(stepped)))
+        optimizer.step()
+    assert calls == [kind, Own]

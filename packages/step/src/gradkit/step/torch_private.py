@@ -30,7 +30,10 @@ def optimizer_step(step: F) -> F:
 
     @functools.wraps(step)
     def step_or_make_state(optimizer: Any, *args: Any, **kwargs: Any) -> object:
-        return optimizer._make_state() if is_making_state() else hooked(optimizer, *args, **kwargs)
+        if is_making_state():
+            return optimizer._make_state()
+        is_outermost = type(optimizer).step is step_or_make_state  # torch hooks a subclass's own step
+        return (hooked if is_outermost else step)(optimizer, *args, **kwargs)
 
     vars(step_or_make_state)["hooked"] = True  # or torch would wrap it again
     return cast(F, never_traced(step_or_make_state))

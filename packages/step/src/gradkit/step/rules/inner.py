@@ -1,6 +1,5 @@
 """Running someone else's optimizer on the shards. It keeps nothing, so it can be rebuilt at any time."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -73,7 +72,7 @@ class Inner:
             for shard in shards:
                 dtype = wide(shard.weight.dtype) if shard.needs_master else shard.weight.dtype
                 tensor = _stand_in(shard, shard.weight.to(dtype, copy=True))
-                inner, tried = self._build_with(tensor, torch.zeros_like(tensor)), _at_rest(options)
+                inner, tried = self._on_zeros(tensor), _at_rest(options)
                 _run(inner, "step", tried, training=True)
                 states[shard] = {k: _zeroed(v) if k == "step" else v for k, v in inner.state[tensor].items()}
         return states, {name: _zeroed(value) for name, value in tried.items() if name not in options}
@@ -81,10 +80,10 @@ class Inner:
     def _call_on_filler(self, method: str, options: Options, training: bool = False) -> None:
         if self._filler is not None:
             tensor = nn.Parameter(self._filler.new_ones((1,) * self._filler.dim()))
-            _run(self._build_with(tensor, torch.ones_like(tensor)), method, options, training)
+            _run(self._on_zeros(tensor), method, options, training)
 
-    def _build_with(self, tensor: Tensor, gradient: Tensor) -> optim.Optimizer:
-        inner = self._build([tensor])
+    def _on_zeros(self, tensor: Tensor) -> optim.Optimizer:
+        inner, gradient = self._build([tensor]), torch.zeros_like(tensor)
         inner.param_groups[0].setdefault("param_names", [""])
         tensor.grad = gradient.to_sparse() if isinstance(inner, optim.SparseAdam) else gradient
         return inner
@@ -130,10 +129,19 @@ def _stand_in(shard: Shard, weight: Tensor) -> Tensor:
 
 
 def _at_rest(options: Options) -> Options:
-    copied = copy.deepcopy(options_of(options))
+    copied = _copied(options_of(options))
     return copied | {
         name: copied[name] * 0 for name in ("lr", "weight_decay") if copied.get(name) is not None
     }
+
+
+def _copied(value: Any) -> Any:
+    """Not a deep copy, which an option such as a process group would refuse."""
+    if isinstance(value, dict):
+        return {key: _copied(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_copied, value))
+    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _zeroed(value: Any) -> Any:

@@ -77,6 +77,7 @@ class TokenMean:
         self._resets.appendleft(None)
 
     def nothing_to_discard(self) -> None:
+        """Keeps the counts so far, unless the step finds that another rank dropped gradients."""
         if len(self._resets) == _RESETS and (oldest := self._resets.pop()) and self._resets[-1] is not None:
             self._resets[-1] += oldest
         self._resets.appendleft(self._counts)
