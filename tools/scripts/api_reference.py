@@ -23,7 +23,7 @@ INTERNAL = re.compile(
     r"|Transport\.(channel|prepare_gather|reclaim|send)"
     r"|Residuals\.(at|tensors)"
     r"|(Gradients|ShardView)\.__init__"
-    rf"|({_STAGES})\.(prepare|after_step|discard|state_dict|load_state_dict)"
+    rf"|({_STAGES})\.(prepare|after_step|discard|nothing_to_discard|state_dict|load_state_dict)"
     r"|(ComposedTrainer|ComposedStrategy)\.(?!__init__)\w+"
     r"|ReferenceBackend\.\w+"  # listed once, under Backend
 )
