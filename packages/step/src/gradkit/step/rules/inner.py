@@ -129,7 +129,7 @@ def _stand_in(shard: Shard, weight: Tensor) -> Tensor:
 
 
 def _at_rest(options: Options) -> Options:
-    copied = _copied(options_of(options))
+    copied: Options = _copied(options_of(options))
     return copied | {
         name: copied[name] * 0 for name in ("lr", "weight_decay") if copied.get(name) is not None
     }
