@@ -74,14 +74,18 @@ def power_sums(dtype, p, backend, shape, value):
     return dtype.itemsize, 0
 
 
-def sum_rows(dst, rows, overwrite, backend, shape, value):
+def sum_rows(dst, rows, overwrite, backend, shape, value, squares=True):
     count, length, offset = shape
     width = int8_bytes(length) if rows == torch.uint8 else length
     (flat,) = tensors(rows, 1, count * width, 4 * offset)
     own = tensors(rows, 1, width, 0)[0] if offset else None
     method = backend.sum_int8 if rows == torch.uint8 else backend.sum_rows
-    method(tensors(dst, *shape)[0], flat.view(count, width), own, value, overwrite)
+    method(tensors(dst, *shape)[0], flat.view(count, width), own, value, overwrite, squares=squares)
     return 2 * rows.itemsize + (0 if overwrite else dst.itemsize), dst.itemsize  # the first row, and a loop
+
+
+def sum_rows_without_squares(*arguments):
+    return sum_rows(*arguments, squares=False)
 
 
 def sum_int8(dst, overwrite, backend, shape, value):
@@ -118,6 +122,7 @@ CALLS = {
     scale: (1, [(FP16,)], [FLOATS]),
     power_sums: (2, [(FP16, 2), (FP32, -math.inf), (FP32, 3)], [FLOATS, (0, 1, 2, 3, math.inf, -math.inf)]),
     sum_rows: (2, [(FP32, BF16, False)], [FLOATS, FLOATS, BOTH]),
+    sum_rows_without_squares: (1, [(BF16, BF16, True)], [FLOATS, FLOATS, BOTH]),
     sum_int8: (2, [(FP32, True)], [FLOATS[:3], BOTH]),
     pack_int8: (1, [(FP32, True)], [FLOATS[:3], BOTH]),
     adamw: (2, [(BF16, FP32, False)], [FLOATS, FLOATS, BOTH]),

@@ -64,7 +64,8 @@ class AdamWTensors:
 class Backend(Protocol):
     """A set of kernels. Subclass `ReferenceBackend` to replace only some of them.
 
-    It may also have `serves(device)`, to refuse other devices.
+    It may also have `serves(device)`, to refuse other devices. If `sum_rows` or `sum_int8` is an undecorated
+    method with the keyword-only argument `squares=True`, it gets False when its result is not wanted.
 
     Attributes:
         name: What messages and reports call it.

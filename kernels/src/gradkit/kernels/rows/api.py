@@ -1,5 +1,7 @@
 """The public functions that pack and sum rows, and their checks."""
 
+from typing import Literal, overload
+
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
@@ -15,28 +17,100 @@ _BYTES = frozenset({torch.uint8})
 _UP_TO_FP32 = FLOATS - {torch.float64}
 
 
+@overload
+def sum_rows_(
+    dst: Tensor,
+    rows: Tensor,
+    scale: float = 1.0,
+    *,
+    own: Tensor | None = None,
+    overwrite: bool = False,
+    squares: Literal[True] = True,
+) -> Tensor: ...
+@overload
+def sum_rows_(
+    dst: Tensor,
+    rows: Tensor,
+    scale: float = 1.0,
+    *,
+    own: Tensor | None = None,
+    overwrite: bool = False,
+    squares: Literal[False],
+) -> None: ...
+@overload
+def sum_rows_(
+    dst: Tensor,
+    rows: Tensor,
+    scale: float = 1.0,
+    *,
+    own: Tensor | None = None,
+    overwrite: bool = False,
+    squares: bool,
+) -> Tensor | None: ...
 @untraced
 def sum_rows_(
-    dst: Tensor, rows: Tensor, scale: float = 1.0, *, own: Tensor | None = None, overwrite: bool = False
-) -> Tensor:
+    dst: Tensor,
+    rows: Tensor,
+    scale: float = 1.0,
+    *,
+    own: Tensor | None = None,
+    overwrite: bool = False,
+    squares: bool = True,
+) -> Tensor | None:
     """`dst += (own + rows[0] + rows[1] + ...) * scale`, summed in that order in fp32 or wider.
 
     `own` is one more row that lies elsewhere, as the one that a rank does not send to itself. Returns the
-    fp64 sum of squares of `dst` as stored.
+    fp64 sum of squares of `dst` as stored. With `squares=False` it saves that work, and returns None.
 
     >>> dst = torch.empty(2)
     >>> sum_rows_(dst, torch.tensor([[1.0, 2.0], [2.0, 2.0]], dtype=torch.bfloat16), overwrite=True)
     tensor(25., dtype=torch.float64)
     """
-    return _sum(dst, rows, scale, own, overwrite, packed=False)
+    return _sum(dst, rows, scale, own, overwrite, squares, packed=False)
 
 
+@overload
+def sum_int8_(
+    dst: Tensor,
+    rows: Tensor,
+    scale: float = 1.0,
+    *,
+    own: Tensor | None = None,
+    overwrite: bool = False,
+    squares: Literal[True] = True,
+) -> Tensor: ...
+@overload
+def sum_int8_(
+    dst: Tensor,
+    rows: Tensor,
+    scale: float = 1.0,
+    *,
+    own: Tensor | None = None,
+    overwrite: bool = False,
+    squares: Literal[False],
+) -> None: ...
+@overload
+def sum_int8_(
+    dst: Tensor,
+    rows: Tensor,
+    scale: float = 1.0,
+    *,
+    own: Tensor | None = None,
+    overwrite: bool = False,
+    squares: bool,
+) -> Tensor | None: ...
 @untraced
 def sum_int8_(
-    dst: Tensor, rows: Tensor, scale: float = 1.0, *, own: Tensor | None = None, overwrite: bool = False
-) -> Tensor:
+    dst: Tensor,
+    rows: Tensor,
+    scale: float = 1.0,
+    *,
+    own: Tensor | None = None,
+    overwrite: bool = False,
+    squares: bool = True,
+) -> Tensor | None:
     """As `sum_rows_`, for rows of bytes that `pack_int8_` wrote."""
-    return _sum(dst, rows, scale, own, overwrite, packed=True)
+    return _sum(dst, rows, scale, own, overwrite, squares, packed=True)
 
 
 @untraced
@@ -62,8 +136,8 @@ def pack_int8_(
 
 
 def _sum(
-    dst: Tensor, rows: Tensor, scale: float, own: Tensor | None, overwrite: bool, packed: bool
-) -> Tensor:
+    dst: Tensor, rows: Tensor, scale: float, own: Tensor | None, overwrite: bool, squares: bool, packed: bool
+) -> Tensor | None:
     _check_vector("dst", dst, _UP_TO_FP32 if packed else FLOATS, dst, dst.numel())
     dtypes, length = (_BYTES, int8_bytes(dst.numel())) if packed else (FLOATS, dst.numel())
     check_tensor("rows", rows, dtypes)
@@ -77,13 +151,20 @@ def _sum(
         if own.dtype != rows.dtype:
             raise DtypeError(f"own is {own.dtype} and rows are {rows.dtype}. Give them one dtype.")
     if not dst.numel():
-        return dst.new_zeros((), dtype=torch.float64)
+        return dst.new_zeros((), dtype=torch.float64) if squares else None
     if packed:
         _check_frames_aligned(rows, own)
     backend = backend_of(dst)
-    squares = (backend.sum_int8 if packed else backend.sum_rows)(dst, rows, own, float(scale), overwrite)
+    method = backend.sum_int8 if packed else backend.sum_rows
+    options = {"squares": False} if not squares and _takes_squares(method) else {}
+    total = method(dst, rows, own, float(scale), overwrite, **options)
     increment_version(dst)
-    return squares
+    return total if squares else None
+
+
+def _takes_squares(method: object) -> bool:
+    """Asks the very function that will be called: an override or a wrapper may lack the keyword."""
+    return "squares" in (getattr(method, "__kwdefaults__", None) or ())
 
 
 def _check_vector(

@@ -34,9 +34,9 @@ _LEVELS = np.float32(127)
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
-def _summing(add: Callable[..., Any]) -> Callable[[Tensor, Tensor, Tensor | None, float, bool], Tensor]:
+def _summing(add: Callable[..., Any]) -> Callable[..., Tensor | None]:
     """The kernel that has `add` store the sum of the rows at every place, and returns the sum of squares."""
-    add_span = helper(over_span()(add))
+    add_span, add_at = helper(over_span()(add)), helper(add)
 
     @named_after(add)
     def loop(
@@ -44,13 +44,25 @@ def _summing(add: Callable[..., Any]) -> Callable[[Tensor, Tensor, Tensor | None
     ) -> None:
         out[span.number] = add_span(span, dst, first, rows, offsets, scale, writing)
 
-    def launch(dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool) -> Tensor:
-        squares = np.empty(-(-dst.numel() // SPAN_ELEMENTS))
+    @over_span()
+    @named_after(add)
+    def loop_without_squares(
+        at: Place, dst: Any, first: Any, rows: Any, offsets: Any, scale: Any, writing: Any
+    ) -> None:
+        add_at(at, dst, first, rows, offsets, scale, writing)
+
+    def launch(
+        dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool, *, squares: bool = True
+    ) -> Tensor | None:
         first, offsets = rows if own is None else own, (int(own is None), rows.shape[0], rows.stride(0))
-        writing = (bool(overwrite), outgrows_cache([dst]))
-        run(loop, [dst], [[first], [rows]], offsets, operand(scale, dst, rows), writing, squares)
+        arguments = (offsets, operand(scale, dst, rows), (bool(overwrite), outgrows_cache([dst])))
+        if not squares:
+            run(loop_without_squares, [dst], [[first], [rows]], *arguments)
+            return None
+        parts = np.empty(-(-dst.numel() // SPAN_ELEMENTS))
+        run(loop, [dst], [[first], [rows]], *arguments, parts)
         with np.errstate(all="ignore"):
-            return torch.from_numpy(np.asarray(squares.sum()))
+            return torch.from_numpy(np.asarray(parts.sum()))
 
     return launch
 

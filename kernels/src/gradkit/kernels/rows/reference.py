@@ -1,6 +1,7 @@
 """Packing and summing rows in plain torch."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,19 +12,28 @@ from gradkit.kernels.reference.slices import ranges
 
 
 class RowsReference:
-    @torch.no_grad()
     def sum_rows(
-        self, dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool
-    ) -> Tensor:
-        wide, squares = compute_dtype(dst, rows), dst.new_zeros((), dtype=torch.float64)
-        received = [rows[0]] if rows.is_meta else list(rows)  # meta rows hold nothing to add, however many
-        each_row = received if own is None else [own, *received]
-        for start, stop in ranges(dst):
-            parts, target = (_values(row, start, stop).to(wide) for row in each_row), dst[start:stop]
-            total = functools.reduce(torch.add, parts) * scale
-            target.copy_(total if overwrite else target.to(wide) + total)
-            squares += target.double().square().sum()
-        return squares
+        self,
+        dst: Tensor,
+        rows: Tensor,
+        own: Tensor | None,
+        scale: float,
+        overwrite: bool,
+        *,
+        squares: bool = True,
+    ) -> Any:
+        wide = compute_dtype(dst, rows)
+        found = dst.new_zeros((), dtype=torch.float64) if squares else None
+        with torch.no_grad():  # as a decorator it would hide `squares` from the caller
+            received = [rows[0]] if rows.is_meta else list(rows)  # meta rows hold nothing to add
+            each_row = received if own is None else [own, *received]
+            for start, stop in ranges(dst):
+                parts, target = (_values(row, start, stop).to(wide) for row in each_row), dst[start:stop]
+                total = functools.reduce(torch.add, parts) * scale
+                target.copy_(total if overwrite else target.to(wide) + total)
+                if found is not None:
+                    found += target.double().square().sum()
+        return found
 
     sum_int8 = sum_rows  # the rows' dtype tells them apart
 

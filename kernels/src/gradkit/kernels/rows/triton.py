@@ -93,6 +93,7 @@ def _sum_tile(
     DST: tl.constexpr,
     ROWS: tl.constexpr,
     OVERWRITE: tl.constexpr,
+    SQUARES: tl.constexpr,
     TILE: tl.constexpr,
     FAST: tl.constexpr,
 ) -> tl.tensor:
@@ -109,10 +110,13 @@ def _sum_tile(
         total = before + total
     stored = narrow(total, DST)
     store(dst, offsets, count, stored, FAST)
-    values = widen(stored, tl.float64)
-    if not FAST:
-        values = tl.where(offsets < count, values, 0.0)
-    return tl.sum(values * values)
+    squares = tl.full((), 0, tl.float64)
+    if SQUARES:
+        values = widen(stored, tl.float64)
+        if not FAST:
+            values = tl.where(offsets < count, values, 0.0)
+        squares = tl.sum(values * values)
+    return squares
 
 
 @kernel
@@ -129,6 +133,7 @@ def sum_rows_kernel(
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
     OVERWRITE: tl.constexpr,
+    SQUARES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     scale = scale_bits.to(tl.float64, bitcast=True).to(WIDE)
@@ -138,18 +143,21 @@ def sum_rows_kernel(
     others += _bytes_in(start, ROWS)
     left = other_count.to(tl.int32)
     if is_fast(dst | first | others | stride, count, TILE):
-        squares = _sum_tile(dst, first, others, stride, left, count, scale, DST, ROWS, OVERWRITE, TILE, True)
+        squares = _sum_tile(
+            dst, first, others, stride, left, count, scale, DST, ROWS, OVERWRITE, SQUARES, TILE, True
+        )
     else:
         squares = tl.full((), 0, tl.float64)
         while count > 0:
             squares += _sum_tile(
-                dst, first, others, stride, left, count, scale, DST, ROWS, OVERWRITE, _FRAME, False
+                dst, first, others, stride, left, count, scale, DST, ROWS, OVERWRITE, SQUARES, _FRAME, False
             )
             dst += _bytes_in(_FRAME, DST)
             first += _bytes_in(_FRAME, ROWS)
             others += _bytes_in(_FRAME, ROWS)
             count -= _FRAME
-    tl.store(parts.to(tl.pointer_type(tl.float64)) + tl.program_id(0), squares)
+    if SQUARES:
+        tl.store(parts.to(tl.pointer_type(tl.float64)) + tl.program_id(0), squares)
 
 
 @kernel
@@ -158,19 +166,20 @@ def total_kernel(total: tl.int64, parts: tl.int64, count: tl.int64, TILE: tl.con
     tl.store(total.to(tl.pointer_type(tl.float64)), found)
 
 
-def sum_rows(dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool) -> Tensor:
+def sum_rows(
+    dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool, *, squares: bool = True
+) -> Tensor | None:
     """Sums rows of floats, or of int8 frames if they are bytes."""
     wide = compute_dtype(dst, rows)
     tile = _TILE // 2 if wide == torch.float64 else _TILE  # fp64 values take two registers each
     tiles = -(-dst.numel() // tile)
-    parts = torch.empty(tiles, dtype=torch.float64, device=dst.device)
-    squares = parts.new_empty(())
+    parts = torch.empty(tiles, dtype=torch.float64, device=dst.device) if squares else None
     first, others = (rows[0], rows[1:]) if own is None else (own, rows)
     launch(
         sum_rows_kernel,
         dst.device,
         tiles,
-        parts,
+        0 if parts is None else parts,
         dst,
         dst.numel(),
         first,
@@ -182,13 +191,16 @@ def sum_rows(dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwr
         ROWS=DTYPES[rows.dtype],
         WIDE=DTYPES[wide],
         OVERWRITE=bool(overwrite),
+        SQUARES=squares,
         TILE=tile,
         num_warps=_WARPS,
         **(register_budget() if wide == torch.float64 else {}),
     )
-    merge_tile, merge_warps = MERGE_TILING
-    launch(total_kernel, dst.device, 1, squares, parts, tiles, TILE=merge_tile, num_warps=merge_warps)
-    return squares
+    if parts is None:
+        return None
+    total, (merge_tile, merge_warps) = parts.new_empty(()), MERGE_TILING
+    launch(total_kernel, dst.device, 1, total, parts, tiles, TILE=merge_tile, num_warps=merge_warps)
+    return total
 
 
 @device_function
