@@ -1,6 +1,6 @@
 """The public functions that pack and sum rows, and their checks."""
 
-from typing import Literal, overload
+from typing import TYPE_CHECKING, Literal, overload
 
 import torch
 from torch import Tensor
@@ -17,36 +17,40 @@ _BYTES = frozenset({torch.uint8})
 _UP_TO_FP32 = FLOATS - {torch.float64}
 
 
-@overload
-def sum_rows_(
-    dst: Tensor,
-    rows: Tensor,
-    scale: float = 1.0,
-    *,
-    own: Tensor | None = None,
-    overwrite: bool = False,
-    squares: Literal[True] = True,
-) -> Tensor: ...
-@overload
-def sum_rows_(
-    dst: Tensor,
-    rows: Tensor,
-    scale: float = 1.0,
-    *,
-    own: Tensor | None = None,
-    overwrite: bool = False,
-    squares: Literal[False],
-) -> None: ...
-@overload
-def sum_rows_(
-    dst: Tensor,
-    rows: Tensor,
-    scale: float = 1.0,
-    *,
-    own: Tensor | None = None,
-    overwrite: bool = False,
-    squares: bool,
-) -> Tensor | None: ...
+if TYPE_CHECKING:  # so that the API reference finds the definition with the docstring
+
+    @overload
+    def sum_rows_(
+        dst: Tensor,
+        rows: Tensor,
+        scale: float = 1.0,
+        *,
+        own: Tensor | None = None,
+        overwrite: bool = False,
+        squares: Literal[True] = True,
+    ) -> Tensor: ...
+    @overload
+    def sum_rows_(
+        dst: Tensor,
+        rows: Tensor,
+        scale: float = 1.0,
+        *,
+        own: Tensor | None = None,
+        overwrite: bool = False,
+        squares: Literal[False],
+    ) -> None: ...
+    @overload
+    def sum_rows_(
+        dst: Tensor,
+        rows: Tensor,
+        scale: float = 1.0,
+        *,
+        own: Tensor | None = None,
+        overwrite: bool = False,
+        squares: bool,
+    ) -> Tensor | None: ...
+
+
 @untraced
 def sum_rows_(
     dst: Tensor,
@@ -69,36 +73,40 @@ def sum_rows_(
     return _sum(dst, rows, scale, own, overwrite, squares, packed=False)
 
 
-@overload
-def sum_int8_(
-    dst: Tensor,
-    rows: Tensor,
-    scale: float = 1.0,
-    *,
-    own: Tensor | None = None,
-    overwrite: bool = False,
-    squares: Literal[True] = True,
-) -> Tensor: ...
-@overload
-def sum_int8_(
-    dst: Tensor,
-    rows: Tensor,
-    scale: float = 1.0,
-    *,
-    own: Tensor | None = None,
-    overwrite: bool = False,
-    squares: Literal[False],
-) -> None: ...
-@overload
-def sum_int8_(
-    dst: Tensor,
-    rows: Tensor,
-    scale: float = 1.0,
-    *,
-    own: Tensor | None = None,
-    overwrite: bool = False,
-    squares: bool,
-) -> Tensor | None: ...
+if TYPE_CHECKING:
+
+    @overload
+    def sum_int8_(
+        dst: Tensor,
+        rows: Tensor,
+        scale: float = 1.0,
+        *,
+        own: Tensor | None = None,
+        overwrite: bool = False,
+        squares: Literal[True] = True,
+    ) -> Tensor: ...
+    @overload
+    def sum_int8_(
+        dst: Tensor,
+        rows: Tensor,
+        scale: float = 1.0,
+        *,
+        own: Tensor | None = None,
+        overwrite: bool = False,
+        squares: Literal[False],
+    ) -> None: ...
+    @overload
+    def sum_int8_(
+        dst: Tensor,
+        rows: Tensor,
+        scale: float = 1.0,
+        *,
+        own: Tensor | None = None,
+        overwrite: bool = False,
+        squares: bool,
+    ) -> Tensor | None: ...
+
+
 @untraced
 def sum_int8_(
     dst: Tensor,
