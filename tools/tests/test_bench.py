@@ -3,13 +3,16 @@ import functools
 import io
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from gradkit import kernels
-from gradkit.tools.bench import checkpoint_workloads, suites
+from gradkit.tools.bench import checkpoint_workloads, split_timing, suites
 from gradkit.tools.bench.collective_workloads import WORKLOADS
+from gradkit.tools.bench.workload import Workload
+from gradkit.tools.errors import CommandError
 from gradkit.tools.kernel_table import BENCHMARKS
 from testing.command import gradkit
 
@@ -121,6 +124,50 @@ def test_overhead_is_checked_and_reported(tmp_path):
 def test_overhead_is_not_timed_unless_it_clips(workload):
     errors = gradkit(*OVERHEAD, f"--only={workload}", f"--backend={__name__}:NeverClips")[2]
     assert "A wrong result is not timed" in errors
+
+
+def test_a_gpus_time_and_pythons_are_read_apart(monkeypatch):
+    """On a model of a stream, in which a launch takes the host 3 ms and the device 2."""
+    now = SimpleNamespace(host=0.0, device=0.0)
+
+    def launch(seconds, python=0.0):
+        now.host += python
+        now.device = max(now.device, now.host) + seconds
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.at = None
+
+        def record(self):
+            self.at = max(now.device, now.host)
+
+        def query(self):
+            return self.at <= now.host
+
+        def synchronize(self):
+            now.host = max(now.host, self.at)
+
+        def elapsed_time(self, end):
+            return (end.at - self.at) * 1000
+
+    def waits():
+        launch(0.002, python=0.003)
+        now.host = now.device
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(split_timing, "keep_gpu_busy", launch)
+    monkeypatch.setattr(split_timing, "cache_flusher", lambda _: torch.empty(1))
+    monkeypatch.setattr(split_timing, "time", SimpleNamespace(perf_counter=lambda: now.host))
+    contenders = {"gradkit": lambda: launch(0.002, python=0.003), "waits": waits}
+    workload = Workload("a job", contenders, lambda _: 0.0, 0.0, yardstick=lambda: launch(0.001))
+    ours, theirs = split_timing.measure_apart(workload, torch.device("cuda"), 3)
+    times = ours.device_seconds, ours.python_seconds, ours.seconds, ours.share_of_memory_limit
+    assert times == pytest.approx((0.002, 0.003, 0.005, 0.5))
+    assert (ours.is_apart, theirs.is_apart) == (True, False)
+
+    workload.error_of = lambda _: 1.0
+    with pytest.raises(CommandError, match="not timed"):
+        split_timing.measure_apart(workload, torch.device("cuda"), 3)
 
 
 def test_overhead_at_scale_counts_launches(tmp_path):

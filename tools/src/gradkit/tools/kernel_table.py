@@ -28,7 +28,7 @@ KERNELS = {
             "pack": Benchmark(wires.pack, takes_many=False, takes_dtype=True),
         },
     ),
-    "add and cast": Kernel(checks.add_cast, {}),
+    "add and cast": Kernel(checks.add_cast, {"add-cast": Benchmark(lists.add_cast, takes_dtype=True)}),
     "scale": Kernel(checks.scale, {"scale": Benchmark(lists.scale)}),
     "norms": Kernel(
         checks.norms,

@@ -15,6 +15,7 @@ from gradkit.tools.bench.workload import OURS, Run, Workload, memory_yardstick, 
 
 # torch's fp32 norm drifts with the length: it is 3% off at 192M elements on a CPU.
 PEER_TOLERANCE = 0.2
+COMPILED = "torch.compile"
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Case:
         bytes_per_element: float,
     ) -> Workload:
         if self.compile and "eager torch" in contenders:
-            contenders = {**contenders, "torch.compile": torch.compile(contenders["eager torch"])}
+            contenders = {**contenders, COMPILED: torch.compile(contenders["eager torch"])}
         nbytes = int(self.numel * bytes_per_element)
         return Workload(
             f"{name}, {self.label}",
@@ -88,6 +89,30 @@ def accumulate(case: Case) -> Workload:
     )
 
 
+def add_cast(case: Case) -> Workload:
+    payloads, sums, grads = case.random(case.dtype), case.random(), case.random(case.dtype)
+    contenders: dict[str, Run] = {
+        OURS: lambda: kernels.add_cast_(payloads, sums, grads),
+        "eager torch": lambda: [
+            torch.add(total, grad, out=payload)
+            for payload, total, grad in zip(payloads, sums, grads, strict=True)
+        ],
+    }
+
+    def exact() -> list[Tensor]:
+        for payload in payloads:
+            payload.zero_()
+        return [total.double() + grad for total, grad in zip(sums, grads, strict=True)]
+
+    return case.workload(
+        f"add {case.dtype_name} to fp32, and pack",
+        contenders,
+        error_in(payloads, exact),
+        torch.finfo(case.dtype).eps / 2,
+        4 + 2 * case.dtype.itemsize,
+    )
+
+
 def scale(case: Case) -> Workload:
     values, factor = case.random(), torch.tensor(-0.99, device=case.device)
     contenders: dict[str, Run] = {
@@ -111,7 +136,7 @@ def sum_of_squares(case: Case) -> Workload:
         "sum of squares of fp32",
         contenders,
         lambda run: relative_error([torch.as_tensor(run())], [exact]),
-        1e-9,
+        4e-7 if kernels.backend_for(case.device).name == "triton" else 1e-9,  # it sums tiles in fp32
         4,
     )
 
@@ -126,8 +151,8 @@ def adamw(case: Case) -> Workload:
     for weight, master, grad, wide in zip(weights, masters, grads, wide_grads, strict=True):
         master.grad, weight.grad = wide, grad
 
-    def with_torch() -> None:  # it is spared the widening of the gradients
-        fused.step()
+    def with_torch(optimizer: torch.optim.AdamW) -> None:  # it is spared the widening of the gradients
+        optimizer.step()
         if narrow:
             foreach_copy_(weights, masters)
 
@@ -143,7 +168,10 @@ def adamw(case: Case) -> Workload:
         return relative_error(weights, expected)
 
     size = case.dtype.itemsize
-    contenders: dict[str, Run] = {OURS: ours.step, "fused AdamW": with_torch}
+    contenders: dict[str, Run] = {OURS: ours.step, "fused AdamW": lambda: with_torch(fused)}
+    if case.compile:
+        traceable = torch.optim.AdamW(masters, lr, weight_decay=0.0, foreach=True)
+        contenders[COMPILED] = torch.compile(lambda: with_torch(traceable))
     tolerance = max(torch.finfo(case.dtype).eps, 1e-5)
     return case.workload(
         f"AdamW on {case.dtype_name}", contenders, error_of, tolerance, 24 + size + narrow * size
@@ -155,22 +183,24 @@ def _clip(case: Case, name: str, share_of_norm: float, bytes_per_element: int) -
     parameters = [grad.new_zeros(()).expand_as(grad) for grad in grads]
     for parameter, grad in zip(parameters, grads, strict=True):
         parameter.grad = grad
-    limit = 0.0
+    norm = math.sqrt(kernels.sum_of_squares(grads))
+    limit = share_of_norm * norm  # constant, or torch.compile would compile again for each
 
-    def set_limit() -> None:
-        nonlocal limit
-        limit = share_of_norm * math.sqrt(kernels.sum_of_squares(grads))
+    def restore_norm() -> None:
+        foreach_mul_(grads, norm / math.sqrt(kernels.sum_of_squares(grads)))
 
     def exact() -> list[Tensor]:
-        set_limit()
+        restore_norm()
         return [grad.double().mul_(min(1.0, share_of_norm)) for grad in grads]
 
     contenders: dict[str, Run] = {
         OURS: lambda: clip_grad_norm_(parameters, limit),
         "torch, foreach": lambda: torch.nn.utils.clip_grad_norm_(parameters, limit, foreach=True),
     }
+    if case.compile:
+        contenders[COMPILED] = torch.compile(contenders["torch, foreach"])
     workload = case.workload(name, contenders, error_in(grads, exact), 1e-6, bytes_per_element)
-    workload.before = set_limit
+    workload.before = restore_norm
     return workload
 
 

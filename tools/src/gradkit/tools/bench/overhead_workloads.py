@@ -12,7 +12,7 @@ from torch import Tensor
 from gradkit.clip import clip_grad_norm_
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, FusedAdamW, SkipNonFinite
-from gradkit.tools.bench.kernel_workloads import Case
+from gradkit.tools.bench.kernel_workloads import COMPILED, Case
 from gradkit.tools.bench.workload import OURS, Run, Workload, relative_error
 
 LR, DECAY = 0.1, 0.01
@@ -28,7 +28,9 @@ class _Model:
         self.parameters = [torch.nn.Parameter(weight) for weight in case.random()]
         self._values = case.random()
         self._fresh: list[Tensor] = []
-        self.max_norm = CLIPPED_TO * float(torch.cat(self._values).double().norm())
+        self.max_norm = CLIPPED_TO * float(
+            torch.cat([values.flatten() for values in self._values]).double().norm()
+        )
 
     def make_gradients(self) -> None:
         self._fresh = [values.clone() for values in self._values]
@@ -135,8 +137,27 @@ def composed(case: Case, *, with_backward: bool) -> Workload:
         OURS: (ours, with_gradkit),
         "torch's clip, fused AdamW, zero_grad": (theirs, with_torch),
     }
+    if case.compile:
+        contenders[COMPILED] = _compiled_step(_Model(case), with_backward)
     name = f"{'backward and ' * with_backward}composed step, {case.label}"
     return _workload(name, contenders, prepare, _Model.error_of_update)
+
+
+def _compiled_step(model: _Model, with_backward: bool) -> tuple[_Model, Run]:
+    optimizer = torch.optim.AdamW(model.parameters, LR, eps=EPS, weight_decay=DECAY, foreach=True)
+
+    @torch.compile
+    def clip_and_update() -> None:
+        model.clip_with_torch()
+        optimizer.step()
+
+    def step() -> None:
+        if with_backward:
+            model.backward()
+        clip_and_update()
+        optimizer.zero_grad()
+
+    return model, step
 
 
 WORKLOADS: dict[str, Callable[[Case], Workload]] = {

@@ -1,4 +1,4 @@
-"""The private names of torch that this package uses: the `_foreach` peers, and fake collectives."""
+"""The private names of torch that this package uses: `_foreach` peers, a busy GPU and fake collectives."""
 
 import importlib
 
@@ -8,6 +8,13 @@ foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+
+_GPU_CYCLES_A_SECOND = 2e9  # an H100's highest clock. A slower one stays busy for longer.
+
+
+def keep_gpu_busy(seconds: float) -> None:
+    """Queues a kernel that only spins on the current stream, so that the host gets that far ahead."""
+    torch.cuda._sleep(int(seconds * _GPU_CYCLES_A_SECOND))
 
 
 def fake_collectives() -> str:
