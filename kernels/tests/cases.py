@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gradkit.kernels import add_cast_, cast_scale_accumulate_, scale_, sum_rows_
+from gradkit.kernels import add_cast_, backend_for, cast_scale_accumulate_, scale_, sum_rows_
 
 LONG = os.environ.get("GRADKIT_LONG") == "1"
 
@@ -105,6 +105,15 @@ def stepwise(case, tensors, scalar):
     """The result that the back ends promise to the bit: each operation rounded to the arithmetic's dtype."""
     wide = FP64 if FP64 in case.dtypes else FP32
     return case.formula(*(tensor.cpu().to(wide) for tensor in tensors), scalar).to(case.dtypes[0])
+
+
+# The bound in docs/kernels.md: six roundings in fp32, and room for those in fp64.
+TRITON_SUM_ERROR = 6.001 * 2**-24
+
+
+def sum_error(device, dtype, otherwise):
+    """The relative error allowed to a sum of magnitudes or squares on the back end in use."""
+    return TRITON_SUM_ERROR if backend_for(device).name == "triton" and dtype != FP64 else otherwise
 
 
 def assert_rounded_from_fp64(result, case, operands, scalar):

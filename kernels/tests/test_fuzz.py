@@ -19,7 +19,7 @@ from gradkit.kernels import (
     use_backend,
 )
 
-from .cases import BF16, ELEMENTWISE, FLOATS, FP32, LONG, exact, random, stepwise
+from .cases import BF16, ELEMENTWISE, FLOATS, FP32, LONG, exact, random, stepwise, sum_error
 
 SEEDS = range(400 if LONG else 4)
 GUARD = 64
@@ -85,7 +85,9 @@ def test_no_kernel_touches_the_guard_zones(device, seed):
         adamw_(AdamWTensors([weight], [grad], [mean], [variance], [guarded(1)[0]], [master]), AdamWSettings())
 
         assert all(tensor.isfinite().all() for tensor in (grad, residual, master, mean, variance, weight))
-        expected = pytest.approx(exact(grad).square().sum().item(), rel=1e-12)
+        expected = pytest.approx(
+            exact(grad).square().sum().item(), rel=sum_error(grad.device, grad.dtype, 1e-12)
+        )
         assert [squares.item(), sum_of_squares(grad).item()] == [expected] * 2
     assert all(torch.equal(zone.view(torch.uint8), before.view(torch.uint8)) for zone, before in guards)
 

@@ -7,7 +7,7 @@ import torch
 
 from gradkit.kernels import int8_bytes, pack_int8_, sum_int8_, use_backend
 
-from .cases import BF16, FP16, FP32, LENGTHS, assert_same_bits, exact, label, random
+from .cases import BF16, FP16, FP32, LENGTHS, assert_same_bits, exact, label, random, sum_error
 
 
 def packed(values, scale=1.0, residual=None):
@@ -63,7 +63,9 @@ def test_rows_add_in_order_and_return_the_squares_as_stored(device, dtype, count
         expected = (total if overwrite else dst.cpu().float() + total).to(dtype)
         squares = sum_int8_(dst, rows[1:], 0.3, own=rows[0] if with_own else None, overwrite=overwrite)
         assert torch.equal(dst.cpu(), expected)
-        assert squares.item() == pytest.approx(exact(dst).square().sum().item(), rel=1e-13)
+        assert squares.item() == pytest.approx(
+            exact(dst).square().sum().item(), rel=sum_error(device, dtype, 1e-13)
+        )
 
 
 def test_ties_round_to_even(device):

@@ -23,6 +23,7 @@ from .cases import (
     label,
     random,
     stepwise,
+    sum_error,
 )
 
 
@@ -133,7 +134,9 @@ def test_rows_add_in_order_and_return_the_squares_as_stored(device, dtype, count
         squares = sum_rows_(dst, rows[1:], 0.3, own=rows[0] if with_own else None, overwrite=overwrite)
         assert torch.equal(dst, expected)
         assert (squares.dtype, squares.shape, squares.device) == (FP64, (), dst.device)
-        assert squares.item() == pytest.approx(exact(dst).square().sum().item(), rel=1e-13)
+        assert squares.item() == pytest.approx(
+            exact(dst).square().sum().item(), rel=sum_error(device, dtype, 1e-13)
+        )
 
 
 @pytest.mark.parametrize(("value", "expected"), [(1e25, 4e50), (1e-30, 4e-60), (math.inf, math.inf)])

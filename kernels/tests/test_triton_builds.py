@@ -31,6 +31,7 @@ TARGETS = {
     "sm_100": ("cuda", 100, 32),
     "gfx942": ("hip", "gfx942", 64),
 }
+DOUBLED = "sm_80"  # also built with twice the elements for each thread
 NVIDIA = ["sm_80", "sm_90", "sm_100"]
 BF16, FP16, FP32, FP64 = FLOATS = torch.bfloat16, torch.float16, torch.float32, torch.float64
 BOTH = False, True
@@ -120,7 +121,11 @@ CALLS = {
     accumulate: (1, [(FP32, BF16, False), (BF16, FP64, True)], [FLOATS, FLOATS, BOTH]),
     add_cast: (1, [(BF16, FP32, BF16)], [FLOATS, FLOATS, FLOATS]),
     scale: (1, [(FP16,)], [FLOATS]),
-    power_sums: (2, [(FP16, 2), (FP32, -math.inf), (FP32, 3)], [FLOATS, (0, 1, 2, 3, math.inf, -math.inf)]),
+    power_sums: (
+        2,
+        [(FP16, 2), (FP32, 1), (FP32, -math.inf), (FP32, 3)],
+        [FLOATS, (0, 1, 2, 3, math.inf, -math.inf)],
+    ),
     sum_rows: (2, [(FP32, BF16, False)], [FLOATS, FLOATS, BOTH]),
     sum_rows_without_squares: (1, [(BF16, BF16, True)], [FLOATS, FLOATS, BOTH]),
     sum_int8: (2, [(FP32, True)], [FLOATS[:3], BOTH]),
@@ -157,22 +162,29 @@ def build_all(target):
 
     triton.runtime.driver.set_active(AbsentGpu(target))
     launched, run = [], triton.JITFunction.run
-    triton.JITFunction.run = lambda *args, warmup, **kwargs: launched.append(
-        run(*args, warmup=True, **kwargs)
-    )
+
+    def only_build(function, *words, warmup, **constants):
+        def build(factor):
+            return run(function, *words, warmup=True, **{**constants, "TILE": factor * constants["TILE"]})
+
+        launched.append((build(1), build))
+
+    triton.JITFunction.run = only_build
     for call, (launches, representative, axes) in CALLS.items():
         for choice in itertools.product(*axes) if os.environ.get("GRADKIT_LONG") == "1" else representative:
             picks = []
             for *shape, value in [FIRST_INPUT, *OTHER_INPUTS]:
                 launched.clear()
                 traffic = call(*choice, TritonBackend(), shape, value)
-                picks.append([build.hash for build in launched])
+                picks.append([build.hash for build, _ in launched])
+            (again,) = (again for build, again in launched if build.name not in SMALL_KERNELS)
             yield {
                 "call": f"{call.__name__}{choice}",
                 "launches": launches,
                 "picks": picks,
                 "traffic": traffic,
-                "builds": list(map(describe, launched)),
+                "builds": [describe(build) for build, _ in launched],
+                "doubled": again(2).asm["ptx"] if target == DOUBLED else None,
             }
 
 
@@ -239,6 +251,29 @@ def test_nvidia_builds_have_no_atomics_and_round_as_ieee_does(calls, target):
         assert not re.search(
             r"\b(fma|div\.full|\w+\.approx|(?!abs)\w+(\.\w+)*\.ftz)\S*\.f32", build["code"]
         ), call
+
+
+def fp64_instructions(code):
+    return len(re.findall(r"^\s*(?:@\S+\s+)?[\w.]+\.f64\b", code, re.MULTILINE))
+
+
+def test_fp64_work_grows_with_the_elements_only_for_fp64_data_and_unusual_orders(calls):
+    for call in calls[DOUBLED]:
+        (build,) = (build for build in call["builds"] if build["tile"])
+        plain, doubled = fp64_instructions(build["code"]), fp64_instructions(call["doubled"])
+        if re.match(r"power_sums.*, 3\)", call["call"]) or call["call"].startswith(
+            "accumulate(torch.bfloat16, torch.float64"
+        ):
+            assert doubled > plain, call["call"]  # which shows that the count can tell
+        elif "float64" not in call["call"]:
+            assert doubled == plain <= 32, call["call"]
+
+
+@pytest.mark.parametrize("target", NVIDIA)
+def test_no_load_goes_through_the_read_only_cache(calls, target):
+    """The masked path of the row sums reads back what other threads have just written."""
+    for call, build in builds(calls, target):
+        assert not re.search(r"\bld\.global\S*\.nc\b", build["code"]), call
 
 
 def test_amd_builds_have_wide_accesses_and_no_spills_atomics_or_fused_casts(calls):

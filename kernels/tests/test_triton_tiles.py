@@ -9,6 +9,8 @@ import torch
 
 from gradkit.kernels import AdamWSettings, AdamWTensors, ReferenceBackend, int8_bytes, norm_from_power_sums
 
+from .cases import TRITON_SUM_ERROR
+
 pytest.importorskip("triton")
 
 from gradkit.kernels.norms import triton as norms
@@ -45,10 +47,11 @@ def bits(tensor):
     return tensor.view(torch.uint8)
 
 
-def assert_as_reference(run, tolerance=0):
+def assert_as_reference(run, tolerance=0, sum_dtype=FP64):
     found, expected = Memory(), Memory()
+    rtol = 1e-13 if sum_dtype == FP64 else TRITON_SUM_ERROR
     torch.testing.assert_close(
-        run(TRITON, found), run(REFERENCE, expected), rtol=1e-13, atol=0, equal_nan=True
+        run(TRITON, found), run(REFERENCE, expected), rtol=rtol, atol=0, equal_nan=True
     )
     for ours, theirs in zip(found.blocks, expected.blocks, strict=True):
         if tolerance:
@@ -96,7 +99,7 @@ def test_power_sums_across_tiles_and_rounds_of_merging(dtype, p, monkeypatch):
         groups = [memory.column(dtype), odd[:1], odd[:2], odd[1:3], odd[3:], odd[4:]]
         return norm_from_power_sums(backend.power_sums(groups, p), p)
 
-    assert_as_reference(run)
+    assert_as_reference(run, sum_dtype=dtype if p in (1, 2) else FP64)
 
 
 @pytest.mark.parametrize("own", [False, True])
@@ -108,7 +111,7 @@ def test_sum_rows_across_tiles(count, stride, dst, own):
             memory.tensor(dst, 5000), rows, memory.tensor(BF16, 5000) if own else None, 0.3, own
         )
 
-    assert_as_reference(run)
+    assert_as_reference(run, sum_dtype=dst)
 
 
 @pytest.mark.parametrize(("length", "offset"), [(4096, 0), (5000, 0), (3073, 4)])
@@ -124,7 +127,7 @@ def test_int8_across_tiles(length, offset):
         backend.pack_int8(rows[1], values, 0.5, residual)
         return backend.sum_int8(memory.tensor(FP32, length), rows, rows[0], 0.3, False)
 
-    assert_as_reference(run)
+    assert_as_reference(run, sum_dtype=FP32)
 
 
 def adamw_tensors(make, weight, steps, amsgrad=False):

@@ -13,14 +13,24 @@ import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.backend import compute_dtype
-from gradkit.kernels.triton.launch import DTYPES, device_function, float_bits, kernel, launch, register_budget
+from gradkit.kernels.triton.launch import (
+    DTYPES,
+    device_function,
+    float_bits,
+    kernel,
+    launch,
+    register_budget,
+    warps_for,
+)
+from gradkit.kernels.triton.sums import THREADS, sum_of_powers
 from gradkit.kernels.triton.tables import Table, address_of, locate
 from gradkit.kernels.triton.tiles import is_fast, is_finite, load, magnitude_bits
 
 _ORDERS = {0.0: "0", 1.0: "1", 2.0: "2", math.inf: "inf", -math.inf: "-inf"}
 
-# (elements, warps). Large tiles leave few parts to merge, but fp64 values and powers need more registers.
-_TILING = (8192, 8)
+# Large tiles leave few parts to merge, but fp64 values and powers need more registers.
+_TILE = 8192
+# (elements, warps)
 _WIDE_TILING = (1024, 4)
 MERGE_TILING = (4096, 16)
 
@@ -80,10 +90,9 @@ def _measure_tile(
         result = _nan_unless(is_finite(largest), smallest)
     elif ORDER == "0":
         result = _nan_unless(is_finite(largest), tl.sum((bits != 0).to(tl.int32), 0).to(tl.float64))
-    elif ORDER == "1":
-        result = tl.sum(_magnitude_from_bits(bits, WIDE), 0)
     else:
-        result = tl.sum(_power(values.to(tl.float64), p, ORDER), 0)
+        # The same runs on both paths, so that a norm does not depend on where its tensor lies.
+        result = sum_of_powers(values, 1 if ORDER == "1" else 2, 128 // DTYPE.primitive_bitwidth)
     tl.store(part, result)
 
 
@@ -192,7 +201,7 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
     tensors = [tensor for group in groups for tensor in group]
     wide, order = compute_dtype(tensors[0]), _ORDERS.get(p, "p")
     scaled = order == "p" or (wide == torch.float64 and order in ("1", "2"))
-    tile, warps = _WIDE_TILING if scaled or wide == torch.float64 else _TILING
+    tile, warps = _WIDE_TILING if scaled or wide == torch.float64 else (_TILE, warps_for(THREADS))
     merge_tile, merge_warps = _WIDE_TILING if scaled else MERGE_TILING
     table = Table([tensors], tile)
     bounds_index = table.append([table.first_tiles[i] for i in accumulate(map(len, groups), initial=0)])

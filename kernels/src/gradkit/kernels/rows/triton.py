@@ -6,7 +6,16 @@ from torch import Tensor
 
 from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES, compute_dtype
 from gradkit.kernels.norms.triton import MERGE_TILING, sum_of_parts
-from gradkit.kernels.triton.launch import DTYPES, device_function, float_bits, kernel, launch, register_budget
+from gradkit.kernels.triton.launch import (
+    DTYPES,
+    device_function,
+    float_bits,
+    kernel,
+    launch,
+    register_budget,
+    warps_for,
+)
+from gradkit.kernels.triton.sums import THREADS, sum_of_powers
 from gradkit.kernels.triton.tiles import (
     PIECES,
     is_fast,
@@ -93,7 +102,6 @@ def _sum_tile(
     DST: tl.constexpr,
     ROWS: tl.constexpr,
     OVERWRITE: tl.constexpr,
-    SQUARES: tl.constexpr,
     TILE: tl.constexpr,
     FAST: tl.constexpr,
 ) -> tl.tensor:
@@ -110,13 +118,13 @@ def _sum_tile(
         total = before + total
     stored = narrow(total, DST)
     store(dst, offsets, count, stored, FAST)
-    squares = tl.full((), 0, tl.float64)
-    if SQUARES:
-        values = widen(stored, tl.float64)
-        if not FAST:
-            values = tl.where(offsets < count, values, 0.0)
-        squares = tl.sum(values * values)
-    return squares
+    return stored
+
+
+@device_function
+def _store_squares(parts: tl.tensor, values: tl.tensor, RUN: tl.constexpr) -> None:
+    squares = tl.sum(values * values) if values.dtype == tl.float64 else sum_of_powers(values, 2, RUN)
+    tl.store(parts.to(tl.pointer_type(tl.float64)) + tl.program_id(0), squares)
 
 
 @kernel
@@ -142,22 +150,24 @@ def sum_rows_kernel(
     first += _bytes_in(start, ROWS)
     others += _bytes_in(start, ROWS)
     left = other_count.to(tl.int32)
+    SQUARED: tl.constexpr = tl.float64 if tl.float64 == DST else tl.float32
     if is_fast(dst | first | others | stride, count, TILE):
-        squares = _sum_tile(
-            dst, first, others, stride, left, count, scale, DST, ROWS, OVERWRITE, SQUARES, TILE, True
-        )
+        stored = _sum_tile(dst, first, others, stride, left, count, scale, DST, ROWS, OVERWRITE, TILE, True)
+        if SQUARES:
+            BITS: tl.constexpr = min(DST.primitive_bitwidth, ROWS.primitive_bitwidth)
+            _store_squares(parts, widen(stored, SQUARED), 128 // BITS)
     else:
-        squares = tl.full((), 0, tl.float64)
-        while count > 0:
-            squares += _sum_tile(
-                dst, first, others, stride, left, count, scale, DST, ROWS, OVERWRITE, SQUARES, _FRAME, False
-            )
-            dst += _bytes_in(_FRAME, DST)
+        frame, rest = dst, count
+        while rest > 0:
+            _sum_tile(frame, first, others, stride, left, rest, scale, DST, ROWS, OVERWRITE, _FRAME, False)
+            frame += _bytes_in(_FRAME, DST)
             first += _bytes_in(_FRAME, ROWS)
             others += _bytes_in(_FRAME, ROWS)
-            count -= _FRAME
-    if SQUARES:
-        tl.store(parts.to(tl.pointer_type(tl.float64)) + tl.program_id(0), squares)
+            rest -= _FRAME
+        if SQUARES:
+            # A sum for each frame would widen every fourth value, so the whole tile is read back.
+            tl.debug_barrier()  # other threads may have written it
+            _store_squares(parts, load(dst, tl.arange(0, TILE), count, DST, SQUARED, False), 1)
 
 
 @kernel
@@ -193,7 +203,7 @@ def sum_rows(
         OVERWRITE=bool(overwrite),
         SQUARES=squares,
         TILE=tile,
-        num_warps=_WARPS,
+        num_warps=warps_for(THREADS),
         **(register_budget() if wide == torch.float64 else {}),
     )
     if parts is None:

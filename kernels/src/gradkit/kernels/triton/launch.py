@@ -60,6 +60,14 @@ def register_budget() -> dict[str, int]:
     return {"maxnreg": 168} if nvidia else {}
 
 
+@functools.cache
+def warps_for(threads: int) -> int:
+    """A warp has 32 threads on NVIDIA's GPUs, and 64 on most of AMD's."""
+    return threads // (
+        32 if INTERPRETED else int(triton.runtime.driver.active.get_current_target().warp_size)
+    )
+
+
 def launch(
     function: Any, device: torch.device, programs: int, *arguments: Tensor | int, **constants: object
 ) -> None:
