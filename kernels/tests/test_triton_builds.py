@@ -164,6 +164,8 @@ def build_all(target):
     launched, run = [], triton.JITFunction.run
 
     def only_build(function, *words, warmup, **constants):
+        """Returns no build for gradkit to keep, so that Triton chooses one for every call."""
+
         def build(factor):
             return run(function, *words, warmup=True, **{**constants, "TILE": factor * constants["TILE"]})
 
@@ -206,12 +208,15 @@ def builds(calls, target):
     return [(call["call"], build) for call in calls[target] for build in call["builds"]]
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_builds(calls, target):
+def declared_kernels():
     folders = [path.parent.name for path in Path(gradkit.kernels.__file__).parent.glob("*/triton.py")]
     forms = [importlib.import_module(f"gradkit.kernels.{folder}.triton") for folder in folders]
-    declared = {name for form in forms for name in vars(form) if name.endswith("_kernel")}
-    assert {build["name"] for _, build in builds(calls, target)} == declared
+    return {name: each for form in forms for name, each in vars(form).items() if name.endswith("_kernel")}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_builds(calls, target):
+    assert {build["name"] for _, build in builds(calls, target)} == set(declared_kernels())
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -102,7 +102,8 @@ class PreparedAdamW:
         for (counted,), _ in counts:
             # The class too, since a fake tensor names a real device but has no memory to read.
             if self._ones_for != (wanted := (len(counted), counted[0].device, type(counted[0]))):
-                self._ones, self._ones_for = Column([counted[0].new_ones(())] * len(counted)), wanted
+                ones = [counted[0].new_ones(())] * len(counted)
+                self._ones, self._ones_for = Column(ones, maybe_fake=True in steps.fakeness), wanted
             backend_of(counted[0]).accumulate(counted, self._ones, scalars.advance, False)
 
 

@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.compiler import CompiledKernel
 
 from gradkit.kernels.backend import Scalar
 from gradkit.kernels.errors import StateError
@@ -30,9 +31,12 @@ DTYPES = {
     torch.uint8: tl.int8,
 }
 
+# For each kernel, device and choice of constants: the build, and the constants in their declared order.
+_builds: dict[tuple[object, ...], tuple[Any, list[object]]] = {}
+
 
 def kernel(function: Callable[..., None]) -> Any:
-    """Declares a kernel, whose parameters are each a `tl.int64` or a `tl.constexpr`."""
+    """Declares a kernel, whose parameters are some `tl.int64` and then some `tl.constexpr`."""
     parameters = inspect.signature(function).parameters.values()
     words = [parameter.name for parameter in parameters if parameter.annotation is not tl.constexpr]
     return triton.jit(function, do_not_specialize=words)
@@ -78,7 +82,21 @@ def launch(
     else:
         # Triton launches on the current device, which is per thread and need not be that of the tensors.
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            function[(programs,)](*words, **constants, enable_fp_fusion=False)
+            _run(function, device, programs, words, constants)
+
+
+def _run(
+    function: Any, device: torch.device, programs: int, words: list[int], constants: dict[str, object]
+) -> None:
+    """Triton's search for a build costs more than the launch itself. No word can change what it finds."""
+    key = (function.fn, device.index, *constants.items())
+    if known := _builds.get(key):
+        build, ordered = known
+        build[programs, 1, 1](*words, *ordered)
+        return
+    build = function[(programs,)](*words, **constants, enable_fp_fusion=False)
+    if isinstance(build, CompiledKernel):  # a hook of Triton's may have held the compiler back
+        _builds[key] = build, [constants[name] for name in function.arg_names[len(words) :]]
 
 
 def _interpret(

@@ -1,0 +1,1 @@
+"""A CUDA driver that runs nothing, under Triton's real compiler and launcher."""

@@ -1,0 +1,193 @@
+"""A call of each public kernel, and the launches that the driver must see, worked out without the launchers.
+
+The dtypes and modes are those of test_triton_builds.py, so Triton's disk cache has the builds.
+"""
+
+import math
+import mmap
+
+import torch
+
+from gradkit import kernels
+from gradkit.kernels.adamw.api import PreparedAdamW, StepScalars
+
+BF16, FP16, FP32, FP64, BYTES = torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.uint8
+HUGE = 2**32 + 8
+
+# IEEE 754 doubles, written out.
+ONE, TWO, THREE = 0x3FF0_0000_0000_0000, 0x4000_0000_0000_0000, 0x4008_0000_0000_0000
+A_TENTH, MINUS_A_THIRD = 0x3FB9_9999_9999_999A, 0xBFD5_5555_5555_5555
+MINUS_ZERO, MINUS_INF, LEAST = 0x8000_0000_0000_0000, 0xFFF0_0000_0000_0000, 1
+
+CALLS = {}
+
+
+def call(function):
+    """Each returns what to run and the launches to expect, with `count` more tensors or rows."""
+    CALLS[function.__name__] = function
+    return function
+
+
+def tensor(dtype, *shape):
+    """Pages that nothing touches cost nothing."""
+    flags = getattr(mmap, "MAP_NORESERVE", 0x4000) | mmap.MAP_PRIVATE
+    made = torch.frombuffer(mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags), dtype=dtype).view(shape)
+    assert made.data_ptr() > 2**32
+    return made
+
+
+def scalar(dtype, value):
+    """The public functions hand the kernel a copy."""
+    return tensor(dtype).fill_(value)
+
+
+def column(dtype, count):
+    return [tensor(dtype, length + 1)[1:] for length in (1, HUGE, 4096, *[5] * count)]
+
+
+def tiles(tensors, tile):
+    return sum(math.ceil(each.numel() / tile) for each in tensors)
+
+
+def table(tile, *columns):
+    lead = columns[0]
+    firsts = [tiles(lead[:index], tile) for index in range(len(lead))]
+    return [*firsts, *(each.numel() for each in lead), *(each.data_ptr() for one in columns for each in one)]
+
+
+def launch(kernel, programs, threads, **parameters):
+    values = {name: each.data_ptr() if torch.is_tensor(each) else each for name, each in parameters.items()}
+    return {"kernel": kernel, "grid": [programs, 1, 1], "block": [threads, 1, 1], "parameters": values}
+
+
+def elementwise(kernel, tile, columns, word, size):
+    words, entries = table(tile, *columns), len(columns[0])
+    return launch(
+        kernel, tiles(columns[0], tile), 128, table=words, entries=entries, scalar=word, scalar_size=size
+    )
+
+
+@call
+def accumulate(count):
+    dst, src = column(FP32, count), column(BF16, count)
+    expected = elementwise("accumulate_kernel", 2048, [dst, src], MINUS_A_THIRD, 0)
+    return lambda: kernels.cast_scale_accumulate_(dst, src, -1 / 3), [expected]
+
+
+@call
+def add_cast(count):
+    columns, scale = [column(dtype, count) for dtype in (BF16, FP32, BF16)], scalar(FP64, 0.1)
+    return lambda: kernels.add_cast_(*columns, scale), [
+        elementwise("add_cast_kernel", 2048, columns, "float64(0.1)", 8)
+    ]
+
+
+def scale(count, factor, word, size):
+    values = column(FP16, count)
+    return lambda: kernels.scale_(values, factor), [elementwise("scale_kernel", 4096, [values], word, size)]
+
+
+# The first bits that this build meets are 1, on which Triton would specialise it if it were allowed to.
+CALLS["scale_by_the_least_float"] = lambda count: scale(count, 5e-324, LEAST, 0)
+CALLS["scale_by_minus_zero"] = lambda count: scale(count, -0.0, MINUS_ZERO, 0)
+CALLS["scale_by_a_tensor"] = lambda count: scale(count, scalar(BF16, 0.5), "float32(0.5)", 4)
+
+
+def power_sums(count, dtype, p, p_bits):
+    values = column(dtype, count)
+    tile, threads, merging, words_a_part = (1024, 128, 128, 2) if p == 3 else (8192, 256, 512, 1)
+    programs, entries = tiles(values, tile), len(values)
+    words = [*table(tile, values), 0, tiles(values[:2], tile), programs]
+    shared = {"parts": f"float64[{programs * words_a_part}]", "table": words, "p_bits": p_bits}
+    return lambda: kernels.power_sums([values[:2], values[2:]], p), [
+        launch("measure_kernel", programs, threads, entries=entries, **shared),
+        launch("merge_kernel", 2, merging, sums="float64[2, 2]", bounds_index=3 * entries, **shared),
+    ]
+
+
+CALLS["squares"] = lambda count: power_sums(count, FP16, 2, TWO)
+CALLS["magnitudes"] = lambda count: power_sums(count, FP32, 1, ONE)
+CALLS["cubes"] = lambda count: power_sums(count, FP32, 3, THREE)
+CALLS["least_magnitude"] = lambda count: power_sums(count, FP32, -math.inf, MINUS_INF)
+
+
+def row_sum(dst, squares, **parameters):
+    programs = tiles([dst], 4096)
+    parts = f"float64[{programs}]" if squares else 0
+    adding = launch("sum_rows_kernel", programs, 256, parts=parts, dst=dst, length=len(dst), **parameters)
+    return [adding, launch("total_kernel", 1, 512, total="float64[]", parts=parts, count=programs)][
+        : 1 + squares
+    ]
+
+
+@call
+def sum_rows(count):
+    dst, own, rows = tensor(FP32, HUGE), tensor(BF16, HUGE), tensor(BF16, 2, HUGE + 3)[:, 3:]
+    expected = row_sum(
+        dst, True, first=own, others=rows, stride=2 * (HUGE + 3), other_count=2, scale_bits=A_TENTH
+    )
+    return lambda: kernels.sum_rows_(dst, rows, 0.1, own=own), expected
+
+
+@call
+def sum_rows_without_squares(count):
+    dst, rows = tensor(BF16, 4097), tensor(BF16, 1, 4097)
+    expected = row_sum(dst, False, first=rows, others=rows, stride=0, other_count=0, scale_bits=ONE)
+    return lambda: kernels.sum_rows_(dst, rows, overwrite=True, squares=False), expected
+
+
+@call
+def sum_int8(count):
+    dst, rows = tensor(FP32, 5000), tensor(BYTES, 3 + count, 5200)
+    expected = row_sum(
+        dst, True, first=rows, others=rows[1], stride=5200, other_count=2 + count, scale_bits=TWO
+    )
+    return lambda: kernels.sum_int8_(dst, rows, 2, overwrite=True), expected
+
+
+@call
+def pack_int8(count):
+    payload, values, residual = tensor(BYTES, (2**22 + 1) * 1040), tensor(FP32, HUGE), tensor(FP32, HUGE)
+    addresses = {"payload": payload, "values": values, "residual": residual}
+    expected = launch("pack_int8_kernel", 2**20 + 1, 256, **addresses, length=HUGE, scale_bits=A_TENTH)
+    return lambda: kernels.pack_int8_(payload, values, 0.1, residual=residual), [expected]
+
+
+def adamw(count, on_device, prepared=None):
+    weights, (grads, means, variances, masters) = column(BF16, count), (column(FP32, count) for _ in range(4))
+    steps, entries = [tensor(FP32) for _ in weights], len(weights)
+    lr, factor, skip = (
+        (scalar(FP32, 0.5), scalar(FP64, 3), tensor(torch.bool)) if on_device else (0.1, 3.0, None)
+    )
+    tensors = kernels.AdamWTensors(weights, grads, means, variances, steps, masters)
+    settings = kernels.AdamWSettings(lr, 0.5, 0.75, eps=2**-30, weight_decay=0.25, maximize=on_device)
+    words = table(1024, weights, grads, means, variances, masters, variances, steps)
+    shared = {"coefficients": f"float32[{entries}, 8]", "table": words, "entries": entries}
+    coefficients = launch(
+        "coefficients_kernel",
+        math.ceil(entries / 128),
+        128,
+        **shared,
+        lr_word="float32(0.5)" if on_device else A_TENTH,
+        lr_size=4 if on_device else 0,
+        factor_word=(factor if prepared else "float64(3.0)") if on_device else THREE,
+        factor_size=8 if on_device else 0,
+        sign=2**64 - 1 if on_device else 1,
+        beta1_bits=0x3FE0 << 48,
+        beta2_bits=0x3FE8 << 48,
+        eps_bits=0x3E10 << 48,
+        weight_decay_bits=0x3FD0 << 48,
+    )
+    update = launch("adamw_kernel", tiles(weights, 1024), 128, **shared, skip=skip if on_device else 0)
+    advance = ("float32(1.0)", 4) if on_device else (ONE, 0)
+    counting = elementwise("accumulate_kernel", 2048, [steps], *advance)
+    counting["parameters"]["table"] += ["float32(1.0)"] * entries  # each step gains the same 1
+    expected = [coefficients, update, counting]
+    if prepared:
+        return lambda: prepared(tensors, settings, StepScalars.of(factor, skip)), expected
+    return lambda: kernels.adamw_(tensors, settings, factor=factor, skip=skip), expected
+
+
+CALLS["adamw_with_floats"] = lambda count: adamw(count, False)
+CALLS["adamw_with_tensors"] = lambda count: adamw(count, True)
+CALLS["prepared_adamw"] = lambda count: adamw(count, True, PreparedAdamW())
