@@ -4,10 +4,12 @@
 `run(ranks, size, seed)` repeats the one that a failure names.
 """
 
+import itertools
 import os
 
 import pytest
 
+from testing.device import simulated_device
 from testing.machine.actions import ACTIONS
 from testing.machine.machine import Mismatch
 from testing.machine.oracle import Oracle
@@ -43,6 +45,17 @@ def test_some_number_of_ranks_takes_each_value():
 def test_many_more_seeds_follow_the_oracle(ranks, size, first):
     for seed in range(first, first + 32):
         assert run(ranks, size, seed)[-1].action == "consolidate"
+
+
+def on_the_simulated_device(seed, set_up, folder):
+    with simulated_device():
+        return run_on_rank(seed, set_up, folder)[-1].action
+
+
+@pytest.mark.parametrize(("size", "seed"), itertools.product([2, 4], range(12)) if LONG else [(2, 1), (2, 2)])
+def test_random_sequences_have_no_race_on_the_simulated_device(ranks, tmp_path, size, seed):
+    set_up = set_up_of(seed, size)
+    assert ranks(size, on_the_simulated_device, seed, set_up, tmp_path, timeout=600)[0] == "consolidate"
 
 
 class OmitsTheClip(Oracle):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 # For each c10d operator: its name in a record, and the arguments that hold its input and its output.
-_OPERATORS = {
+OPERATORS = {
     "allreduce_": ("all_reduce", 0, 0),
     "allreduce_coalesced_": ("all_reduce", 0, 0),
     "allgather_": ("all_gather", 1, 0),
@@ -70,13 +70,13 @@ def record_collectives() -> Iterator[Calls]:
     """
     calls = Calls()
     with torch.library._scoped_library("c10d", "IMPL") as library:
-        for operator in _OPERATORS:
+        for operator in OPERATORS:
             library.impl(operator, _spy(operator, calls), _KEY, with_keyset=True)
         yield calls
 
 
 def _spy(operator, calls):
-    name, source, target = _OPERATORS[operator]
+    name, source, target = OPERATORS[operator]
     overload = getattr(torch.ops.c10d, operator).default
     group_at = [argument.name for argument in overload._schema.arguments].index("process_group")
 

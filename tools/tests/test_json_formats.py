@@ -1,6 +1,6 @@
 """JSON that earlier releases wrote. Never rewrite a fixture: add one for each new format.
 
-Today's output may have more fields and rows. Those of version 1 must stay, and mean the same.
+Today's output may have more fields and rows. Those of earlier versions must stay, and mean the same.
 """
 
 import json
@@ -15,6 +15,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 PLANS = {
     "plan-v1.json": ["--model=llama3-8b", "--mesh=pp=2,dp=16,tp=2", "--shards=8", "--microbatches=3"],
     "plan-v1-gloo.json": ["--model=tiny", "--mesh=dp=4", "--ranks-per-host=2", "--backend=gloo"],
+    "plan-v2.json": ["--model=llama3-8b", "--mesh=dp=16"],
 }
 BENCH, ELEMENTS = "bench-v1.json", 3000
 
@@ -47,9 +48,9 @@ def write(folder):
         (folder / name).write_text(json.dumps(document, indent=2) + "\n")
 
 
-def version_1(name):
+def stored(name):
     document = json.loads((FIXTURES / name).read_text())
-    assert document["format"] == 1
+    assert f"-v{document['format']}" in name
     return document
 
 
@@ -60,8 +61,8 @@ def by(rows, *fields):
 
 
 @pytest.mark.parametrize("name", PLANS)
-def test_plan_has_the_figures_of_version_1(name):
-    old, new = version_1(name), plan(name)
+def test_plan_has_the_figures_of_each_version(name):
+    old, new = stored(name), plan(name)
     assert new["parameters"] == old["parameters"]
     costs = by(new["costs"], "path", "wire")
     for key, cost in by(old["costs"], "path", "wire").items():
@@ -70,7 +71,7 @@ def test_plan_has_the_figures_of_version_1(name):
 
 def test_the_plan_of_version_1_is_in_bytes_of_one_rank():
     """To within the padding."""
-    document = version_1("plan-v1-gloo.json")
+    document = stored("plan-v1-gloo.json")
     parameters, costs = document["parameters"], by(document["costs"], "path", "wire")
     for path, shards in {"replicate": 1, "zero1": 4, "zero2": 4, "hsdp": 2}.items():
         cost = costs[path, "full"]
@@ -84,7 +85,7 @@ def types(record, fields):
 
 
 def test_bench_has_the_fields_of_version_1(tmp_path):
-    old, new = version_1(BENCH), bench(tmp_path)
+    old, new = stored(BENCH), bench(tmp_path)
     assert types(new, old) == types(old, old)
     assert new["machine"]["device"]
     assert new["machine"]["torch"] == torch.__version__
@@ -97,7 +98,7 @@ def test_bench_has_the_fields_of_version_1(tmp_path):
 
 @pytest.mark.parametrize("today", [False, True], ids=["version 1", "today"])
 def test_the_fields_of_bench_keep_their_meaning(tmp_path, today):
-    ours, *peers = (bench(tmp_path) if today else version_1(BENCH))["results"]
+    ours, *peers = (bench(tmp_path) if today else stored(BENCH))["results"]
     assert (ours["contender"], ours["ratio"]) == ("gradkit", 1)
     assert peers
     for result in (ours, *peers):

@@ -77,6 +77,24 @@ def test_the_plan_holds_in_a_real_run(ranks, monkeypatch):
         assert mean["stored"] == pytest.approx(sum(cost[key] for key in (*STORED, "staging")), rel=0.1), case
 
 
+def test_communicators_are_counted_by_what_their_algorithm_connects():
+    def gigabytes(*flags):
+        costs = planned("--model=tiny", *flags)["costs"]
+        return {(cost["path"], cost["wire"]): cost["communicators"] / 1e9 for cost in costs}
+
+    one_node, ring = gigabytes("--mesh=dp=8"), 3.3 / 7
+    assert one_node["zero1", "full"] == pytest.approx(ring)
+    assert one_node["zero1", "bf16"] == one_node["hsdp", "bf16"] == pytest.approx(3.3 + ring)
+    four_nodes = gigabytes("--mesh=dp=32")
+    assert four_nodes["hsdp", "full"] == pytest.approx(2 * ring)
+    assert four_nodes["zero1", "bf16"] == pytest.approx(3.3 + 2 * ring + 3 * ring / 16)
+    assert (
+        set(gigabytes("--mesh=dp=8", "--backend=gloo").values())
+        == set(gigabytes("--mesh=dp=1").values())
+        == {0}
+    )
+
+
 def test_tensor_and_pipeline_axes_divide_the_model():
     whole = planned("--model=llama3-70b", "--mesh=dp=8")["parameters"]
     assert whole == 70_553_706_496

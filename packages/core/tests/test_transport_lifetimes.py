@@ -16,8 +16,6 @@ import torch.distributed as dist
 
 from gradkit.core import GradkitError, Transport, streams
 from gradkit.core.transport import lanes, memory
-from gradkit.core.transport.channel import connect_now
-from testing.collectives import record_collectives
 from testing.ranks import RankFailure
 
 
@@ -27,7 +25,7 @@ def open_and_drop():
         return transport
 
     kept = [use(Transport(None, "cpu")) for _ in range(2)]
-    assert kept[0].channel.group is not kept[1].channel.group is not dist.group.WORLD
+    assert len(kept[0].groups | kept[1].groups | {dist.group.WORLD}) == 5  # each has one a direction
     kept.clear()
     before = threading.active_count(), len(os.listdir("/dev/fd"))
     for _ in range(20):
@@ -97,9 +95,6 @@ def cross_the_models_collective():
         pending = transport.all_reduce(ours)
     pending.wait()
     assert (ours[0], theirs[0]) == (2, 20)
-    with record_collectives() as calls:
-        connect_now(transport.channel.group, torch.device("cpu"))
-    assert calls.names == ["all_reduce", "all_to_all"]
 
 
 def test_calls_do_not_block_and_may_cross_other_collectives(ranks):
@@ -237,7 +232,7 @@ def test_a_graph_that_always_stalls_is_rarely_waited_for():
 def test_a_device_job_keeps_its_tensors_until_it_is_over_or_awaited():
     event, stream = mock.Mock(**{"query.return_value": False}), mock.Mock()
     stream.record_event.return_value = event
-    device = mock.Mock(create=lambda: stream, use=lambda _: nullcontext())
+    device = mock.Mock(create=lambda: stream, use=lambda _: nullcontext(), is_capturing=lambda: False)
     with mock.patch.dict(streams.BY_DEVICE_TYPE, cuda=lambda _: device):
         lane = lanes.lane_for(torch.device("cuda", 0))
     tensors = [torch.ones(1), torch.ones(1)]

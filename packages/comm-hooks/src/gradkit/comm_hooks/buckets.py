@@ -23,7 +23,8 @@ def reduce_bucket(
     scale = 1 / dist.get_world_size(group) if average else 1.0
     if buffer.is_sparse:
         return _reduce_sparse(group, buffer, scale)
-    return shared_transport(group, buffer, wire).all_reduce(buffer, scale=scale).as_future(buffer)
+    transport = shared_transport(group, buffer, wire)
+    return transport.all_reduce(buffer, scale=scale, squares=False).as_future(buffer)
 
 
 def shared_transport(group: dist.ProcessGroup | None, values: Tensor, wire: WireLike) -> Transport:

@@ -47,12 +47,12 @@ class _ReduceScatter:
         async_op: bool = False,
     ) -> None:
         transport = shared_transport(group, input_tensor, self._wire)
-        residuals = self._feedback.residuals(self._index)
+        residuals, feeds_back = self._feedback.residuals(self._index), transport.wire.error_feedback
         reduction = transport.reduce_scatter(
-            output_tensor, input_tensor, scale=_scale(op, group), residuals=residuals
+            output_tensor, input_tensor, scale=_scale(op, group), residuals=residuals, squares=feeds_back
         )
         reduction.wait()  # on a GPU this is FSDP's own side stream
-        if transport.wire.error_feedback:
+        if feeds_back:
             self._feedback.record(self._index, reduction, Team.of(group))
 
 

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradkit.core.team import CPU, Team
+from gradkit.core.store_exchange import StoreExchange
+from gradkit.core.team import CPU, Team, world_cache
 from gradkit.core.torch_private import all_gather_single
 
 T = TypeVar("T")
@@ -37,28 +38,70 @@ def sum_in_place_(team: Team, values: Tensor) -> None:
             values.copy_(sent)
 
 
+class GroupExchange:
+    """Exchanges between hosts through a process group that takes CPU tensors."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+
+    @property
+    def store(self) -> dist.Store:
+        return self._group.get_group_store()
+
+    def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
+        sent, size = torch.tensor(values, dtype=torch.int64, device=CPU), self._group.size()
+        gathered = sent.repeat(size)  # what a back end that moves nothing, such as "fake", leaves
+        all_gather_single(gathered, sent, self._group)
+        return gathered.view(size, len(values)).tolist()
+
+    def gather_objects(self, value: T) -> list[T]:
+        gathered: list[Any] = [value] * self._group.size()
+        dist.all_gather_object(gathered, value, group=self._group)
+        return gathered
+
+    def any_rank(self, flags: Sequence[bool]) -> list[bool]:
+        merged = torch.tensor(flags, dtype=torch.uint8, device=CPU)
+        dist.all_reduce(merged, dist.ReduceOp.MAX, self._group)
+        return merged.bool().tolist()
+
+
+def exchange_apart(team: Team, purpose: str) -> GroupExchange | StoreExchange:
+    """One for a background thread, which cannot be matched with any other. All ranks must ask for it."""
+    if team.carries_cpu_tensors:
+        return GroupExchange(team.named_group(purpose, team.backend(CPU)))
+    return _through_store(team, purpose, in_background=True)
+
+
 def gather_integers(team: Team, values: Sequence[int]) -> list[list[int]]:
     """Every rank's integers, from host to host."""
-    sent = torch.tensor(values, dtype=torch.int64, device=CPU)
-    gathered = sent.repeat(team.size)  # what a back end that moves nothing, such as "fake", leaves
-    if team.size > 1 and len(values):
-        all_gather_single(gathered, sent, team.host_group)
-    return gathered.view(team.size, len(values)).tolist()
+    if team.size == 1 or not values:
+        return [list(values) for _ in team.ranks]
+    return _exchange(team).gather_integers(values)
 
 
-def gather_objects(team: Team, value: T) -> list[T]:
-    """Every rank's picklable `value`, from host to host."""
-    gathered: list[Any] = [value] * team.size
-    if team.size > 1 and team.backend(CPU) != "fake":
-        dist.all_gather_object(gathered, value, group=team.host_group)
-    return gathered
+def gather_objects(team: Team, value: T, *, large: bool = False) -> list[T]:
+    """Every rank's picklable `value`, from host to host. The store is no place for `large` ones."""
+    if team.size == 1 or team.backend(CPU) == "fake":
+        return [value] * team.size
+    return (GroupExchange(team.host_group) if large else _exchange(team)).gather_objects(value)
 
 
-def any_rank(group: dist.ProcessGroup, flags: Sequence[bool]) -> list[bool]:
-    """For each flag, whether some rank of a host group has it set."""
-    merged = torch.tensor(flags, dtype=torch.uint8, device=CPU)
-    dist.all_reduce(merged, dist.ReduceOp.MAX, group)
-    return merged.bool().tolist()
+def any_rank(team: Team, flags: Sequence[bool]) -> list[bool]:
+    """For each flag, whether some rank has it set, from host to host."""
+    return _exchange(team).any_rank(flags) if team.size > 1 else list(flags)
+
+
+def _exchange(team: Team) -> GroupExchange | StoreExchange:
+    # In a job with NCCL alone, a gloo group of our own would often fail to connect.
+    return GroupExchange(team.host_group) if team.carries_cpu_tensors else _through_store(team, "hosts")
+
+
+def _through_store(team: Team, purpose: str, in_background: bool = False) -> StoreExchange:
+    key, cache = ("store exchange", team.ranks, purpose), world_cache()
+    if key not in cache:
+        cache[key] = StoreExchange(team, purpose, in_background)
+    exchange: StoreExchange = cache[key]
+    return exchange
 
 
 def fingerprint(value: object) -> int:

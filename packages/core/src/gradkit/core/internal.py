@@ -2,6 +2,7 @@
 
 from gradkit.core.agreement import (
     any_rank,
+    exchange_apart,
     fingerprint,
     gather_integers,
     gather_objects,
@@ -47,16 +48,19 @@ from gradkit.core.partial_sums import sum_copies
 from gradkit.core.participants import Participants, Pipeline
 from gradkit.core.placements import placed_like, whole_tensor, wrapped_like
 from gradkit.core.streams import is_capturing, streams_of
-from gradkit.core.team import CPU, Team, are_orthogonal, world_cache, world_rank
+from gradkit.core.team import CPU, Team, are_orthogonal, explaining_gloo, world_cache, world_rank
 from gradkit.core.torch_private import (
     DYNAMOS_FIRST_QUESTION,
     all_gather_single,
+    all_groups,
+    assert_on_device,
     children_table,
     compiler_callback,
     dtensor_over,
     is_being_compiled,
     is_compiled,
     is_dtensor,
+    launch_counter,
     leaves_of,
     local_tensor,
     local_tensors,

@@ -49,9 +49,10 @@ class Mesh:
             )
         grid = torch.arange(world.size, device=CPU).view(tuple(shape.values()))
         lines = {name: _slice_through_rank(grid, [dim]) for dim, name in enumerate(shape)}
-        if dist.is_initialized():
+        # gloo connects a group when it is made, and now all ranks are sure to be here. NCCL's can wait.
+        if dist.is_initialized() and world.carries_cpu_tensors:
             for line in lines.values():
-                _ = line.group  # created now, while all ranks are sure to be here
+                _ = line.size > 1 and line.group
         return cls(lines, world, grid)
 
     @classmethod

@@ -34,7 +34,7 @@ def sum_copies(
         members = [gradients[index] for index in by_team[team]]
         present = [member.local is not None or not find_missing for member in members]
         if find_missing:
-            present = any_rank(team.host_group, present)
+            present = any_rank(team, present)
         for index, total, exists in zip(by_team[team], _sum_over(team, members, reuse), present, strict=True):
             partial = gradients[index]
             summed[index] = partial._replace(local=total if exists else None, layout=partial.layout.summed)

@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -24,6 +25,19 @@ def world_cache() -> dict[Any, Any]:
 
 def world_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
+
+
+@contextmanager
+def explaining_gloo() -> Iterator[None]:
+    """Surrounds the creation of a gloo group, which connects at once."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise StateError(
+            "gloo, which carries CPU tensors between the ranks, could not connect them. It takes the address "
+            "of the node's name, and ignores NCCL_SOCKET_IFNAME. If all ranks made this call, set "
+            f"GLOO_SOCKET_IFNAME to an interface on which the nodes reach each other. ({error})"
+        ) from error
 
 
 class Team:
@@ -64,16 +78,25 @@ class Team:
         return group
 
     @property
+    def carries_cpu_tensors(self) -> bool:
+        """False in a job with NCCL alone."""
+        return "cpu" in self._backends
+
+    @property
     def host_group(self) -> dist.ProcessGroup:
-        """A group for CPU tensors, so that hosts can agree without waiting for their devices."""
-        return self.group if "cpu" in self._backends else self.named_group("host", "gloo")
+        """A group for CPU tensors. Beside NCCL it is our own, since `dcp.async_save` takes the world's."""
+        is_the_only_one = self.carries_cpu_tensors and len(set(self._backends.values())) == 1
+        return self.group if is_the_only_one else self.named_group("host", self.backend(CPU))
+
+    def name_for(self, purpose: str) -> str:
+        return f"gradkit-{purpose}-{hashlib.sha256(repr(self.ranks).encode()).hexdigest()[:16]}"
 
     def named_group(self, purpose: str, backend: str, timeout: timedelta | None = None) -> dist.ProcessGroup:
         """The process group that these ranks keep for one purpose, created on first use."""
-        digest = hashlib.sha256(repr(self.ranks).encode()).hexdigest()[:16]
-        name, groups = f"gradkit-{purpose}-{digest}", world_cache()
+        name, groups = self.name_for(purpose), world_cache()
         if name not in groups:
-            groups[name] = create_group(self.ranks, backend, name, timeout or self.timeout)
+            with explaining_gloo() if "gloo" in backend else nullcontext():
+                groups[name] = create_group(self.ranks, backend, name, timeout or self.timeout)
         group: dist.ProcessGroup = groups[name]
         return group
 

@@ -111,7 +111,7 @@ def create_group(
             ranks.index(dist.get_rank()),
             list(ranks),
             dist.Backend(backend),
-            c10d._get_default_store(),
+            default_store(),
             group_name=cast("Any", name),
             timeout=timeout or c10d._get_default_timeout(dist.Backend(backend)),
             group_desc="gradkit",
@@ -120,6 +120,26 @@ def create_group(
         world.bound_device_id = bound_device
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+def default_store() -> Any:
+    """A `dist.Store`, whose type lacks half of its methods."""
+    return c10d._get_default_store()
+
+
+def all_groups() -> list[dist.ProcessGroup]:
+    return list(c10d._world.pg_map)
+
+
+def launch_counter(group: dist.ProcessGroup, device: torch.device) -> Callable[[], int]:
+    """Gives the number of collectives that this rank has launched on the group so far."""
+    backend: Any = group._get_backend(device)
+    return cast("Callable[[], int]", backend._get_sequence_number_for_group)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """The host does not wait. If the condition is false, the device refuses all later work."""
+    torch._assert_async(condition, message)
 
 
 class _NoGroups(list[dist.ProcessGroup]):

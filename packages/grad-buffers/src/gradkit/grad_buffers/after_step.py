@@ -15,11 +15,11 @@ from gradkit.core.internal import Team, world_cache
 
 
 class AfterStep:
-    def __init__(self, team: Team, group: dist.ProcessGroup) -> None:
+    def __init__(self, team: Team, store: dist.Store) -> None:
         # Channels are reused, and with them the keys of their stores.
         counts, kind = world_cache(), ("buffers built", team.ranks)
         counts[kind] = counts.get(kind, 0) + 1
-        self._store, self._key = group.get_group_store(), f"gradkit-after-step-{counts[kind]}"
+        self._store, self._key = store, f"gradkit-after-step-{counts[kind]}"
         self._steps, self._value = 0, ""  # the latest that this rank has seen under the key
         self._is_open = False  # from a step to this rank's next `zero()` or agreement
         self.skipped = False  # whether it has skipped an agreement since its last

@@ -244,6 +244,12 @@ class Bucket:
         return flat_row[offset + owned.start : offset + owned.stop] if owned else flat_row[:0], owned.start
 
 
+def wait_for(buckets: Sequence[Bucket]) -> None:
+    for bucket in buckets:
+        if bucket.reduction is not None:
+            bucket.reduction.wait()
+
+
 @torch.no_grad()
 def _add_sparse(view: Tensor, gradient: Tensor, scale: float, overwrite: bool) -> None:
     if overwrite:

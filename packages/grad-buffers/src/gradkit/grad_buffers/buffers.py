@@ -56,6 +56,8 @@ class GradBuffers:
         algorithm, hosts: As for `gradkit.core.Transport`.
         broadcast_buffers: True gives every rank the first one's module buffers, such as running statistics,
             in each `finish()`. False leaves them. So does None, but it warns if there are such statistics.
+        static_graph: Promises that every rank runs the same backward passes, and that every step uses the
+            same parameters. The hosts then exchange nothing in a step, and a broken promise is an error.
 
     >>> model = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
     >>> buffers = GradBuffers(model)
@@ -85,6 +87,7 @@ class GradBuffers:
         algorithm: str | None = None,
         hosts: Hosts | None = None,
         broadcast_buffers: bool | None = None,
+        static_graph: bool = False,
     ) -> None:
         mesh = as_mesh(mesh)
         replicate, shard = reducing_axes(mesh, replicate, shard)
@@ -117,6 +120,7 @@ class GradBuffers:
                 algorithm=algorithm,
                 hosts=hosts,
                 broadcast_buffers=broadcast_buffers,
+                static_graph=bool(static_graph),
             )
             members = Members(root, named, settings)
             warn_about_statistics(members, settings)  # a filter may turn it into an error

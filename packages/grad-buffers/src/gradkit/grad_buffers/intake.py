@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import cast
 
 import torch
@@ -29,6 +30,8 @@ from gradkit.kernels.internal import check_mode, never_traced, untraced
 STILL_IN_CACHE_ELEMENTS = 1 << 19
 # How far ahead of its turn a full bucket may be, and still wait for it as autograd made it.
 EARLY_BUCKETS = 2
+
+_intakes: "weakref.WeakKeyDictionary[Intake, None]" = weakref.WeakKeyDictionary()  # as they were built
 
 
 class Intake:
@@ -57,7 +60,7 @@ class Intake:
         self._awaited: list[set[int]] = []  # by bucket, the positions that have had no gradient in this pass
         self._absent: list[set[int]] = [set() for _ in buckets]  # and those that had none in the last
         self._streams, self._stream = streams_of(members.device), None
-        hook = self._hook()
+        _intakes[self], hook = None, self._hook()
         self._handles = [
             parameter.register_post_accumulate_grad_hook(hook) for parameter in members.parameters
         ]
@@ -190,6 +193,7 @@ class Intake:
     def _hold(self, pairs: Sequence[tuple[Slot, Tensor]]) -> None:
         for slot, _ in pairs[:1]:
             self._progress.check_open(slot.member.name)
+            self._progress.follow_capture()
         for slot, local in [(slot, slot.member.local_gradient(gradient)) for slot, gradient in pairs]:
             self._progress.used[slot.number] = True
             self._buckets[slot.bucket].hold(slot.position, local)
@@ -226,6 +230,7 @@ class Intake:
         after_outermost_backward(self._end)
 
     def _begin(self) -> None:
+        self._progress.follow_capture()
         # A parameter that is always unused would hold back its bucket and all later ones. Reentrant
         # checkpoints hide theirs from the engine, so it must also have had no gradient last time.
         reachable = self._reachable or [set(range(len(bucket.members))) for bucket in self._buckets]
@@ -243,7 +248,7 @@ class Intake:
 
     def _open_round(self) -> bool:
         if opens := self._progress.phase is not Phase.SENDING and self._reduction.may_send_in_backward():
-            self._reduction.begin_round()
+            self._reduction.begin_round(may_be_last=self._syncing)
         return opens
 
     def _may_await_its_turn(self, index: int) -> bool:
@@ -263,11 +268,17 @@ class Intake:
     def _end(self) -> None:
         if not self._watched:
             return  # each inner pass has asked for this call
+        # Passes end in the order of their first gradients, which may differ between the ranks.
+        for earlier in takewhile(lambda intake: intake is not self, list(_intakes)):
+            if backward_id() in earlier._watched:
+                earlier._end()
         self._watched.clear()
         self._trusted = None
         for absent, awaited in zip(self._absent, self._awaited, strict=True):
             absent |= awaited
         self._follow_stream()
+        # Autograd orders the next pass after this stream, for which a capture may not wait.
+        self._stream = None
         if not self._is_scheduled:
             self._reduction.end_round()
         for bucket in self._buckets if self._reachable is None else ():  # or the scheduled pass goes on

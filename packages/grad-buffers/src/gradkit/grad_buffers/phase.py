@@ -2,7 +2,10 @@
 
 from enum import Enum, auto
 
+import torch
+
 from gradkit.core import StateError
+from gradkit.core.internal import is_capturing
 
 
 class Phase(Enum):
@@ -16,17 +19,31 @@ class Phase(Enum):
 
 
 class Progress:
-    def __init__(self, members: int) -> None:
-        self.phase, self.next_bucket = Phase.ACCUMULATING, 0
+    def __init__(self, members: int, device: torch.device) -> None:
+        self.phase, self.next_bucket, self._device = Phase.ACCUMULATING, 0, device
+        self.rounds = 0  # begun in this step
+        self.is_captured: bool | None = None  # whether the step goes into a CUDA graph, once it has begun
         self.end_bucket = 0  # the first that may not leave yet: a pipeline's round can span several passes
         self.used = [False] * members  # who has had a gradient: on this rank, or once FINISHED on any
 
     def restart(self) -> None:
         self.phase, self.used = Phase.ACCUMULATING, [False] * len(self.used)
+        self.rounds, self.is_captured = 0, None
 
     def check_open(self, receiver: str) -> None:
         if self.phase is Phase.FINISHED:
             raise StateError(
                 f"{receiver} got a gradient after the buffers were finished, by finish() or by a norm or "
                 "clip. Call optimizer.step() or buffers.zero() before the next backward."
+            )
+
+    def follow_capture(self) -> None:
+        """A replay does not run the Python that tells the rest of the step about its gradients."""
+        is_captured = is_capturing(self._device)
+        if self.is_captured is None:
+            self.is_captured = is_captured
+        elif self.is_captured != is_captured:
+            raise StateError(
+                "Only a part of this step is in a CUDA graph, so the other part would not see its replays. "
+                "Capture all backward passes together with optimizer.step(), or with buffers.zero()."
             )

@@ -35,6 +35,7 @@ class Settings:
     algorithm: str | None
     hosts: Hosts | None
     broadcast_buffers: bool | None
+    static_graph: bool
 
     def __post_init__(self) -> None:
         if self.zero_stage not in (1, 2):
@@ -104,6 +105,7 @@ class Settings:
             "bucket_bytes",
             "overlap",
             "algorithm",
+            "static_graph",
         )
         wire = identity_of(self.wire)
         sizes = {"shard": self.shard_team.size, "replicate": self.replica_team.size}

@@ -39,12 +39,12 @@ class Store(Buffers):
             bool(settings.replicate + settings.shard),
             settings.wire.error_feedback,
         )
-        self._pool, self.progress = Pool(self.device), Progress(len(members.trainable))
+        self._pool, self.progress = Pool(self.device), Progress(len(members.trainable), self.device)
         sharing = list(sharing_teams(members, settings.reducing_team))
         with all_or_none(settings.reducing_team, sharing):
             check_ranks_agree(members, settings)
             self.buckets = _make_buckets(members, settings, self._pool)
-        self.reduction = Reduction(self.buckets, self.progress, settings, self.device, sharing)
+        self.reduction = Reduction(self.buckets, self.progress, settings, members, sharing)
         if settings.broadcast:
             broadcast_weights(members, settings)
         self._slots = {id(slot.member.parameter): slot for slot in self._make_slots()}
@@ -104,6 +104,7 @@ class Store(Buffers):
         if self.progress.phase is Phase.FINISHED:
             self._kept.clear()  # the user has had control since, and writes through `.data` leave no trace
             return
+        self.progress.follow_capture()
         self.members.check_unchanged()
         if unseen := self.intake.drain():
             self.intake.add(unseen)
@@ -130,13 +131,14 @@ class Store(Buffers):
         if self.progress.phase is not Phase.FINISHED:
             self.reduction.stepping = True
             return
+        self.progress.follow_capture()
         missed = [False] * len(self.progress.used)
         for parameter in having_grads(self.members.parameters):
             missed[self.slot(parameter).number] = not self._is_result(parameter)
         for attachment, slot in zip(self._attachments, self._slots.values(), strict=True):
             missed[slot.number] |= attachment.lost_main_grad
         if not self.reduction.stepping:  # or a rank finished inside its own step, and is past this point
-            missed = self.reduction.on_any_rank(missed)
+            missed = self.reduction.agreement.on_any_rank(missed)
         if any(missed):
             raise StateError(
                 f"The `.grad` or `main_grad` of {self.members.trainable[missed.index(True)].name} was "
@@ -172,6 +174,8 @@ class Store(Buffers):
                 self.reduction.abandon()
             elif self.optimizers:  # without one, the user's own update may have applied the gradients
                 self.clear_residuals_if(True)
+            if self.progress.is_captured:
+                self.progress.follow_capture()
             return any(self.progress.used)
         finally:
             self._restart()
@@ -181,7 +185,7 @@ class Store(Buffers):
             self._restart()
         else:
             self.zero()
-        self.reduction.note_step()
+        self.reduction.agreement.note_step()
 
     @untraced
     @torch.inference_mode(False)
@@ -237,16 +241,15 @@ class Store(Buffers):
 
     def _reopen_if_empty(self) -> None:
         """Looking at empty buffers does not bar the next backward. All ranks decide alike."""
-        if not (any(self.progress.used) or self.reduction.sharers_have_gradients):
+        if not (any(self.progress.used) or self.reduction.shared.others_have_gradients):
             self._restart()
 
     def _restart(self) -> None:
-        self.reduction.stepping = self.has_lent = False
+        self.has_lent = False
         self.intake.drain()
         if self.progress.phase is not Phase.FINISHED and any(b.reduction is not None for b in self.buckets):
             self.clear_residuals_if(True)  # they would feed the discarded gradients into the next step
-        for bucket in self.buckets:
-            bucket.reset()
+        self.reduction.restart()
         self.progress.restart()
         self._kept.clear()
 

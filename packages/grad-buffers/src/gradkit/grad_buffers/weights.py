@@ -7,8 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.core import Transport
-from gradkit.core.internal import Pending, is_being_compiled, local_tensor, local_tensors, warn_caller
+from gradkit.core import StateError, Transport
+from gradkit.core.internal import (
+    Pending,
+    is_being_compiled,
+    is_capturing,
+    local_tensor,
+    local_tensors,
+    warn_caller,
+)
 from gradkit.grad_buffers.bucket import Bucket
 from gradkit.grad_buffers.forward_overlap import ForwardOverlap
 from gradkit.grad_buffers.members import Members
@@ -101,7 +108,7 @@ class ShardedWeights:
         # For each bucket that is gathered, the mean length of a row.
         self.row_lengths = [b.plan.numel // settings.shard_team.size for b in buckets if settings.sharded]
         self._flats: list[FlatWeights] = []
-        self._overlap = None
+        self._overlap, self._device = None, members.device
         if settings.overlap_gather and settings.sharded:
             self._overlap = ForwardOverlap(members.modules[0][1], self.wait)
         self._overlaps = self._overlap is not None
@@ -147,6 +154,11 @@ class ShardedWeights:
     def wait(self, parameters: Sequence[Tensor] | None = None) -> None:
         """Waits for the gathers of these parameters, or of all."""
         flats = self._flats
+        if self._overlap is not None and self._overlaps and is_capturing(self._device):
+            raise StateError(
+                "A CUDA graph cannot leave a gather running for the next replay. Build the buffers without "
+                "overlap_gather."
+            )
         if flats and parameters is not None:
             flats = [flats[self._places[id(p)][0]] for p in parameters if id(p) in self._places]
         for flat in flats:

@@ -115,7 +115,7 @@ class Binding:
                 bool(optimizer.state.get(s.parameter)) and self._extents[id(s.parameter)] != s.extent
                 for s in members
             ]
-            for shard in compress(members, any_rank(team.host_group, misfits)):
+            for shard in compress(members, any_rank(team, misfits)):
                 raise StateError(
                     f"The buffers of {shard.name} now shard it differently from its optimizer state. Call "
                     "consolidate_state_dict(), and load that into a new optimizer."

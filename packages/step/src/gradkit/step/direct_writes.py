@@ -36,7 +36,7 @@ class DirectWrites:
                 )
             return False
         for team in teams:
-            (wrote,) = any_rank(team.host_group, [wrote])
+            (wrote,) = any_rank(team, [wrote])
         self._happen = self._happen or wrote
         return wrote
 

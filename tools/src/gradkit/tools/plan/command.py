@@ -14,9 +14,17 @@ from gradkit.tools.choices import ReductionPath, WireName
 from gradkit.tools.errors import CommandError
 from gradkit.tools.plan.setting import data_parallel_per_node, local_numels, parse_mesh
 
-JSON_FORMAT = 1
+JSON_FORMAT = 2
 
-_BYTE_COLUMNS = ("weights", "gradients", "optimizer", "staging", "sent_inside_hosts", "sent_between_hosts")
+_BYTE_COLUMNS = (
+    "weights",
+    "gradients",
+    "optimizer",
+    "staging",
+    "communicators",
+    "sent_inside_hosts",
+    "sent_between_hosts",
+)
 
 
 class Backend(str, Enum):
@@ -74,7 +82,7 @@ def plan(
             *amounts,
         )
     console = Console(markup=False, highlight=False)
-    console.width = max(console.width, 116)
+    console.width = max(console.width, 130)
     console.print(
         f"{model}: {sum(numels):,} parameters in {len(numels)} tensors on each of {sizes['dp']} "
         f"data-parallel ranks, {per_node} a node.\nhsdp shards over {shards}. {name} that a rank stores, and "

@@ -13,6 +13,10 @@ from gradkit.step.internal import AdamW, bytes_per_element
 from gradkit.tools.choices import ReductionPath, WireName
 
 WEIGHT_BYTES, GRADIENT_BYTES = 2, 4
+# An all-to-all on 8 H100s took 3.3 GB on each, for 32 channels to each of 7 peers (NVIDIA/nccl issue 1685).
+# A ring is taken to need as much as one such peer, and a peer on another node 2 channels.
+NCCL_PEER_BYTES = 3_300_000_000 // 7
+NCCL_REMOTE_PEER_BYTES = NCCL_PEER_BYTES // 16
 OPTIMIZER_BYTES = bytes_per_element(AdamW().declare({}, torch.bfloat16))
 
 
@@ -48,6 +52,7 @@ class Cost:
     gradients: int  # error feedback included
     optimizer: int
     staging: int
+    communicators: int  # the back end's own memory for the buffers' ones
     sent_inside_hosts: int  # the mean over the ranks
     sent_between_hosts: int
 
@@ -89,6 +94,7 @@ def cost_of(setting: Setting, path: ReductionPath, wire_name: WireName) -> Cost:
         gradients=GRADIENT_BYTES * gradient_elements,
         optimizer=OPTIMIZER_BYTES * (min(shard, numel) if sharded else numel),
         staging=_staging(largest[:BUCKETS_IN_FLIGHT], wire, algorithm, team),
+        communicators=sum(_communicators(setting.backend, wire, spread) for spread in (team, replicas)),
         sent_inside_hosts=round(sum(inside for inside, _ in sent)),
         sent_between_hosts=round(sum(between for _, between in sent)),
     )
@@ -108,6 +114,13 @@ def _sent(algorithm: str, spread: Spread, nbytes: int) -> tuple[float, float]:
     """Bytes inside and between nodes for one reduce-scatter or gather of a whole tensor of `nbytes`."""
     between = ALGORITHMS[algorithm].bytes_between_nodes(nbytes, spread.nodes, spread.per_node)
     return nbytes * (spread.ranks - 1) / spread.ranks - between, between
+
+
+def _communicators(backend: str, wire: Wire, spread: Spread) -> int:
+    if backend != "nccl" or spread.ranks == 1:
+        return 0
+    peers = ALGORITHMS[_algorithm(backend, wire, spread)].connections(spread.nodes, spread.per_node)
+    return sum((1 + near) * NCCL_PEER_BYTES + far * NCCL_REMOTE_PEER_BYTES for near, far in peers)
 
 
 def _staging(largest: Sequence[int], wire: Wire, algorithm: str, team: Spread) -> int:

@@ -23,20 +23,17 @@ class Channel:
 
     def __init__(self, team: Team, device: torch.device, name: str) -> None:
         self.device, self.backend, self.timeout = device, team.backend(device), team.timeout
-        self._name = name
+        self.name = name
         self._lane = lane_for(device)
         self._owner: Callable[[], object] = lambda: None
         self._jobs = 0
         self._last: Pending[Any] | None = None
-        self._connected: set[tuple[int, ...]] = set()
-        self.group = self.group_of(team)
+        self.groups: set[dist.ProcessGroup] = set()  # made when a link first asks for them
 
     def group_of(self, team: Team, suffix: str = "") -> dist.ProcessGroup:
         """The channel's own process group for some of its ranks. Each suffix gives another."""
-        group = team.named_group(self._name + suffix, self.backend, self.timeout)
-        if self.backend == "nccl" and team.ranks not in self._connected:
-            connect_now(group, self.device)
-            self._connected.add(team.ranks)
+        group = team.named_group(self.name + suffix, self.backend, self.timeout)
+        self.groups.add(group)
         return group
 
     def submit(self, job: Callable[[], T], tensors: Sequence[Tensor] = ()) -> Pending[T]:
@@ -69,16 +66,6 @@ class Channel:
         except Exception:  # its owner was told
             return _UNAVAILABLE
         return self._jobs
-
-
-def connect_now(group: dist.ProcessGroup, device: torch.device) -> None:
-    """NCCL connects on first use, and blocks the host until all ranks have come.
-
-    In the middle of backward, one of them may be waiting for this rank in a collective of the model's.
-    """
-    outbox, inbox = torch.zeros(2, group.size(), device=device)
-    dist.all_reduce(outbox, group=group)
-    dist.all_to_all_single(inbox, outbox, group=group)
 
 
 def open_channel(team: Team, device: torch.device, owner: object) -> Channel:

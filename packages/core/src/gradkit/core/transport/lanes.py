@@ -157,32 +157,46 @@ class _StreamLane:
         self._running: deque[_DeviceJob[Any]] = deque()  # keeps their tensors, even if no one waits
 
     def submit(self, job: Callable[[], T], tensors: Sequence[Tensor] = ()) -> Pending[T]:
-        while self._running and self._running[0].ends_within(0):
+        while self._running and (not self._running[0].tensors or self._running[0].ends_within(0)):
             self._running.popleft()
-        self.stream.wait_stream(self.streams.current())
+        caller = self.streams.current()
+        self.stream.wait_stream(caller)
         with self.streams.use(self.stream), torch.no_grad():
-            pending = _DeviceJob(self, job(), self.stream.record_event(), tensors)
+            pending = _DeviceJob(self, job(), caller, tensors)
         self._running.append(pending)
         return pending
 
 
 class _DeviceJob(Generic[T]):
-    def __init__(self, lane: _StreamLane, result: T, event: Any, tensors: Sequence[Tensor]) -> None:
-        self._lane, self._result, self._event = lane, result, event
+    """A CUDA graph's events mean nothing outside it, and it may not wait for or query any other.
+
+    torch has the device finish before a capture, and a capture must end with all its jobs waited for.
+    """
+
+    def __init__(self, lane: _StreamLane, result: T, caller: Any, tensors: Sequence[Tensor]) -> None:
+        self._lane, self._result, self._caller = lane, result, caller
+        self._event, self._is_captured = lane.stream.record_event(), lane.streams.is_capturing()
         # Or the allocator could give their memory to the caller's stream while the lane still uses it.
-        self._tensors = tensors
+        self.tensors = tensors
 
     @never_traced
     def wait(self) -> T:
-        self._lane.streams.current().wait_event(self._event)
-        self._tensors = ()
+        stream = self._lane.streams.current()
+        if self._is_captured != self._lane.streams.is_capturing():
+            self.tensors = ()
+            return self._result
+        stream.wait_event(self._event)
+        if stream == self._caller:
+            self.tensors = ()
         return self._result
 
     @never_traced
     def ends_within(self, seconds: float) -> bool:
-        ended = bool(self._event.query())
+        if self._lane.streams.is_capturing():
+            return not self._is_captured
+        ended = self._is_captured or bool(self._event.query())
         if ended:
-            self._tensors = ()
+            self.tensors = ()
         return ended
 
     @never_traced

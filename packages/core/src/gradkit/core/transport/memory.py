@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradkit.core.streams import is_capturing, streams_of
 from gradkit.core.transport.lanes import Pending
 
 # Enough for one bucket to be packed while another travels, with one to spare for an uneven backward.
@@ -13,11 +14,24 @@ BUCKETS_IN_FLIGHT = 3
 PATIENCE_SECONDS = 5.0
 
 
-class Scratch:
-    """Named areas for jobs on one lane. Jobs run in turn, so each finds the areas free."""
+class _KeptForGraphs:
+    """A CUDA graph goes on using the memory that it was captured with, and nothing says when it is gone."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._captured: dict[int, Tensor] = {}
+
+    def _lend(self, tensor: Tensor) -> Tensor:
+        if is_capturing(self._device):
+            self._captured[id(tensor)] = tensor
+        return tensor
+
+
+class Scratch(_KeptForGraphs):
+    """Named areas for jobs on one lane. Jobs run in turn, so each finds the areas free."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
         self._areas: dict[str, Tensor] = {}
 
     def take(self, name: str, numel: int, dtype: torch.dtype = torch.uint8) -> Tensor:
@@ -26,18 +40,19 @@ class Scratch:
         if area is None or len(area) < nbytes:
             del area  # before the larger one is made
             area = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
-        self._areas[name] = area
+        self._areas[name] = self._lend(area)
         return area[:nbytes].view(dtype)
 
     def clear(self) -> None:
         self._areas.clear()
+        self._captured.clear()
 
 
-class Pool:
+class Pool(_KeptForGraphs):
     """Byte tensors to borrow. `trim` frees those that no one has borrowed since the last `trim`."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        super().__init__(device)
         self._free: list[Tensor] = []
         self._idle: set[int] = set()
 
@@ -47,8 +62,8 @@ class Pool:
         fit = next((index for index, tensor in enumerate(self._free) if len(tensor) >= nbytes), None)
         if fit is None:
             del self._free[-1:]  # replaced by a larger one, so that their number does not grow
-            return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
-        return self._free.pop(fit)
+            return self._lend(torch.empty(nbytes, dtype=torch.uint8, device=self._device))
+        return self._lend(self._free.pop(fit))
 
     def give(self, tensor: Tensor) -> None:
         self._idle.discard(id(tensor))
@@ -63,21 +78,24 @@ class Outbox:
     """Payloads that the caller packs and a lane sends, a few at a time.
 
     When the lane falls behind, a CPU caller waits for it. But a peer may be holding a bucket back until this
-    rank joins one of the model's own collectives, so after a long wait it takes more memory instead. A device
-    is never waited for.
+    rank joins one of the model's own collectives, so after a long wait it takes more memory instead. One such
+    stall is a straggler. If they recur, ever more steps go without waiting.
 
-    One such stall is a straggler. If they recur, ever more steps go without waiting.
+    A host runs far ahead of its device, and would find every payload in use. There the caller's stream waits.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._pool = Pool(device)
+        self._pool, self._has_streams = Pool(device), streams_of(device) is not None
         self._in_flight: deque[tuple[Tensor, Pending[Any]]] = deque()
         self._impatient_steps = 0  # this one included
         self._backoff = 1  # how many the next stall brings
 
     def take(self, nbytes: int) -> Tensor:
         while len(self._in_flight) >= BUCKETS_IN_FLIGHT:
-            if self._in_flight[0][1].ends_within(0 if self._impatient_steps else PATIENCE_SECONDS):
+            oldest = self._in_flight[0][1]
+            if self._has_streams:
+                oldest.wait()
+            if self._has_streams or oldest.ends_within(0 if self._impatient_steps else PATIENCE_SECONDS):
                 self._pool.give(self._in_flight.popleft()[0])
                 continue
             if not self._impatient_steps:

@@ -31,15 +31,18 @@ class Target(NamedTuple):
     out: Tensor
     scale: float = 1.0
     overwrite: bool = True
+    squares: bool = True  # whether anyone wants the sum of squares of `out`
 
     @property
     def sum_dtype(self) -> torch.dtype:
         return torch.promote_types(self.out.dtype, torch.float32)
 
-    def store(self, wire: Wire, rows: Tensor, own: Tensor | None = None) -> Tensor:
-        """Unpacks and adds the payloads, and returns the sum of squares of `out`."""
+    def store(self, wire: Wire, rows: Tensor, own: Tensor | None = None) -> Tensor | None:
+        """Unpacks and adds the payloads."""
         nbytes = payload_bytes(wire, len(self.out))
         if not nbytes:
-            return self.out.new_zeros((), dtype=torch.float64)
+            return self.out.new_zeros((), dtype=torch.float64) if self.squares else None
         own = None if own is None else own[:nbytes]
-        return wire.unpack_sum(self.out, rows[:, :nbytes], own, self.scale, self.overwrite)
+        unpack = wire.unpack_sum if self.squares else getattr(wire, "unpack_add", wire.unpack_sum)
+        squares = unpack(self.out, rows[:, :nbytes], own, self.scale, self.overwrite)
+        return squares if self.squares else None

@@ -97,12 +97,12 @@ class Transport:
 
     @untraced
     def all_reduce(
-        self, tensor: Tensor, *, scale: float = 1.0, residuals: Residuals | None = None
+        self, tensor: Tensor, *, scale: float = 1.0, residuals: Residuals | None = None, squares: bool = True
     ) -> Pending[Tensor | None]:
         """Replaces `tensor` by the sum over the ranks times `scale`, bit-identical on all of them.
 
         `residuals` carries error feedback from one call on this tensor to the next. The result is the new sum
-        of squares, if a kernel had it for free.
+        of squares, if a kernel had it in passing. `squares=False` saves that work.
         """
         self._check(tensor)
         check_reducible(tensor, self._dtype)
@@ -115,14 +115,20 @@ class Transport:
         takes_uneven_rows = self._algorithm.takes_uneven_rows or self._algorithm.link.takes_uneven_rows
         if bounds[-1] > len(tensor) and self._travels_as_is(tensor) and takes_uneven_rows:
             bounds = [min(bound, len(tensor)) for bound in bounds]  # a short last row saves a padded copy
-        target = self._target(tensor, scale)
+        target = self._target(tensor, scale, squares)
         return self.channel.submit(
             lambda: self._all_reduce(self._pack([tensor], bounds, residuals), target), [tensor]
         )
 
     @untraced
     def reduce_scatter(
-        self, out: Tensor, tensor: Tensor, *, scale: float = 1.0, residuals: Residuals | None = None
+        self,
+        out: Tensor,
+        tensor: Tensor,
+        *,
+        scale: float = 1.0,
+        residuals: Residuals | None = None,
+        squares: bool = True,
     ) -> Pending[Tensor | None]:
         """Cuts `tensor` into one row a rank, and sets `out` to the sum of this rank's row times `scale`."""
         self._check(out, tensor)
@@ -142,7 +148,7 @@ class Transport:
             )
         padding = -len(out) % self.wire.block
         runs = list(tensor.view(ranks, -1)) if padding else [tensor]
-        bounds, target = even_bounds(len(out) + padding, ranks), self._target(out, scale)
+        bounds, target = even_bounds(len(out) + padding, ranks), self._target(out, scale, squares)
         return self.channel.submit(
             lambda: self._algorithm.reduce_scatter(self._pack(runs, bounds, residuals), target), [out, tensor]
         )
@@ -170,6 +176,10 @@ class Transport:
         if self._channel is None:
             raise StateError("This transport is closed, or has one rank and so no channel.")
         return self._channel
+
+    @property
+    def groups(self) -> set[dist.ProcessGroup]:
+        return self._channel.groups if self._channel else set()
 
     def prepare_gather(self, tensor: Tensor, bounds: Bounds | None = None) -> Callable[[], Pending[None]]:
         """`all_gather` for a tensor that is gathered again and again: it is checked and cut only here."""
@@ -203,6 +213,7 @@ class Transport:
         scale: float = 1.0,
         overwrite: bool = True,
         residuals: Residuals | None = None,
+        squares: bool = True,
     ) -> Pending[Tensor | None]:
         """Reduce-scatters or all-reduces into `out` what `pack(payload, wire, factor)` writes at once.
 
@@ -213,7 +224,7 @@ class Transport:
         nbytes = payload_bytes(self.wire, bounds[-1])
         memory = outbox.take(nbytes)
         message = Message(memory[:nbytes], bounds, self.wire, residuals)
-        target = self._target(out, scale, overwrite)
+        target = self._target(out, scale, squares, overwrite)
         pack(message.payload, self.wire, self._pack_scale)
         reduce = self._algorithm.reduce_scatter if scatter else self._all_reduce
         pending = channel.submit(lambda: reduce(message, target), [message.payload, out])
@@ -248,8 +259,8 @@ class Transport:
                 room[used:].zero_()
         return message
 
-    def _target(self, out: Tensor, scale: float, overwrite: bool = True) -> Target:
-        return Target(out, float(scale) / self._pack_scale, overwrite)
+    def _target(self, out: Tensor, scale: float, squares: bool, overwrite: bool = True) -> Target:
+        return Target(out, float(scale) / self._pack_scale, overwrite, squares)
 
     def _all_reduce(self, message: Message, target: Target) -> Tensor | None:
         remaining = self._algorithm.all_reduce(message, target, self._rank)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gradkit.core import CheckpointError
-from gradkit.core.internal import CPU, Team, gather_objects, world_cache
+from gradkit.core.internal import CPU, Team, explaining_gloo, gather_objects, world_cache
 from gradkit.step.torch_private import unregistered_gloo_group
 
 _GROUP = "gradkit-checkpoints"
@@ -30,7 +30,8 @@ class Messages:
         if _GROUP not in world_cache():
             # A store can outlive its world, with the addresses that were filed under an old name.
             name = gather_objects(world, f"{_GROUP}-{secrets.token_hex(8)}")[0]
-            world_cache()[_GROUP] = unregistered_gloo_group(name, world.timeout)
+            with explaining_gloo():
+                world_cache()[_GROUP] = unregistered_gloo_group(name, world.timeout)
         self._group = world_cache()[_GROUP]
 
     def send(self, value: object, rank: int) -> None:

@@ -5,8 +5,10 @@ one rank is, that is nearly a message a rank. Such rows travel in windows, each 
 Every element is still added in the same order.
 """
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -30,17 +32,17 @@ class Direct(Algorithm):
     def __init__(self, route: Route) -> None:
         self.link = link_over(route)
 
-    def reduce_scatter(self, message: Message, target: Target) -> Tensor:
+    def reduce_scatter(self, message: Message, target: Target) -> Tensor | None:
         wire, bounds = message.wire, in_bytes(message.bounds, message.wire)
         width = _window_width(message)
         if width is None:
             return target.store(wire, *self.link.exchange(message.payload, bounds, None))
-        squares = target.out.new_zeros((), dtype=torch.float64)
+        parts = []
         for start in range(0, max(row_lengths(message.bounds)), width):
             window = slice(payload_bytes(wire, start), payload_bytes(wire, start + width))
             rows, own = self.link.exchange(message.payload, bounds, window)
-            squares += target._replace(out=target.out[start : start + width]).store(wire, rows, own)
-        return squares
+            parts.append(target._replace(out=target.out[start : start + width]).store(wire, rows, own))
+        return functools.reduce(torch.add, cast("list[Tensor]", parts)) if target.squares else None
 
 
 def _window_width(message: Message) -> int | None:

@@ -38,10 +38,14 @@ class Native(Algorithm):
         ranks = nodes * per_node  # taken to be a ring that leaves each node once
         return nbytes * (ranks - 1) / ranks / per_node if nodes > 1 else 0.0
 
+    @staticmethod
+    def connections(nodes: int, per_node: int) -> list[tuple[int, int]]:
+        return [(0, 0)]
+
     def __init__(self, route: Route) -> None:
         self.link = CollectiveLink(route)
 
-    def reduce_scatter(self, message: Message, target: Target) -> Tensor:
+    def reduce_scatter(self, message: Message, target: Target) -> Tensor | None:
         values, bounds, link = _values(message), message.bounds, self.link
         total = row_of(values, bounds, link.rank)
         if isinstance(bounds, range):

@@ -34,6 +34,11 @@ class Algorithm(ABC):
         """How much of a message a rank puts on the network in a reduce-scatter, for `gradkit plan`."""
         return nbytes * (nodes - 1) / nodes
 
+    @staticmethod
+    def connections(nodes: int, per_node: int) -> list[tuple[int, int]]:
+        """For each communicator, the peers that its all-to-all reaches on this node and on others."""
+        return [(per_node - 1, (nodes - 1) * per_node)]
+
     @classmethod
     def over(cls, route: Route) -> "Algorithm":
         return cls(route)
@@ -42,8 +47,8 @@ class Algorithm(ABC):
     def __init__(self, route: Route) -> None: ...
 
     @abstractmethod
-    def reduce_scatter(self, message: Message, target: Target) -> Tensor:
-        """Sums this rank's row of all messages into the target, and returns its sum of squares."""
+    def reduce_scatter(self, message: Message, target: Target) -> Tensor | None:
+        """Sums this rank's row of all messages into the target, and returns its sum of squares if wanted."""
 
     def prepare_gather(self, payload: Tensor, bounds: Bounds) -> Callable[[], None]:
         return self.link.prepare_gather(payload, bounds)
@@ -54,7 +59,7 @@ class Algorithm(ABC):
         early, remaining = (1.0, target.scale) if message.wire.divides_first else (target.scale, 1.0)
         bounds, byte_bounds = message.bounds, in_bytes(message.bounds, message.wire)
         total = self.link.scratch.take("sum", bounds[rank + 1] - bounds[rank], target.sum_dtype)
-        self.reduce_scatter(message, Target(total, early))
+        self.reduce_scatter(message, Target(total, early, squares=False))
         message.pack("gather", row_of(message.payload, byte_bounds, rank), total)
         self.prepare_gather(message.payload, byte_bounds)()
         return remaining

@@ -45,6 +45,10 @@ class TwoLevel(Algorithm):
     def bytes_between_nodes(nbytes: int, nodes: int, per_node: int) -> float:
         return nbytes / per_node * (nodes - 1) / nodes
 
+    @staticmethod
+    def connections(nodes: int, per_node: int) -> list[tuple[int, int]]:
+        return [(per_node - 1, 0), (0, nodes - 1)]
+
     @classmethod
     def over(cls, route: Route) -> Algorithm:
         """Two levels come to one when either has a single member."""
@@ -62,12 +66,13 @@ class TwoLevel(Algorithm):
         self._undo = sorted(range(route.team.size), key=self._order.__getitem__)
         self._indices = torch.tensor([self._order, self._undo], device=route.channel.device).unbind()
 
-    def reduce_scatter(self, message: Message, target: Target) -> Tensor:
+    def reduce_scatter(self, message: Message, target: Target) -> Tensor | None:
         (payload, bounds, wire, _), levels = message, self._levels(message.bounds)
         regrouped = self.link.scratch.take("regrouped", len(payload))
         _permute_rows(regrouped, payload, in_bytes(bounds, wire), self._order, self._indices[0])
         sums = self.link.scratch.take("node sums", levels.across[-1], target.sum_dtype)
-        self._inside.reduce_scatter(message._replace(payload=regrouped, bounds=levels.inside), Target(sums))
+        inside = message._replace(payload=regrouped, bounds=levels.inside)
+        self._inside.reduce_scatter(inside, Target(sums, squares=False))
         payload = regrouped[: payload_bytes(wire, len(sums))]
         message.pack("across nodes", payload, sums)
         return self._across.reduce_scatter(message._replace(payload=payload, bounds=levels.across), target)

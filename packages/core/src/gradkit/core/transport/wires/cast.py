@@ -37,3 +37,9 @@ class CastWire:
     ) -> Tensor:
         own = None if own is None else own.view(self.dtype)
         return kernels.sum_rows_(out, rows.view(self.dtype), scale, own=own, overwrite=overwrite)
+
+    def unpack_add(
+        self, out: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool
+    ) -> None:
+        own = None if own is None else own.view(self.dtype)
+        kernels.sum_rows_(out, rows.view(self.dtype), scale, own=own, overwrite=overwrite, squares=False)

@@ -29,3 +29,8 @@ class Int8Wire:
         self, out: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool
     ) -> Tensor:
         return kernels.sum_int8_(out, rows, scale, own=own, overwrite=overwrite)
+
+    def unpack_add(
+        self, out: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool
+    ) -> None:
+        kernels.sum_int8_(out, rows, scale, own=own, overwrite=overwrite, squares=False)

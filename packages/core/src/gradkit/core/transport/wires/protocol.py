@@ -1,4 +1,8 @@
-"""What a wire does. One that cannot carry some dtype also has a `check_dtype(dtype)` that raises."""
+"""What a wire does.
+
+One that cannot carry some dtype also has a `check_dtype(dtype)` that raises. One that saves work by leaving
+out the sum of squares also has `unpack_add`, which is `unpack_sum` without it.
+"""
 
 from typing import Protocol, runtime_checkable
 

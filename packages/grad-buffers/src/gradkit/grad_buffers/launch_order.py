@@ -1,0 +1,96 @@
+"""Checking that every rank sends its buckets at the same places among the job's other collectives.
+
+NCCL promises progress only if they do. A rank that lacks a gradient sends that bucket later than the others,
+whose streams may by then be waiting for it, while it waits for them in a collective of the model's.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from itertools import compress
+
+import torch
+import torch.distributed as dist
+
+from gradkit.core import ArgumentError, StateError
+from gradkit.core.internal import (
+    PIPELINE_AXIS,
+    Team,
+    all_groups,
+    fingerprint,
+    launch_counter,
+    warn_caller,
+)
+from gradkit.grad_buffers.members import Members
+from gradkit.grad_buffers.settings import Settings
+
+_BITS = 32
+# Ranks along these see the same data, so they lack the same gradients, and cannot wait in a circle.
+_SAME_DATA_AXES = ("tp", PIPELINE_AXIS)
+_WAY_OUT = (
+    "Pass overlap=False. Under ZeRO-2, also let every backward pass reach some parameter of these buffers on "
+    "every rank."
+)
+
+
+class LaunchOrder:
+    """Counts the other collectives since each send. It does nothing where the order cannot matter."""
+
+    def __init__(self, members: Members, settings: Settings, own: Collection[dist.ProcessGroup]) -> None:
+        team, self._device, self._own = settings.bucket_team, members.device, own
+        sends = settings.sends_in_backward and team.size > 1 and not settings.static_graph
+        self._matters = sends and team.backend(self._device) == "nccl"
+        meshes = [
+            settings.mesh,
+            *(m for layout in {m.layout for m in members.trainable} for m in layout.meshes),
+        ]
+        self._harmless = {m.team(axis) for m in meshes for axis in _SAME_DATA_AXES if axis in m.axis_names}
+        self._counters: dict[str, Callable[[], int] | None] = {}
+        self._at_sends: list[int] = []
+        self._is_crowded = self._has_warned = False
+
+    def note_send(self, is_first_of_round: bool) -> None:
+        if self._matters:
+            self._at_sends.append(count := self._count())
+            self._is_crowded |= not is_first_of_round and count != self._at_sends[-2]
+
+    def flags(self) -> list[bool]:
+        """A digest and its complement. Merged with any other digest's, some place is set in both."""
+        if not self._matters:
+            return []
+        now = self._count()
+        digest = fingerprint([now - count for count in self._at_sends if count != now])
+        bits = [bool(digest >> place & 1) for place in range(_BITS)]
+        return [*bits, *(not bit for bit in bits)]
+
+    def check(self, merged: Sequence[bool]) -> None:
+        if any(compress(merged, merged[_BITS:])):
+            raise StateError(
+                "The ranks had different gradients, and so sent their buckets at different places among "
+                f"other collectives, which can deadlock on NCCL. {_WAY_OUT}"
+            )
+        if self._is_crowded and not self._has_warned:
+            self._has_warned = True
+            warn_caller(
+                "Other collectives run between these buffers' buckets. On NCCL that can deadlock in a step "
+                "in which the ranks use different parameters. If they never do, pass static_graph=True. "
+                f"If they may: {_WAY_OUT}"
+            )
+
+    def restart(self) -> None:
+        self._at_sends.clear()
+
+    def _count(self) -> int:
+        total = 0
+        for group in all_groups():
+            if group.group_name not in self._counters:
+                self._counters[group.group_name] = self._counter_of(group, self._device)
+            total += counter() if (counter := self._counters[group.group_name]) else 0
+        return total
+
+    def _counter_of(self, group: dist.ProcessGroup, device: torch.device) -> Callable[[], int] | None:
+        team = Team.of(group)
+        with suppress(ArgumentError):  # it does not serve the device
+            is_other = group not in self._own and team.size > 1 and team not in self._harmless
+            if is_other and team.backend(device) == "nccl":
+                return launch_counter(group, device)
+        return None

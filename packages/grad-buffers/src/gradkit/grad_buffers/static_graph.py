@@ -1,0 +1,93 @@
+"""Steps with no exchange between the hosts, for ranks that promise to do the same in each."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+
+from gradkit.core import StateError
+from gradkit.core.internal import Team, assert_on_device, fingerprint, gather_values, streams_of
+from gradkit.grad_buffers.agreement import Agreement, Purpose, Settled
+from gradkit.grad_buffers.bucket import Bucket
+from gradkit.grad_buffers.members import Members
+from gradkit.grad_buffers.phase import Progress
+
+_WAY_OUT = "Close the buffers, and build them without static_graph=True."
+_RANKS_DIFFER = (
+    "With static_graph=True, the ranks differed in their backward passes, in the parameters that got "
+    f"gradients, or in what they discarded. {_WAY_OUT}"
+)
+
+
+class StaticGraph(Agreement):
+    """Each rank takes the others to have done what it did, and the devices compare one number to be sure.
+
+    A rank whose parameters differ from its first step's knows that itself, and raises. No host waits to hear
+    of another's, so on the other GPUs an assertion stops the step before any weight changes.
+    """
+
+    def __init__(
+        self,
+        buckets: Sequence[Bucket],
+        progress: Progress,
+        members: Members,
+        reducing: Team,
+        sharers: Sequence[Team],
+    ) -> None:
+        super().__init__(buckets, progress)
+        self._names, self._device = [member.name for member in members.trainable], members.device
+        self._reducing, self._sharers = reducing, sharers
+        self._used: list[bool] | None = None  # in the first step
+        self._among_sharers: dict[Hashable, list[bool]] = {}
+        self._is_broken = False
+
+    def settle(self, purpose: Purpose, join_round: Callable[[], None]) -> Settled:
+        settled, rounds = super().settle(purpose, join_round), self._progress.rounds
+        if not purpose.finishes:
+            self._compare({self._reducing: (purpose.name, rounds)})
+            return settled
+        if self._is_broken:
+            raise StateError(f"These buffers have broken the promise of static_graph=True. {_WAY_OUT}")
+        used, has_gradients = settled.used, any(settled.used)  # a norm just after a step finds none
+        is_kept = not has_gradients or self._used in (None, used)
+        facts = purpose.name, rounds, bytes(settled.late), bytes(used)
+        self._compare({self._reducing: facts} | dict.fromkeys(self._sharers, has_gradients), is_kept)
+        if not is_kept:
+            assert self._used is not None
+            index = next(index for index, was_used in enumerate(self._used) if used[index] != was_used)
+            raise StateError(
+                f"{self._names[index]} got {'a' if used[index] else 'no'} gradient, unlike in the first "
+                f"step, which breaks the promise of static_graph=True. {_WAY_OUT}"
+            )
+        if has_gradients and self._used is None:
+            self._used = list(used)
+        return settled
+
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        self._compare({self._reducing: "no refusal"}, is_kept=not any(flags))
+        return flags
+
+    def among_sharers(self, occasion: Hashable, team: Team, flags: list[bool]) -> list[bool]:
+        key = occasion, team, *flags
+        if key not in self._among_sharers:
+            self._among_sharers[key] = super().among_sharers(occasion, team, flags)
+        return self._among_sharers[key]
+
+    def may_send(self) -> bool:
+        return not self._is_broken
+
+    def may_discard_alone(self) -> bool:
+        """If another rank did send, its comparison meets that of this rank's next step, and both fail."""
+        return self._is_broken or not self._progress.rounds
+
+    def _compare(self, facts_by_team: dict[Team, object], is_kept: bool = True) -> None:
+        agrees = torch.full((), is_kept, device=self._device)
+        for team, facts in facts_by_team.items():  # each passes on what it has heard
+            code = fingerprint(facts)
+            agrees = (gather_values(team, torch.where(agrees, code, -1)) == code).all()
+        if not is_kept:
+            self._is_broken = True
+        elif self._used is not None and streams_of(self._device) is not None:
+            assert_on_device(agrees, _RANKS_DIFFER)
+        elif not (agrees.is_meta or agrees):
+            self._is_broken = True
+            raise StateError(_RANKS_DIFFER)
