@@ -1,0 +1,1 @@
+"""What `tools/scripts/gpu_check.py` runs. It needs only torch, Triton and the source tree."""

@@ -1,0 +1,82 @@
+"""Each kernel against fp64, at lengths that end inside a tile."""
+
+import math
+from functools import partial
+
+import torch
+
+from gpu_checks.trial import Check, Trial
+from gradkit import kernels
+from gradkit.tools.bench.kernel_workloads import Case
+from gradkit.tools.bench.workload import OURS
+from gradkit.tools.kernel_table import BENCHMARKS
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def shapes_for(trial: Trial) -> list[tuple[int, ...]]:
+    return [(1,), (7, 11), (4096,), (70_001,) if trial.short else (2**23 + 5,)]
+
+
+def runs_on_triton(trial: Trial) -> None:
+    """Without Triton gradkit only warns, and all other checks would pass on the reference."""
+    name = kernels.backend_for(trial.device).name
+    trial.holds(f"the back end is triton, not {name}", name == "triton")
+
+
+def does_its_benchmarks_job(name: str, trial: Trial) -> None:
+    build, takes_many, takes_dtype = BENCHMARKS[name]
+    shapes = shapes_for(trial)
+    for dtype in DTYPES if takes_dtype else DTYPES[:1]:
+        for some in [shapes] if takes_many else [[shape] for shape in shapes[1:]]:
+            workload = build(Case(str(some), some, dtype, trial.device))
+            for _ in range(2):  # the second run finds tables, state and residuals of the first
+                trial.at_most(workload.name, workload.error_of(OURS), workload.tolerance)
+
+
+def takes_norms(trial: Trial) -> None:
+    """Also of values whose squares lie outside fp32."""
+    for dtype, magnitude in [(torch.bfloat16, 1.0), (torch.float32, 1e-30), (torch.float32, 1e30)]:
+        tensors = [(torch.randn(shape) * magnitude).to(dtype) for shape in shapes_for(trial)]
+        exact = torch.cat([tensor.flatten() for tensor in tensors]).double()
+        for p in (1.0, 2.0, 3.0, math.inf):
+            sums = kernels.power_sums([[tensor.to(trial.device) for tensor in tensors]], p)
+            norm = kernels.norm_from_power_sums(sums, p)[0]
+            trial.near(f"the {p}-norm of {dtype} near {magnitude}", norm, exact.norm(p), 1e-6)
+
+
+def follows_adamw(dtype: torch.dtype, trial: Trial) -> None:
+    """Over steps with different gradients, of which one is skipped. The benchmark's are all the same."""
+    start = [torch.randn(shape).to(dtype).double() for shape in shapes_for(trial)[1:]]
+    exact = [weight.clone() for weight in start]
+    oracle = torch.optim.AdamW(exact, lr=0.1, betas=(0.8, 0.9), eps=0.1, weight_decay=0.1)
+    settings = kernels.AdamWSettings(lr=0.1, beta1=0.8, beta2=0.9, eps=0.1, weight_decay=0.1)
+    weights = [weight.to(trial.device, dtype) for weight in start]
+    masters = [weight.float() for weight in weights] if dtype != torch.float32 else None
+    means, variances = ([torch.zeros_like(w, dtype=torch.float32) for w in weights] for _ in range(2))
+    steps = [torch.zeros((), device=trial.device) for _ in weights]
+    for skip in (False, True, False, False):
+        grads = [torch.randn(weight.shape) for weight in weights]
+        on_device = [grad.to(trial.device) for grad in grads]
+        kernels.adamw_(
+            kernels.AdamWTensors(weights, on_device, means, variances, steps, masters),
+            settings,
+            factor=torch.tensor(0.5, device=trial.device),
+            skip=torch.tensor(skip, device=trial.device),
+        )
+        if not skip:
+            for weight, grad in zip(exact, grads, strict=True):
+                weight.grad = grad.double() / 2
+            oracle.step()
+    for weight, master, before, after in zip(weights, masters or weights, start, exact, strict=True):
+        trial.near(f"the movement of {weight.numel()} weights", master.cpu() - before, after - before, 3e-6)
+        trial.holds("a weight is its master, rounded to nearest", torch.equal(weight, master.to(dtype)))
+
+
+def checks(ranks: int) -> list[Check]:
+    return [
+        Check("the GPU runs Triton's kernels", runs_on_triton, needs_gpu=True),
+        *(Check(name, partial(does_its_benchmarks_job, name)) for name in BENCHMARKS),
+        Check("norms of other orders and magnitudes", takes_norms),
+        *(Check(f"four steps of AdamW on {dtype}", partial(follows_adamw, dtype)) for dtype in DTYPES),
+    ]
