@@ -251,7 +251,7 @@ def peak_beyond_the_weights(stage):
 
 
 def test_zero_2_holds_its_shard_and_a_few_buckets(ranks):
-    assert 1 / 2 < max(ranks(2, peak_beyond_the_weights, 2)) < 1 / 2 + 7 / 64
+    assert 1 / 2 < max(ranks(2, peak_beyond_the_weights, 2)) < 1 / 2 + 8 / 64
     assert min(ranks(2, peak_beyond_the_weights, 1)) > 3 / 2
 
 

@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 from gradkit import kernels
 from gradkit.core import streams, team
+from gradkit.core.transport.channel import Channel
+from gradkit.core.transport.lanes import lane_for
 from testing.collectives import OPERATORS
 from testing.device.faults import DeviceFault, place
 from testing.device.graph import Graph
@@ -187,8 +189,17 @@ def simulated_device(*, keeps_up=False):
         ):
             stack.enter_context(context)
         stack.callback(device.memory.close)
+        _renew_lanes()
         yield device
     _judge(device)
+
+
+def _renew_lanes():
+    """Channels are reused, and on the stream of an earlier simulation nothing would be judged."""
+    for kept in team.world_cache().values() if dist.is_initialized() else ():
+        for channel in kept if isinstance(kept, list) else ():
+            if isinstance(channel, Channel) and channel.backend == "nccl":
+                channel._lane, channel._last = lane_for(channel.device), None
 
 
 def _judge(device):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from gradkit import clip, kernels
 from gradkit.grad_buffers import GradBuffers
 from gradkit.norms import grad_norm, grad_norms, total_norm
-from testing.buffers import assert_gradients, assert_near, every_path, give, weights
+from testing.buffers import assert_gradients, assert_near, every_path, give, mesh_of, weights
 
 
 def history(kind, **options):
@@ -98,3 +98,15 @@ def test_a_bucket_is_read_whole_only_where_its_padding_and_unused_members_cannot
     give(model, [2, None])
     buffers.local_grad(model[1]).fill_(9)
     assert grad_norm(model, 1) == 6
+
+
+def reduced_along_the_pipeline():
+    mesh = mesh_of(pp=2, dp=2)
+    for path in ({"replicate": ("pp", "dp")}, {"replicate": "pp", "shard": "dp"}, {"shard": ("pp", "dp")}):
+        GradBuffers(model := weights(400), mesh, **path)
+        give(model, [1.0])
+        assert grad_norm(model) == 20, path
+
+
+def test_copies_on_several_pipeline_stages_count_once(ranks):
+    ranks(4, reduced_along_the_pipeline)

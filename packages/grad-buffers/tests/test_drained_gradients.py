@@ -363,3 +363,19 @@ def test_a_gradient_that_is_listed_twice_counts_once():
     for chosen, expected in (([0, 0], 9), ([0, 0, 1], 25), ([0, 1, 2, 0], 25)):
         values = store.by_bucket([store.gradient(model[index]) for index in chosen], 1.0)
         assert sum(each.local.square().sum() for each in values) == expected
+
+
+def one_rank_grows_a_cache():
+    for static_graph in (False, True):
+        model = weights(3)
+        model.register_buffer("cache", torch.zeros(2))
+        buffers = GradBuffers(model, broadcast_buffers=True, static_graph=static_graph)
+        model.cache = torch.ones(2 + dist.get_rank())
+        give(model, [1.0])
+        with pytest.raises(GradkitError, match="module buffers" if static_graph else r"cache is .*\(3,\)"):
+            buffers.finish()
+        assert model.cache.eq(1).all()
+
+
+def test_module_buffers_of_different_shapes_are_not_broadcast(ranks):
+    ranks(2, one_rank_grows_a_cache)

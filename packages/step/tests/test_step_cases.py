@@ -23,7 +23,7 @@ from gradkit.step import (
     load_checkpoint,
     save_checkpoint,
 )
-from testing.buffers import assert_near, give, weights
+from testing.buffers import assert_near, every_path, give, weights
 from testing.checkpoints import assert_identical, rank
 from testing.collectives import record_collectives
 from testing.optimizers import Counting
@@ -458,3 +458,26 @@ def test_step_hooks_run_once_for_a_subclass_with_its_own_step(kind):
         optimizer.register_step_post_hook(lambda stepped, *_: calls.append(type(stepped)))
         optimizer.step()
     assert calls == [kind, Own]
+
+
+def zeros_are_kept():
+    for path in [None, *every_path().values()]:
+        model, reference = weights(70, 70, 70, 70), weights(70, 70, 70, 70, dtype=torch.float64)
+        buffers = path and GradBuffers(model, bucket_bytes=256, **path)
+        ours, theirs = ComposedOptimizer(model, lr=0.1), torch.optim.AdamW(reference, lr=0.1)
+        steps = [[1.0, 2.0, 3.0, None], [1.0, None, None, None], [None] * 4, *[[2.0, None, None, None]] * 3]
+        for number, gradients in enumerate(steps):
+            for each, optimizer in ((model, ours), (reference, theirs)):
+                optimizer.zero_grad(set_to_none=number == 4)
+                give(each, gradients)
+                if number == 1:
+                    each[2].grad = None
+                    if buffers and each is model:
+                        buffers.discard(each[2])
+                optimizer.step()
+            for weight, expected in zip(model, reference, strict=True):
+                assert_near(weight, expected, note=(path, number))
+
+
+def test_zero_grad_without_set_to_none_keeps_updating_what_has_had_a_gradient(ranks):
+    ranks(2, zeros_are_kept)

@@ -239,3 +239,19 @@ def test_a_checkpoint_of_torchs_adamw_loads(stages, tmp_path):
 def test_fused_adamw_alone_starts_at_its_first_step():
     optimizer = FusedAdamW((model := weights(3)).parameters())
     assert get_optimizer_state_dict(model, optimizer)["state"]["0"]["step"] == 0
+
+
+def test_an_option_whose_state_dcp_did_not_read_is_refused(tmp_path):
+    def loaded(**options):
+        optimizer = ComposedOptimizer(model, **options)
+        dcp.load(state := get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+        set_optimizer_state_dict(model, optimizer, state)
+        return optimizer.state[model[0]]["max_exp_avg_sq"]
+
+    saving = ComposedOptimizer(model := weights(3), amsgrad=True)
+    give(model, [2.0])
+    saving.step()
+    dcp.save(get_optimizer_state_dict(model, saving), checkpoint_id=tmp_path)
+    with pytest.raises(GradkitError, match="amsgrad"):
+        loaded()
+    assert torch.equal(loaded(amsgrad=True), saving.state[model[0]]["max_exp_avg_sq"])

@@ -44,6 +44,7 @@ class Layout:
     tied: Team | None = None
     summed_over: Team | None = None  # ranks over which it was partial, and which now hold copies
     fills_mesh: bool = False  # a DTensor lives on all of its mesh, even where it is only replicated
+    reduced_over: Team | None = None  # ranks that buffers have given copies, even across pipeline stages
 
     @functools.cached_property
     def summed(self) -> "Layout":

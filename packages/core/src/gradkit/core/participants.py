@@ -60,7 +60,9 @@ class Participants:
         stages = self.pipeline.size if self.pipeline else 1
         holders = math.prod(team.size for team in self.teams) // stages
         shards = math.prod(cut.team.size // self._stages_in(cut.team) for cut in layout.cuts)
-        copies = max(map(self._stages_in, (layout.tied, layout.partial, layout.summed_over)))
+        copies = max(
+            map(self._stages_in, (layout.tied, layout.partial, layout.summed_over, layout.reduced_over))
+        )
         return shards / (holders * copies)
 
     def shares(self, gradients: Sequence[Values]) -> dict[Layout, float]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gradkit.core import OutOfStepError
 from gradkit.core.internal import CPU, Pending, Team, any_rank, exchange_apart, open_channel
+from gradkit.grad_buffers import digests
 from gradkit.grad_buffers.after_step import AfterStep
 from gradkit.grad_buffers.bucket import Bucket
 from gradkit.grad_buffers.launch_order import LaunchOrder
@@ -47,8 +48,12 @@ class Agreement:
         """For reasons to refuse, among ranks that are known to be in step."""
         return flags
 
+    def are_equal(self, value: object) -> bool:
+        """Whether all those ranks give the same."""
+        return not digests.differ(self.on_any_rank(digests.flags_of(value)))
+
     def among_sharers(self, occasion: Hashable, team: Team, flags: list[bool]) -> list[bool]:
-        """The same for what ranks have, where they share a tied or partial parameter."""
+        """For each flag, whether any of the ranks that share a tied or partial parameter has it set."""
         return any_rank(team, flags)
 
     def may_send(self) -> bool:

@@ -6,7 +6,6 @@ whose streams may by then be waiting for it, while it waits for them in a collec
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from itertools import compress
 
 import torch
 import torch.distributed as dist
@@ -16,14 +15,13 @@ from gradkit.core.internal import (
     PIPELINE_AXIS,
     Team,
     all_groups,
-    fingerprint,
     launch_counter,
     warn_caller,
 )
+from gradkit.grad_buffers import digests
 from gradkit.grad_buffers.members import Members
 from gradkit.grad_buffers.settings import Settings
 
-_BITS = 32
 # Ranks along these see the same data, so they lack the same gradients, and cannot wait in a circle.
 _SAME_DATA_AXES = ("tp", PIPELINE_AXIS)
 _WAY_OUT = (
@@ -54,16 +52,14 @@ class LaunchOrder:
             self._is_crowded |= not is_first_of_round and count != self._at_sends[-2]
 
     def flags(self) -> list[bool]:
-        """A digest and its complement. Merged with any other digest's, some place is set in both."""
+        """For the hosts to merge."""
         if not self._matters:
             return []
         now = self._count()
-        digest = fingerprint([now - count for count in self._at_sends if count != now])
-        bits = [bool(digest >> place & 1) for place in range(_BITS)]
-        return [*bits, *(not bit for bit in bits)]
+        return digests.flags_of([now - count for count in self._at_sends if count != now])
 
     def check(self, merged: Sequence[bool]) -> None:
-        if any(compress(merged, merged[_BITS:])):
+        if digests.differ(merged):
             raise StateError(
                 "The ranks had different gradients, and so sent their buckets at different places among "
                 f"other collectives, which can deadlock on NCCL. {_WAY_OUT}"

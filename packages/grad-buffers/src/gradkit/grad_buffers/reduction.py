@@ -127,8 +127,12 @@ class Reduction:
             self._settle(Purpose.DISCARDING_SOME)
             self._wait()
             self._order.restart()
-            if progress.phase is Phase.SENT:
-                self._check_same_choice({slot.number for slot in slots})
+            chosen = sorted({slot.number for slot in slots})
+            if progress.phase is Phase.SENT and not self.agreement.are_equal(chosen):
+                raise ArgumentError(
+                    "The ranks' gradients have already been added together, and they gave discard() "
+                    "different parameters. Pass the same ones on every rank."
+                )
         for slot in slots if progress.phase is not Phase.ACCUMULATING else ():
             bucket = self._buckets[slot.bucket]
             bucket.zero_member(bucket.result, bucket.row.start, slot.position)
@@ -210,15 +214,6 @@ class Reduction:
                     bucket.zero_member(owed, starts[hop], position)
                 else:
                     owed.zero_()
-
-    def _check_same_choice(self, chosen: set[int]) -> None:
-        ours = [number in chosen for number in range(len(self._progress.used))]
-        flags = self.agreement.on_any_rank([*ours, *(not flag for flag in ours)])
-        if any(compress(flags, flags[len(ours) :])):
-            raise ArgumentError(
-                "The ranks' gradients have already been added together, and they gave discard() different "
-                "parameters. Pass the same ones on every rank."
-            )
 
     def _send(self, bucket: Bucket, feeds_back: bool = True) -> None:
         settings = self._settings

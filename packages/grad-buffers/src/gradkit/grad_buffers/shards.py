@@ -51,8 +51,11 @@ class Buffers(GradientStore, Protocol):
     def consume(self) -> None:
         """Ends a step whose gradients were applied. Unlike `zero`, it keeps the residuals for the next."""
 
-    def zero(self) -> bool:
-        """Returns whether there was a gradient to discard, here or on a rank that this one heard from."""
+    def zero(self, keeps_zeros: bool = False) -> bool:
+        """Returns whether there was a gradient to discard, here or on a rank that this one heard from.
+
+        With `keeps_zeros`, a parameter that has had a gradient has one of zeros until it gets another.
+        """
 
 
 def buffers_of(parameter: Tensor) -> Buffers | None:

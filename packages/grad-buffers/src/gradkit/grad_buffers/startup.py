@@ -1,6 +1,6 @@
 """What ranks do together at set-up: fail together, check that they agree, and share weights and buffers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import zip_longest
 
@@ -102,9 +102,18 @@ def broadcast_weights(members: Members, settings: Settings) -> None:
 
 
 @torch.no_grad()
-def broadcast_module_buffers(members: Members, settings: Settings) -> None:
+def broadcast_module_buffers(
+    members: Members, settings: Settings, are_equal: Callable[[object], bool]
+) -> None:
     team = settings.reducing_team
-    _broadcast(team, list(_replicas(members.module_buffers(), team).values()))
+    tensors = _replicas(members.module_buffers(), team)
+    facts = [(name, f"{tensor.dtype} {tuple(tensor.shape)}") for name, tensor in tensors.items()]
+    if not are_equal([fact for _, fact in facts]):
+        raise StateError(
+            f"The ranks' module buffers cannot be broadcast: {_difference(team, facts)}. Keep their shapes "
+            "equal, or pass broadcast_buffers=False."
+        )
+    _broadcast(team, list(tensors.values()))
 
 
 def _replicas(tensors: Mapping[str, Tensor], team: Team) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from gradkit.grad_buffers.phase import Progress
 _WAY_OUT = "Close the buffers, and build them without static_graph=True."
 _RANKS_DIFFER = (
     "With static_graph=True, the ranks differed in their backward passes, in the parameters that got "
-    f"gradients, or in what they discarded. {_WAY_OUT}"
+    f"gradients, in what they discarded, or in the shapes of their module buffers. {_WAY_OUT}"
 )
 
 
@@ -65,6 +65,10 @@ class StaticGraph(Agreement):
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
         self._compare({self._reducing: "no refusal"}, is_kept=not any(flags))
         return flags
+
+    def are_equal(self, value: object) -> bool:
+        self._compare({self._reducing: value})
+        return True
 
     def among_sharers(self, occasion: Hashable, team: Team, flags: list[bool]) -> list[bool]:
         key = occasion, team, *flags

@@ -28,6 +28,7 @@ from gradkit.grad_buffers.startup import (
     sharing_teams,
 )
 from gradkit.grad_buffers.weights import ShardedWeights
+from gradkit.grad_buffers.zeroed import Zeroed
 from gradkit.kernels.internal import check_mode, untraced
 
 
@@ -62,6 +63,7 @@ class Store(Buffers):
         self.intake = Intake(self._slots, members, self.buckets, self.progress, self.reduction, settings)
         self.weights = ShardedWeights(self.buckets, self.reduction.transport, members, settings)
         self.optimizers = weakref.WeakSet()
+        self._zeroed = Zeroed()
         self.has_lent = False  # whether `local_grad` has been called in this step
         self._attachments = [
             Attachment(s.gradient.owner, self, s.lent() if s.gradient.start is None else None) for s in slots
@@ -93,7 +95,8 @@ class Store(Buffers):
 
     def gradient(self, parameter: Tensor) -> Gradient:
         slot = self._slots[id(parameter)]
-        return slot.gradient if self.progress.used[slot.number] else self._absent[id(parameter)]
+        exists = self.progress.used[slot.number] or slot.number in self._zeroed
+        return slot.gradient if exists else self._absent[id(parameter)]
 
     @untraced
     @torch.inference_mode(False)  # staging memory outlives the call
@@ -115,15 +118,15 @@ class Store(Buffers):
             raise
         self._pool.trim()
         if self.settings.broadcast_buffers:
-            broadcast_module_buffers(self.members, self.settings)
+            broadcast_module_buffers(self.members, self.settings, self.reduction.agreement.are_equal)
         for index, bucket in enumerate(
             self.buckets if self.settings.dtype != torch.float64 else ()
         ):  # whose squares can overflow
             if bucket.reduction is not None and (squares := bucket.reduction.wait()) is not None:
                 owner, _, layout, _ = self._whole[index]
                 self._kept[index] = KeptSquares(owner, squares, layout), write_count(bucket.result)
-        for *_, gradient in self._slots.values() if self.has_residuals else ():
-            if self.gradient(gradient.owner) is not gradient and gradient.local is not None:
+        for _, number, _, _, gradient in self._slots.values() if self.has_residuals else ():
+            if not self.progress.used[number] and gradient.local is not None:
                 gradient.local.zero_()  # what arrived is a residual, not a gradient
         self._reopen_if_empty()
 
@@ -166,25 +169,18 @@ class Store(Buffers):
         return [*merged.values(), *(each for each in values if self._bucket_of.get(id(each)) not in merged)]
 
     @untraced
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def zero(self) -> bool:
-        try:
-            if self.progress.phase is not Phase.FINISHED:
-                self.reduction.abandon()
-            elif self.optimizers:  # without one, the user's own update may have applied the gradients
-                self.clear_residuals_if(True)
-            if self.progress.is_captured:
-                self.progress.follow_capture()
-            return any(self.progress.used)
-        finally:
-            self._restart()
+    def zero(self, keeps_zeros: bool = False) -> bool:
+        # Before they are finished, what was used is known only of this rank.
+        used = self.progress.used if self.progress.phase is Phase.FINISHED else ()
+        self._zeroed.note_zero_grad(keeps_zeros, used)
+        return self._discard_all()
 
     def consume(self) -> None:
+        self._zeroed.note_step(self.progress.used)
         if self.progress.phase is Phase.FINISHED:
             self._restart()
         else:
-            self.zero()
+            self._discard_all()
         self.reduction.agreement.note_step()
 
     @untraced
@@ -199,6 +195,7 @@ class Store(Buffers):
         for slot in slots:
             self.buckets[slot.bucket].forget(slot.position)
             slot.member.parameter.grad, self.progress.used[slot.number] = None, False
+            self._zeroed.discard(slot.number)
         self._kept.clear()
         if self.progress.phase is Phase.FINISHED:
             self._reopen_if_empty()
@@ -222,6 +219,20 @@ class Store(Buffers):
                 attachment.remove()
             vars(self).clear()  # an optimizer or an old graph may still hold this object
             self.progress, progress.phase = progress, Phase.CLOSED
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _discard_all(self) -> bool:
+        try:
+            if self.progress.phase is not Phase.FINISHED:
+                self.reduction.abandon()
+            elif self.optimizers:  # without one, the user's own update may have applied the gradients
+                self.clear_residuals_if(True)
+            if self.progress.is_captured:
+                self.progress.follow_capture()
+            return any(self.progress.used)
+        finally:
+            self._restart()
 
     def _as_one(self, index: int, p: float) -> Values | None:
         """What has the p-norm of all of a bucket's gradients."""
@@ -274,4 +285,5 @@ def _make_buckets(members: Members, settings: Settings, pool: Pool) -> list[Buck
 
 def _layout_of_shard(layout: Layout, settings: Settings) -> Layout:
     cuts = (*layout.cuts, Cut(settings.shard_team, None)) if settings.sharded else layout.cuts
-    return replace(layout.summed, meshes=(*layout.meshes, settings.mesh), cuts=cuts)
+    replicas = settings.replica_team if settings.replica_team.size > 1 else None
+    return replace(layout.summed, meshes=(*layout.meshes, settings.mesh), cuts=cuts, reduced_over=replicas)

@@ -173,15 +173,22 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
 
     @untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discards pending gradients. A step has already consumed its own."""
+        """Discards pending gradients. A step has already consumed its own.
+
+        With `set_to_none=False`, as in torch, parameters that have had a gradient get one of zeros.
+        """
         if is_making_state():  # which means only the zeros that it has put in `.grad`
             return super().zero_grad()
         plan = self._plan()
-        dropped = [buffers.zero() for buffers in plan.buffers]
+        dropped = [buffers.zero(keeps_zeros=not set_to_none) for buffers in plan.buffers]
         # With none, what stages were told is for a backward that is still to come.
         self._stages.discard(any(dropped) or any(gradient_of(p).local is not None for p in plan.loose))
         if not set_to_none:
             super().zero_grad(set_to_none=False)
+            for parameter, dtype in plan.consumed:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter, dtype=dtype)
+        plan.consumed = []
         for parameter in plan.loose:
             if set_to_none or parameter.grad is None:
                 discard_gradient(parameter)
@@ -293,5 +300,6 @@ def _consume(plan: Plan, completed: StepGradients | None) -> None:
             if completed is not None and completed.share_left_by_clips is not None:
                 buffers.scale_residuals(completed.share_left_by_clips)
         buffers.consume()
+    plan.consumed = [(p, g.dtype) for p in plan.loose if (g := p.grad) is not None and not g.is_sparse]
     for parameter in plan.loose:
         discard_gradient(parameter)

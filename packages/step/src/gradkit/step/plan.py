@@ -91,6 +91,7 @@ class Plan:
         self._sizes = [len(group.shards) for group in groups]
         self._loose_indices = [index for index, shard in enumerate(self.shards) if shard.buffers is None]
         self.loose = [self.parameters[index] for index in self._loose_indices]  # those in no buffers
+        self.consumed: list[tuple[Tensor, torch.dtype]] = []  # whose dense `.grad` the last step took
         self._buffered: list[Any] = [shard.place and shard.place.gradient for shard in self.shards]
         self._buffered_dtypes = {shard.parameter.dtype for shard in self.shards if shard.buffers}
         self._views = [gradient and gradient.local for gradient in self._buffered]

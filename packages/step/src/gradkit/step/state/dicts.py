@@ -116,6 +116,8 @@ def load_state_dict(
             {**old, **{key: value for key, value in new.items() if key != STAGES_OPTION}}
             for old, new in zip(old_groups, saved["param_groups"], strict=True)
         ]
+        for group, old, new in zip(groups, old_groups, merged, strict=True) if record is None else ():
+            _check_nothing_was_left_out(group, old, new, saved["state"])
         keys = (key for options in merged for key in options["params"])
         for number, (group, options, shard) in enumerate(members_of(groups, merged)):
             values = saved["state"].get(next(keys), {})
@@ -139,6 +141,17 @@ def load_state_dict(
         optimizer.register_load_state_dict_post_hook(install, prepend=True),
     ):
         torch.optim.Optimizer.load_state_dict(optimizer, state_dict)
+
+
+def _check_nothing_was_left_out(group: Group, old: Options, new: Options, saved: Mapping[Any, State]) -> None:
+    """`dcp.load` reads all options, but only the state that the loading optimizer's own options ask for."""
+    states = [state for key in new["params"] if (state := saved.get(key))]
+    for name in group.rule.declare(new, torch.float32).keys() - group.rule.declare(old, torch.float32).keys():
+        if states and not any(name in state for state in states):
+            raise ArgumentError(
+                f"The saved options need {name}, which the saved state lacks. Build the optimizer with the "
+                "options that it was saved with, such as amsgrad, and load again."
+            )
 
 
 def _arithmetic(record: Record | None, number: int, shard: Shard, values: State) -> Collection[torch.dtype]:
