@@ -11,7 +11,14 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # registers the back end
 
 from gradkit.core import StateError, Transport, store_exchange
-from gradkit.core.internal import Team, any_rank, exchange_apart, gather_integers, gather_objects
+from gradkit.core.internal import (
+    Team,
+    any_rank,
+    exchange_apart,
+    gather_integers,
+    gather_large_objects,
+    gather_objects,
+)
 from gradkit.core.store_exchange import StoreExchange
 from gradkit.core.torch_private import all_groups
 from testing.collectives import record_collectives
@@ -122,6 +129,17 @@ def test_hosts_leave_the_users_gloo_group_to_background_saves(ranks):
     assert ranks(2, beside_another_back_end) == [[True]] * 2
 
 
+def without_numpy():
+    team, rank = Team.of(None), dist.get_rank()
+    with mock.patch.object(torch.Tensor, "numpy", side_effect=RuntimeError("Numpy is not available")):
+        assert gather_objects(team, "x" * rank) == ["", "x"]
+        assert gather_large_objects(team, "x" * rank, receiver=1) == (["", "x"] if rank else [])
+
+
+def test_objects_travel_without_numpy(ranks):
+    ranks(2, without_numpy)
+
+
 def without_a_usable_interface(folder):
     from gradkit.step import save_checkpoint
 
@@ -129,7 +147,7 @@ def without_a_usable_interface(folder):
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="no-such-one"):
         assert gather_objects(team, 1) == [1, 1]
         for needs_gloo in (
-            lambda: gather_objects(team, 1, large=True),
+            lambda: gather_large_objects(team, 1),
             lambda: Transport(team.group, "cpu"),
             lambda: save_checkpoint(folder, model, torch.optim.SGD(model.parameters())),
         ):

@@ -1,8 +1,9 @@
 """Small, blocking exchanges between ranks."""
 
 import hashlib
+import pickle
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -54,10 +55,18 @@ class GroupExchange:
         all_gather_single(gathered, sent, self._group)
         return gathered.view(size, len(values)).tolist()
 
-    def gather_objects(self, value: T) -> list[T]:
-        gathered: list[Any] = [value] * self._group.size()
-        dist.all_gather_object(gathered, value, group=self._group)
-        return gathered
+    def gather_objects(self, value: T, receiver: int | None = None) -> list[T]:
+        """torch's own need NumPy. With a `receiver`, only that member gets them."""
+        content, group = pickle.dumps(value), self._group
+        width = max(length for (length,) in self.gather_integers([len(content)]))
+        sent = torch.frombuffer(bytearray(content).ljust(width), dtype=torch.uint8)
+        files = [bytearray(width) for _ in range(group.size()) if receiver in (None, group.rank())]
+        rows = [torch.frombuffer(file, dtype=torch.uint8) for file in files]
+        if receiver is None:
+            dist.all_gather(rows, sent, group=group)
+        else:
+            dist.gather(sent, rows or None, group=group, group_dst=receiver)
+        return list(map(pickle.loads, files))  # which ignores the padding
 
     def any_rank(self, flags: Sequence[bool]) -> list[bool]:
         merged = torch.tensor(flags, dtype=torch.uint8, device=CPU)
@@ -79,16 +88,25 @@ def gather_integers(team: Team, values: Sequence[int]) -> list[list[int]]:
     return _exchange(team).gather_integers(values)
 
 
-def gather_objects(team: Team, value: T, *, large: bool = False) -> list[T]:
-    """Every rank's picklable `value`, from host to host. The store is no place for `large` ones."""
-    if team.size == 1 or team.backend(CPU) == "fake":
-        return [value] * team.size
-    return (GroupExchange(team.host_group) if large else _exchange(team)).gather_objects(value)
+def gather_objects(team: Team, value: T) -> list[T]:
+    """Every rank's small, picklable `value`, from host to host."""
+    return _exchange(team).gather_objects(value) if _travels(team) else [value] * team.size
+
+
+def gather_large_objects(team: Team, value: T, receiver: int | None = None) -> list[T]:
+    """The same for values that the store is no place for. With a `receiver`, the others get an empty list."""
+    if _travels(team):
+        return GroupExchange(team.host_group).gather_objects(value, receiver)
+    return [value] * team.size if receiver in (None, team.index) else []
 
 
 def any_rank(team: Team, flags: Sequence[bool]) -> list[bool]:
     """For each flag, whether some rank has it set, from host to host."""
     return _exchange(team).any_rank(flags) if team.size > 1 else list(flags)
+
+
+def _travels(team: Team) -> bool:
+    return team.size > 1 and team.backend(CPU) != "fake"
 
 
 def _exchange(team: Team) -> GroupExchange | StoreExchange:

@@ -5,6 +5,7 @@ from gradkit.core.agreement import (
     exchange_apart,
     fingerprint,
     gather_integers,
+    gather_large_objects,
     gather_objects,
     gather_values,
     sum_in_place_,

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from gradkit.core import ArgumentError
@@ -15,7 +14,7 @@ from gradkit.core.internal import (
     Team,
     as_mesh,
     fingerprint,
-    gather_objects,
+    gather_large_objects,
     is_dtensor,
     leaves_of,
     local_tensor,
@@ -90,7 +89,7 @@ def _agreed(
     """Every rank's holding of each parameter. What cannot be joined is refused before a tensor travels."""
     by_number: dict[int, list[_Holding]] = {}
     digests = {key: _digest(state) for key, state in stages.items()} if holdings else {}
-    told = [gather_objects(team, (digests, list(own.values())), large=True) for team, own in holdings.items()]
+    told = [gather_large_objects(team, (digests, list(own.values()))) for team, own in holdings.items()]
     for own, by_rank in zip(holdings.values(), told, strict=True):
         by_number |= {number: [theirs[at] for _, theirs in by_rank] for at, number in enumerate(own)}
     if odd := [
@@ -153,9 +152,5 @@ def _team_of(dtensor: Any) -> Team:
 def gather_on_cpu(team: Team, value: Any, receiver: int | None) -> list[Any]:
     """Copies of every member's tensors on the CPU, for one member or for all."""
     torch.save(copied_to(value, CPU), file := io.BytesIO())  # plain pickling fails on float8
-    if receiver is None or team.size == 1:
-        files: Any = gather_objects(team, file, large=True)
-    else:
-        files = [file] * team.size if team.index == receiver else None
-        dist.gather_object(file, files, dst=team.ranks[receiver], group=team.host_group)
-    return [torch.load(io.BytesIO(each.getvalue()), weights_only=False) for each in files or ()]
+    files = gather_large_objects(team, file.getvalue(), receiver)
+    return [torch.load(io.BytesIO(each), weights_only=False) for each in files]
