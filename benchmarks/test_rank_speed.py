@@ -9,13 +9,12 @@ from gradkit.tools.bench.collective_workloads import WORKLOADS
 from gradkit.tools.bench.step_workloads import installed_peers, whole_step
 
 CPU = torch.device("cpu")
+PEERS = [peer for peer in installed_peers(CPU) if peer != "deepspeed-shm"]  # which may not build
 
 
 @functools.lru_cache(maxsize=1)
 def workload_of(name):
-    return (
-        WORKLOADS[name](64, CPU) if name in WORKLOADS else whole_step("blocks", name, installed_peers(), CPU)
-    )
+    return WORKLOADS[name](64, CPU) if name in WORKLOADS else whole_step("blocks", name, PEERS, CPU)
 
 
 def checked(name, position):
@@ -48,7 +47,7 @@ def test_collective(benchmark, ranks, name, position):
     time_on_ranks(benchmark, ranks, name, position)
 
 
-@pytest.mark.parametrize("position", range(1 + len(installed_peers())), ids=["gradkit", *installed_peers()])
+@pytest.mark.parametrize("position", range(1 + len(PEERS)), ids=["gradkit", *PEERS])
 @pytest.mark.parametrize("microbatches", [1, 4])
 def test_step(benchmark, ranks, microbatches, position):
     time_on_ranks(benchmark, ranks, microbatches, position)

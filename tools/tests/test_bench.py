@@ -186,14 +186,10 @@ def run_quietly(suite, path):
         suites.run_suite(suite, suites.Settings(2, None, None, path, None), torch.device("cpu"))
 
 
-def test_collectives_and_steps_agree_with_their_peers(ranks, tmp_path):
+def test_collectives_agree_with_their_peers(ranks, tmp_path):
     ranks(2, run_quietly, functools.partial(suites.collective_suite, [], [0.05]), tmp_path / "collectives")
     results = json.loads((tmp_path / "collectives").read_text())["results"]
     assert len({result["workload"] for result in results}) == len(WORKLOADS)
-
-    peers = ["zero2", "flat", "fsdp2", "ddp"]
-    ranks(2, run_quietly, functools.partial(suites.step_suite, ["tiny"], [2], peers), tmp_path / "step")
-    assert len(json.loads((tmp_path / "step").read_text())["results"]) == 1 + len(peers)
 
 
 def test_each_saver_is_checked_before_its_pause_is_timed(ranks, tmp_path):

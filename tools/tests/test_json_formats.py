@@ -18,6 +18,7 @@ PLANS = {
     "plan-v2.json": ["--model=llama3-8b", "--mesh=dp=16"],
 }
 BENCH, ELEMENTS = "bench-v1.json", 3000
+BENCH_STEP = "bench-v2.json"
 
 
 def plan(name):
@@ -40,10 +41,17 @@ def bench(folder):
     return json.loads((folder / BENCH).read_text())
 
 
+def bench_step(folder):
+    flags = ["--device=cpu", "--ranks=1", "--model=tiny", "--microbatches=1", "--peer=flat", "--repeats=2"]
+    status, _, errors = gradkit("bench", "step", *flags, "--json", folder / BENCH_STEP)
+    assert status == 0, errors
+    return json.loads((folder / BENCH_STEP).read_text())
+
+
 def write(folder):
     """How the fixtures were made."""
-    documents = {**{name: plan(name) for name in PLANS}, BENCH: bench(folder)}
-    documents[BENCH]["machine"]["device"] = "a CPU"
+    documents = {**{name: plan(name) for name in PLANS}, BENCH: bench(folder), BENCH_STEP: bench_step(folder)}
+    documents[BENCH]["machine"]["device"] = documents[BENCH_STEP]["machine"]["device"] = "a CPU"
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document, indent=2) + "\n")
 
@@ -94,6 +102,13 @@ def test_bench_has_the_fields_of_version_1(tmp_path):
     results = by(new["results"], "workload", "contender")
     for key, result in by(old["results"], "workload", "contender").items():
         assert types(results[key], result) == types(result, result)
+
+
+def test_bench_names_wire_and_precision_as_version_2_does(tmp_path):
+    old, new = stored(BENCH_STEP), bench_step(tmp_path)
+    fields = "workload", "contender", "wire", "precision"
+    assert by(old["results"], *fields).keys() <= by(new["results"], *fields).keys()
+    assert old["results"][0].keys() <= new["results"][0].keys()
 
 
 @pytest.mark.parametrize("today", [False, True], ids=["version 1", "today"])

@@ -85,7 +85,11 @@ def step(
     model: Annotated[list[str], Option(help="The shapes of the parameters. May be repeated.")] = ["blocks"],
     microbatches: Annotated[list[int], Option(min=1, max=2**16, help="May be repeated.")] = [1, 4],
     peer: Annotated[
-        list[str] | None, Option(help="zero2, flat, fsdp2, deepspeed or ddp. By default all.")
+        list[str] | None,
+        Option(
+            help="default-wire, zero2, tuned, flat, fsdp2, fsdp2-bf16, deepspeed, deepspeed-shm or ddp. "
+            "By default all."
+        ),
     ] = None,
     ranks: Ranks = None,
     device: Where = Device.auto,
@@ -99,6 +103,32 @@ def step(
     _run(
         "step_suite", (model, microbatches, peer or []), ranks, device, repeats, threads, backend, json, plot
     )
+
+
+@app.command()
+def training(
+    width: Annotated[list[int], Option(min=4, max=2**16, help="A multiple of 4. May be repeated.")] = [
+        96,
+        384,
+    ],
+    layers: Annotated[int, Option(min=1, max=2**10, help="TransformerEncoderLayers.")] = 6,
+    batch: Annotated[int, Option(min=1, max=2**16, help="Rows a rank.")] = 2,
+    context: Annotated[int, Option(min=1, max=2**16, help="Tokens a row.")] = 32,
+    peer: Annotated[
+        list[str] | None,
+        Option(help="static, replicate, ddp, ddp-tuned, ddp-layers or fsdp2. By default all."),
+    ] = None,
+    ranks: Ranks = None,
+    device: Where = Device.auto,
+    repeats: Repeats = 31,
+    threads: Threads = None,
+    backend: Backend = None,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """Whole training steps of an fp32 transformer, forward and backward included, beside DDP and FSDP2."""
+    arguments = width, layers, batch, context, peer or []
+    _run("training_suite", arguments, ranks, device, repeats, threads, backend, json, plot)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """A model with real parameters and no arithmetic: its backward only hands over fresh gradients."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,43 +10,52 @@ from torch import Tensor, nn
 
 from gradkit.tools.shapes import Layer
 
-PATTERN_LENGTH = 4096
-WEIGHT = 2.0**-6
+PERIOD = 16 * 257  # no power of two, so that a shard in the wrong place has the wrong values
+WEIGHT = 2.0**-4
 
 
 @functools.cache
-def _pattern(factor: int, device: torch.device) -> Tensor:
-    """Whole multiples of 1/64 that are never 0, so that sums over a few ranks are exact even in bf16."""
-    levels = torch.arange(PATTERN_LENGTH, device=device) % 8 - 3.5
-    return (levels * (factor / 32)).bfloat16()
+def _values(factor: int, device: torch.device) -> Tensor:
+    """Small multiples of 1/64, so that sums of a few are exact even in bf16."""
+    levels = torch.randint(-4, 5, (2 * PERIOD,), generator=torch.Generator().manual_seed(factor))
+    return (levels * (factor / 64)).to(device, torch.bfloat16)
 
 
-def gradient(shape: Sequence[int], factor: int, device: torch.device) -> Tensor:
-    """A new bf16 tensor. It is only written, as the output of a real backward is."""
-    fresh, pattern = torch.empty(shape, dtype=torch.bfloat16, device=device), _pattern(factor, device)
-    rows, rest = divmod(fresh.numel(), PATTERN_LENGTH)
+def period_of(rank: int, backward: int, tensor: int, device: torch.device) -> Tensor:
+    """What a gradient repeats. It differs between ranks, backward passes and tensors."""
+    start = 16 * (101 * rank + 37 * backward + tensor) % PERIOD
+    return _values(1 + rank % 2 + backward % 3, device)[start : start + PERIOD]
+
+
+def tiled(period: Tensor, shape: Sequence[int]) -> Tensor:
+    """A new tensor. It is only written, as the output of a real backward is."""
+    fresh = period.new_empty(shape)
+    rows, rest = divmod(fresh.numel(), PERIOD)
     if rows:
-        fresh.view(-1)[: rows * PATTERN_LENGTH].view(rows, -1).copy_(pattern)
+        fresh.view(-1)[: rows * PERIOD].view(rows, -1).copy_(period)
     if rest:
-        fresh.view(-1)[-rest:].copy_(pattern[:rest])
+        fresh.view(-1)[-rest:].copy_(period[:rest])
     return fresh
 
 
 class _HandOver(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, signal: Tensor, factor: int, *weights: Tensor) -> Tensor:
-        ctx.factor, ctx.shapes = factor, [weight.shape for weight in weights]
+    def forward(ctx: Any, signal: Tensor, gradients: Callable[..., list[Tensor]], *weights: Tensor) -> Tensor:
+        ctx.gradients = gradients
         return signal.clone()
 
     @staticmethod
     def backward(ctx: Any, signal: Tensor) -> tuple[Tensor | None, ...]:
-        return signal, None, *(gradient(shape, ctx.factor, signal.device) for shape in ctx.shapes)
+        return signal, None, *ctx.gradients(signal.device)
 
 
 class HandoverLayer(nn.Module):
-    def __init__(self, shapes: Layer, factor: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, shapes: Layer, rank: int, first: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """`first` is the number of its first tensor in the model."""
         super().__init__()
-        self._factor = factor
+        self._shapes, self._rank, self._first, self._backwards = shapes, rank, first, itertools.count()
         for index, shape in enumerate(shapes):
             self.register_parameter(
                 f"w{index}", nn.Parameter(torch.full(shape, WEIGHT, dtype=dtype, device=device))
@@ -53,15 +63,18 @@ class HandoverLayer(nn.Module):
 
     def forward(self, signal: Tensor) -> Tensor:
         hand_over: Callable[..., Tensor] = _HandOver.apply
-        return hand_over(signal, self._factor, *self.parameters(recurse=False))
+        return hand_over(signal, self._gradients, *self.parameters(recurse=False))
+
+    def _gradients(self, device: torch.device) -> list[Tensor]:
+        backward = next(self._backwards)
+        return [
+            tiled(period_of(self._rank, backward, tensor, device), shape)
+            for tensor, shape in enumerate(self._shapes, self._first)
+        ]
 
 
 def handover_model(
     layers: Sequence[Layer], rank: int, dtype: torch.dtype, device: torch.device
 ) -> nn.Sequential:
-    """Odd ranks hand over twice the gradients of even ones."""
-    return nn.Sequential(*(HandoverLayer(shapes, factor_of(rank), dtype, device) for shapes in layers))
-
-
-def factor_of(rank: int) -> int:
-    return 1 + rank % 2
+    firsts = itertools.accumulate(map(len, layers), initial=0)
+    return nn.Sequential(*(HandoverLayer(shapes, rank, next(firsts), dtype, device) for shapes in layers))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,9 +18,12 @@ from gradkit import kernels
 from gradkit.tools.bench.timing import Result
 from gradkit.tools.bench.workload import OURS
 
-JSON_FORMAT = 1
+JSON_FORMAT = 2
 
-_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+_MEANING = "In brackets: a bar's time over that of the top bar, gradkit's. Above 1, gradkit is faster."
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "wire": ("wire", str),
+    "precision": ("precision", str),
     "seconds": ("ms", lambda seconds: f"{seconds * 1e3:.2f}" if seconds > 1e-3 else f"{seconds * 1e3:.4f}"),
     "spread": ("spread", "{:.0%}".format),
     "gigabytes_per_second": ("GB/s", "{:.1f}".format),
@@ -44,7 +48,7 @@ def print_table(results: Sequence[Result], machine: dict[str, object]) -> None:
     shown = [field for field in _COLUMNS if any(getattr(result, field) is not None for result in results)]
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
     for field in shown:
-        table.add_column(_COLUMNS[field][0], justify="right", no_wrap=True)
+        table.add_column(_COLUMNS[field][0], justify="right", no_wrap=field != "precision")
     for workload, rows in groupby(results, lambda result: result.workload):
         table.add_row(workload, style="bold")
         for index, result in enumerate(rows):
@@ -54,7 +58,7 @@ def print_table(results: Sequence[Result], machine: dict[str, object]) -> None:
             ]
             table.add_row(f"  {result.contender}", *cells)
     console = Console(markup=False, highlight=False)
-    console.width = console.width if console.is_terminal else 120
+    console.width = console.width if console.is_terminal else 160
     console.print(_caption(machine), table)
 
 
@@ -67,20 +71,26 @@ def write_plot(path: Path, results: Sequence[Result], machine: dict[str, object]
     from matplotlib.figure import Figure
 
     groups = [list(rows) for _, rows in groupby(results, lambda result: result.workload)]
-    figure = Figure(figsize=(8, 0.5 + 0.22 * len(results) + 0.3 * len(groups)), layout="constrained")
+    height = 0.36 if any(result.wire for result in results) else 0.22  # those labels have two lines
+    figure = Figure(figsize=(8, 0.7 + height * len(results) + 0.3 * len(groups)), layout="constrained")
     figure.suptitle(_caption(machine), fontsize=8)
+    figure.supxlabel(_MEANING, fontsize=8)
     panels = figure.subplots(len(groups), squeeze=False, height_ratios=[len(rows) for rows in groups])[:, 0]
     for panel, rows in zip(panels, groups, strict=True):
         colours = ["#1f6feb" if row.contender.startswith(OURS) else "#afb8c1" for row in rows]
-        bars = panel.barh([row.contender for row in rows], [row.seconds for row in rows], color=colours)
+        bars = panel.barh(list(map(_label, rows)), [row.seconds for row in rows], color=colours)
         ratios = ["", *(f" ({row.ratio:.2f}x)" for row in rows[1:])]
         labels = [f" {row.seconds * 1e3:.4g} ms{ratio}" for row, ratio in zip(rows, ratios, strict=True)]
         panel.bar_label(bars, labels, fontsize=8)
         panel.set_title(rows[0].workload, loc="left", fontsize=9, fontweight="bold", pad=2)
-        panel.set(xticks=[], xlim=(0, 1.3 * max(row.seconds for row in rows)), ylim=(len(rows) - 0.5, -0.5))
+        panel.set(xticks=[], xlim=(0, 1.4 * max(row.seconds for row in rows)), ylim=(len(rows) - 0.5, -0.5))
         panel.tick_params(length=0, labelsize=8)
         panel.spines[:].set_visible(False)
     figure.savefig(path, dpi=110)
+
+
+def _label(result: Result) -> str:
+    return f"{result.contender}\n{result.wire} wire; {result.precision}" if result.wire else result.contender
 
 
 def _caption(machine: dict[str, object]) -> str:

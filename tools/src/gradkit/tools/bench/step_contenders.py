@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-import os
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,14 +14,11 @@ from torch import Tensor, nn
 
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer
-from gradkit.tools.bench.handover_model import handover_model
+from gradkit.tools.bench.cache_runs import Widener
+from gradkit.tools.bench.handover_model import WEIGHT, handover_model
 from gradkit.tools.bench.torch_private import foreach_copy_
+from gradkit.tools.bench.trainer import Recipe, Trainer, step_with_clip, views_of
 from gradkit.tools.shapes import Layer
-
-LR = 2.0**-8
-MAX_NORM = 1.0
-EPS = 1e-3  # near the clipped gradients, so that the first update shows whether they were clipped
-_ADAMW: dict[str, Any] = {"lr": LR, "eps": EPS, "weight_decay": 0.01}
 
 
 @dataclass(frozen=True)
@@ -29,6 +26,12 @@ class Job:
     layers: Sequence[Layer]
     microbatches: int
     device: torch.device
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        """The update and the decay each move a weight by far more than bf16 rounds it."""
+        numel = sum(math.prod(shape) for layer in self.layers for shape in layer)
+        return Recipe(lr=WEIGHT, weight_decay=2.0, max_norm=1.0, numel=numel)
 
     def model(self, dtype: torch.dtype = torch.bfloat16) -> nn.Sequential:
         return handover_model(self.layers, dist.get_rank(), dtype, self.device)
@@ -43,15 +46,12 @@ class Job:
         model(self.signal()).backward()
 
 
-class Trainer(NamedTuple):
-    model: nn.Module
-    step: Callable[[], Any]  # all microbatches and the update; returns the gradient norm
-
-
-def gradkit(job: Job, zero_stage: int = 1) -> Trainer:
+def gradkit(job: Job, zero_stage: int = 1, wire: torch.dtype | None = torch.bfloat16) -> Trainer:
     model = job.model()
-    buffers = GradBuffers(model, shard="dp", zero_stage=zero_stage, wire=torch.bfloat16, broadcast=False)
-    optimizer = ComposedOptimizer(model.parameters(), stages=[ClipNorm(MAX_NORM)], **_ADAMW)
+    buffers = GradBuffers(model, shard="dp", zero_stage=zero_stage, wire=wire, broadcast=False)
+    optimizer = ComposedOptimizer(
+        model.parameters(), stages=[ClipNorm(job.recipe.max_norm)], **job.recipe.adamw
+    )
 
     def step() -> Tensor:
         job.backward(model, buffers.no_sync)
@@ -67,43 +67,42 @@ def flat_buffers(job: Job) -> Trainer:
     weights: list[Tensor] = list(model.parameters())
     master = torch.cat([weight.detach().flatten() for weight in weights]).float()
     master.grad = flat = torch.zeros_like(master)
-    optimizer = torch.optim.AdamW([master], fused=True, **_ADAMW)
+    optimizer = torch.optim.AdamW([master], fused=True, **job.recipe.adamw)
 
-    def views(tensor: Tensor) -> list[Tensor]:
-        return [
-            part.view_as(w)
-            for part, w in zip(tensor.split([w.numel() for w in weights]), weights, strict=True)
-        ]
+    widener, filled = Widener(job.device), set[int]()
 
     def drain(total: Tensor, weight: Tensor) -> None:
         assert weight.grad is not None
-        total.add_(weight.grad)
+        if id(weight) in filled:
+            widener.add_(total, weight.grad.view(-1))
+        else:  # which saves zeroing the buffer
+            total.copy_(weight.grad.view(-1))
+            filled.add(id(weight))
         weight.grad = None
 
-    for weight, total in zip(weights, views(flat), strict=True):
+    for weight, total in zip(weights, views_of(flat, weights), strict=True):
         weight.register_post_accumulate_grad_hook(functools.partial(drain, total))
-    masters = views(master)
+    masters = [view.view_as(weight) for view, weight in zip(views_of(master, weights), weights, strict=True)]
 
     def step() -> Tensor:
+        filled.clear()
         job.backward(model, contextlib.nullcontext)
         with torch.no_grad():
             dist.all_reduce(flat)
             norm = torch.dot(flat, flat).sqrt() / ranks
-            flat.mul_((MAX_NORM / (norm + 1e-6)).clamp(max=1.0) / ranks)  # one pass both averages and clips
-            optimizer.step()
+            step_with_clip(optimizer, job.recipe.clip_divisor(norm) * ranks)
             foreach_copy_(weights, masters)
-            flat.zero_()
         return norm
 
     return Trainer(model, step)
 
 
-def fsdp2(job: Job) -> Trainer:
+def fsdp2(job: Job, reduce_dtype: torch.dtype = torch.float32) -> Trainer:
     """Weights stay gathered through the step, and gradients are reduced once."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     model: Any = job.model(torch.float32)
-    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=reduce_dtype)
     for module in (*model, model):
         fully_shard(module, mp_policy=policy, reshard_after_forward=False)
 
@@ -129,42 +128,13 @@ def _with_torch_optimizer(
     job: Job, model: nn.Module, no_sync: Callable[[], AbstractContextManager[Any]]
 ) -> Trainer:
     weights = list(model.parameters())
-    optimizer = torch.optim.AdamW(weights, fused=True, **_ADAMW)
+    optimizer = torch.optim.AdamW(weights, fused=True, **job.recipe.adamw)
 
     def step() -> Tensor:
         job.backward(model, no_sync)
-        norm = nn.utils.clip_grad_norm_(weights, MAX_NORM, foreach=True)
+        norm = nn.utils.clip_grad_norm_(weights, job.recipe.max_norm, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         return norm
-
-    return Trainer(model, step)
-
-
-def deepspeed_zero1(job: Job) -> Trainer:
-    os.environ.setdefault("DS_ACCELERATOR", job.device.type)
-    os.environ.setdefault("LOCAL_RANK", str(job.device.index or 0))
-    import deepspeed
-
-    deepspeed.utils.logger.setLevel("ERROR")
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it needs a compiler, and bypasses gloo
-    model = job.model()
-    config = {
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": job.microbatches,
-        "gradient_clipping": MAX_NORM,
-        "bf16": {"enabled": True},
-        "data_types": {"grad_accum_dtype": "fp32"},
-        "zero_optimization": {"stage": 1},
-        "steps_per_print": 2**62,
-    }
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **_ADAMW)
-    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-
-    def step() -> Any:
-        for _ in range(job.microbatches):
-            engine.backward(engine(job.signal()))
-            engine.step()
-        return engine.get_global_grad_norm()
 
     return Trainer(model, step)

@@ -1,78 +1,76 @@
 """The whole step, from the first gradient to the updated weights on every rank."""
 
-import functools
 import importlib.util
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
 
 from gradkit.tools.bench import step_contenders as contenders
-from gradkit.tools.bench.handover_model import WEIGHT, factor_of, gradient
+from gradkit.tools.bench.deepspeed_peer import deepspeed_zero1, has_shared_memory
 from gradkit.tools.bench.peak_memory import PeakMemory
-from gradkit.tools.bench.step_contenders import EPS, LR, MAX_NORM, Job, Trainer
-from gradkit.tools.bench.workload import OURS, Workload
-from gradkit.tools.errors import CommandError
+from gradkit.tools.bench.step_check import error_of_steps, exact_steps
+from gradkit.tools.bench.step_contenders import Job
+from gradkit.tools.bench.trainer import Contender, chosen
+from gradkit.tools.bench.tuned_zero1 import tuned_zero1
+from gradkit.tools.bench.workload import OURS, Numerics, Workload
 from gradkit.tools.shapes import layers_of
 
-PEERS: dict[str, tuple[str, Callable[[Job], Trainer]]] = {
-    "zero2": (f"{OURS}, ZeRO-2", functools.partial(contenders.gradkit, zero_stage=2)),
-    "flat": ("flat fp32 buffers in torch", contenders.flat_buffers),
-    "fsdp2": ("FSDP2", contenders.fsdp2),
-    "deepspeed": ("DeepSpeed ZeRO-1", contenders.deepspeed_zero1),
-    "ddp": ("DDP wholly in bf16", contenders.ddp_bf16),
+_MIXED = "bf16 weights, fp32 sums and state"
+_NARROW, _FULL = Numerics("bf16", _MIXED), Numerics("fp32", _MIXED)
+
+GRADKIT: Contender[Job] = Contender(f"{OURS}, ZeRO-1", contenders.gradkit, _NARROW)
+PEERS: dict[str, Contender[Job]] = {
+    "default-wire": Contender(f"{OURS}, ZeRO-1, default wire", partial(contenders.gradkit, wire=None), _FULL),
+    "zero2": Contender(f"{OURS}, ZeRO-2", partial(contenders.gradkit, zero_stage=2), _NARROW),
+    "tuned": Contender("tuned ZeRO-1 in torch", tuned_zero1, _NARROW),
+    "flat": Contender("flat fp32 buffers in torch", contenders.flat_buffers, _FULL),
+    "fsdp2": Contender("FSDP2", contenders.fsdp2, _FULL),
+    "fsdp2-bf16": Contender(
+        "FSDP2, bf16 reduction",
+        partial(contenders.fsdp2, reduce_dtype=torch.bfloat16),
+        Numerics("bf16", "bf16 weights and sums, fp32 state"),
+    ),
+    "deepspeed": Contender("DeepSpeed ZeRO-1", deepspeed_zero1, _NARROW),
+    "deepspeed-shm": Contender(
+        "DeepSpeed ZeRO-1, shared memory", partial(deepspeed_zero1, shared_memory=True), _NARROW
+    ),
+    "ddp": Contender("DDP wholly in bf16", contenders.ddp_bf16, Numerics("bf16", "all bf16")),
 }
+_ONLY_ON_A_CPU = ("tuned", "deepspeed-shm")
 
 
-def installed_peers() -> list[str]:
-    return [peer for peer in PEERS if peer != "deepspeed" or importlib.util.find_spec("deepspeed")]
+def installed_peers(device: torch.device) -> list[str]:
+    return [
+        peer
+        for peer in PEERS
+        if (device.type == "cpu" or peer not in _ONLY_ON_A_CPU)
+        and (not peer.startswith("deepspeed") or importlib.util.find_spec("deepspeed"))
+    ]
 
 
 def whole_step(model: str, microbatches: int, peers: Sequence[str], device: torch.device) -> Workload:
-    if unknown := [peer for peer in peers if peer not in installed_peers()]:
-        raise CommandError(
-            f"{unknown[0]!r} is unknown or not installed. Choose from {', '.join(installed_peers())}."
-        )
+    others = chosen({peer: PEERS[peer] for peer in installed_peers(device)}, peers)
+    if "deepspeed-shm" in peers and not has_shared_memory():
+        others.remove(PEERS["deepspeed-shm"])
     job = Job(layers_of(model), microbatches, device)
-    numel = sum(math.prod(shape) for layer in job.layers for shape in layer)
+    numel, exact = job.recipe.numel, exact_steps(job)
     label = f"{model}: {numel / 1e6:.1f}M parameters, {microbatches} microbatch{'es' * (microbatches > 1)}"
     errors: dict[str, float] = {}
-    workload = Workload(label, {}, errors.__getitem__, tolerance=0.02, peer_tolerance=0.05)
-    for name, build in [(f"{OURS}, ZeRO-1", contenders.gradkit), *(PEERS[peer] for peer in peers)]:
-        build(replace(job, layers=layers_of("tiny"))).step()  # libraries and compiled code are not its memory
+    # Rounding a weight to bf16 costs up to 0.8% of the change. torch's fp32 norms drift on long tensors.
+    workload = Workload(label, {}, errors.__getitem__, tolerance=0.015, peer_tolerance=0.05)
+    for contender in [GRADKIT, *others]:
+        # Libraries and compiled code are not its memory.
+        contender.build(replace(job, layers=layers_of("tiny"))).step()
         memory = PeakMemory(device)
-        trainer = build(job)
-        errors[name] = _error_of_first_step(job, trainer)
+        trainer = contender.build(job)
+        errors[contender.name] = error_of_steps(trainer, exact)
         trainer.step()
         memory.restart_peak()
         trainer.step()
-        workload.contenders[name] = trainer.step
+        workload.contenders[contender.name] = trainer.step
+        workload.numerics[contender.name] = contender.numerics
         if (peak := memory.peak_bytes()) is not None:
-            workload.bytes_per_parameter[name] = peak / numel
+            workload.bytes_per_parameter[contender.name] = peak / numel
     return workload
-
-
-@torch.no_grad()
-def _error_of_first_step(job: Job, trainer: Trainer) -> float:
-    """The norm is known, and Adam's first step moves a weight by `lr * g / (|g| + eps)` for clipped g."""
-    with torch.enable_grad():
-        norm = float(_whole(trainer.step()))
-    weights, ranks, errors = list(trainer.model.parameters()), dist.get_world_size(), []
-    unit_norm = math.sqrt(
-        sum(float(gradient(w.shape, 1, job.device).double().square_().sum()) for w in weights)
-    )
-    exact = unit_norm * job.microbatches * sum(map(factor_of, range(ranks))) / ranks
-    for weight in weights:
-        clipped = gradient(weight.shape, 1, job.device).float() * (min(exact, MAX_NORM) / unit_norm)
-        errors.append(
-            (_whole(weight).float() - WEIGHT + LR * clipped / (clipped.abs() + EPS)).abs().max() / LR
-        )
-    return float(torch.stack([*errors, errors[0].new_tensor(abs(norm / exact - 1))]).max())
-
-
-def _whole(value: Any) -> Tensor:
-    return torch.as_tensor(value.full_tensor() if hasattr(value, "full_tensor") else value)

@@ -78,7 +78,23 @@ def step_suite(
     for model in models:
         _check_size(1, sum(math.prod(shape) for layer in layers_of(model) for shape in layer), device)
         for count in microbatches:
-            yield whole_step(model, count, peers or installed_peers(), device)
+            yield whole_step(model, count, peers or installed_peers(device), device)
+
+
+def training_suite(
+    widths: Sequence[int], layers: int, batch: int, context: int, peers: Sequence[str], device: torch.device
+) -> Iterator[Workload]:
+    from gradkit.tools.bench.training_contenders import HEADS, Job
+    from gradkit.tools.bench.training_workloads import PEERS, training_step
+
+    jobs = [Job(width, layers, batch, context, device) for width in widths]
+    for job in jobs:
+        if job.width % HEADS:
+            raise CommandError(f"The model has {HEADS} heads. Pass a --width that is a multiple of {HEADS}.")
+        activations = dist.get_world_size() * batch * context * layers * 8 * job.width
+        _check_size(1, job.recipe.numel + activations, device)
+    for job in jobs:
+        yield training_step(job, peers or list(PEERS))
 
 
 def checkpoint_suite(models: Sequence[str], folder: Path | None, device: torch.device) -> Iterator[Workload]:

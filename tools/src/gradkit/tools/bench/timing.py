@@ -32,6 +32,8 @@ class Result:
     gigabytes_per_second: float | None
     share_of_memory_limit: float | None
     bytes_per_parameter: float | None
+    wire: str | None = None
+    precision: str | None = None
 
 
 def measure(workload: Workload, device: torch.device, repeats: int) -> list[Result]:
@@ -89,6 +91,7 @@ def elapsed(run: Run, flush: torch.Tensor | None) -> float:
 def _summary(workload: Workload, name: str, times: dict[str, list[float]]) -> Result:
     seconds = statistics.median(times[name])
     low, _, high = statistics.quantiles(times[name], n=4, method="inclusive")
+    wire, precision = workload.numerics.get(name, (None, None))
     return Result(
         workload=workload.name,
         contender=name,
@@ -98,6 +101,8 @@ def _summary(workload: Workload, name: str, times: dict[str, list[float]]) -> Re
         gigabytes_per_second=None if workload.nbytes is None else workload.nbytes / seconds / 1e9,
         share_of_memory_limit=median_ratio(times[YARDSTICK], times[name]) if YARDSTICK in times else None,
         bytes_per_parameter=workload.bytes_per_parameter.get(name),
+        wire=wire,
+        precision=precision,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,11 @@ from gradkit.tools.errors import CommandError
 Run = Callable[[], object]
 
 OURS = "gradkit"
+
+
+class Numerics(NamedTuple):
+    wire: str  # the dtype in which gradients travel
+    precision: str  # of weights, sums of gradients and the optimizer's state
 
 
 @dataclass
@@ -29,6 +35,7 @@ class Workload:
     after: Run = lambda: None  # untimed, behind every run
     yardstick: Run | None = None  # moves `nbytes` at the limit of the memory
     bytes_per_parameter: dict[str, float] = field(default_factory=dict)
+    numerics: dict[str, Numerics] = field(default_factory=dict)
 
     def check(self, contender: str) -> None:
         error = self.error_of(contender)

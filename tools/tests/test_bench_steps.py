@@ -1,0 +1,146 @@
+"""`gradkit bench step` and `bench training`: right contenders pass the check, and wrong ones do not."""
+
+import contextlib
+import functools
+import importlib.util
+import io
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from gradkit import kernels
+from gradkit.tools import shapes
+from gradkit.tools.bench import cache_runs, step_workloads, suites, training_contenders, training_workloads
+from gradkit.tools.errors import CommandError
+from testing.command import gradkit
+
+LONG = os.environ.get("GRADKIT_LONG") == "1"
+CPU = torch.device("cpu")
+STEP = functools.partial(step_workloads.whole_step, "tiny", 2, device=CPU)
+TRAINING = functools.partial(training_workloads.training_step, training_contenders.Job(16, 2, 2, 8, CPU))
+
+
+def run_quietly(suite, path):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        suites.run_suite(suite, suites.Settings(2, None, None, path, None), CPU)
+    return output.getvalue()
+
+
+def test_every_row_of_the_step_names_its_wire_and_precision(ranks, tmp_path):
+    peers = [peer for peer in step_workloads.PEERS if "deepspeed" not in peer]
+    assert {"zero2", "flat", "fsdp2", "ddp"} <= set(peers)  # released
+    suite = functools.partial(suites.step_suite, ["tiny"], [3], peers)
+    table = ranks(2, run_quietly, suite, tmp_path / "out")[0]
+    results = json.loads((tmp_path / "out").read_text())["results"]
+    assert {result["contender"]: result["wire"] for result in results} == {
+        "gradkit, ZeRO-1": "bf16",
+        "gradkit, ZeRO-1, default wire": "fp32",
+        "gradkit, ZeRO-2": "bf16",
+        "tuned ZeRO-1 in torch": "bf16",
+        "flat fp32 buffers in torch": "fp32",
+        "FSDP2": "fp32",
+        "FSDP2, bf16 reduction": "bf16",
+        "DDP wholly in bf16": "bf16",
+    }
+    assert all(result["precision"] in table for result in results)
+
+
+def errors_on_ragged_layers():
+    layers = [[(70, 131), (5,)], [(1,)], [(3, 1001), (77,), (2,)]]
+    with mock.patch.dict(shapes.MODELS, ragged=lambda: layers), mock.patch.object(cache_runs, "RUN", 1000):
+        workloads = [step_workloads.whole_step("ragged", count, ["tuned", "flat"], CPU) for count in (1, 3)]
+    return [workload.error_of(name) for workload in workloads for name in workload.contenders]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3] if LONG else [2])
+def test_the_peers_in_plain_torch_are_as_exact_as_gradkit(ranks, count):
+    assert all(error < 0.01 for errors in ranks(count, errors_on_ragged_layers) for error in errors)
+
+
+def test_training_is_checked_and_reported(ranks, tmp_path):
+    ranks(2, run_quietly, functools.partial(suites.training_suite, [16], 2, 2, 8, []), tmp_path / "out")
+    results = json.loads((tmp_path / "out").read_text())["results"]
+    assert len(results) == 1 + len(training_workloads.PEERS)
+    assert {result["workload"] for result in results} == {"width 16: 0.0M parameters, 2 x 8 tokens a rank"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("training --width=10", "multiple of 4"),
+        ("training --width=65536 --layers=1024", "out of memory"),
+        ("training --peer=flat", "Choose from static"),
+        ("step --peer=nobody", "Choose from default-wire"),
+    ],
+)
+def test_bad_flags_get_one_line(flags, message):
+    status, _, errors = gradkit("bench", *flags.split(), "--ranks=1", "--device=cpu")
+    assert (status, errors.count("\n"), message in errors) == (1, 1, True)
+
+
+class WrongAdamW(kernels.ReferenceBackend):
+    def __init__(self, mistake):
+        self.mistake = mistake
+
+    def adamw(self, tensors, settings, factor, skip):
+        changes = {"no decay": {"weight_decay": 0.0}, "no momentum": {"beta1": 0.0}}.get(self.mistake, {})
+        if self.mistake != "no update":
+            super().adamw(
+                tensors, replace(settings, **changes), 1.0 if self.mistake == "no clip" else factor, skip
+            )
+
+
+def is_timed(workload, contender):
+    try:
+        workload.check(contender)
+    except CommandError:
+        return False
+    return True
+
+
+def mistakes_that_are_timed(build):
+    timed = []
+    for mistake in ("none", "no update", "no decay", "no momentum", "no clip"):
+        with kernels.use_backend(WrongAdamW(mistake)):
+            timed += [mistake] * is_timed(build([]), "gradkit, ZeRO-1")
+    return timed
+
+
+@pytest.mark.parametrize("build", [STEP, TRAINING], ids=["step", "training"])
+def test_a_wrong_update_is_not_timed(ranks, build):
+    assert ranks(2, mistakes_that_are_timed, build) == [["none"]] * 2
+
+
+def times_a_peer_that_lacks(build, peer, missing):
+    with mock.patch(missing):
+        workload = build([peer])
+    return is_timed(workload, list(workload.contenders)[1])
+
+
+@pytest.mark.parametrize(
+    ("build", "peer", "missing"),
+    [
+        (STEP, "tuned", "gradkit.tools.bench.tuned_zero1.step_with_clip"),
+        (STEP, "tuned", "gradkit.tools.bench.cache_runs.Widener.add_"),
+        (STEP, "flat", "gradkit.tools.bench.step_contenders.foreach_copy_"),
+        (TRAINING, "ddp-tuned", "gradkit.tools.bench.training_contenders.step_with_clip"),
+    ],
+)
+def test_a_peer_that_leaves_work_out_is_not_timed(ranks, build, peer, missing):
+    assert ranks(2, times_a_peer_that_lacks, build, peer, missing) == [False, False]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
+@pytest.mark.skipif(not LONG, reason="it compiles C++")
+def test_deepspeed_passes_and_leaves_no_segment(tmp_path):
+    segments = set(Path("/dev/shm").glob("deepspeed*"))
+    flags = ["--model=tiny", "--microbatches=2", "--repeats=2", "--peer=deepspeed", "--peer=deepspeed-shm"]
+    status, _, errors = gradkit("bench", "step", "--device=cpu", *flags, "--json", tmp_path / "out")
+    assert status == 0, errors
+    assert "DeepSpeed ZeRO-1" in (tmp_path / "out").read_text()
+    assert set(Path("/dev/shm").glob("deepspeed*")) <= segments
