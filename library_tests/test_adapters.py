@@ -82,6 +82,7 @@ def eight_bit(groups, **options):
 
 
 def in_lightning(folder):
+    bnb.GlobalOptimManager.get_instance().initialize()  # a Trainer leaves overrides there, by position
     for make in (ScheduleFree, lambda: pl.Regression(eight_bit)):
         whole = pl.run(ComposedStrategy(zero_stage=1), make())
         torch.testing.assert_close(whole, pl.run(DDPStrategy(), make()), rtol=1e-4, atol=1e-4)

@@ -43,6 +43,8 @@ def copied_to(value: object, device: torch.device | None) -> Any:
     """A copy with each tensor in it moved, which keeps its class. Quantised ones cannot be deep-copied."""
 
     def copy_of(leaf: Any) -> Any:
+        if hasattr(leaf, "trigger_wait"):  # the result of a collective, which is no class to keep
+            leaf = leaf.trigger_wait()
         if _python_dispatch.is_traceable_wrapper_subclass(leaf):  # torchao's share memory with their `to`
             return _python_dispatch.transform_subclass(leaf, lambda _, inner: copy_of(inner))
         is_tensor = isinstance(leaf, torch.Tensor)
