@@ -90,13 +90,17 @@ def live_bytes():
 
 
 class Allocations(TorchDispatchMode):
-    largest = 0
+    """Counts the new tensors of SIZE bytes or more."""
+
+    def __init__(self):
+        super().__init__()
+        self.large = Counter()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
         is_new = not any(each.alias_info for each in operator._schema.returns)
-        if is_new and isinstance(result, torch.Tensor) and result.dtype != torch.bfloat16:  # not autograd's
-            self.largest = max(self.largest, result.nbytes)
+        if is_new and isinstance(result, torch.Tensor) and result.nbytes >= SIZE:
+            self.large[str(operator), result.dtype, result.nbytes] += 1
         return result
 
 
@@ -119,7 +123,13 @@ def memory_use(stage):
     kept = bucket * count * (1 / ranks + (stage == 1))
     assert kept <= sizes[1] <= kept + 4 * bucket
     assert sizes[1] <= sizes[0] + 64  # gloo's thread may still hold the last step's few flags
-    assert allocations.largest < SIZE
+    plain = weights(*[SIZE] * 2 * count, dtype=torch.bfloat16)
+    with Allocations() as autograds:
+        for _ in range(2):
+            give(plain, [1] * len(plain))
+            plain.zero_grad()
+    assert autograds.large
+    assert allocations.large == autograds.large
     return f"stage {stage}: {[size / (2 * count * SIZE) for size in sizes]} bytes a parameter"
 
 
