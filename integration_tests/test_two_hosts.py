@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,11 @@ CANNOT_RUN = 77
 
 
 def test_two_levels_halve_the_bytes_between_hosts():
-    flags = [] if os.environ.get("GRADKIT_LONG") == "1" else ["--steps=0", "--megabytes=4"]
+    flags = (
+        []
+        if os.environ.get("GRADKIT_LONG") == "1"
+        else ["--steps=0", "--megabytes=4", "--repeats=2", "--rate=1000"]
+    )
     with subprocess.Popen(
         [sys.executable, SCRIPT, *flags], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as script:
@@ -19,7 +24,9 @@ def test_two_levels_halve_the_bytes_between_hosts():
     if script.returncode == CANNOT_RUN:
         pytest.skip(errors.strip())
     assert script.returncode == 0, errors
-    assert "two-level int8" in output
+    times = output.partition("median time")[2]
+    assert len(re.findall(r"(?:flat|two-level) (?:fp32|bf16|fp16|int8) +[\d.]+ ms", times)) == 8
+    assert ("1000 Mbit/s" in times) != ("No limited rate was timed" in times)
 
 
 def test_it_says_why_it_cannot_run():
