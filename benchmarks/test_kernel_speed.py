@@ -12,7 +12,10 @@ from gradkit.tools.bench.kernel_workloads import Case
 from gradkit.tools.bench.suites import shapes_of
 from gradkit.tools.kernel_table import BENCHMARKS
 
-PEERS = {"adamw": "fused AdamW", "clip": "torch, foreach", "clip-under": "torch, foreach"}
+PEERS = {
+    **dict.fromkeys(["accumulate", "add-cast", "sum-rows", "adamw"], "chunked torch"),
+    **dict.fromkeys(["clip", "clip-under"], "torch, dot and a branch"),
+}
 CASES = [(kernel, "64M", PEERS.get(kernel, "eager torch")) for kernel in BENCHMARKS]
 CASES.append(("accumulate", "2000x1K", "_foreach"))
 

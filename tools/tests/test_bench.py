@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from gradkit import kernels
-from gradkit.tools.bench import checkpoint_workloads, split_timing, suites
+from gradkit.tools.bench import checkpoint_workloads, split_timing, suites, timing
 from gradkit.tools.bench.collective_workloads import WORKLOADS
 from gradkit.tools.bench.workload import Workload
 from gradkit.tools.errors import CommandError
@@ -50,9 +50,28 @@ def test_kernels_are_checked_and_reported(tmp_path):
     document = json.loads((tmp_path / "out.json").read_text())
     ours = [result for result in document["results"] if result["contender"] == "gradkit"]
     assert len(ours) == sum(1 + benchmark.takes_many for benchmark in BENCHMARKS.values())
-    assert {result["ratio"] for result in ours} == {1.0}
     assert document["machine"]["kernels"] == "cpu"
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_ratio_is_the_median_of_a_peers_time_over_gradkits(monkeypatch):
+    """On a clock that reads what each run returns. The first two rounds warm up."""
+    monkeypatch.setattr(timing, "elapsed", lambda run, flush: run())
+    seconds = {"gradkit": [50, 50, 1, 2, 4], "slow": [1, 1, 3, 20, 8], "fast": [1, 1, 0.5, 1, 2]}
+    contenders = {name: iter(times).__next__ for name, times in seconds.items()}
+    workload = Workload("a job", contenders, lambda _: 0.0, 0.0, nbytes=8 * 10**9, yardstick=lambda: 1)
+    results = timing.measure(workload, torch.device("cpu"), 3)
+    assert [(r.seconds, r.ratio, r.gigabytes_per_second, r.share_of_memory_limit) for r in results] == [
+        (2, 1, 4, 0.5),
+        (8, 3, 1, 0.125),
+        (1, 0.5, 8, 1),
+    ]
+
+
+def test_a_plot_says_what_its_ratios_mean(tmp_path):
+    pytest.importorskip("matplotlib")
+    assert gradkit("bench", "kernels", *QUICK, "--only=scale", "--plot", tmp_path / "out.svg")[0] == 0
+    assert "Above 1, gradkit is faster" in (tmp_path / "out.svg").read_text()
 
 
 def test_the_released_workloads_keep_their_names():
@@ -64,10 +83,23 @@ def test_the_released_workloads_keep_their_names():
 
 def test_a_wrong_back_end_is_not_timed():
     backend = f"--backend={__name__}:ForgetsTheScale"
-    assert "kernels: forgetful" in gradkit("bench", "kernels", *QUICK, "--only=scale", backend)[1]
     status, output, errors = gradkit("bench", "kernels", *QUICK, "--only=accumulate", backend)
     assert (status, output) == (1, "")
-    assert "A wrong result is not timed" in errors
+    assert "forgetful (yours) is off by" in errors
+
+
+@pytest.mark.parametrize(("backend", "name"), [("ForgetsTheScale", "forgetful"), ("ForgetsTheNorm",) * 2])
+def test_your_back_end_is_timed_under_its_name_beside_the_built_in_one(tmp_path, monkeypatch, backend, name):
+    monkeypatch.setattr(timing, "elapsed", lambda run, flush: calls.clear() or (run(), 1 + len(calls))[1])
+    calls, scale = [], kernels.ReferenceBackend.scale
+    monkeypatch.setattr(globals()[backend], "scale", lambda *arguments: calls.append(scale(*arguments)))
+    flags = ["--only=scale", f"--backend={__name__}:{backend}", "--json", tmp_path / "out.json"]
+    assert gradkit("bench", "kernels", *QUICK, *flags)[0] == 0
+    document = json.loads((tmp_path / "out.json").read_text())
+    assert document["machine"]["kernels"] == "cpu"
+    # The clock counts a second for a run, and one more for each call of that back end.
+    rows = [(result["contender"], result["seconds"]) for result in document["results"]]
+    assert rows[:3] == [("gradkit", 1), (f"{name} (yours)", 2), ("eager torch", 1)]
 
 
 def test_a_sum_of_rows_without_its_norm_is_not_timed():

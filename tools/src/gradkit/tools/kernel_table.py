@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gradkit.tools import kernel_checks as checks
 from gradkit.tools.bench import kernel_workloads as lists
 from gradkit.tools.bench import wire_workloads as wires
+from gradkit.tools.bench.adamw_workload import adamw
 from gradkit.tools.bench.workload import Workload
 
 
@@ -52,7 +53,7 @@ KERNELS = {
             "unpack-int8": Benchmark(wires.unpack_int8, takes_many=False),
         },
     ),
-    "AdamW": Kernel(checks.adamw, {"adamw": Benchmark(lists.adamw, takes_dtype=True)}),
+    "AdamW": Kernel(checks.adamw, {"adamw": Benchmark(adamw, takes_dtype=True)}),
 }
 
 BENCHMARKS = {name: benchmark for kernel in KERNELS.values() for name, benchmark in kernel.benchmarks.items()}

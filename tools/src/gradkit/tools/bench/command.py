@@ -45,7 +45,7 @@ def kernels(
     json: Json = None,
     plot: Plot = None,
 ) -> None:
-    """The kernels and clipping, beside eager torch, _foreach and fused AdamW."""
+    """The kernels and clipping, beside eager and chunked torch, _foreach and fused AdamW."""
     from gradkit.tools.launch import under_launcher
 
     ranks = None if under_launcher() else 1
@@ -214,7 +214,9 @@ def _run(
     from gradkit.tools.launch import run_on_ranks
 
     workloads = functools.partial(getattr(suites, suite), *arguments)
-    settings = suites.Settings(repeats, threads, backend, json, plot)
+    settings = suites.Settings(
+        repeats, threads, backend, json, plot, compare_backends=suite == "kernel_suite"
+    )
     run_on_ranks(functools.partial(suites.run_suite, workloads, settings), ranks, device)
 
 

@@ -31,7 +31,8 @@ def deepspeed_zero1(job: Job, shared_memory: bool = False) -> Trainer:
         "steps_per_print": 2**62,
     }
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **job.recipe.adamw)
-    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints its memory use
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
     def step() -> Any:
         with _reducing_in_shared_memory(deepspeed) if shared_memory else contextlib.nullcontext():

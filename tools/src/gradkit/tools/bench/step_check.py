@@ -14,6 +14,7 @@ from torch import Tensor
 from gradkit.tools.bench.handover_model import PERIOD, WEIGHT, period_of, tiled
 from gradkit.tools.bench.step_contenders import Job
 from gradkit.tools.bench.trainer import CHECKED_STEPS, Trainer, whole
+from gradkit.tools.bench.workload import worst
 
 
 class ExactStep(NamedTuple):
@@ -52,4 +53,4 @@ def error_of_steps(trainer: Trainer, exact: Sequence[ExactStep]) -> float:
         for weight, period in zip(map(whole, trainer.model.parameters()), periods, strict=True):
             expected = tiled(period.to(weight.device, torch.float32), weight.shape)
             errors.append(float(expected.sub_(weight).abs_().max()) / change)
-    return float(torch.tensor(errors).max())  # unlike Python's, it keeps a NaN
+    return worst(*errors)

@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-import importlib
 import math
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +17,7 @@ import torch.distributed as dist
 from gradkit import kernels
 from gradkit.tools.bench import report
 from gradkit.tools.bench.kernel_workloads import Case
+from gradkit.tools.bench.own_backend import beside_built_in, load_backend
 from gradkit.tools.bench.timing import Result, measure
 from gradkit.tools.bench.torch_private import fake_collectives
 from gradkit.tools.bench.workload import OURS, Workload
@@ -45,6 +44,7 @@ class Settings:
     backend: str | None
     json: Path | None
     plot: Path | None
+    compare_backends: bool = False  # a user's back end runs beside the built-in one, not in its place
 
 
 def kernel_suite(
@@ -54,6 +54,8 @@ def kernel_suite(
     for size, shapes in [(size, shapes_of(size, device)) for size in sizes]:
         for build, takes_many, takes_dtype in chosen:
             for dtype in (kinds if takes_dtype else kinds[:1]) if takes_many or len(shapes) == 1 else ():
+                if compile:
+                    torch.compiler.reset()  # after eight variants of a function, it would run them eagerly
                 yield build(Case(size, shapes, dtype, device, compile))
 
 
@@ -166,17 +168,26 @@ def _check_size(tensors: int, elements: int, device: torch.device) -> None:
 def run_suite(suite: Suite, settings: Settings, device: torch.device) -> None:
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    with kernels.use_backend(_backend(settings.backend)) if settings.backend else contextlib.nullcontext():
+    backend, workloads = load_backend(settings.backend) if settings.backend else None, suite(device)
+    with _using(backend):
         if kernels.backend_for(device).name == "triton" and os.environ.get("TRITON_INTERPRET", "0") != "0":
-            _check_only(suite(device))
+            _check_only(workloads)
             return
+    if settings.compare_backends and backend is not None and not isinstance(backend, str):
+        workloads = map(functools.partial(beside_built_in, backend), workloads)
+        backend = None
+    with _using(backend):
         # Through map, each workload's memory is freed before the next is built.
-        measured = map(functools.partial(measure, device=device, repeats=settings.repeats), suite(device))
+        measured = map(functools.partial(measure, device=device, repeats=settings.repeats), workloads)
         results = [result for results in measured for result in results]
         if not results:
             raise CommandError("Those kernels take one flat tensor. Pass a --size such as 64M.")
         if dist.get_rank() == 0:
             _report(results, report.describe_machine(device), settings)
+
+
+def _using(backend: str | kernels.Backend | None) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if backend is None else kernels.use_backend(backend)
 
 
 def _report(results: list[Result], machine: dict[str, object], settings: Settings) -> None:
@@ -196,19 +207,6 @@ def _check_only(workloads: Iterable[Workload]) -> None:
             workload.check(contender)
         if dist.get_rank() == 0:
             print(f"{workload.name}: correct. Not timed: Triton's interpreter says nothing about speed.")
-
-
-def _backend(name: str) -> str | kernels.Backend:
-    if ":" not in name:
-        return name
-    module, _, attribute = name.partition(":")
-    sys.path.insert(0, os.getcwd())
-    try:
-        found = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise CommandError(f"Cannot load the back end {name!r}: {error}. Pass module:Class.") from None
-    backend: kernels.Backend = found() if isinstance(found, type) else found
-    return backend
 
 
 def _choose(known: Mapping[str, T], names: Sequence[str]) -> list[T]:

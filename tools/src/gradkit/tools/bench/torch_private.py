@@ -8,6 +8,7 @@ foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+fused_adamw_ = torch._fused_adamw_
 
 _GPU_CYCLES_A_SECOND = 2e9  # an H100's highest clock. A slower one stays busy for longer.
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradkit.tools.bench import training_contenders as contenders
 from gradkit.tools.bench.trainer import CHECKED_STEPS, Contender, Trainer, chosen, whole
 from gradkit.tools.bench.training_contenders import Job
-from gradkit.tools.bench.workload import OURS, Numerics, Workload
+from gradkit.tools.bench.workload import OURS, Numerics, Workload, worst
 
 # A ReLU whose input rounds to the other side of 0 in fp32 moves a tensor's gradient by some thousandths.
 TOLERANCE = 0.02
@@ -73,4 +73,4 @@ def _error_of_steps(trainer: Trainer, exact: _Exact) -> float:
     errors = [abs(float(whole(trainer.step())) / norm - 1) for norm in exact.norms]
     for weight, before, after in zip(trainer.model.parameters(), exact.before, exact.after, strict=True):
         errors.append(float(torch.dist(whole(weight).double(), after) / torch.dist(before, after)))
-    return float(torch.tensor(errors).max())  # unlike Python's, it keeps a NaN
+    return worst(*errors)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from gradkit import kernels
-from gradkit.tools.bench.kernel_workloads import Case, error_in
-from gradkit.tools.bench.workload import OURS, Run, Workload, relative_error
+from gradkit.tools.bench.cache_runs import Widener
+from gradkit.tools.bench.kernel_workloads import CHUNKED, COMPILED, Case, error_in, on_fresh
+from gradkit.tools.bench.workload import OURS, Run, Workload, relative_error, worst
 
 ROWS = 2
 INT8_BYTES = kernels.int8_bytes(1024) / 1024  # for each value
@@ -29,16 +30,28 @@ def sum_rows(case: Case) -> Workload:
         OURS: lambda: kernels.sum_rows_(total, rows, 0.5, overwrite=True),
         "eager torch": with_torch,
     }
+    if case.device.type == "cpu":
+        widener = Widener(case.device)
+        contenders[CHUNKED] = lambda: widener.sum_rows_(total, rows.unbind(), 0.5)
+    if case.compile:  # in one pass, which a dot would prevent
+        contenders[COMPILED] = torch.compile(
+            lambda: total.copy_((rows[0].float() + rows[1]) * 0.5).square().sum(), dynamic=False
+        )
 
     def error_of(run: Run) -> float:
         expected = rows.sum(0, dtype=torch.float64) / 2
-        total.zero_()
         squares = torch.as_tensor(run())
-        errors = [relative_error([total], [expected]), relative_error([squares], [expected.square_().sum()])]
-        return float(torch.tensor(errors).max())  # unlike Python's, it keeps a NaN
+        return worst(
+            relative_error([total], [expected]), relative_error([squares], [expected.square_().sum()])
+        )
 
-    name = f"sum {ROWS} {case.dtype_name} rows into fp32, with its norm"
-    return case.workload(name, contenders, error_of, 1e-6, 4 + ROWS * case.dtype.itemsize)
+    name, nbytes = (
+        f"sum {ROWS} {case.dtype_name} rows into fp32, with its norm",
+        4 + ROWS * case.dtype.itemsize,
+    )
+    return case.workload(
+        name, contenders, on_fresh([total, rows], error_of), 1e-6, nbytes, case.norm_tolerance
+    )
 
 
 def pack(case: Case) -> Workload:
@@ -47,7 +60,7 @@ def pack(case: Case) -> Workload:
         OURS: lambda: kernels.cast_scale_accumulate_(payload, values, overwrite=True),
         "eager torch": lambda: payload.copy_(values),
     }
-    error_of, tolerance = _error_in_fresh(payload, values.double), torch.finfo(case.dtype).eps / 2
+    error_of, tolerance = _error_of_copy(payload, values), torch.finfo(case.dtype).eps / 2
     return case.workload(
         f"pack fp32 as {case.dtype_name}", contenders, error_of, tolerance, 4 + case.dtype.itemsize
     )
@@ -59,7 +72,7 @@ def unpack(case: Case) -> Workload:
         OURS: lambda: kernels.sum_rows_(values, payload[None], overwrite=True),
         "eager torch": lambda: values.copy_(payload),
     }
-    error_of = _error_in_fresh(values, payload.double)
+    error_of = _error_of_copy(values, payload)
     return case.workload(
         f"unpack {case.dtype_name} to fp32", contenders, error_of, 0.0, 4 + case.dtype.itemsize
     )
@@ -74,31 +87,34 @@ def pack_int8(case: Case) -> Workload:
         run()
         with kernels.use_backend("reference"):
             kernels.sum_int8_(arrived, payload[None], overwrite=True)
-        return max(
+        return worst(
             relative_error([arrived], [expected]), relative_error([arrived + residual], [expected]) * 1e4
         )
 
     contenders: dict[str, Run] = {OURS: lambda: kernels.pack_int8_(payload, values, residual=residual)}
     return case.workload(
-        "pack fp32 as int8, with error feedback", contenders, error_of, INT8_ERROR, 12 + INT8_BYTES
+        "pack fp32 as int8, with error feedback",
+        contenders,
+        on_fresh([values], error_of),
+        INT8_ERROR,
+        12 + INT8_BYTES,
     )
 
 
 def unpack_int8(case: Case) -> Workload:
     sent, values = _flat(case), _flat(case)
     payload = torch.empty(kernels.int8_bytes(case.numel), dtype=torch.uint8, device=case.device)
-    with kernels.use_backend("reference"):
-        kernels.pack_int8_(payload, sent)
+
+    def send() -> list[Tensor]:
+        with kernels.use_backend("reference"):
+            kernels.pack_int8_(payload, sent)
+        return [sent.double()]
+
+    send()
     contenders: dict[str, Run] = {OURS: lambda: kernels.sum_int8_(values, payload[None], overwrite=True)}
-    error_of = _error_in_fresh(values, sent.double)
+    error_of = on_fresh([sent, values], error_in([values], send))
     return case.workload("unpack int8 to fp32", contenders, error_of, INT8_ERROR, 4 + INT8_BYTES)
 
 
-def _error_in_fresh(output: Tensor, exact: Callable[[], Tensor]) -> Callable[[Run], float]:
-    """Clears the output first, or a contender that did nothing would pass on the last one's result."""
-
-    def expected() -> list[Tensor]:
-        output.zero_()
-        return [exact()]
-
-    return error_in([output], expected)
+def _error_of_copy(output: Tensor, source: Tensor) -> Callable[[Run], float]:
+    return on_fresh([output, source], error_in([output], lambda: [source.double()]))
