@@ -147,6 +147,47 @@ def test_a_capture_of_only_a_part_of_a_step_is_refused(captured):
     assert optimizer.state[model[0]]["step"] == 2
 
 
+@pytest.mark.parametrize("captured", ["backward", "step"])
+def test_so_it_is_without_buffers(captured):
+    with simulated_device() as device:
+        optimizer = ComposedOptimizer(model := weights(3, 3))
+        give(model, [1.0, 1.0])
+        optimizer.step()
+        with device.capture() if captured == "backward" else contextlib.nullcontext():
+            give(model, [None, 1.0])
+        with (
+            device.capture() if captured == "step" else contextlib.nullcontext(),
+            pytest.raises(GradkitError, match="Only a part of this step"),
+        ):
+            optimizer.step()
+
+
+def test_a_skip_that_the_host_would_have_to_read_is_refused():
+    with simulated_device() as device:
+        optimizer = ComposedOptimizer(model := weights(3), torch.optim.SGD, stages=[SkipNonFinite()])
+        give(model, [1.0])
+        optimizer.step()
+        with device.capture():
+            give(model, [1.0])
+            with pytest.raises(GradkitError, match="Use FusedAdamW"):
+                optimizer.step()
+
+
+def test_a_graph_outlives_an_eager_step_on_other_parameters():
+    with simulated_device() as device:
+        optimizer = ComposedOptimizer(model := weights(3, 3))
+        for gradients, context in [([1.0, 1.0], None), ([3.0, 4.0], device.capture), ([1.0, None], None)]:
+            with (context or contextlib.nullcontext)() as captured:
+                give(model, gradients)
+                optimizer.step()
+            if context:
+                graph, report = captured, optimizer.report
+        report["grad_norm"].zero_()
+        graph.replay()
+        assert [optimizer.state[p]["step"] for p in model] == [4, 3]
+        assert_near(report["grad_norm"], 75**0.5)
+
+
 def hooked(kind, argument):
     model = mlp()
     if kind == "fsdp":

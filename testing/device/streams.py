@@ -100,7 +100,7 @@ class Timeline:
                 self.fault("The capture ends with work that its own stream has not waited for")
         finally:
             self.captured = None
-        self.synchronize()
+            self.synchronize()
 
 
 class SimulatedStreams(Streams):

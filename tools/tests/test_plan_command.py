@@ -95,6 +95,14 @@ def test_communicators_are_counted_by_what_their_algorithm_connects():
     )
 
 
+def test_hsdp_with_one_shard_costs_what_an_all_reduce_does():
+    costs = planned("--model=tiny", "--mesh=dp=8,tp=8")["costs"]
+    hsdp, replicate = (
+        [c | {"path": ""} for c in costs if c["path"] == path] for path in ("hsdp", "replicate")
+    )
+    assert hsdp == replicate
+
+
 def test_tensor_and_pipeline_axes_divide_the_model():
     whole = planned("--model=llama3-70b", "--mesh=dp=8")["parameters"]
     assert whole == 70_553_706_496

@@ -91,6 +91,12 @@ def discarded_by_one(model, optimizer):
     give(model, [1.0, None, 1.0])
 
 
+def zeroed_by_one(model, optimizer):
+    if rank():
+        optimizer.zero_grad()
+    give(model, [1.0, None, 1.0])
+
+
 def assigned_by_one(model, _):
     give(model, [1.0, None, 1.0])
     clip_grad_norm_(model, 1.0)
@@ -103,6 +109,7 @@ BREACHES = [
     (used_differently([1.0, 1.0, 1.0]), "1 got a gradient"),
     (used_differently([None, None, None]), "the ranks differed"),
     (discarded_by_one, "the ranks differed"),
+    (zeroed_by_one, "the ranks differed"),
     (assigned_by_one, "was assigned after"),
 ]
 

@@ -468,6 +468,10 @@ def zeros_are_kept():
         steps = [[1.0, 2.0, 3.0, None], [1.0, None, None, None], [None] * 4, *[[2.0, None, None, None]] * 3]
         for number, gradients in enumerate(steps):
             for each, optimizer in ((model, ours), (reference, theirs)):
+                if number == 2:
+                    optimizer.load_state_dict(optimizer.state_dict())
+                if number == 3:
+                    give(each, [None, None, None, 5.0])  # its only gradient is discarded
                 optimizer.zero_grad(set_to_none=number == 4)
                 give(each, gradients)
                 if number == 1:

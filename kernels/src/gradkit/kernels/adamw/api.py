@@ -69,6 +69,7 @@ class PreparedAdamW:
         self._count = Prepared(_checked_steps, read=0, once=once)
         self._ones = Column([])  # one for each step count, all the same tensor
         self._ones_for: object = None
+        self._one: dict[object, Tensor] = {}
 
     def __call__(self, tensors: AdamWTensors, settings: AdamWSettings, scalars: StepScalars) -> None:
         lists = _lists(tensors)
@@ -102,7 +103,8 @@ class PreparedAdamW:
         for (counted,), _ in counts:
             # The class too, since a fake tensor names a real device but has no memory to read.
             if self._ones_for != (wanted := (len(counted), counted[0].device, type(counted[0]))):
-                ones = [counted[0].new_ones(())] * len(counted)
+                # It is never replaced, since a CUDA graph may go on reading it.
+                ones = [self._one.setdefault(wanted[1:], counted[0].new_ones(()))] * len(counted)
                 self._ones, self._ones_for = Column(ones, maybe_fake=True in steps.fakeness), wanted
             backend_of(counted[0]).accumulate(counted, self._ones, scalars.advance, False)
 

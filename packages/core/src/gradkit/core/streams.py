@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradkit.kernels.internal import StateError
+
 
 class Streams:
     """Those of one device."""
@@ -50,3 +52,12 @@ def is_capturing(device: torch.device) -> bool:
     """Whether work on the device is going into a CUDA graph instead of running."""
     streams = streams_of(device)
     return streams is not None and streams.is_capturing()
+
+
+def check_whole_step_captured(was_captured: bool, device: torch.device) -> None:
+    """A replay does not run the Python that tells the rest of a step about its gradients."""
+    if was_captured != is_capturing(device):
+        raise StateError(
+            "Only a part of this step is in a CUDA graph, so the other part would not see its replays. "
+            "Capture all backward passes together with optimizer.step(), or with buffers.zero()."
+        )

@@ -5,7 +5,7 @@ from enum import Enum, auto
 import torch
 
 from gradkit.core import StateError
-from gradkit.core.internal import is_capturing
+from gradkit.core.internal import check_whole_step_captured, is_capturing
 
 
 class Phase(Enum):
@@ -38,12 +38,7 @@ class Progress:
             )
 
     def follow_capture(self) -> None:
-        """A replay does not run the Python that tells the rest of the step about its gradients."""
-        is_captured = is_capturing(self._device)
         if self.is_captured is None:
-            self.is_captured = is_captured
-        elif self.is_captured != is_captured:
-            raise StateError(
-                "Only a part of this step is in a CUDA graph, so the other part would not see its replays. "
-                "Capture all backward passes together with optimizer.step(), or with buffers.zero()."
-            )
+            self.is_captured = is_capturing(self._device)
+        else:
+            check_whole_step_captured(self.is_captured, self._device)

@@ -110,11 +110,15 @@ class Reduction:
         self.shared.complete(progress.used, self.agreement)
         progress.phase = Phase.FINISHED
 
-    def abandon(self) -> None:
-        """Brings the ranks back in step, so that the step so far can be forgotten. All ranks must call it."""
-        if self._sends_in_backward and not self.agreement.may_discard_alone():
+    def abandon(self) -> bool:
+        """Brings the ranks back in step, so that the step so far can be forgotten. All ranks must call it.
+
+        Returns whether all of them now know the same members to have been used.
+        """
+        if settles := not self.agreement.may_discard_alone() and self._sends_in_backward:
             self._progress.used = self._settle(Purpose.DISCARDING).used
             self._wait()
+        return (settles or not self.communicates) and not self.shared.transports
 
     def withdraw(self, slots: Sequence[Slot]) -> None:
         """Takes some members' gradients out of what has been reduced. All ranks must call it."""

@@ -14,7 +14,7 @@ from gradkit.grad_buffers.phase import Progress
 _WAY_OUT = "Close the buffers, and build them without static_graph=True."
 _RANKS_DIFFER = (
     "With static_graph=True, the ranks differed in their backward passes, in the parameters that got "
-    f"gradients, in what they discarded, or in the shapes of their module buffers. {_WAY_OUT}"
+    f"gradients, in their calls of zero_grad(), or in the shapes of their module buffers. {_WAY_OUT}"
 )
 
 
@@ -38,18 +38,18 @@ class StaticGraph(Agreement):
         self._reducing, self._sharers = reducing, sharers
         self._used: list[bool] | None = None  # in the first step
         self._among_sharers: dict[Hashable, list[bool]] = {}
-        self._is_broken = False
+        self._is_broken, self._discards = False, 0
 
     def settle(self, purpose: Purpose, join_round: Callable[[], None]) -> Settled:
         settled, rounds = super().settle(purpose, join_round), self._progress.rounds
         if not purpose.finishes:
-            self._compare({self._reducing: (purpose.name, rounds)})
+            self._compare({self._reducing: (purpose.name, rounds, self._discards)})
             return settled
         if self._is_broken:
             raise StateError(f"These buffers have broken the promise of static_graph=True. {_WAY_OUT}")
         used, has_gradients = settled.used, any(settled.used)  # a norm just after a step finds none
         is_kept = not has_gradients or self._used in (None, used)
-        facts = purpose.name, rounds, bytes(settled.late), bytes(used)
+        facts = purpose.name, rounds, self._discards, bytes(settled.late), bytes(used)
         self._compare({self._reducing: facts} | dict.fromkeys(self._sharers, has_gradients), is_kept)
         if not is_kept:
             assert self._used is not None
@@ -81,6 +81,7 @@ class StaticGraph(Agreement):
 
     def may_discard_alone(self) -> bool:
         """If another rank did send, its comparison meets that of this rank's next step, and both fail."""
+        self._discards += 1
         return self._is_broken or not self._progress.rounds
 
     def _compare(self, facts_by_team: dict[Team, object], is_kept: bool = True) -> None:

@@ -169,18 +169,31 @@ class Store(Buffers):
         return [*merged.values(), *(each for each in values if self._bucket_of.get(id(each)) not in merged)]
 
     @untraced
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def zero(self, keeps_zeros: bool = False) -> bool:
-        # Before they are finished, what was used is known only of this rank.
-        used = self.progress.used if self.progress.phase is Phase.FINISHED else ()
-        self._zeroed.note_zero_grad(keeps_zeros, used)
-        return self._discard_all()
+        used: Sequence[bool] = ()
+        try:
+            if self.progress.phase is Phase.FINISHED:
+                used = self.progress.used
+                if self.optimizers:  # without one, the user's own update may have applied the gradients
+                    self.clear_residuals_if(True)
+            elif self.reduction.abandon():
+                used = self.progress.used
+            if self.progress.is_captured:
+                self.progress.follow_capture()
+            return any(self.progress.used)
+        finally:
+            self._zeroed.note_zero_grad(keeps_zeros, used)
+            self._restart()
 
     def consume(self) -> None:
-        self._zeroed.note_step(self.progress.used)
+        used = self.progress.used
         if self.progress.phase is Phase.FINISHED:
             self._restart()
         else:
-            self._discard_all()
+            self.zero(keeps_zeros=True)
+        self._zeroed.note_step(used)
         self.reduction.agreement.note_step()
 
     @untraced
@@ -219,20 +232,6 @@ class Store(Buffers):
                 attachment.remove()
             vars(self).clear()  # an optimizer or an old graph may still hold this object
             self.progress, progress.phase = progress, Phase.CLOSED
-
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def _discard_all(self) -> bool:
-        try:
-            if self.progress.phase is not Phase.FINISHED:
-                self.reduction.abandon()
-            elif self.optimizers:  # without one, the user's own update may have applied the gradients
-                self.clear_residuals_if(True)
-            if self.progress.is_captured:
-                self.progress.follow_capture()
-            return any(self.progress.used)
-        finally:
-            self._restart()
 
     def _as_one(self, index: int, p: float) -> Values | None:
         """What has the p-norm of all of a bucket's gradients."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradkit.clip.internal import scale_gradients_
 from gradkit.core.internal import Axes, Gradient, MeshLike, Parameters, Values, distinct_tensors
 from gradkit.norms.internal import DOUBLE, agreed_names, check_declared, checked_order, wire_order
+from gradkit.step.capture import refuse_capture
 from gradkit.step.decisions import Decisions
 from gradkit.step.plan import Plan
 from gradkit.step.requests import Requests
@@ -315,6 +316,10 @@ class StepGradients(Gradients):
         skip, plan = self._skip, self._plan
         self._loans.revoke_if(skip)
         if not plan.on_device:  # then the host has to look at the flag, and the factor costs a pass
+            if skip is not None:
+                refuse_capture(
+                    self.device, "A replay could not skip this optimizer's update. Use FusedAdamW."
+                )
             if skip is not None and skip:
                 plan.update(self._param_groups, self._state, [None] * len(plan.shards), Decided(skip=skip))
                 return

@@ -89,6 +89,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         self._binding, self._first_defaults = Binding(), dict[str, Any]()
         self._consolidated: dict[int, State] | None = None
         self._placeholders = Placeholders()
+        self._consumed: list[tuple[Tensor, torch.dtype]] = []
         self._last_record: tuple[Record | None, Record] = None, {}  # as handed out, and as it was then
         params = params.named_parameters() if isinstance(params, torch.nn.Module) else params
         if (mesh is not None or pipeline is not None) and not isinstance(params, Tensor):
@@ -146,6 +147,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         self._placeholders.remove_unwritten(self.state)
         with torch.no_grad():
             plan, stages = self._plan(), self._stages
+            plan.backward_watch.check()
             for buffers in plan.buffers:
                 buffers.begin_step()
             gradients = plan.gradients()
@@ -163,11 +165,11 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
                 stages.update(grads)
             except Exception:
                 grads.take_back()
-                _consume(plan, None)
+                self._consumed = _consume(plan, None)
                 stages.discard()
                 raise
             self.report = report
-            _consume(plan, grads)
+            self._consumed = _consume(plan, grads)
             stages.after_step(report["skipped"])
         return loss
 
@@ -185,10 +187,10 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         self._stages.discard(any(dropped) or any(gradient_of(p).local is not None for p in plan.loose))
         if not set_to_none:
             super().zero_grad(set_to_none=False)
-            for parameter, dtype in plan.consumed:
+            for parameter, dtype in self._consumed:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter, dtype=dtype)
-        plan.consumed = []
+        self._consumed = []
         for parameter in plan.loose:
             if set_to_none or parameter.grad is None:
                 discard_gradient(parameter)
@@ -293,13 +295,15 @@ def _has_masters(master_dtype: object) -> bool:
     return master_dtype is not None
 
 
-def _consume(plan: Plan, completed: StepGradients | None) -> None:
+def _consume(plan: Plan, completed: StepGradients | None) -> list[tuple[Tensor, torch.dtype]]:
+    """Returns the parameters that had a dense `.grad`, and its dtype."""
     for buffers in plan.buffers:
         if buffers.has_residuals:
             buffers.clear_residuals_if(True if completed is None else completed.has_stale_residuals())
             if completed is not None and completed.share_left_by_clips is not None:
                 buffers.scale_residuals(completed.share_left_by_clips)
         buffers.consume()
-    plan.consumed = [(p, g.dtype) for p in plan.loose if (g := p.grad) is not None and not g.is_sparse]
+    consumed = [(p, g.dtype) for p in plan.loose if (g := p.grad) is not None and not g.is_sparse]
     for parameter in plan.loose:
         discard_gradient(parameter)
+    return consumed

@@ -19,6 +19,7 @@ from gradkit.core import DtypeError
 from gradkit.core.internal import Gradient, local_tensors, stores_of
 from gradkit.grad_buffers.internal import Buffers
 from gradkit.kernels.internal import Views
+from gradkit.step.capture import BackwardWatch
 from gradkit.step.direct_writes import DirectWrites
 from gradkit.step.loose import complete_gradients
 from gradkit.step.rules.rule import Decided, Group, Options, Rule, Work
@@ -91,7 +92,7 @@ class Plan:
         self._sizes = [len(group.shards) for group in groups]
         self._loose_indices = [index for index, shard in enumerate(self.shards) if shard.buffers is None]
         self.loose = [self.parameters[index] for index in self._loose_indices]  # those in no buffers
-        self.consumed: list[tuple[Tensor, torch.dtype]] = []  # whose dense `.grad` the last step took
+        self.backward_watch = BackwardWatch(self.loose)
         self._buffered: list[Any] = [shard.place and shard.place.gradient for shard in self.shards]
         self._buffered_dtypes = {shard.parameter.dtype for shard in self.shards if shard.buffers}
         self._views = [gradient and gradient.local for gradient in self._buffered]

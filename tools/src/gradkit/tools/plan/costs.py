@@ -59,13 +59,15 @@ class Cost:
 
 def cost_of(setting: Setting, path: ReductionPath, wire_name: WireName) -> Cost:
     wire, everyone = as_wire(wire_name.dtype, torch.float32), setting.data_parallel
-    team, replicas = _split(everyone, setting.shards if path is ReductionPath.hsdp else everyone.ranks)
+    is_hsdp = path is ReductionPath.hsdp and setting.shards > 1  # with one shard it is a plain all-reduce
+    team, replicas = _split(everyone, setting.shards if is_hsdp else everyone.ranks)
     nbytes = setting.bucket_bytes or default_bucket_bytes(
         "cpu" if setting.backend == "gloo" else "cuda", team.ranks
     )
     plans = plan_buckets([Entry(n) for n in setting.numels], team.ranks, nbytes // GRADIENT_BYTES, wire.block)
     numel, padded = sum(setting.numels), sum(plan.numel for plan in plans)
-    sharded, shard = path is not ReductionPath.replicate and team.ranks > 1, padded // team.ranks
+    is_zero = is_hsdp or path in (ReductionPath.zero1, ReductionPath.zero2)
+    sharded, shard = is_zero and team.ranks > 1, padded // team.ranks
     algorithm = _algorithm(setting.backend, wire, team)
 
     # An all-reduce is a reduce-scatter and a gather, and each of those sends as much as the other.
