@@ -1,13 +1,17 @@
 """A record of the collectives and point-to-point calls that a process really makes."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from gradkit.core.internal import world_cache
 
 # For each c10d operator: its name in a record, and the arguments that hold its input and its output.
 OPERATORS = {
@@ -73,6 +77,21 @@ def record_collectives() -> Iterator[Calls]:
         for operator in OPERATORS:
             library.impl(operator, _spy(operator, calls), _KEY, with_keyset=True)
         yield calls
+
+
+@contextmanager
+def over_sockets():
+    """Transports that are made inside send their rows through gloo, where the record sees them."""
+    _forget_the_hooks_transports()
+    with mock.patch.dict(os.environ, GRADKIT_SHARED_MEMORY="0"):
+        yield
+    _forget_the_hooks_transports()
+
+
+def _forget_the_hooks_transports():
+    cache = world_cache()
+    for key in [key for key in cache if key[0] == "hooks"]:
+        del cache[key]
 
 
 def _spy(operator, calls):

@@ -11,7 +11,7 @@ from gradkit.step import ComposedOptimizer
 from gradkit.tools.bench.handover_model import handover_model
 from gradkit.tools.choices import WireName
 from gradkit.tools.shapes import MODELS
-from testing.collectives import record_collectives
+from testing.collectives import over_sockets, record_collectives
 from testing.command import gradkit
 from testing.memory import live_bytes
 
@@ -26,6 +26,7 @@ def planned(*flags):
     return json.loads(output)
 
 
+@over_sockets()
 def really_run(path, wire):
     where = {
         "replicate": {},

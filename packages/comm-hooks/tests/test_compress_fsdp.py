@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from gradkit.comm_hooks import compress_fsdp
 from gradkit.core import GradkitError
-from testing.collectives import record_collectives
+from testing.collectives import over_sockets, record_collectives
 from testing.hooked_models import Branches, Weights, assert_gradients, exact_sums, images_of
 from testing.user_wire import Fp24Wire
 
@@ -51,6 +51,7 @@ def test_gradients_match_one_process(ranks, shape, divide_by):
     ranks(math.prod(shape), train, shape, divide_by)
 
 
+@over_sockets()
 def send_each_wire():
     mesh, policy = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     for wire, (_, nbytes) in WIRES.items():
@@ -58,7 +59,7 @@ def send_each_wire():
         compress_fsdp(model, wire)
         with record_collectives() as calls:
             model(1.0 if dist.get_rank() else 256.0).backward()
-        assert sum(call.sent for call in calls if call.name == "send") == pytest.approx(
+        assert sum(call.sent for call in calls if call.name == "send" and call.sent > 24) == pytest.approx(
             5120 * nbytes, rel=0.02
         )
         torch.testing.assert_close(model.weights[0].grad.to_local(), torch.full((5120,), 128.5))

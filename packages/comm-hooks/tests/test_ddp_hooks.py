@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradkit.comm_hooks import QuantizedState, allreduce_hook, bf16_hook, fp16_hook, quantized_hook, sum_hook
 from gradkit.core import GradkitError
 from gradkit.kernels import use_backend
-from testing.collectives import record_collectives
+from testing.collectives import over_sockets, record_collectives
 from testing.hooked_models import Branches, Weights, assert_gradients, exact_sums, images_of
 from testing.ranks import RankFailure
 
@@ -130,6 +130,7 @@ def test_sums_are_fp32_and_non_finite_values_reach_every_rank(ranks):
     ranks(4, reduce_extremes)
 
 
+@over_sockets()
 def count_bytes():
     sent = []
     for hook in HOOKS:

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradkit.comm_hooks import Fp32AccumState, fp32_accum_hook
 from gradkit.core import GradkitError, Mesh
 from gradkit.grad_buffers import GradBuffers
-from testing.collectives import record_collectives
+from testing.collectives import over_sockets, record_collectives
 from testing.hooked_models import Branches, Weights, assert_gradients, exact_sums, images_of
 from testing.ranks import RankFailure
 
@@ -72,6 +72,7 @@ def test_buffers_under_ddp_match_one_process(ranks, size, options, settings):
     ranks(size, train, options, **settings)
 
 
+@over_sockets()
 def add_a_thousand_ones():
     for path, share in zip(PATHS[:2], [1, 0.5], strict=True):
         model = Weights(4096, dtype=torch.bfloat16)

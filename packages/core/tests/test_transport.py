@@ -15,7 +15,7 @@ from gradkit.core.transport.algorithms import default_algorithm
 from gradkit.core.transport.links.collective import CollectiveLink
 from gradkit.core.transport.wires import CastWire, Int8Wire
 from gradkit.kernels import use_backend
-from testing.collectives import record_collectives
+from testing.collectives import over_sockets, record_collectives
 from testing.user_wire import Fp24Wire
 
 # For each wire, the most that one packing changes a value, as a fraction of the largest value beside it.
@@ -253,6 +253,7 @@ def test_error_feedback_converges_and_can_be_cleared(ranks):
     ranks(4, feed_errors_back)
 
 
+@over_sockets()
 def count_bytes():
     rank, length = dist.get_rank(), 4096
     for wire, nbytes in [(None, 4 * length), (torch.bfloat16, 2 * length), (torch.int8, length * 260 // 256)]:

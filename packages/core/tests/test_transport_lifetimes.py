@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from gradkit.core import GradkitError, Transport, streams
 from gradkit.core.transport import lanes, memory
+from testing.collectives import over_sockets
 from testing.ranks import RankFailure
 
 
@@ -25,7 +26,7 @@ def open_and_drop():
         return transport
 
     kept = [use(Transport(None, "cpu")) for _ in range(2)]
-    assert len(kept[0].groups | kept[1].groups | {dist.group.WORLD}) == 5  # each has one a direction
+    assert len(kept[0].groups | kept[1].groups | {dist.group.WORLD}) == 3
     kept.clear()
     before = threading.active_count(), len(os.listdir("/dev/fd"))
     for _ in range(20):
@@ -64,6 +65,7 @@ def test_a_prepared_gather_refuses_lost_memory_and_a_closed_transport(ranks, siz
     ranks(size, outlive_a_prepared_gather)
 
 
+@over_sockets()
 def send_and_close():
     transport, memories = Transport(None, "cpu"), []
 
@@ -142,6 +144,7 @@ TWO_WORLDS = """
 import gc, sys, threading, time, weakref
 import torch, torch.distributed as dist
 from gradkit.core import Transport
+from testing.collectives import over_sockets
 from gradkit.core.team import world_cache
 
 rank, folder = int(sys.argv[1]), sys.argv[2]

@@ -14,7 +14,7 @@ from gradkit.core.gradients import store_of
 from gradkit.core.transport import memory
 from gradkit.grad_buffers import GradBuffers
 from testing.buffers import assert_gradients, every_path, give, weights, world_size
-from testing.collectives import record_collectives
+from testing.collectives import over_sockets, record_collectives
 
 SIZE = 1024
 
@@ -27,6 +27,7 @@ def step(buffers, model):
     buffers.zero()
 
 
+@over_sockets()
 def traffic():
     # Whole buffers' worth of bytes that a rank sends in a step of two microbatches.
     volumes = {"all-reduce": 1.5, "zero-1": 0.75, "zero-2": 1.5, "hsdp-1": 1, "hsdp-2": 1.5}
@@ -104,6 +105,7 @@ class Allocations(TorchDispatchMode):
         return result
 
 
+@over_sockets()
 def memory_use(stage):
     count, ranks = 8, world_size()
     model, bucket = weights(*[SIZE] * 2 * count, dtype=torch.bfloat16), 8 * SIZE

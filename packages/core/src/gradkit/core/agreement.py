@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradkit.core.scheduling import threads_that_wait_their_turn
 from gradkit.core.store_exchange import StoreExchange
 from gradkit.core.team import CPU, Team, world_cache
 from gradkit.core.torch_private import all_gather_single
@@ -77,7 +78,8 @@ class GroupExchange:
 def exchange_apart(team: Team, purpose: str) -> GroupExchange | StoreExchange:
     """One for a background thread, which cannot be matched with any other. All ranks must ask for it."""
     if team.carries_cpu_tensors:
-        return GroupExchange(team.named_group(purpose, team.backend(CPU)))
+        with threads_that_wait_their_turn():
+            return GroupExchange(team.named_group(purpose, team.backend(CPU)))
     return _through_store(team, purpose, in_background=True)
 
 

@@ -35,8 +35,14 @@ class PeakMemory:
             return torch.cuda.max_memory_allocated(self._device)
         if not _can_see_resident_set():
             return None
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
+        # A page that two ranks share is resident in both, and counts half for each.
+        others_share = _bytes("status", "RssShmem") - _bytes("smaps_rollup", "Pss_Shmem")
+        return _bytes("status", "VmHWM") - others_share
+
+
+def _bytes(file: str, field: str) -> int:
+    lines = Path("/proc/self", file).read_text().splitlines()
+    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
 
 
 def _can_see_resident_set() -> bool:

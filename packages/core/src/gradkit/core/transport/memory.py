@@ -84,14 +84,16 @@ class Outbox:
     A host runs far ahead of its device, and would find every payload in use. There the caller's stream waits.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._pool, self._has_streams = Pool(device), streams_of(device) is not None
+    def __init__(self, device: torch.device, pool: Pool | None = None, held_back: int = 0) -> None:
+        """`held_back` is how many payloads the pool keeps for a while after they are given back."""
+        self.device, self._pool, self._held_back = device, pool or Pool(device), held_back
+        self._has_streams = streams_of(device) is not None
         self._in_flight: deque[tuple[Tensor, Pending[Any]]] = deque()
         self._impatient_steps = 0  # this one included
         self._backoff = 1  # how many the next stall brings
 
     def take(self, nbytes: int) -> Tensor:
-        while len(self._in_flight) >= BUCKETS_IN_FLIGHT:
+        while len(self._in_flight) >= BUCKETS_IN_FLIGHT - self._held_back:
             oldest = self._in_flight[0][1]
             if self._has_streams:
                 oldest.wait()

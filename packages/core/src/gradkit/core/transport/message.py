@@ -43,6 +43,8 @@ class Target(NamedTuple):
         if not nbytes:
             return self.out.new_zeros((), dtype=torch.float64) if self.squares else None
         own = None if own is None else own[:nbytes]
+        if not getattr(wire, "takes_rows_apart", False):
+            rows = rows.contiguous()
         unpack = wire.unpack_sum if self.squares else getattr(wire, "unpack_add", wire.unpack_sum)
         squares = unpack(self.out, rows[:, :nbytes], own, self.scale, self.overwrite)
         return squares if self.squares else None

@@ -250,7 +250,7 @@ class Transport:
         wire = self.wire
         if self._travels_as_is(runs[0]) and len(runs[0]) == bounds[-1]:
             return Message(runs[0].view(torch.uint8), bounds, wire, residuals)
-        payload = self._algorithm.link.scratch.take("outbox", payload_bytes(wire, bounds[-1]))
+        payload = self._algorithm.link.room(payload_bytes(wire, bounds[-1]))
         message = Message(payload, bounds, wire, residuals)
         for index, (run, room) in enumerate(zip(runs, payload.view(len(runs), -1), strict=True)):
             used = payload_bytes(wire, len(run))

@@ -24,8 +24,12 @@ class PeerLink(Link):
 
     def __init__(self, route: Route) -> None:
         super().__init__(route)
-        self._up, self._down = self.group, route.channel.group_of(route.team, "-down")
+        self._up = self._down = self.group
         self._peers = [(self.rank + n) % self.size for n in range(1, self.size)]  # no two start at one peer
+        self._connect(route)
+
+    def _connect(self, route: Route) -> None:
+        self._down = route.channel.group_of(route.team, "-down")
 
     def exchange(self, payload: Tensor, bounds: Bounds, window: slice | None) -> tuple[Tensor, Tensor | None]:
         own = row_of(payload, bounds, self.rank, window)

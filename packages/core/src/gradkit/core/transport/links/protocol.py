@@ -27,7 +27,7 @@ class Route(NamedTuple):
 
 
 class Link(ABC):
-    """Callers pack payloads into its `outbox`, and jobs into its `scratch`. A link may bring its own.
+    """Callers pack payloads into its `outbox`, and jobs into its `room`. A link may bring its own.
 
     It must also take payloads that lie elsewhere, such as a tensor that travels as it is.
     """
@@ -42,6 +42,10 @@ class Link(ABC):
     def suits(route: Route) -> bool:
         """Whether to use it there. All ranks of the route must answer alike."""
         return True
+
+    def room(self, nbytes: int) -> Tensor:
+        """Memory for a payload that a job packs. It is the job's until the next call."""
+        return self.scratch.take("outbox", nbytes)
 
     @abstractmethod
     def exchange(self, payload: Tensor, bounds: Bounds, window: slice | None) -> tuple[Tensor, Tensor | None]:

@@ -16,6 +16,7 @@ class CastWire:
     dtype: torch.dtype
     block = 1
     error_feedback = False
+    takes_rows_apart = True
 
     @property
     def block_bytes(self) -> int:

@@ -17,6 +17,7 @@ class Int8Wire:
     block_bytes = INT8_FRAME_BYTES
     divides_first = False
     error_feedback = True
+    takes_rows_apart = True
 
     def check_dtype(self, dtype: torch.dtype) -> None:
         if dtype == torch.float64:

@@ -1,7 +1,8 @@
 """What a wire does.
 
 One that cannot carry some dtype also has a `check_dtype(dtype)` that raises. One that saves work by leaving
-out the sum of squares also has `unpack_add`, which is `unpack_sum` without it.
+out the sum of squares also has `unpack_add`, which is `unpack_sum` without it. One that
+`takes_rows_apart` is given rows where they lie, with any stride between them, and otherwise a copy.
 """
 
 from typing import Protocol, runtime_checkable

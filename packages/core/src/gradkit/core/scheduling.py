@@ -1,0 +1,24 @@
+"""How the threads of gloo groups for small messages are scheduled."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+
+@contextmanager
+def threads_that_wait_their_turn() -> Iterator[None]:
+    """Threads that start inside do not take a core from another thread when they wake.
+
+    gloo's thread spins while a sender holds a connection's lock. If it has just taken that sender's core, it
+    spins for a whole time slice, which is ten times what a small message takes.
+    """
+    is_changed = False
+    with suppress(AttributeError, OSError):  # not Linux, or a sandbox that forbids it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            is_changed = True
+    try:
+        yield
+    finally:
+        if is_changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
