@@ -1,8 +1,10 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 import torch
 
+from gradkit.core.scheduling import threads_that_wait_their_turn
 from testing.ranks import RankPools
 
 if not torch.cuda.is_available():
@@ -13,6 +15,9 @@ def pytest_configure(config):
     # Processes that tests start must find the source tree too, when nothing is installed.
     paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if hasattr(config, "workerinput"):  # then ranks far outnumber the cores, and gloo would mostly spin
+        config.add_cleanup((stack := ExitStack()).close)
+        stack.enter_context(threads_that_wait_their_turn())
 
 
 def pytest_runtest_setup(item):

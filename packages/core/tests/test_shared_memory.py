@@ -126,7 +126,6 @@ def open_segments():
 
 def lifetimes():
     gc.collect()
-    policy = os.sched_getscheduler(0)
     before = len(mappings()), {each.st_ino for each in open_segments()}
     transport = Transport(None, "cpu")
     for length in (1 << 18, 1 << 19, *[1 << 20] * 5):
@@ -135,13 +134,27 @@ def lifetimes():
     # With no name, a file ends with the last process that holds it, even one that is killed.
     assert [(each.st_nlink, each.st_mode & 0o777) for each in ours] == [(0, 0o600)] * 2
     assert all(each.st_blocks * 512 <= 2 * 4 * (1 << 20) for each in ours)
-    assert os.sched_getscheduler(0) == policy
     transport.close()
     assert (len(mappings()), {each.st_ino for each in open_segments()}) == before
 
 
 def test_segments_are_private_nameless_bounded_and_end_with_their_transport(ranks):
     ranks(2, lifetimes)
+
+
+def policies_of_new_threads():
+    before, policy = set(os.listdir("/proc/self/task")), os.sched_getscheduler(0)
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+    kept = []
+    while not (new := set(os.listdir("/proc/self/task")) - before):  # idle channels are reused first
+        kept.append(Transport(None, "cpu"))
+    policies = {os.sched_getscheduler(int(thread)) for thread in new}, os.sched_getscheduler(0)
+    os.sched_setscheduler(0, policy, os.sched_param(0))
+    return policies
+
+
+def test_only_gloos_threads_wait_their_turn(ranks):
+    assert ranks(2, policies_of_new_threads) == [({os.SCHED_BATCH, os.SCHED_OTHER}, os.SCHED_OTHER)] * 2
 
 
 def staging_of_training():
