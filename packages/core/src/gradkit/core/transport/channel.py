@@ -28,7 +28,7 @@ class Channel:
         self._owner: Callable[[], object] = lambda: None
         self._jobs = 0
         self._last: Pending[Any] | None = None
-        self.groups: set[dist.ProcessGroup] = set()  # made when a link first asks for them
+        self.groups: set[dist.ProcessGroup] = set()  # those that its owner's links have asked for
 
     def group_of(self, team: Team, suffix: str = "") -> dist.ProcessGroup:
         """The channel's own process group for some of its ranks. Each suffix gives another."""
@@ -49,7 +49,7 @@ class Channel:
             action()
 
     def lend_to(self, owner: object) -> None:
-        self._owner = weakref.ref(owner)
+        self._owner, self.groups = weakref.ref(owner), set()
 
     def release(self) -> None:
         self._owner = lambda: None
