@@ -4,7 +4,9 @@ import contextlib
 import gc
 import itertools
 import os
+import re
 import resource
+import signal
 import time
 import warnings
 from pathlib import Path
@@ -24,6 +26,7 @@ from gradkit.step import ClipNorm, ComposedOptimizer
 from testing.buffers import batch, every_path, give, mlp, weights
 from testing.checkpoints import assert_identical, rank
 from testing.collectives import over_sockets, record_collectives
+from testing.ranks import RankFailure
 from testing.user_wire import Fp24Wire
 
 pytestmark = pytest.mark.skipif(not segments.IS_POSSIBLE, reason="needs Linux")
@@ -140,6 +143,32 @@ def lifetimes():
 
 def test_segments_are_private_nameless_bounded_and_end_with_their_transport(ranks):
     ranks(2, lifetimes)
+
+
+def segment_names(process):
+    return set(re.findall(r"gradkit-\w+", Path(f"/proc/{process}/maps").read_text()))
+
+
+def be_killed_in_turn(record):
+    transport = Transport(None, "cpu")
+    transport.all_reduce(torch.ones(1 << 20)).wait()
+    dist.barrier()
+    if rank() == 0:
+        with pytest.raises(RuntimeError, match="by peer"):
+            transport.all_reduce(torch.ones(1 << 20)).wait()
+        record.write_text(" ".join(segment_names("self")))
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_killed_peer_raises_and_no_segment_outlives_the_ranks(ranks, tmp_path):
+    with pytest.raises(RankFailure, match="(?s)rank 0 died.*rank 1 died"):
+        ranks(2, be_killed_in_turn, tmp_path / "names")
+    names = set((tmp_path / "names").read_text().split())
+    assert len(names) >= 2
+    assert names.isdisjoint(os.listdir("/dev/shm"))
+    for process in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):  # it has ended, or is another user's
+            assert names.isdisjoint(segment_names(process))
 
 
 def policies_of_new_threads():

@@ -15,7 +15,7 @@ from torch import Tensor
 from gradkit.kernels.checks import has_memory
 from gradkit.kernels.column import Column
 from gradkit.kernels.launches import Launch, is_one_launch, launches
-from gradkit.kernels.selection import backend_of
+from gradkit.kernels.selection import backend_of, uses_only_addresses
 from gradkit.kernels.torch_private import form_check
 from gradkit.kernels.unchanged import Unchanged, Views
 
@@ -73,8 +73,7 @@ class Prepared:
         return self._bound(columns)
 
     def _bound(self, columns: list[Column]) -> Bound:
-        # Not inherited, and not passed on by a wrapper, whose own kernels expect what `Backend` promises.
-        if self._plain or vars(type(backend_of(columns[0][0]))).get("uses_only_addresses"):
+        if self._plain or uses_only_addresses(backend_of(columns[0][0])):
             return columns, [Launch(columns, range(len(columns[0])))]
         return columns, launches(columns, len(columns) - self._read)
 

@@ -71,6 +71,11 @@ def check_mode(tensor: torch.Tensor) -> None:
         )
 
 
+def uses_only_addresses(backend: Backend) -> bool:
+    """Not inherited, and not passed on by a wrapper, whose own kernels expect what `Backend` promises."""
+    return bool(vars(type(backend)).get("uses_only_addresses"))
+
+
 def check_served(tensors: Sequence[torch.Tensor]) -> None:
     """Raises now, not after the launches for other devices, if the chosen back end refuses a tensor."""
     if _chosen is not None:

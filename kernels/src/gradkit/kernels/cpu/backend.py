@@ -17,6 +17,7 @@ class CpuBackend:
     accumulate = staticmethod(elementwise.accumulate)
     add_cast = staticmethod(elementwise.add_cast)
     scale = staticmethod(elementwise.scale)
+    copy_past_cache = staticmethod(elementwise.copy_past_cache)
     power_sums = staticmethod(norms.power_sums)
     sum_rows = staticmethod(rows.sum_rows)
     pack_int8 = staticmethod(rows.pack_int8)

@@ -36,6 +36,19 @@ def scale(tensors: Sequence[Tensor], factor: Scalar) -> None:
         run(_scale, tensors, [], type(rest)(first), rest)
 
 
+def copy_past_cache(dst: Tensor, src: Tensor) -> bool:
+    """Copies bytes, if they are enough to pay and lie in whole words. Says whether it did."""
+    if not outgrows_cache([dst]) or (len(dst) | dst.storage_offset() | src.storage_offset()) % 4:
+        return False
+    run(_copy, [dst.view(torch.float32)], [[src.view(torch.float32)]])
+    return True
+
+
+@over_span(FETCHING.casting_streams, _TURN)
+def _copy(at: Place, dst: Any, src: Any) -> None:
+    store(dst, at, load(src, at), True)  # with no arithmetic, every pattern of bits survives
+
+
 @over_span(FETCHING.updating_streams, _TURN)
 def _accumulate(at: Place, dst: Any, src: Any, scale: float) -> None:
     store(dst, at, load(dst, at) + load(src, at) * scale, False)

@@ -14,7 +14,7 @@ from gradkit.core.internal import CastWire, Gradient, Pending, Pool, attach_layo
 from gradkit.grad_buffers.members import Member
 from gradkit.grad_buffers.plan import BucketPlan
 from gradkit.grad_buffers.settings import Settings
-from gradkit.kernels.internal import PreparedAccumulate, Views
+from gradkit.kernels.internal import PreparedAccumulate, PreparedPack, Views
 
 P = ParamSpec("P")
 
@@ -75,6 +75,7 @@ class Bucket:
         self._accumulator: tuple[Tensor, list[Tensor]] | None = None  # flat, and a view for each member
         self._borrowed: Tensor | None = None
         self._launches = {overwrite: PreparedAccumulate() for overwrite in (True, False)}
+        self._packs = PreparedPack(), PreparedPack(), PreparedPack()
 
     @property
     def has_unsent(self) -> bool:
@@ -158,16 +159,16 @@ class Bucket:
 
     def _pack_fused(self, flat: Tensor, scale: float) -> None:
         accumulated = self._accumulator[1] if self._accumulator else []
-        both = [position for position in self.held if position in self._accumulated]
-        if both:
-            earlier, last = [accumulated[p] for p in both], [self.held[p] for p in both]
-            kernels.add_cast_(self._views(flat, both), earlier, last, scale)
-        single = {p: accumulated[p] for p in self._accumulated if p not in self.held}
-        single.update((p, held) for p, held in self.held.items() if p not in self._accumulated)
-        if single:
-            kernels.cast_scale_accumulate_(
-                self._views(flat, list(single)), single.values(), scale, overwrite=True
-            )
+        held, earlier = self.held.keys(), self._accumulated
+        for pack, positions, origins in zip(
+            self._packs,
+            (held & earlier, held - earlier, earlier - held),
+            ((accumulated, self.held), (self.held,), (accumulated,)),
+            strict=True,
+        ):
+            if chosen := sorted(positions):
+                sources = [list(map(origin.__getitem__, chosen)) for origin in origins]
+                pack(chosen, flat, functools.partial(self._views, flat, chosen), sources, scale)
         self._zero_the_rest(flat)
 
     def _zero_the_rest(self, flat: Tensor) -> None:

@@ -17,7 +17,7 @@ from gradkit.core.transport.links.peer import PeerLink
 from gradkit.core.transport.links.protocol import Route
 from gradkit.core.transport.links.regions import Region, SharedPool
 from gradkit.core.transport.memory import Outbox
-from gradkit.kernels.internal import ArgumentError
+from gradkit.kernels.internal import ArgumentError, copy_bytes_
 
 SWITCH = "GRADKIT_SHARED_MEMORY"
 
@@ -71,12 +71,12 @@ class SharedLink(PeerLink):
 
         def gather() -> None:
             signals = self._show(
-                payload, len(own), lambda memory: memory[: len(own)].copy_(own), bounds[self.rank]
+                payload, len(own), lambda memory: copy_bytes_(memory[: len(own)], own), bounds[self.rank]
             )
             if signals is None:
                 return through_sockets()
             for peer, (row, (offset, size, start)) in enumerate(zip(rows, signals, strict=True)):
-                row.copy_(self._mapped(((peer, offset),), size)[0, start : start + len(row)])
+                copy_bytes_(row, self._mapped(((peer, offset),), size)[0, start : start + len(row)])
 
         return gather
 
