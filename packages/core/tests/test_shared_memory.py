@@ -161,7 +161,7 @@ def be_killed_in_turn(record):
 
 
 def test_a_killed_peer_raises_and_no_segment_outlives_the_ranks(ranks, tmp_path):
-    with pytest.raises(RankFailure, match="(?s)rank 0 died.*rank 1 died"):
+    with pytest.raises(RankFailure, match=r"(?s)rank 0 died.*rank 1 died"):
         ranks(2, be_killed_in_turn, tmp_path / "names")
     names = set((tmp_path / "names").read_text().split())
     assert len(names) >= 2

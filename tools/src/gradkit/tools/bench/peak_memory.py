@@ -19,7 +19,8 @@ class PeakMemory:
 
     def restart_peak(self) -> None:
         """Forgets temporaries so far, such as those of set-up."""
-        gc.collect()
+        while gc.collect():  # freeing one cycle can let another go, and the base must hold none of them
+            pass
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._device)
         elif _can_see_resident_set():
