@@ -15,9 +15,10 @@ from gradkit.clip import clip_grad_norm_
 from gradkit.core import GradkitError, Transport
 from gradkit.core.transport import lanes, memory
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ClipNorm, ComposedOptimizer, LossScale, SkipNonFinite, TokenMean
+from gradkit.step import ClipNorm, ComposedOptimizer, LossScale, SkipNonFinite, TokenMean, WeightEMA
+from testing import lean
 from testing.buffers import assert_near, batch, every_path, give, mlp, weights, world_size
-from testing.checkpoints import rank
+from testing.checkpoints import assert_identical, rank
 from testing.device import DeviceFault, simulated_device
 from testing.resumable import device_mesh
 
@@ -113,6 +114,33 @@ def test_buffers_and_the_step_on_every_path_and_wire(ranks):
 def test_a_whole_step_with_buffers_can_be_captured(ranks):
     follows_one_process(slice(1), capturing=True)
     ranks(2, follows_one_process, slice(None), capturing=True)
+
+
+def replays_narrow_state():
+    def train(run):
+        for weight, grad in zip(run.model, grads, strict=True):
+            (weight * grad).sum().backward()
+        run.optimizer.step()
+
+    grads = [lean.gradient(0, index, shape).bfloat16() for index, shape in enumerate(lean.SHAPES)]
+    eager = lean.Run("zero-1", stages=[WeightEMA(0.5)])
+    for _ in range(4):
+        train(eager)
+    with simulated_device() as device:
+        run = lean.Run("zero-1", stages=[WeightEMA(0.5)])
+        train(run)
+        with device.never_waiting():
+            train(run)
+        with device.capture() as graph:
+            train(run)
+        graph.replay()
+        found = run.saved()["state"]
+        run.buffers.close()
+    assert_identical(found, eager.saved()["state"])
+
+
+def test_narrow_state_and_an_average_never_wait_and_draw_new_bits_in_each_replay(ranks):
+    ranks(2, replays_narrow_state)
 
 
 def captures_an_overlapped_gather():

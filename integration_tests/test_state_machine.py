@@ -28,10 +28,16 @@ def test_the_quick_seeds_follow_the_oracle_through_every_action_and_set_up(ranks
     assert {event.action for event in events} == set(ACTIONS)
     stepped = [event.set_up for event in events if event.action == "step"]
     sharded = [set_up for set_up in stepped if "shard" in (AXES["path"][set_up["path"]] or {})]
-    for axis in AXES:
+    for axis in AXES.keys() - {"formats"}:
         # Some values mean nothing without shards, so only steps on shards count.
         reached = {set_up[axis] for set_up in (sharded if axis in LAYOUT and axis != "path" else stepped)}
         assert reached == set(choices(axis, size)), axis
+
+
+@pytest.mark.parametrize("size", SIZES if LONG else [2])
+def test_narrow_state_follows_the_oracle_too(ranks, size):
+    events = [event for seed in range(60 if LONG else 6) for event in run(ranks, size, seed, lean=True)]
+    assert {event.set_up["formats"] for event in events} == set(AXES["formats"]) - {"fp32"}
 
 
 def test_some_number_of_ranks_takes_each_value():

@@ -2,16 +2,24 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 
 from gpu_checks.trial import Check, Trial
 from gradkit import kernels
+from gradkit.step import ComposedOptimizer, FusedAdamW, ShardView
 from gradkit.tools.bench.kernel_workloads import Case
 from gradkit.tools.bench.workload import OURS
 from gradkit.tools.kernel_table import BENCHMARKS
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+LEAN = [  # weights, master and moments
+    (torch.bfloat16, torch.int16, torch.bfloat16),
+    (torch.bfloat16, torch.int8, torch.int8),
+    (torch.bfloat16, None, torch.int8),
+    (torch.float16, torch.int8, torch.bfloat16),
+]
 
 
 def shapes_for(trial: Trial) -> list[tuple[int, ...]]:
@@ -73,10 +81,59 @@ def follows_adamw(dtype: torch.dtype, trial: Trial) -> None:
         trial.holds("a weight is its master, rounded to nearest", torch.equal(weight, master.to(dtype)))
 
 
+def keeps_lean_state(
+    dtype: torch.dtype, master: torch.dtype | None, moment: torch.dtype, trial: Trial
+) -> None:
+    """Each step is a quarter of the weights' last bit, so they move only if nothing below it is lost."""
+    last_bit, shapes = torch.finfo(dtype).eps, shapes_for(trial)[2:]
+    weights = [torch.ones(shape, dtype=dtype, device=trial.device) for shape in shapes]
+    exact = [torch.ones(shape, dtype=torch.float64) for shape in shapes]
+    options: Any = {"lr": last_bit / 2, "betas": (0.8, 0.9), "eps": 1.0, "weight_decay": 0.0}
+    ours, oracle = (
+        FusedAdamW(weights, master_dtype=master, moment_dtype=moment, **options),
+        torch.optim.AdamW(exact, **options),
+    )
+    for _ in range(32):
+        for weight, twin in zip(weights, exact, strict=True):
+            weight.grad = (-0.5 - torch.rand(weight.shape)).to(trial.device, dtype)
+            twin.grad = weight.grad.cpu().double()
+        ours.step()
+        oracle.step()
+    for number, (weight, twin) in enumerate(zip(weights, exact, strict=True)):
+        trial.near(
+            f"the mean movement of {weight.numel()} weights",
+            (weight.double() - 1).mean(),
+            (twin - 1).mean(),
+            0.03,
+        )
+        for name in ("exp_avg", "exp_avg_sq"):
+            trial.near(
+                name, ours.state_dict()["state"][number][name].double(), oracle.state[twin][name], 0.03
+            )
+
+
+def lends_narrow_masters_to_stages(trial: Trial) -> None:
+    class Nudge:
+        def after_update(self, shards: list[ShardView]) -> None:
+            for shard in shards:
+                shard.weight += 2**-12
+
+    weight = torch.ones(shapes_for(trial)[-1], dtype=torch.bfloat16, device=trial.device)
+    optimizer = ComposedOptimizer(
+        [weight], stages=[Nudge()], lr=0.0, master_dtype=torch.int8, moment_dtype=torch.int8
+    )
+    for _ in range(32):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    trial.holds("32 writes of a 32nd of the last bit add up to it", bool((weight == 1 + 2**-7).all()))
+
+
 def checks(ranks: int) -> list[Check]:
     return [
         Check("the GPU runs Triton's kernels", runs_on_triton, needs_gpu=True),
         *(Check(name, partial(does_its_benchmarks_job, name)) for name in BENCHMARKS),
         Check("norms of other orders and magnitudes", takes_norms),
         *(Check(f"four steps of AdamW on {dtype}", partial(follows_adamw, dtype)) for dtype in DTYPES),
+        *(Check(f"AdamW on narrow state: {each}", partial(keeps_lean_state, *each)) for each in LEAN),
+        Check("a stage reads and writes 8-bit masters", lends_narrow_masters_to_stages),
     ]

@@ -8,6 +8,7 @@ from gpu_checks.trial import Check, Trial
 from gradkit.tools.bench import overhead_workloads
 from gradkit.tools.bench.kernel_workloads import Case
 from gradkit.tools.bench.split_timing import measure_apart
+from gradkit.tools.bench.state_workload import formats
 from gradkit.tools.bench.step_workloads import whole_step
 from gradkit.tools.bench.workload import OURS, Workload
 from gradkit.tools.kernel_table import BENCHMARKS
@@ -23,6 +24,10 @@ def kernel(name: str, size: str, trial: Trial, *, compile: bool = False) -> None
 
 def fp32_step(name: str, size: str, trial: Trial, *, compile: bool = False) -> None:
     _measure(overhead_workloads.WORKLOADS[name](_case(size, torch.float32, trial, compile)), trial)
+
+
+def lean_state(size: str, trial: Trial) -> None:
+    _measure(formats(_case(size, torch.bfloat16, trial, compile=False), with_peers=False), trial)
 
 
 def bf16_step(size: str, trial: Trial) -> None:
@@ -64,6 +69,7 @@ def of_the_step(ranks: int) -> list[Check]:
             for size in sizes
         ),
         Check(f"backward-and-step in bf16, {MODEL}", partial(bf16_step, MODEL)),
+        Check(f"each format of AdamW's state, {MODEL}", partial(lean_state, MODEL)),
     ]
 
 

@@ -22,6 +22,7 @@ import torch
 
 import gradkit.kernels
 from gradkit.kernels import AdamWSettings, AdamWTensors, int8_bytes
+from gradkit.kernels.internal import LeanTensors
 
 triton = pytest.importorskip("triton")
 
@@ -116,6 +117,32 @@ def adamw(weight, grad, amsgrad, backend, shape, value):
     return written + grad.itemsize, written
 
 
+def lean_adamw(weight, master, moment, backend, shape, value):
+    count, coded = shape[0], moment == torch.int8
+    batch = LeanTensors(
+        *(tensors(dtype, *shape) for dtype in (weight, FP32, moment, torch.uint8 if coded else moment)),
+        steps=[torch.tensor(float(count)) for _ in range(count)],
+        masters=master and tensors(master, *shape),
+        origins=[2**32 - 1] * count,
+        scales=[tensors(FP32, count, 1, 0) if coded else None] * 2 + [None],
+    )
+    backend.lean_adamw(batch, AdamWSettings(value), value, None)
+    written = sum(
+        dtype.itemsize for dtype in (weight, master, moment, moment) if dtype and dtype.itemsize > 1
+    )
+    return written + 4, written
+
+
+def masters(weight, master, splits, backend, shape, value):
+    whole, rounded, rest = (tensors(dtype, *shape)[0] for dtype in (FP32, weight, master))
+    if splits:
+        backend.split_master(whole, rounded, rest, torch.tensor(1.0), shape[0])
+    else:
+        backend.join_master(whole, rounded, rest)
+    narrow = 2 + master.itemsize * (master.itemsize > 1)
+    return (4, narrow) if splits else (narrow, 4)
+
+
 # Each call's launches, and its representative and full choices of dtypes and modes.
 CALLS = {
     accumulate: (1, [(FP32, BF16, False), (BF16, FP64, True)], [FLOATS, FLOATS, BOTH]),
@@ -131,6 +158,12 @@ CALLS = {
     sum_int8: (2, [(FP32, True)], [FLOATS[:3], BOTH]),
     pack_int8: (1, [(FP32, True)], [FLOATS[:3], BOTH]),
     adamw: (2, [(BF16, FP32, False)], [FLOATS, FLOATS, BOTH]),
+    masters: (1, [(BF16, torch.int16, False), (BF16, torch.int8, True)], [(BF16, FP16), (torch.int8,), BOTH]),
+    lean_adamw: (
+        2,
+        [(BF16, torch.int8, torch.int8), (BF16, torch.int16, BF16)],
+        [(BF16, FP16), (FP32, torch.int8, None), (FP32, BF16, torch.int8)],
+    ),
 }
 
 
@@ -239,6 +272,16 @@ def test_the_aligned_path_moves_every_element_once_in_128_bit_accesses(calls, ta
         per_thread = build["tile"] // (32 * build["warps"])
         moved = [vector_bytes(build["code"], operation) / per_thread for operation in ("ld", "st")]
         assert moved == call["traffic"], call["call"]
+
+
+@pytest.mark.parametrize("target", NVIDIA)
+def test_8_bit_state_moves_in_64_bit_accesses(calls, target):
+    name = f"lean_adamw{BF16, torch.int8, torch.int8}"
+    (code,) = (build["code"] for call, build in builds(calls, target) if call == name and build["tile"])
+    assert [len(re.findall(rf"\b{operation}\.global\S*\.v2\.b32\b", code)) for operation in ("ld", "st")] == [
+        3,
+        3,
+    ]
 
 
 @pytest.mark.parametrize("target", NVIDIA)

@@ -3,11 +3,13 @@
 import hashlib
 import math
 import random
+import re
 from collections import defaultdict
 
 import torch
 import torch.distributed as dist
 
+from testing.lean import precise
 from testing.machine.trainer import Trainer, names_in
 
 FP32_ROUNDING = 2e-6  # what a run's updates lose together, as a share of the largest weight
@@ -26,7 +28,9 @@ class Machine:
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.trainer = trainer = Trainer(set_up)
         self.oracle = oracle_class(trainer["clip"].follow, trainer["loss_scale"])
-        self.tolerance = trainer["wire"].tolerance
+        self.tolerance = max(trainer["wire"].tolerance, trainer["formats"].tolerance)
+        self.master_dtype = trainer["formats"].options.get("master_dtype", torch.float32)
+        self.slack = defaultdict(float)  # by name, what a narrow master may have added to a weight
         self.journal, self.digest, self.peaks = journal, hashlib.sha256(), defaultdict(float)
         self.watched = True  # whether to read the weights after this action
         self.consolidated = False  # since the last step or load
@@ -83,6 +87,11 @@ class Machine:
         if not self.trainer.buffers and torch.bfloat16 in self.trainer["dtype"]:
             self.tolerance = max(self.tolerance, 4 * BF16_ROUNDING)
 
+    def allow_last_bit(self, name, share):
+        """For a weight beside an old remainder, or one that has been rounded stochastically."""
+        if self.master_dtype != torch.float32 and self.trainer.parameters[name].dtype == torch.bfloat16:
+            self.slack[name] = self.slack[name] + 2 * share * BF16_ROUNDING * self.oracle.weights[name].abs()
+
     def compare(self, what, found, expected, allowed):
         """Also records the bits, which must be the same on all ranks."""
         if found.shape != expected.shape:
@@ -108,7 +117,7 @@ class Machine:
     def compare_weight(self, what, found, name):
         expected = self.oracle.weights[name]
         size = expected.abs().max() if expected.numel() else 0
-        allowed = self.tolerance * self.oracle.travel + FP32_ROUNDING * (1 + size)
+        allowed = self.tolerance * self.oracle.travel + FP32_ROUNDING * (1 + size) + self.slack[name]
         if found.dtype == torch.bfloat16:
             allowed = allowed + BF16_ROUNDING * (expected.abs() + allowed)
         self.compare(what, found, expected, allowed)
@@ -125,14 +134,12 @@ class Machine:
         self.compare_weights()
         for number, name in enumerate(name for names, _ in self.trainer.groups for name in names):
             found, expected = dict(saved["state"].get(number, {})), self.oracle.state_of(name)
-            weight, master = self.oracle.shown[name], found.pop("master", None)
+            weight, master = self.oracle.shown[name], precise(self.oracle.shown[name], found)
+            has_master = bool(expected) or any(key.startswith("master") for key in found)
+            found = {key: value for key, value in found.items() if not re.match(r"master|.*\.scales", key)}
             if not weight.numel():
                 continue
-            if master is not None:  # it takes over a weight from outside only at the next update
-                master = master.where(master.to(weight.dtype) == weight, weight)
-            elif expected:
-                master = weight.float()
-            if master is not None:
+            if has_master:
                 self.compare_weight(f"the master of {name}", master, name)
             if expected.keys() - found.keys():
                 raise Mismatch(f"{name} has the state {sorted(found)}, not {sorted(expected)}")

@@ -54,9 +54,9 @@ def run_on_rank(seed, set_up, folder, script=None, oracle_class=Oracle):
     return events
 
 
-def run(ranks, size, seed, script=None, oracle_class=Oracle, **fixed):
+def run(ranks, size, seed, script=None, oracle_class=Oracle, lean=False, **fixed):
     """Returns the events. `script` names the actions to take, and `fixed` the values of some axes."""
-    set_up = {**set_up_of(seed, size), **fixed}
+    set_up = {**set_up_of(seed, size, lean), **fixed}
     with tempfile.TemporaryDirectory() as folder:
         try:
             first, *others = ranks(size, run_on_rank, seed, set_up, Path(folder), script, oracle_class)

@@ -38,6 +38,15 @@ class Clip(NamedTuple):
     rounds_gradients: bool = False  # if they are bf16
 
 
+class Formats(NamedTuple):
+    options: dict  # for FusedAdamW's groups
+    tolerance: float = 0.0  # as a wire's
+
+
+def _formats(master, moment, tolerance):
+    return Formats({"master_dtype": master, "moment_dtype": moment}, tolerance)
+
+
 # With a usual eps, these rules hardly notice a gradient of the wrong scale, and magnify a wire's rounding.
 ADAMW = {"lr": 0.1, "eps": 0.3, "betas": (0.8, 0.6), "weight_decay": 0.1}
 FUSED = Rule(FusedAdamW, torch.optim.AdamW, ADAMW)
@@ -85,6 +94,12 @@ AXES = {
         "adaptive": Clip(lambda: [ClipAdaptive(AutoClip(30))], lambda oracle: oracle.clip_to_quantile(0.3)),
     },
     "loss_scale": {"off": False, "on": True},
+    "formats": {
+        "fp32": Formats({}),
+        "int16, bf16": _formats(torch.int16, torch.bfloat16, 2e-2),
+        "int8, int8": _formats(torch.int8, torch.int8, 3e-2),
+        "none, int8": _formats(None, torch.int8, 3e-2),
+    },
 }
 # These may change within a run, when its state moves to another layout.
 LAYOUT = ("path", "split", "overlap", "overlap_gather", "bucket_bytes")
@@ -96,11 +111,18 @@ def choices(axis, ranks):
     return [name for name in AXES[axis] if needs.get(name, ranks) == ranks]
 
 
-def set_up_of(seed, ranks):
-    """Consecutive seeds deal each axis like a pack of cards, so that a few of them reach every value."""
+def set_up_of(seed, ranks, lean=False):
+    """Consecutive seeds deal each axis like a pack of cards, so that a few of them reach every value.
+
+    Narrow state widens the tolerances, so only `lean` runs have it, and those always have a use for it.
+    """
     set_up = {}
     for axis in AXES:
         names = choices(axis, ranks)
+        if axis == "formats" or (lean and axis == "dtype"):
+            names = [name for name in names if (name != "fp32") == lean]
+        if lean and axis == "rules":
+            names = [name for name in names if AXES[axis][name][0].ours is FusedAdamW]
         deal, card = divmod(seed, len(names))
         set_up[axis] = random.Random(f"{axis} {ranks} {deal}").sample(names, len(names))[card]
     return set_up

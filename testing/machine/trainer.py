@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ComposedOptimizer, LossScale, SkipNonFinite
+from gradkit.step import ComposedOptimizer, FusedAdamW, LossScale, SkipNonFinite
 from testing.buffers import every_path
 from testing.machine.set_ups import AXES, BLOCKS, LOSS_SCALE
 
@@ -113,6 +113,7 @@ class Trainer:
             "params": [self.parameters[name] for name in names],
             "optimizer_class": rule.ours,
             **rule.options,
+            **(self["formats"].options if rule.ours is FusedAdamW else {}),
         }
 
     def build_optimizer(self):

@@ -85,7 +85,7 @@ def test_a_wrong_back_end_is_not_timed():
     backend = f"--backend={__name__}:ForgetsTheScale"
     status, output, errors = gradkit("bench", "kernels", *QUICK, "--only=accumulate", backend)
     assert (status, output) == (1, "")
-    assert "forgetful (yours) is off by" in errors
+    assert "forgetful (yours) FAILED" in errors
 
 
 @pytest.mark.parametrize(("backend", "name"), [("ForgetsTheScale", "forgetful"), ("ForgetsTheNorm",) * 2])

@@ -9,7 +9,7 @@ import torch
 from gradkit import kernels
 from gradkit.tools.bench import cache_runs
 from gradkit.tools.bench.kernel_workloads import Case
-from gradkit.tools.bench.own_backend import beside_built_in
+from gradkit.tools.bench.own_backend import beside_built_in, check_kernels
 from gradkit.tools.bench.timing import check_all
 from gradkit.tools.errors import CommandError
 from gradkit.tools.kernel_table import BENCHMARKS
@@ -125,3 +125,37 @@ def test_a_wrong_kernel_is_not_timed(name, kernel, wrong):
     workload = workload_of(name)
     assert times_yours(workload)
     assert not times_yours(workload, **{kernel: wrong})
+
+
+def rounds_its_state(tensors, *rest):
+    REFERENCE.adamw(tensors, *rest)
+    tensors.exp_avgs[0].copy_(tensors.exp_avgs[0].bfloat16())
+
+
+def clears_the_gradients(tensors, *rest):
+    REFERENCE.adamw(tensors, *rest)
+    tensors.grads[0].zero_()
+
+
+def misses_new_weights(tensors, *rest):
+    tensors.weights[0].copy_(tensors.masters[0])
+    REFERENCE.adamw(tensors, *rest)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "wrong"),
+    [
+        *(("adamw", each) for each in (rounds_its_state, clears_the_gradients, misses_new_weights)),
+        ("add_cast", lambda *arguments: REFERENCE.add_cast(*arguments[:3], 1.0)),
+        ("pack_int8", lambda payload, values, _, owed: REFERENCE.pack_int8(payload, values, 1.0, owed)),
+        ("sum_int8", lambda *arguments: REFERENCE.sum_int8(*arguments) * 0),
+        ("sum_rows", lambda dst, rows, _, *rest: REFERENCE.sum_rows(dst, rows, None, *rest)),
+        ("sum_rows", lambda *arguments: REFERENCE.sum_rows(*arguments[:4], True)),
+    ],
+)
+def test_your_back_end_must_honour_every_argument_before_any_suite_times_it(kernel, wrong):
+    backend = kernels.ReferenceBackend()
+    check_kernels(backend, (), torch.device("cpu"))
+    setattr(backend, kernel, wrong)
+    with pytest.raises(CommandError, match=r"ReferenceBackend \(yours\) FAILED"):
+        check_kernels(backend, (), torch.device("cpu"))

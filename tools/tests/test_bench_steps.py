@@ -14,8 +14,18 @@ import pytest
 import torch
 
 from gradkit import kernels
+from gradkit.step import FusedAdamW
 from gradkit.tools import shapes
-from gradkit.tools.bench import cache_runs, step_workloads, suites, training_contenders, training_workloads
+from gradkit.tools.bench import (
+    cache_runs,
+    state_workload,
+    step_workloads,
+    suites,
+    training_contenders,
+    training_workloads,
+)
+from gradkit.tools.bench.kernel_workloads import Case
+from gradkit.tools.bench.timing import check_all
 from gradkit.tools.errors import CommandError
 from testing.command import gradkit
 
@@ -144,3 +154,16 @@ def test_deepspeed_passes_and_leaves_no_segment(tmp_path):
     assert status == 0, errors
     assert "DeepSpeed ZeRO-1" in (tmp_path / "out").read_text()
     assert set(Path("/dev/shm").glob("deepspeed*")) <= segments
+
+
+def test_state_reports_measured_bytes_and_refuses_a_wrong_update(monkeypatch):
+    case = Case("small", [(64, 128)], torch.bfloat16, torch.device("cpu"))
+    with kernels.use_backend("reference"):
+        check_all(workload := state_workload.formats(case, with_peers=False))
+        sizes = [numerics.precision.split()[0] for numerics in workload.numerics.values()]
+        assert sizes == ["12.00", "10.00", "6.00", "5.00", "4.00", "3.13", "2.13"]
+        monkeypatch.setattr(
+            state_workload, "FusedAdamW", lambda *a, **k: FusedAdamW(*a, **{**k, "weight_decay": 0.15})
+        )
+        with pytest.raises(CommandError, match="wrong result"):
+            check_all(state_workload.formats(case, with_peers=False))

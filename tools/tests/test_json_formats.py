@@ -16,6 +16,7 @@ PLANS = {
     "plan-v1.json": ["--model=llama3-8b", "--mesh=pp=2,dp=16,tp=2", "--shards=8", "--microbatches=3"],
     "plan-v1-gloo.json": ["--model=tiny", "--mesh=dp=4", "--ranks-per-host=2", "--backend=gloo"],
     "plan-v2.json": ["--model=llama3-8b", "--mesh=dp=16"],
+    "plan-v3.json": ["--model=mixtral-8x7b", "--expert-ranks=8", "--moment-dtype=int8", "--device-memory=80"],
 }
 BENCH, ELEMENTS = "bench-v1.json", 3000
 BENCH_STEP = "bench-v2.json"

@@ -1,19 +1,24 @@
 import json
+import re
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from gradkit.core import Mesh
+from gradkit.core.transport import memory
 from gradkit.grad_buffers import GradBuffers
 from gradkit.grad_buffers.buffers import store_behind
-from gradkit.step import ComposedOptimizer
+from gradkit.step import ComposedOptimizer, WeightEMA
 from gradkit.tools.bench.handover_model import handover_model
 from gradkit.tools.choices import WireName
 from gradkit.tools.shapes import MODELS
 from testing.collectives import over_sockets, record_collectives
 from testing.command import gradkit
 from testing.memory import live_bytes
+from testing.resumable import device_mesh
 
 LAYERS = [[(200, 120), (200,)], [(77, 201), (77,)], [(3, 77)]]
 BUCKET_BYTES = 80_000
@@ -27,6 +32,7 @@ def planned(*flags):
 
 
 @over_sockets()
+@mock.patch.object(memory, "PATIENCE_SECONDS", 100)  # compiling a kernel is no stall to take more memory for
 def really_run(path, wire):
     where = {
         "replicate": {},
@@ -78,6 +84,87 @@ def test_the_plan_holds_in_a_real_run(ranks, monkeypatch):
         assert mean["stored"] == pytest.approx(sum(cost[key] for key in (*STORED, "staging")), rel=0.1), case
 
 
+def costs_of(*flags):
+    return {(cost["path"], cost["wire"]): cost for cost in planned(*flags)["costs"]}
+
+
+def bytes_of(tensors):
+    return sum(getattr(tensor, "to_local", tensor.detach)().nbytes for tensor in tensors)
+
+
+def run_under_fsdp():
+    model = handover_model(LAYERS, dist.get_rank(), torch.bfloat16, torch.device("cpu"))
+    model[0].w0.requires_grad_(False)
+    for unit in (*model, model):
+        fully_shard(unit, mesh=device_mesh(dp=4), mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32))
+    optimizer = ComposedOptimizer(
+        model, stages=[WeightEMA(0.9)], master_dtype=torch.int8, moment_dtype=torch.int8
+    )
+    with record_collectives() as calls:
+        for _ in range(2):
+            model(torch.zeros((), requires_grad=True)).backward()
+    gradients = bytes_of(p.grad for p in model.parameters() if p.requires_grad)
+    optimizer.step()
+    return {
+        "weights": bytes_of(model.parameters()),
+        "gradients": gradients,
+        "optimizer": bytes_of(value for own in optimizer.state.values() for value in own.values()),
+        "sent_inside_hosts": sum(max(call.sent, call.received) for call in calls) * 3 / 4,
+    }
+
+
+def test_the_plan_of_fsdp2_with_formats_an_average_and_a_frozen_weight_holds_in_a_real_run(
+    ranks, monkeypatch
+):
+    monkeypatch.setitem(MODELS, "ragged", lambda: LAYERS)
+    flags = ["--master-dtype=int8", "--moment-dtype=int8", "--ema", r"--frozen=^0\.0$", "--microbatches=2"]
+    cost = costs_of("--model=ragged", "--mesh=dp=4", *flags)["fsdp2", "full"]
+    for key, measured in ranks(4, run_under_fsdp)[0].items():
+        assert measured == pytest.approx(cost[key], rel=0.01), key
+
+
+def test_totals_say_which_rows_fit():
+    wide = costs_of("--mesh=dp=8", "--device-memory=40")
+    lean = costs_of("--mesh=dp=8", "--device-memory=40", "--master-dtype=int8", "--moment-dtype=int8")
+    assert lean["replicate", "full"]["optimizer"] == 3.125 * 8_030_261_248
+    for cost in wide.values():
+        assert cost["total"] == sum(cost[key] for key in (*STORED, "staging", "communicators"))
+    assert [costs[path, "full"]["fits"] for costs in (wide, lean) for path in ("zero1", "zero2")] == [
+        False,
+        True,
+    ] * 2
+    assert re.search(r"replicate +full .* no\b", gradkit("plan", "--mesh=dp=8", "--device-memory=40")[1])
+
+
+def test_lora_trains_only_its_adapters():
+    plan = planned("--mesh=dp=8", "--lora=16")
+    assert plan["trained"] == 41_943_040  # peft's count for all linear layers of llama3-8b
+    replicate = plan["costs"][0]
+    assert (replicate["weights"], replicate["optimizer"]) == (2 * plan["parameters"], 12 * plan["trained"])
+    assert plan["parameters"] == 8_030_261_248 + plan["trained"]
+
+
+def test_experts_are_shared_out_and_sharded_among_those_that_hold_the_same():
+    experts, everything = 32 * 8 * 3 * 4096 * 14336, planned("--model=mixtral-8x7b")["parameters"]
+    assert everything == 46_702_792_704
+    cost = costs_of("--model=mixtral-8x7b", "--mesh=dp=16", "--expert-ranks=8")["zero1", "full"]
+    assert cost["weights"] == pytest.approx(2 * (everything - experts + experts / 8), rel=1e-3)
+    assert cost["optimizer"] == pytest.approx(12 * everything / 16, rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["T5", "Bart", "Mixtral"])
+def test_hugging_face_models_with_an_encoder_or_experts_are_counted_whole(tmp_path, kind):
+    transformers = pytest.importorskip("transformers")
+    (config := getattr(transformers, f"{kind}Config")()).save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = getattr(
+            transformers, kind + ("ForCausalLM" if kind == "Mixtral" else "ForConditionalGeneration")
+        )(config)
+    experts = sum(p.numel() for name, p in model.named_parameters() if ".experts." in name)
+    flags = ["--expert-ranks=4"] if experts else []
+    assert planned(f"--model={tmp_path}", *flags)["parameters"] == model.num_parameters() - experts * 3 // 4
+
+
 def test_communicators_are_counted_by_what_their_algorithm_connects():
     def gigabytes(*flags):
         costs = planned("--model=tiny", *flags)["costs"]
@@ -125,6 +212,11 @@ def test_tensor_and_pipeline_axes_divide_the_model():
         ("--mesh=dp=12", "unevenly"),
         ("--mesh=pp=64", "too few"),
         ("--shards=3", "Change --shards"),
+        ("--expert-ranks=2", "has no experts"),
+        ("--frozen=(", "not a regular expression"),
+        ("--frozen=embed", "matches no parameter"),
+        ("--frozen=.", "Nothing is left to train"),
+        ("--device-memory=inf", "finite"),
     ],
 )
 def test_bad_flags_get_one_line(flag, message):

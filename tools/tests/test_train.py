@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gradkit.step import async_save_checkpoint, load_checkpoint
-from gradkit.tools.choices import ReductionPath, WireName
+from gradkit.tools.choices import MasterName, MomentName, ReductionPath, WireName
 from gradkit.tools.errors import CommandError
 from gradkit.tools.train import saving
 from gradkit.tools.train.byte_gpt import ByteGPT
@@ -24,7 +24,8 @@ def held_out_losses(output):
 def test_two_ranks_learn_on_the_numba_back_end():
     done = subprocess.run([*GRADKIT, "train", "--steps=30", *SMALL_FLAGS], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "2 ranks on cpu (gloo), zero1 path, bf16 wire. Kernel back end: cpu (Numba)" in done.stdout
+    assert "2 ranks on cpu (gloo), zero1 path, bf16 wire. Master: fp32. Moments: fp32." in done.stdout
+    assert "Kernel back end: cpu (Numba)" in done.stdout
     assert re.search(r"step 30/30 +loss \S+ +gradient norm \S+", done.stdout)
     before, after = held_out_losses(done.stdout)
     assert after < before - 1.5
@@ -39,6 +40,29 @@ def test_every_path_and_wire_follows_one_rank(ranks, tmp_path):
         ranks(4, train_on_rank, steps=6, microbatches=1, path=path, shards=shards, wire=wire, metrics=log)
         found = [record["loss"] for record in logged(log).values()]
         assert found == pytest.approx(expected, abs=0.03 if wire is WireName.int8 else 0.005), path
+
+
+def test_narrow_state_follows_fp32_state_and_resumes_from_it(ranks, tmp_path):
+    narrow = {"master_dtype": MasterName.int8, "moment_dtype": MomentName.int8}
+    ranks(2, train_on_rank, steps=6, metrics=tmp_path / "wide")
+    ranks(2, train_on_rank, steps=2, metrics=tmp_path / "narrow", save=tmp_path / "first")
+    ranks(
+        2,
+        train_on_rank,
+        steps=6,
+        metrics=tmp_path / "narrow",
+        resume=tmp_path / "first",
+        save=tmp_path / "last",
+        **narrow,
+    )
+    wide, found = (
+        [record["loss"] for record in logged(tmp_path / name).values()] for name in ("wide", "narrow")
+    )
+    assert found == pytest.approx(wide, abs=0.005)
+    first, last = (
+        sum(each.stat().st_size for each in (tmp_path / name).rglob("*")) for name in ("first", "last")
+    )
+    assert last < 0.5 * first
 
 
 def test_a_resumed_run_repeats_the_undisturbed_one(ranks, tmp_path):

@@ -10,6 +10,7 @@ import torch
 
 from gradkit import kernels
 from gradkit.kernels.adamw.api import PreparedAdamW, StepScalars
+from gradkit.kernels.masters.api import split_master_
 
 BF16, FP16, FP32, FP64, BYTES = torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.uint8
 HUGE = 2**32 + 8
@@ -161,7 +162,7 @@ def adamw(count, on_device, prepared=None):
     )
     tensors = kernels.AdamWTensors(weights, grads, means, variances, steps, masters)
     settings = kernels.AdamWSettings(lr, 0.5, 0.75, eps=2**-30, weight_decay=0.25, maximize=on_device)
-    words = table(1024, weights, grads, means, variances, masters, variances, steps)
+    words = table(1024, weights, grads, means, variances, masters, variances, *[steps] * 4) + [0] * entries
     shared = {"coefficients": f"float32[{entries}, 8]", "table": words, "entries": entries}
     coefficients = launch(
         "coefficients_kernel",
@@ -191,3 +192,16 @@ def adamw(count, on_device, prepared=None):
 CALLS["adamw_with_floats"] = lambda count: adamw(count, False)
 CALLS["adamw_with_tensors"] = lambda count: adamw(count, True)
 CALLS["prepared_adamw"] = lambda count: adamw(count, True, PreparedAdamW())
+
+
+@call
+def split_master(count):
+    value, weight, master, step = (
+        tensor(FP32, HUGE),
+        tensor(BF16, HUGE),
+        tensor(torch.int8, HUGE),
+        tensor(FP32),
+    )
+    addresses = {"value": value, "weight": weight, "master": master, "step": step}
+    expected = launch("masters_kernel", tiles([value], 1024), 128, **addresses, length=HUGE, origin=2**31 + 5)
+    return lambda: split_master_(value, weight, master, step, 2**32 + 2**31 + 5), [expected]

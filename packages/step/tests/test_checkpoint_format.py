@@ -12,6 +12,7 @@ from gradkit.core import Mesh, set_layout
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ComposedOptimizer, LossScale, SkipNonFinite, load_checkpoint, save_checkpoint
 from testing.checkpoints import Counter, assert_identical, rank
+from testing.lean import precise
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "checkpoint-v1"
 VERSION_1_PER_RANK = VERSION_1.with_name("checkpoint-v1-per-rank")
@@ -45,7 +46,7 @@ def expected_model():
     return {**weights, **rest, "counter.total": torch.tensor(42), "counter._extra_state": {"calls": 21}}
 
 
-def build():
+def build(**formats):
     model = nn.Module()
     for name, shape in {**SHAPES, "unused": (1, 2)}.items():
         model.register_parameter(name, nn.Parameter(torch.zeros(shape, dtype=torch.bfloat16)))
@@ -53,7 +54,7 @@ def build():
     model.to(memory_format=torch.channels_last)
     GradBuffers(model, shard="dp", split=lambda p: "tensors" if p.dim() == 2 else "elements")
     groups = [
-        {"params": [model.kernel, model.bias]},
+        {"params": [model.kernel, model.bias], **formats},
         {"params": [model.matrix, model.unused], "optimizer_class": torch.optim.Adafactor},
     ]
     return model, ComposedOptimizer(groups, stages=[LossScale(), SkipNonFinite()])
@@ -81,6 +82,15 @@ def check(path):
     assert optimizer.stages[0].value == 512
     assert extra["seen"].tolist() == [1, 2]
     return extra["rank"]
+
+
+def test_version_1_opens_in_narrow_formats():
+    model, optimizer = build(master_dtype=torch.int16, moment_dtype=torch.int8)
+    load_checkpoint(VERSION_1, model, optimizer)
+    found, expected = optimizer.state_dict()["state"][0], expected_state()[0]
+    torch.testing.assert_close(precise(model.kernel, found).float(), expected["master"], rtol=2e-7, atol=0)
+    for name in ("exp_avg", "exp_avg_sq"):
+        torch.testing.assert_close(found[name].float(), expected[name], rtol=0.01, atol=0)
 
 
 def test_version_1_opens(ranks):

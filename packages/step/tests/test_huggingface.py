@@ -16,6 +16,7 @@ accelerate = pytest.importorskip("accelerate")
 from transformers import Seq2SeqTrainer, Trainer, TrainerCallback  # noqa: E402
 
 from gradkit.core import GradkitError  # noqa: E402
+from gradkit.kernels import use_backend  # noqa: E402
 from gradkit.step import ComposedOptimizer, FusedAdamW, LossScale, SkipNonFinite  # noqa: E402
 from gradkit.step.huggingface import ComposedTrainer  # noqa: E402
 from testing.collectives import record_collectives  # noqa: E402
@@ -161,6 +162,45 @@ def test_a_resumed_run_equals_an_undisturbed_one(ranks, tmp_path):
     whole, _ = ranks(2, resumes, tmp_path)
     alone = build(ComposedTrainer, tmp_path, {"per_device_train_batch_size": 4}, stages=[SkipNonFinite()])
     assert_close(outcome(alone, tmp_path / "ours/checkpoint-3"), whole)
+
+
+def resumes_with_narrow_state(folder):
+    with launched():
+        options = {"zero_stage": 1, "master_dtype": torch.int8, "moment_dtype": torch.int8}
+        whole = run(ComposedTrainer, folder / "ours", SAVING, model=tiny_llama(torch.bfloat16), **options)
+        saved = folder / "ours" / "checkpoint-3"
+        assert_equal(
+            run(ComposedTrainer, folder, model=tiny_llama(torch.bfloat16), resume=saved, **options), whole
+        )
+        state = torch.load(saved / "optimizer.pt")["state"][0]
+        assert (state["master.int8"].dtype, state["exp_avg"].dtype) == (torch.int8, torch.int8)
+        wide = run(ComposedTrainer, folder, model=tiny_llama(torch.bfloat16), resume=saved)
+        torch.testing.assert_close(wide["loss"], whole["loss"], rtol=2e-3, atol=0)
+
+
+def test_narrow_state_resumes_in_its_own_format_or_another(ranks, tmp_path):
+    ranks(2, resumes_with_narrow_state, tmp_path)
+
+
+def test_formats_reach_a_fused_adamw_and_are_refused_where_they_could_not(tmp_path):
+    def given(kind):
+        model = tiny_llama()
+        optimizers = kind(model.parameters()), None
+        return build(
+            ComposedTrainer,
+            tmp_path,
+            {"max_steps": 1},
+            model=model,
+            optimizers=optimizers,
+            moment_dtype=torch.bfloat16,
+        )
+
+    with use_backend("reference"):
+        (trainer := given(FusedAdamW)).train()
+    assert {own["exp_avg"].dtype for own in trainer.optimizer.state.values()} == {torch.bfloat16}
+    for kind in (ComposedOptimizer, torch.optim.SGD):
+        with pytest.raises(GradkitError, match="moment_dtype"):
+            given(kind).train()
 
 
 def traffic_and_state(folder):

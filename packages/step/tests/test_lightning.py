@@ -147,6 +147,10 @@ def resumes(folder):
         whole, saved = saving(sharded(), precision, precision=precision)
         assert_equal(run(sharded(), resume=saved, precision=precision), whole)
     assert_close(run(DDPStrategy(), resume=saved), whole)
+    formats = {"zero_stage": 1, "master_dtype": torch.int8, "moment_dtype": torch.int8}
+    narrow, file = saving(ComposedStrategy(**formats), "narrow", precision="bf16-true")
+    assert_equal(run(ComposedStrategy(**formats), resume=file, precision="bf16-true"), narrow)
+    assert torch.load(file)["optimizer_states"][0]["state"][0]["exp_avg"].dtype == torch.int8
     assert_close(run(sharded(), resume=saving(DDPStrategy(), "plain")[1]), whole)
 
     trainer = build(sharded(), max_epochs=1)

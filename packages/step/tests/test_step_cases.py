@@ -418,7 +418,10 @@ def without_masters(folder):
 
 def test_a_group_without_masters_is_as_the_optimizer_alone(ranks, tmp_path):
     ranks(2, without_masters, tmp_path)
-    for arguments in ({"master_dtype": None}, {"optimizer_class": optim.SGD, "master_dtype": torch.float16}):
+    for arguments in (
+        {"master_dtype": torch.float16},
+        {"optimizer_class": optim.SGD, "master_dtype": torch.float16},
+    ):
         with pytest.raises(GradkitError, match="master_dtype"):
             ComposedOptimizer(weights(1), **arguments)
 

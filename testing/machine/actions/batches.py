@@ -148,6 +148,8 @@ def step(m):
         raise Mismatch(f"skipped is {bool(report['skipped'])}, not {skipped}")
     m.compare_norm("the reported norm", report["grad_norm"], norm)
     m.record_peaks()
+    for name in m.oracle.weights if m.master_dtype is None else ():
+        m.allow_last_bit(name, 1)
     m.begin_batch()
     m.consolidated = False
 

@@ -65,6 +65,8 @@ def _new_weights(m):
         offset = (0.25 + torch.rand(old.shape, generator=m.generator) / 4) * (1 + old.abs())
         value = torch.empty_like(parameter).copy_(old - offset.copysign(old))
         m.oracle.set_weight(name, value)
+        m.slack[name] = 0.0
+        m.allow_last_bit(name, 0.5)
         yield parameter, value
 
 
@@ -82,7 +84,8 @@ def replace_weight_data(m):
 
 def _changed(key, value):
     """The same on a shard as on the whole."""
-    return value.clone() if key == "master" else value + 2 if key == "step" else value * 0.5
+    stays = key.startswith("master") or key.endswith(".codes")
+    return value.clone() if stays else value + 2 if key == "step" else value * 0.5
 
 
 def _states(m, chance=0.6):

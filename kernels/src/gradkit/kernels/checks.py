@@ -67,9 +67,11 @@ def _has_storage(tensor: Tensor) -> bool:
     return tensor.data_ptr() != tensor.storage_offset() * tensor.element_size()
 
 
-def checked_columns(lists: Mapping[str, Tensors], written: int) -> list[Column]:
+def checked_columns(
+    lists: Mapping[str, Tensors], written: int, dtypes: frozenset[torch.dtype] = FLOATS
+) -> list[Column]:
     """The lists of an operation that goes element by element, and writes the first `written` of them."""
-    columns = {name: tensor_list(name, tensors) for name, tensors in lists.items()}
+    columns = {name: tensor_list(name, tensors, dtypes) for name, tensors in lists.items()}
     _check_aligned(columns)
     check_all_fake_or_none({name: column[0] for name, column in columns.items() if column})
     for name in list(columns)[:written]:

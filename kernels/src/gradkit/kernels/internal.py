@@ -1,13 +1,17 @@
 """What gradkit's other packages may import beyond the public names. It may change in any release."""
 
 from gradkit.kernels.adamw.api import PreparedAdamW, StepScalars
+from gradkit.kernels.adamw.tensors import LeanTensors
 from gradkit.kernels.backend import INT8_FRAME, INT8_FRAME_BYTES
 from gradkit.kernels.checks import FLOATS, FLOATS_AND_COMPLEX, check_dense, check_writable, tensor_list
 from gradkit.kernels.column import Column, span_of
 from gradkit.kernels.elementwise.api import PreparedAccumulate
 from gradkit.kernels.elementwise.packing import PreparedPack, copy_bytes_
 from gradkit.kernels.errors import ArgumentError, DtypeError, StateError
+from gradkit.kernels.formats import reference as formats
+from gradkit.kernels.formats.definition import BLOCK, CODES, MEAN_CODE, VARIANCE_CODE, block_count
 from gradkit.kernels.launches import SLICE_ELEMENTS, in_memory_order, overlap, slices
+from gradkit.kernels.masters.api import join_master_, split_master_
 from gradkit.kernels.norms.pairs import merge_ragged_power_sums
 from gradkit.kernels.selection import check_mode
 from gradkit.kernels.torch_private import holds_own_elements, is_fake, never_traced, untraced

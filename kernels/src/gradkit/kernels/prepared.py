@@ -34,6 +34,11 @@ class Prepared:
         self._check, self._read, self._once = check, read, once
         self._names: list[str] | None = None  # of the lists that are prepared
 
+    @property
+    def is_prepared(self) -> bool:
+        """Whether the last call's tensors lay alike, without gaps, and so took one launch."""
+        return self._names is not None
+
     def bind(self, lists: Lists) -> Bound:
         """The columns of this call, and its launches."""
         if bound := self.rebind(lists):

@@ -5,6 +5,7 @@ import importlib
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ from gradkit.kernels.torch_private import is_fake, makes_stand_ins, untraced
 
 _DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
 _LIBRARIES = {"cpu": "numba", "triton": "triton"}
-# All that a user's back end must have. For any later kernel that it lacks, the reference's runs.
+# All that a user's back end must have.
 _REQUIRED = ("accumulate", "add_cast", "scale", "power_sums", "sum_rows", "pack_int8", "sum_int8", "adamw")
 REFERENCE = ReferenceBackend()
 
@@ -60,6 +61,11 @@ def backend_of(tensor: torch.Tensor) -> Backend:
         return REFERENCE
     check_mode(tensor)
     return _default("cpu") if _chosen is None and tensor.is_cpu else backend_for(tensor.device)
+
+
+def built_in_kernel(name: str, tensor: torch.Tensor) -> Any:
+    """One that `Backend` does not ask for. Where the chosen back end lacks it, the device's default runs."""
+    return getattr(backend_of(tensor), name, None) or getattr(_default(tensor.device.type), name)
 
 
 def check_mode(tensor: torch.Tensor) -> None:

@@ -1,7 +1,9 @@
 """The values that flags of several commands take."""
 
 from enum import Enum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
 
 if TYPE_CHECKING:
     import torch
@@ -31,3 +33,32 @@ class WireName(str, Enum):
         import torch
 
         return {"full": None, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}[self.value]
+
+
+class MasterName(str, Enum):
+    fp32 = "fp32"
+    int16 = "int16"
+    int8 = "int8"
+    none = "none"
+
+    @property
+    def dtype(self) -> "torch.dtype | None":
+        import torch
+
+        return {"fp32": torch.float32, "int16": torch.int16, "int8": torch.int8, "none": None}[self.value]
+
+
+class MomentName(str, Enum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    int8 = "int8"
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        import torch
+
+        return {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}[self.value]
+
+
+MasterFlag = Annotated[MasterName, Option(help="What each bf16 weight keeps beside it.")]
+MomentFlag = Annotated[MomentName, Option(help="The format of AdamW's moments.")]

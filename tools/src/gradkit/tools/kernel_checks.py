@@ -6,56 +6,77 @@ import torch
 from torch import Tensor
 
 from gradkit import kernels
+from gradkit.step import FusedAdamW
 
 LENGTH = 70_001  # several blocks of every back end, and a ragged end
 
 Random = Callable[[torch.dtype], Tensor]
-Check = Callable[[Random], list[Tensor]]  # returns what the kernel wrote
+Check = Callable[[Random], list[Tensor]]  # returns what the kernel wrote, and what it must only read
 
 
 def accumulate(random: Random) -> list[Tensor]:
-    total = random(torch.float32)
-    kernels.cast_scale_accumulate_(total, random(torch.bfloat16), 0.3)
-    return [total]
+    total, payload, source = random(torch.float32), random(torch.bfloat16), random(torch.bfloat16)
+    kernels.cast_scale_accumulate_(total, source, 0.3)
+    kernels.cast_scale_accumulate_(payload, total, total.new_tensor(0.7), overwrite=True)
+    return [total, payload, source]
 
 
 def add_cast(random: Random) -> list[Tensor]:
-    payload = random(torch.bfloat16)
-    kernels.add_cast_(payload, random(torch.float32), random(torch.bfloat16))
-    return [payload]
+    tensors = [random(torch.bfloat16), random(torch.float32), random(torch.bfloat16)]
+    kernels.add_cast_(tensors[0], tensors[1], tensors[2], 0.3)
+    return tensors
 
 
 def scale(random: Random) -> list[Tensor]:
-    values = random(torch.float32)
-    kernels.scale_(values, values.new_tensor(0.3))
-    return [values]
+    values = [random(torch.float32), random(torch.bfloat16)]
+    kernels.scale_(values, values[0].new_tensor(0.3))
+    return values
 
 
 def norms(random: Random) -> list[Tensor]:
-    values = random(torch.float32)
-    return [kernels.norm_from_power_sums(kernels.power_sums([[values]], p), p) for p in (2.0, torch.inf)]
+    groups = [[random(torch.float32), random(torch.float32)], [random(torch.float32)]]
+    found = [kernels.norm_from_power_sums(kernels.power_sums(groups, p), p) for p in (1.0, 2.0, torch.inf)]
+    return [*found, *groups[0]]
 
 
 def sum_rows(random: Random) -> list[Tensor]:
-    total, row = random(torch.float32), random(torch.bfloat16)
-    return [kernels.sum_rows_(total, row[None], 0.5, own=random(torch.bfloat16), overwrite=True), total]
+    return _sums(kernels.sum_rows_, torch.stack([random(torch.bfloat16) for _ in range(3)]), random)
 
 
 def int8(random: Random) -> list[Tensor]:
     values, residual = random(torch.float32), random(torch.float32)
-    payload = values.new_empty(kernels.int8_bytes(LENGTH), dtype=torch.uint8)
-    kernels.pack_int8_(payload, values, residual=residual)
-    return [kernels.sum_int8_(values, payload[None], overwrite=True), values, residual]
+    rows = values.new_empty((3, kernels.int8_bytes(LENGTH)), dtype=torch.uint8)
+    for row, factor, owed in zip(rows, (1.0, 0.25, 2.0), (None, residual, None), strict=True):
+        kernels.pack_int8_(row, values, factor, residual=owed)
+    return [*_sums(kernels.sum_int8_, rows, random), values, residual]
+
+
+def _sums(add: Callable[..., Tensor], rows: Tensor, random: Random) -> list[Tensor]:
+    fresh, total = random(torch.float32), random(torch.float32)
+    squares = add(fresh, rows[1:], 0.5, own=rows[0], overwrite=True), add(total, rows, 0.3)
+    return [fresh, total, *squares, rows]
 
 
 def adamw(random: Random) -> list[Tensor]:
     master, mean, variance = random(torch.float32), random(torch.float32), random(torch.float32).abs()
-    steps = [master.new_zeros(())]
-    tensors = kernels.AdamWTensors(
-        [master.bfloat16()], [random(torch.float32)], [mean], [variance], steps, [master]
-    )
-    kernels.adamw_(tensors, kernels.AdamWSettings(lr=0.1), factor=master.new_tensor(0.5))
-    return [master, mean, variance, *steps, tensors.weights[0] == master.bfloat16()]
+    weight, grad, step = master.bfloat16(), random(torch.float32), master.new_zeros(())
+    weight[::2] = 0.5  # as if set from outside
+    tensors = kernels.AdamWTensors([weight], [grad], [mean], [variance], [step], [master])
+    for skip in (False, True, False):
+        settings = kernels.AdamWSettings(lr=0.1, beta1=0.8, beta2=0.9, eps=0.1, weight_decay=0.1)
+        kernels.adamw_(tensors, settings, factor=master.new_tensor(0.5), skip=step.new_tensor(skip).bool())
+    return [master, mean, variance, grad, step, weight == master.bfloat16()]
+
+
+def lean_adamw(random: Random) -> list[Tensor]:
+    """A last bit may round the other way on another back end, so these are means over the elements."""
+    weight, start = random(torch.bfloat16), random(torch.float32)
+    optimizer = FusedAdamW([weight], lr=0.01, eps=0.5, master_dtype=torch.int8, moment_dtype=torch.int8)
+    first = weight.float()
+    for _ in range(2):
+        weight.grad = (start + random(torch.float32)).bfloat16()
+        optimizer.step()
+    return [((weight - first) * start).mean(), (weight - first).abs().mean()]
 
 
 def disagreement(check: Check, device: torch.device) -> str | None:

@@ -24,6 +24,14 @@ def _llama3(depth: int, width: int, hidden: int) -> list[Layer]:
     return [[(128256, width)], *(attention + rest for _ in range(depth)), [(width,), (128256, width)]]
 
 
+def _mixtral(depth: int, width: int, hidden: int, experts: int) -> list[Layer]:
+    """A shape of three dimensions is a stack of experts."""
+    attention: Layer = [(width, width), (1024, width), (1024, width), (width, width)]
+    stacks: Layer = [(experts, 2 * hidden, width), (experts, width, hidden)]
+    rest: Layer = [(experts, width), (width,), (width,)]
+    return [[(32000, width)], *(attention + stacks + rest for _ in range(depth)), [(width,), (32000, width)]]
+
+
 MODELS: dict[str, Callable[[], list[Layer]]] = {
     "tiny": lambda: _blocks(3, 64),
     "blocks": lambda: _blocks(24, 1024),
@@ -33,6 +41,7 @@ MODELS: dict[str, Callable[[], list[Layer]]] = {
     "distilgpt2": lambda: _gpt2(6, 768),
     "llama3-8b": lambda: _llama3(32, 4096, 14336),
     "llama3-70b": lambda: _llama3(80, 8192, 28672),
+    "mixtral-8x7b": lambda: _mixtral(32, 4096, 14336, 8),
 }
 
 

@@ -1,12 +1,15 @@
 """`adamw_`, its prepared form, and their checks."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from gradkit.kernels.adamw.lean import check_scales_fit, checked_lean, checked_scales, laid_out_alike
+from gradkit.kernels.adamw.tensors import LeanTensors
 from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute_dtype
 from gradkit.kernels.checks import (
     check_all_fake_or_none,
@@ -19,9 +22,12 @@ from gradkit.kernels.checks import (
 from gradkit.kernels.column import Column
 from gradkit.kernels.errors import ArgumentError, DtypeError
 from gradkit.kernels.prepared import Bound, Lists, Prepared
-from gradkit.kernels.selection import backend_of
+from gradkit.kernels.selection import backend_of, built_in_kernel
 from gradkit.kernels.torch_private import untraced
 
+T = TypeVar("T")
+
+_NOTHING: Bound = [], []
 _STATE = ("exp_avgs", "exp_avg_sqs", "masters", "max_exp_avg_sqs")
 _COLUMNS = ("weights", *_STATE, "grads")
 _COUNTS = frozenset({torch.float32})
@@ -62,33 +68,45 @@ class StepScalars(NamedTuple):
 
 
 class PreparedAdamW:
-    """`adamw_` on the same weights and state step after step."""
+    """`adamw_` on the same weights and state step after step. With `lean`, it takes `LeanTensors`."""
 
-    def __init__(self, *, once: bool = False) -> None:
-        self._update = Prepared(_checked, read=1, once=once)
+    def __init__(self, *, once: bool = False, lean: bool = False) -> None:
+        self._update = Prepared(checked_lean if lean else _checked, read=1, once=once)
         self._count = Prepared(_checked_steps, read=0, once=once)
+        self._scales = Prepared(checked_scales, read=0, once=once)
         self._ones = Column([])  # one for each step count, all the same tensor
         self._ones_for: object = None
         self._one: dict[object, Tensor] = {}
 
     def __call__(self, tensors: AdamWTensors, settings: AdamWSettings, scalars: StepScalars) -> None:
-        lists = _lists(tensors)
-        self._run(
-            lists, self._update.bind(lists), self._count.bind({"steps": tensors.steps}), settings, scalars
-        )
+        lists, scales = _lists(tensors), _scale_lists(tensors)
+        update, count = self._update.bind(lists), self._count.bind({"steps": tensors.steps})
+        scaled = self._scales.bind(scales) if scales else _NOTHING
+        if isinstance(tensors, LeanTensors) and not self._update.is_prepared:
+            with laid_out_alike(lists) as alike:  # or a launch might take a slice of a tensor
+                self._run(tensors, self._update.bind(alike), count, scaled, settings, scalars)
+        else:
+            self._run(tensors, update, count, scaled, settings, scalars)
 
     def repeat(self, tensors: AdamWTensors, settings: AdamWSettings, scalars: StepScalars) -> bool:
         """Runs only if the tensors are as prepared, and says whether it did. The lists may hold anything."""
-        update = self._update.rebind(lists := _lists(tensors))
+        update, scales = self._update.rebind(_lists(tensors)), _scale_lists(tensors)
         count = update and self._count.rebind({"steps": tensors.steps})
-        if update and count:
-            self._run(lists, update, count, settings, scalars)
-        return count is not None
+        scaled = count and (self._scales.rebind(scales) if scales else _NOTHING)
+        if update and count and scaled:
+            self._run(tensors, update, count, scaled, settings, scalars)
+        return scaled is not None
 
     def _run(
-        self, lists: Lists, update: Bound, count: Bound, settings: AdamWSettings, scalars: StepScalars
+        self,
+        tensors: AdamWTensors,
+        update: Bound,
+        count: Bound,
+        scaled: Bound,
+        settings: AdamWSettings,
+        scalars: StepScalars,
     ) -> None:
-        ((weights, *_), updates), ((steps,), counts) = update, count
+        ((weights, means, *_), updates), ((steps,), counts) = update, count
         if steps.devices != weights.devices:
             raise ArgumentError(_ONE_STEP_EACH)
         if steps.fakeness != weights.fakeness:
@@ -96,10 +114,18 @@ class PreparedAdamW:
         _check_settings(settings)
         if type(settings.lr) is not float:
             settings = replace(settings, lr=checked_scalar("lr", settings.lr, weights))
+        scales = [*scaled[0], None, None, None][:3]
+        for column in scales[: 2 + (tensors.max_exp_avg_sqs is not None)]:
+            check_scales_fit(means, column)
         for columns, entries in updates:
-            own = steps if len(entries) == len(steps) else [steps[index] for index in entries]
-            batch = AdamWTensors(**dict(zip(lists, columns, strict=True)), steps=own)
-            backend_of(batch.weights[0]).adamw(batch, settings, scalars.factor, scalars.skip)
+            named: Any = dict(zip(_lists(tensors), columns, strict=True), steps=_chosen(steps, entries))
+            if isinstance(tensors, LeanTensors):
+                own = [column and _chosen(column, entries) for column in scales]
+                lean = LeanTensors(**named, origins=_chosen(tensors.origins, entries), scales=own)
+                built_in_kernel("lean_adamw", lean.weights[0])(lean, settings, scalars.factor, scalars.skip)
+            else:
+                batch = AdamWTensors(**named)
+                backend_of(batch.weights[0]).adamw(batch, settings, scalars.factor, scalars.skip)
         for (counted,), _ in counts:
             # The class too, since a fake tensor names a real device but has no memory to read.
             if self._ones_for != (wanted := (len(counted), counted[0].device, type(counted[0]))):
@@ -111,6 +137,15 @@ class PreparedAdamW:
 
 def _lists(tensors: AdamWTensors) -> Lists:
     return {name: column for name in _COLUMNS if (column := getattr(tensors, name)) is not None}
+
+
+def _scale_lists(tensors: AdamWTensors) -> Lists:
+    scales = tensors.scales if isinstance(tensors, LeanTensors) else ()
+    return {f"scales[{index}]": column for index, column in enumerate(scales) if column is not None}
+
+
+def _chosen(column: Sequence[T], entries: Sequence[int]) -> Sequence[T]:
+    return column if len(entries) == len(column) else [column[index] for index in entries]
 
 
 def _checked(lists: Lists, written: int) -> list[Column]:

@@ -1,37 +1,75 @@
 """AdamW in plain torch."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar
-from gradkit.kernels.reference.slices import as_dtype, flat_slices
+from gradkit.kernels.adamw.tensors import LeanTensors
+from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute_dtype
+from gradkit.kernels.formats.definition import BLOCK, HALVES, block_count
+from gradkit.kernels.formats.reference import load_master, load_moment, random_bits, split, stored_moment
+from gradkit.kernels.reference.slices import as_dtype, ranges
 
 
 class AdamWReference:
-    @torch.no_grad()
     def adamw(
         self, tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip: Tensor | None
     ) -> None:
-        masters = tensors.masters or tensors.weights
-        peaks = tensors.max_exp_avg_sqs or tensors.exp_avg_sqs
-        columns = (tensors.weights, masters, tensors.exp_avgs, tensors.exp_avg_sqs, peaks, tensors.grads)
-        wide = masters[0].dtype
-        lr = as_dtype(settings.lr, torch.float64)
-        decay = as_dtype(1 - lr * settings.weight_decay, wide)
-        factor = as_dtype(-factor if settings.maximize else factor, wide)
-        for step, *entry in zip(tensors.steps, *columns, strict=True):
-            count = step.double().reshape(()) + 1
-            step_size = (lr / (1 - settings.beta1**count)).to(wide)
-            correction = (1 - settings.beta2**count).rsqrt().to(wide)
-            for weight, master, mean, variance, peak, grad in flat_slices(*([tensor] for tensor in entry)):
-                scaled = grad.to(wide) * factor
-                new_mean = mean + (scaled - mean) * (1 - settings.beta1)
-                new_variance = variance * settings.beta2 + scaled * (1 - settings.beta2) * scaled
-                new_peak = torch.maximum(peak, new_variance) if tensors.max_exp_avg_sqs else new_variance
-                start = torch.where(master.to(weight.dtype) == weight, master, weight.to(wide))
-                value = start * decay - step_size * new_mean / (new_peak.sqrt() * correction + settings.eps)
-                targets = (mean, variance, peak, master, weight)
-                for target, new in zip(
-                    targets, (new_mean, new_variance, new_peak, value, value), strict=True
-                ):
-                    target.copy_(new if skip is None else torch.where(skip, target, new))
+        _adamw(tensors, settings, factor, skip)
+
+    def lean_adamw(
+        self, tensors: LeanTensors, settings: AdamWSettings, factor: Scalar, skip: Tensor | None
+    ) -> None:
+        """The same on narrow state. It is not part of `Backend`, and may change in any release."""
+        _adamw(tensors, settings, factor, skip)
+
+
+@torch.no_grad()
+def _adamw(tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip: Tensor | None) -> None:
+    lean, wide = LeanTensors.of(tensors), compute_dtype(tensors.weights[0])
+    lr = as_dtype(settings.lr, torch.float64)
+    decay = as_dtype(1 - lr * settings.weight_decay, wide)
+    factor = as_dtype(-factor if settings.maximize else factor, wide)
+    columns = [tensors.exp_avgs, tensors.exp_avg_sqs, *filter(None, [tensors.max_exp_avg_sqs])]
+    for index, (step, origin) in enumerate(zip(tensors.steps, lean.origins, strict=True)):
+        count = step.double().reshape(()) + 1
+        step_size = (lr / (1 - settings.beta1**count)).to(wide)
+        correction = (1 - settings.beta2**count).rsqrt().to(wide)
+        for start, stop in ranges(tensors.weights[index]):
+            run, blocks = slice(start, stop), slice(start // BLOCK, block_count(stop))
+            weight, grad, *moments = (
+                c[index].view(-1)[run] for c in (tensors.weights, tensors.grads, *columns)
+            )
+            master = tensors.masters[index].view(-1)[run] if tensors.masters else None
+            scales = [column[index][blocks] if column else None for column in lean.scales]
+            randoms: Sequence[Tensor | None] = (
+                random_bits(origin + start, stop - start, step) if tensors is lean else [None] * 3
+            )
+
+            mean, variance, *peaks = map(load_moment, moments, scales)
+            scaled = grad.to(wide) * factor
+            mean = mean + (scaled - mean) * (1 - settings.beta1)
+            variance = variance * settings.beta2 + scaled * (1 - settings.beta2) * scaled
+            peak = torch.maximum(peaks[0], variance) if peaks else variance
+            change = step_size * mean / (peak.sqrt() * correction + settings.eps)
+            value = load_master(weight, master) * decay - change
+
+            updates = zip(moments, scales, (mean, variance, peak), (*randoms[:2], randoms[1]), strict=False)
+            for moment, scale, new, random in updates:
+                _write((moment, scale), stored_moment(new, moment.dtype, random), skip)
+            _write((weight, master), _stored_master(value, weight, master, randoms[2]), skip)
+
+
+def _stored_master(
+    value: Tensor, weight: Tensor, master: Tensor | None, random: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    if weight.dtype not in HALVES or (master is not None and master.is_floating_point()):
+        return value, value
+    return split(value, weight.dtype, None if master is None else master.dtype, random)
+
+
+def _write(targets: Sequence[Tensor | None], values: Sequence[Tensor | None], skip: Tensor | None) -> None:
+    for target, new in zip(targets, values, strict=True):
+        if target is not None and new is not None:
+            target.copy_(new if skip is None else torch.where(skip, target, new))

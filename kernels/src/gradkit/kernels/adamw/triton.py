@@ -7,7 +7,18 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar
+from gradkit.kernels.adamw.tensors import LeanTensors
+from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute_dtype
+from gradkit.kernels.formats.triton import (
+    BLOCK,
+    STORED_DTYPES,
+    first_counter,
+    load_master,
+    load_moment,
+    random_bits,
+    split,
+    store_moment,
+)
 from gradkit.kernels.triton.launch import (
     DTYPES,
     device_function,
@@ -17,13 +28,25 @@ from gradkit.kernels.triton.launch import (
     scalar_arguments,
 )
 from gradkit.kernels.triton.tables import Table, address_of, locate
-from gradkit.kernels.triton.tiles import PIECES, is_fast, load, narrow, piece, read_scalar, store, widen
+from gradkit.kernels.triton.tiles import (
+    PIECES,
+    is_fast,
+    load,
+    load_stored,
+    narrow,
+    piece,
+    read_scalar,
+    store,
+    widen,
+)
 
-# 8 values a thread: one 128-bit access of a 16-bit tensor, with up to six tensors in registers.
+# 8 values a thread: one 128-bit access of a 16-bit tensor, with up to six tensors in registers. 8-bit
+# state gets 64-bit accesses, since 16 values a thread would take 200 registers.
 _TILE = 1024
 _ENTRIES_A_PROGRAM = 128
 
-_WEIGHTS, _GRADS, _MEANS, _VARIANCES, _MASTERS, _PEAKS, _STEPS = map(tl.constexpr, range(7))
+_WEIGHTS, _GRADS, _MEANS, _VARIANCES, _MASTERS, _PEAKS, _STEPS, _SCALES = map(tl.constexpr, range(8))
+_ORIGINS = tl.constexpr(10)
 
 _COEFFICIENTS = tl.constexpr(8)
 _FACTOR, _MEAN_RATE, _BETA2, _VARIANCE_RATE, _DECAY, _STEP_SIZE, _CORRECTION, _EPS = map(
@@ -79,26 +102,36 @@ def _change(mean: tl.tensor, variance: tl.tensor, own: tl.tensor) -> tl.tensor:
 @device_function
 def _update_tile(
     addresses: tl.tuple,
+    scales: tl.tuple,
     offsets: tl.tensor,
     count: tl.tensor,
     own: tl.tensor,
+    counter: tl.tensor,
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
-    WIDE: tl.constexpr,
+    MASTER: tl.constexpr,
+    MEAN: tl.constexpr,
+    VARIANCE: tl.constexpr,
     AMSGRAD: tl.constexpr,
     FAST: tl.constexpr,
 ) -> None:
     weights, grads, means, variances, masters, peaks = addresses
+    WIDE: tl.constexpr = own.dtype.element_ty
     # All loads come first: the compiler cannot move one above a store that might alias it.
-    value = load(weights, offsets, count, WEIGHT, WIDE, FAST)
+    weight = load_stored(weights, offsets, count, WEIGHT, FAST)
     grad = load(grads, offsets, count, GRAD, WIDE, FAST)
-    mean = load(means, offsets, count, WIDE, WIDE, FAST)
-    variance = load(variances, offsets, count, WIDE, WIDE, FAST)
+    mean = load_moment(load_stored(means, offsets, count, MEAN, FAST), scales[0], offsets, count, WIDE)
+    variance = load_moment(
+        load_stored(variances, offsets, count, VARIANCE, FAST), scales[1], offsets, count, WIDE
+    )
     if AMSGRAD:
-        peak = load(peaks, offsets, count, WIDE, WIDE, FAST)
-    if WEIGHT != WIDE:
-        master = load(masters, offsets, count, WIDE, WIDE, FAST)
-        value = tl.where(widen(narrow(master, WEIGHT), WIDE) == value, master, value)
+        peak = load_moment(
+            load_stored(peaks, offsets, count, VARIANCE, FAST), scales[2], offsets, count, WIDE
+        )
+    if MASTER == WEIGHT:
+        value = widen(weight, WIDE)
+    else:
+        value = load_master(weight, load_stored(masters, offsets, count, MASTER, FAST))
 
     grad *= tl.load(own + _FACTOR)
     mean += (grad - mean) * tl.load(own + _MEAN_RATE)
@@ -106,13 +139,20 @@ def _update_tile(
     peak = tl.maximum(peak, variance, propagate_nan=tl.PropagateNan.ALL) if AMSGRAD else variance
     value = value * tl.load(own + _DECAY) - _change(mean, peak, own)
 
-    store(weights, offsets, count, narrow(value, WEIGHT), FAST)
-    store(means, offsets, count, mean, FAST)
-    store(variances, offsets, count, variance, FAST)
+    for_mean, for_variance, for_weight = random_bits(counter + offsets.to(tl.uint32))
+    if MASTER == WIDE:
+        weight, master = narrow(value, WEIGHT), value
+    else:
+        weight, master = split(
+            value, for_weight, WEIGHT, 0 if MASTER == WEIGHT else MASTER.primitive_bitwidth
+        )
+    store(weights, offsets, count, weight, FAST)
+    if MASTER != WEIGHT:
+        store(masters, offsets, count, master.to(MASTER), FAST)
+    store_moment(means, scales[0], offsets, count, mean, for_mean, MEAN, FAST)
+    store_moment(variances, scales[1], offsets, count, variance, for_variance, VARIANCE, FAST)
     if AMSGRAD:
-        store(peaks, offsets, count, peak, FAST)
-    if WEIGHT != WIDE:
-        store(masters, offsets, count, value, FAST)
+        store_moment(peaks, scales[2], offsets, count, peak, for_variance, VARIANCE, FAST)
 
 
 @kernel
@@ -124,34 +164,78 @@ def adamw_kernel(
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
     WIDE: tl.constexpr,
+    MASTER: tl.constexpr,
+    MEAN: tl.constexpr,
+    VARIANCE: tl.constexpr,
     AMSGRAD: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """`MASTER` is `WEIGHT` where there is none."""
     if tl.load(skip.to(tl.pointer_type(tl.int8)), skip != 0, other=0) != 0:
         return
     entry, start, count = locate(table, entries, TILE)
     weights = address_of(table, entries, entry, start, _WEIGHTS, WEIGHT)
     grads = address_of(table, entries, entry, start, _GRADS, GRAD)
-    means = address_of(table, entries, entry, start, _MEANS, WIDE)
-    variances = address_of(table, entries, entry, start, _VARIANCES, WIDE)
-    masters = address_of(table, entries, entry, start, _MASTERS, WIDE)
-    peaks = address_of(table, entries, entry, start, _PEAKS, WIDE)
+    means = address_of(table, entries, entry, start, _MEANS, MEAN)
+    variances = address_of(table, entries, entry, start, _VARIANCES, VARIANCE)
+    masters = address_of(table, entries, entry, start, _MASTERS, MASTER)
+    peaks = address_of(table, entries, entry, start, _PEAKS, VARIANCE)
     addresses = (weights, grads, means, variances, masters, peaks)
+    scales = (
+        address_of(table, entries, entry, start // BLOCK, _SCALES, tl.float32),
+        address_of(table, entries, entry, start // BLOCK, _SCALES + 1, tl.float32),
+        address_of(table, entries, entry, start // BLOCK, _SCALES + 2, tl.float32),
+    )
+    step = tl.load(address_of(table, entries, entry, 0, _STEPS, tl.float32).to(tl.pointer_type(tl.float32)))
+    counter = first_counter(address_of(table, entries, entry, start, _ORIGINS, tl.int8), step)
     own = coefficients.to(tl.pointer_type(WIDE)) + entry * _COEFFICIENTS
     if is_fast(weights | grads | means | variances | masters | peaks, count, TILE):
-        _update_tile(addresses, tl.arange(0, TILE), count, own, WEIGHT, GRAD, WIDE, AMSGRAD, True)
+        offsets = tl.arange(0, TILE)
+        _update_tile(
+            addresses,
+            scales,
+            offsets,
+            count,
+            own,
+            counter,
+            WEIGHT,
+            GRAD,
+            MASTER,
+            MEAN,
+            VARIANCE,
+            AMSGRAD,
+            True,
+        )
     else:
         done = count * 0
         while done < count:
-            _update_tile(addresses, piece(done, TILE), count, own, WEIGHT, GRAD, WIDE, AMSGRAD, False)
+            part = piece(done, TILE)
+            _update_tile(
+                addresses,
+                scales,
+                part,
+                count,
+                own,
+                counter,
+                WEIGHT,
+                GRAD,
+                MASTER,
+                MEAN,
+                VARIANCE,
+                AMSGRAD,
+                False,
+            )
             done += TILE // PIECES
 
 
 def adamw(tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip: Tensor | None) -> None:
     weights, grads, means, variances = tensors.weights, tensors.grads, tensors.exp_avgs, tensors.exp_avg_sqs
     masters, peaks = tensors.masters or weights, tensors.max_exp_avg_sqs or variances
-    table = Table([weights, grads, means, variances, masters, peaks, tensors.steps], _TILE)
-    words, wide = table.upload(), means[0].dtype
+    lean, steps = LeanTensors.of(tensors), tensors.steps
+    scales = [column or steps for column in lean.scales]  # the steps only fill columns that are not read
+    table = Table([weights, grads, means, variances, masters, peaks, steps, *scales], _TILE)
+    table.append(lean.origins)
+    words, wide = table.upload(), compute_dtype(weights[0])
     coefficients = torch.empty((table.entries, _COEFFICIENTS.value), dtype=wide, device=table.device)
     launch(
         coefficients_kernel,
@@ -178,6 +262,9 @@ def adamw(tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip: 
         WEIGHT=DTYPES[weights[0].dtype],
         GRAD=DTYPES[grads[0].dtype],
         WIDE=DTYPES[wide],
+        MASTER=STORED_DTYPES[masters[0].dtype],
+        MEAN=STORED_DTYPES[means[0].dtype],
+        VARIANCE=STORED_DTYPES[variances[0].dtype],
         AMSGRAD=tensors.max_exp_avg_sqs is not None,
         TILE=_TILE,
     )

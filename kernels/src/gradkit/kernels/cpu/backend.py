@@ -4,6 +4,7 @@ import torch
 
 from gradkit.kernels.adamw import cpu as adamw
 from gradkit.kernels.elementwise import cpu as elementwise
+from gradkit.kernels.masters import cpu as masters
 from gradkit.kernels.norms import cpu as norms
 from gradkit.kernels.rows import cpu as rows
 
@@ -22,7 +23,9 @@ class CpuBackend:
     sum_rows = staticmethod(rows.sum_rows)
     pack_int8 = staticmethod(rows.pack_int8)
     sum_int8 = staticmethod(rows.sum_int8)
-    adamw = staticmethod(adamw.adamw)
+    lean_adamw = adamw = staticmethod(adamw.adamw)
+    join_master = staticmethod(masters.join_master)
+    split_master = staticmethod(masters.split_master)
 
     def serves(self, device: torch.device) -> bool:
         return device.type == "cpu"

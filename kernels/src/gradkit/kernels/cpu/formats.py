@@ -19,6 +19,9 @@ ELEMENT_TYPES = {
     torch.float32: types.float32,
     torch.float64: types.float64,
     torch.uint8: types.int8,
+    torch.int8: types.int8,
+    torch.int64: types.int64,
+    torch.int16: types.int16,  # to be read as words
 }
 
 _I8, _I16, _I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)

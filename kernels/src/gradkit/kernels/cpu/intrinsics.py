@@ -8,8 +8,6 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-from gradkit.kernels.backend import INT8_BLOCK
-
 # Each function gets the Numba types of its arguments, and returns a signature and what emits its code.
 Emitter = tuple[Any, Callable[..., Any]]
 intrinsic: Callable[[Callable[..., Emitter]], Callable[..., Any]] = extending.intrinsic
@@ -56,9 +54,12 @@ def data_of(_: Any, array: Any) -> Emitter:
 def pointer_reader(elements: list[Any]) -> Callable[..., Any]:
     """`read(table, first, stride)`: a tuple of pointers to these element types, from `table[first::stride]`.
 
-    An element type of None takes no place in the table, and gives None.
+    An element type of None takes no place in the table, and gives None. One of int64 gives the word itself.
     """
-    kinds = [types.none if element is None else types.CPointer(element) for element in elements]
+    kinds = [
+        types.none if each is None else each if each == types.int64 else types.CPointer(each)
+        for each in elements
+    ]
     result = types.Tuple(kinds)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
@@ -68,8 +69,10 @@ def pointer_reader(elements: list[Any]) -> Callable[..., Any]:
             if kind == types.none:
                 pointers.append(context.get_dummy_value())
             else:
-                address = builder.load(builder.gep(table, [position]))
-                pointers.append(builder.inttoptr(address, context.get_value_type(kind)))
+                word = builder.load(builder.gep(table, [position]))
+                pointers.append(
+                    word if kind == types.int64 else builder.inttoptr(word, context.get_value_type(kind))
+                )
                 position = builder.add(position, stride)
         return context.make_tuple(builder, result, pointers)
 
@@ -90,16 +93,18 @@ def floats_at(_: Any, pointer: Any, index: Any) -> Emitter:
     return types.CPointer(types.float32)(pointer, types.int64), emit
 
 
-@intrinsic
-def scratch_for_block(_: Any) -> Emitter:
-    """A pointer to INT8_BLOCK fp32 values on the stack."""
+def scratch_of(size: int) -> Callable[..., Any]:
+    """`scratch()`: a pointer to that many fp32 values on the stack."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        memory = cgutils.alloca_once(builder, ir.FloatType(), size=INT8_BLOCK)
+        memory = cgutils.alloca_once(builder, ir.FloatType(), size=size)
         memory.align = CACHE_LINE
         return memory
 
-    return types.CPointer(types.float32)(), emit
+    def scratch(_: Any) -> Emitter:
+        return types.CPointer(types.float32)(), emit
+
+    return intrinsic(scratch)
 
 
 @intrinsic

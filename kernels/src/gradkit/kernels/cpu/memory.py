@@ -1,5 +1,6 @@
 """Loads and stores of any dtype. `at` is a `Whole` or a `Rest`; `load` also takes an index, for one value."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -10,6 +11,7 @@ from gradkit.kernels.cpu.formats import narrow, rounds_to, widen
 from gradkit.kernels.cpu.intrinsics import CACHE_LINE, Emitter, intrinsic, prefer_wide_vectors
 from gradkit.kernels.cpu.processor import FETCHING
 from gradkit.kernels.cpu.vectors import LANES, Rest, Vector, converted
+from gradkit.kernels.cpu.words import WORDS, Words
 
 _WORD = ir.IntType(32)
 
@@ -63,6 +65,53 @@ def store(_: Any, pointer: Any, at: Any, value: Any, streaming: Any) -> Emitter:
         return widen(context, builder, stored, pointer.dtype)
 
     return result(pointer, at, value, types.boolean), emit
+
+
+def _word_loader(extend: Callable[..., Any]) -> Callable[..., Any]:
+    def load_words(_: Any, pointer: Any, at: Any) -> Emitter:
+        def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            return extend(builder, _read(builder, pointer, at, *args), WORDS)
+
+        return Words()(pointer, at), emit
+
+    return intrinsic(load_words)
+
+
+load_signed, load_unsigned = _word_loader(ir.IRBuilder.sext), _word_loader(ir.IRBuilder.zext)
+
+
+@intrinsic
+def store_words(_: Any, pointer: Any, at: Any, words: Any) -> Emitter:
+    """Stores the low bits of each."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        stored = builder.trunc(args[2], ir.VectorType(args[0].type.pointee, LANES))
+        target, size = _address(builder, at, *args[:2]), pointer.dtype.bitwidth // 8
+        if at.instance_class is Rest:
+            _copy_rest(builder, target, cgutils.alloca_once_value(builder, stored), args[1], size)
+        else:
+            builder.store(stored, builder.bitcast(target, stored.type.as_pointer()), align=size)
+
+    return types.void(pointer, at, words), emit
+
+
+@intrinsic
+def stash(_: Any, scratch: Any, index: Any, value: Any) -> Emitter:
+    """Puts an fp32 vector into the stack's memory, for a later loop to `recall`."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        builder.store(args[2], builder.bitcast(builder.gep(args[0], [args[1]]), args[2].type.as_pointer()))
+
+    return types.void(scratch, types.int64, value), emit
+
+
+@intrinsic
+def recall(_: Any, scratch: Any, index: Any) -> Emitter:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = context.get_value_type(signature.return_type)
+        return builder.load(builder.bitcast(builder.gep(args[0], [args[1]]), lanes.as_pointer()))
+
+    return Vector(types.float32)(scratch, types.int64), emit
 
 
 def _loaded_type(pointer: Any, at: Any) -> Any:

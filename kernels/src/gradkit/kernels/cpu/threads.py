@@ -5,6 +5,7 @@ Numba's own threading layers would not do: one aborts when two threads enter it,
 
 import contextlib
 import os
+from array import array
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -35,16 +36,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_pool)
 
 
-def run(loop: Loop, lead: Sequence[Tensor], others: Columns, *arguments: Any) -> None:
+def run(
+    loop: Loop, lead: Sequence[Tensor], others: Columns, *arguments: Any, integers: Sequence[int] = ()
+) -> None:
     """Calls `loop(span, lead[i], *(column[i] for column in others), *arguments)` on every span of `lead`.
 
-    The loop gets a pointer for each tensor, and None for a column that is None.
+    The loop gets a pointer for each tensor, and None for a column that is None. After them comes its own of
+    `integers`, if there are any.
     """
     columns = (first := Column.of(lead), *(Column.of(column) if column else None for column in others))
     words = [bytes(8), first.length_words, *(column.address_words for column in columns if column)]
+    dtypes = [column[0].dtype if column else None for column in columns]
+    if integers:
+        words.append(array("q", integers).tobytes())
+        dtypes.append(torch.int64)
     wanted = sum(first.lengths) // _ELEMENTS_PER_THREAD
     call = (np.frombuffer(bytearray().join(words), np.int64), len(lead), arguments)
-    kernel = compiled(loop, tuple([column[0].dtype if column else None for column in columns]), call)
+    kernel = compiled(loop, tuple(dtypes), call)
     if wanted < 2:
         kernel(*call)
         return

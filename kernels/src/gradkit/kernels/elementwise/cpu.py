@@ -38,7 +38,7 @@ def scale(tensors: Sequence[Tensor], factor: Scalar) -> None:
 
 def copy_past_cache(dst: Tensor, src: Tensor) -> bool:
     """Copies bytes, if they are enough to pay and lie in whole words. Says whether it did."""
-    if not outgrows_cache([dst]) or (len(dst) | dst.storage_offset() | src.storage_offset()) % 4:
+    if not outgrows_cache([dst]) or (len(dst) | int(dst.storage_offset()) | int(src.storage_offset())) % 4:
         return False
     run(_copy, [dst.view(torch.float32)], [[src.view(torch.float32)]])
     return True

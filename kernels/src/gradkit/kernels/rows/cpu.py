@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES
 from gradkit.kernels.cpu.arguments import operand, outgrows_cache
-from gradkit.kernels.cpu.intrinsics import floats_at, helper, scratch_for_block
+from gradkit.kernels.cpu.intrinsics import floats_at, helper, scratch_of
 from gradkit.kernels.cpu.memory import load, shifted, store
 from gradkit.kernels.cpu.spans import SPAN_ELEMENTS, Span, named_after, over_span
 from gradkit.kernels.cpu.threads import run
@@ -30,6 +30,7 @@ Writing = tuple[bool, bool]  # whether to overwrite, and whether to do so past t
 
 # Shifts, since Python's rules for dividing negative numbers would cost as much as the unpacking.
 _FRAME_BITS, _BLOCK_BITS = int(math.log2(INT8_FRAME)), int(math.log2(INT8_BLOCK))
+_scratch_for_block = scratch_of(INT8_BLOCK)
 _LEVELS = np.float32(127)
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
@@ -108,7 +109,7 @@ def pack_int8(payload: Tensor, values: Tensor, scale: float, residual: Tensor | 
 
 
 def _pack_int8(span: Span, values: Any, payload: Any, residual: Any, scale: float) -> None:
-    exact = scratch_for_block()
+    exact = _scratch_for_block()
     frames_end = (span.stop + INT8_FRAME - 1) // INT8_FRAME * INT8_FRAME
     for start in range(span.start, frames_end, INT8_BLOCK):
         count, largest = span.stop - start, lanes_like(_ZERO, _ZERO)

@@ -4,6 +4,7 @@ import torch
 
 from gradkit.kernels.adamw import triton as adamw
 from gradkit.kernels.elementwise import triton as elementwise
+from gradkit.kernels.masters import triton as masters
 from gradkit.kernels.norms import triton as norms
 from gradkit.kernels.rows import triton as rows
 from gradkit.kernels.triton.launch import INTERPRETED
@@ -22,7 +23,9 @@ class TritonBackend:
     sum_rows = staticmethod(rows.sum_rows)
     pack_int8 = staticmethod(rows.pack_int8)
     sum_int8 = staticmethod(rows.sum_rows)
-    adamw = staticmethod(adamw.adamw)
+    lean_adamw = adamw = staticmethod(adamw.adamw)
+    join_master = staticmethod(masters.join_master)
+    split_master = staticmethod(masters.split_master)
 
     def serves(self, device: torch.device) -> bool:
         return device.type == "cuda" or (INTERPRETED and device.type == "cpu")

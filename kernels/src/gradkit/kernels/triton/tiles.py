@@ -34,12 +34,19 @@ def load(
     FAST: tl.constexpr,
 ) -> tl.tensor:
     """Values as `WIDE`, with zeros at offsets from `count` on."""
+    return widen(load_stored(address, offsets, count, DTYPE, FAST), WIDE)
+
+
+@device_function
+def load_stored(
+    address: tl.tensor, offsets: tl.tensor, count: tl.tensor, DTYPE: tl.constexpr, FAST: tl.constexpr
+) -> tl.tensor:
     pointer = address.to(tl.pointer_type(DTYPE))
     if FAST:
         stored = tl.load(tl.multiple_of(pointer, 16) + offsets)
     else:
         stored = tl.load(pointer + offsets, offsets < count, other=0)
-    return widen(stored, WIDE)
+    return stored
 
 
 @device_function

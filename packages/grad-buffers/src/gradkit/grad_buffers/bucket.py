@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Concatenate, NamedTuple, ParamSpec
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
 from torch import Tensor
@@ -160,12 +160,12 @@ class Bucket:
     def _pack_fused(self, flat: Tensor, scale: float) -> None:
         accumulated = self._accumulator[1] if self._accumulator else []
         held, earlier = self.held.keys(), self._accumulated
-        for pack, positions, origins in zip(
-            self._packs,
-            (held & earlier, held - earlier, earlier - held),
-            ((accumulated, self.held), (self.held,), (accumulated,)),
-            strict=True,
-        ):
+        kinds: list[tuple[set[int], list[Any]]] = [
+            (held & earlier, [accumulated, self.held]),
+            (held - earlier, [self.held]),
+            (earlier - held, [accumulated]),
+        ]
+        for pack, (positions, origins) in zip(self._packs, kinds, strict=True):
             if chosen := sorted(positions):
                 sources = [list(map(origin.__getitem__, chosen)) for origin in origins]
                 pack(chosen, flat, functools.partial(self._views, flat, chosen), sources, scale)

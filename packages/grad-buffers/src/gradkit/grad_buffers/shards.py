@@ -21,6 +21,7 @@ class Place(NamedTuple):
     order: tuple[int, ...]  # of its dimensions in memory
     team: Team | None  # the ranks that share it out, if there are several
     whole: bool  # whether one of them has all of it
+    number: int  # among the parameters of the buffers
 
 
 class Buffers(GradientStore, Protocol):

@@ -85,13 +85,13 @@ class Store(Buffers):
         return self._slots[id(parameter)]
 
     def place_of(self, parameter: Tensor) -> Place:
-        member, _, bucket, _, gradient = self.slot(parameter)
+        member, number, bucket, _, gradient = self.slot(parameter)
         assert gradient.local is not None
         name, team = (
             member.name if self.members.modules else None,
             self.settings.shard_team if self.settings.sharded else None,
         )
-        return Place(name, gradient, gradient.local.numel(), bucket, member.order, team, member.whole)
+        return Place(name, gradient, gradient.local.numel(), bucket, member.order, team, member.whole, number)
 
     def gradient(self, parameter: Tensor) -> Gradient:
         slot = self._slots[id(parameter)]

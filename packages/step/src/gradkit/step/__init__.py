@@ -10,7 +10,9 @@ from gradkit.step.stages.loss_scale import LossScale
 from gradkit.step.stages.report_norms import ReportNorms
 from gradkit.step.stages.skip import SkipNonFinite
 from gradkit.step.stages.token_mean import TokenMean
+from gradkit.step.stages.weight_ema import WeightEMA
 from gradkit.step.views import ShardView
+from gradkit.step.weights import Weights
 
 __all__ = [
     "CheckpointError",
@@ -27,6 +29,8 @@ __all__ = [
     "SkipNonFinite",
     "TokenMean",
     "TooManySkipsError",
+    "WeightEMA",
+    "Weights",
     "async_save_checkpoint",
     "load_checkpoint",
     "save_checkpoint",

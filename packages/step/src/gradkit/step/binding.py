@@ -14,6 +14,7 @@ from gradkit.step.rules.rule import STAGES_OPTION, Group, Rule, members_of
 from gradkit.step.shard import Shard, shards_of
 from gradkit.step.stages.sequence import StageSequence
 from gradkit.step.state.loading import restored, saved_in_memory
+from gradkit.step.state.presenting import as_stored
 
 _LAST_TO_STEP = weakref.WeakKeyDictionary[Buffers, "weakref.ref[Optimizer]"]()
 
@@ -22,6 +23,7 @@ class Binding:
     def __init__(self) -> None:
         self.rules: list[Rule] = []
         self.mode = ""  # "train" or "eval", if the rules are known to be in it
+        self.are_weights_replaced = False
         self._extents: dict[int, list[int] | None] = {}  # by the id of a parameter: what its state is for
         self._places: dict[int, tuple[Buffers, Place]] = {}  # likewise, of those that ZeRO shards
         self._plan: Plan | None = None
@@ -32,10 +34,18 @@ class Binding:
         self._check_count(optimizer, len(self.rules) + 1)
         shards = shards_of(optimizer.param_groups[-1], len(self.rules), rule.has_masters)
         check_apart([Group(rule, shards)])
+        rule.check(optimizer.param_groups[-1], optimizer.param_groups[-1]["params"])
         _check_whole(rule, stages, shards)
         _claim(optimizer, buffers_among(shards))
         self._remember(shards)
         self.rules.append(rule)
+
+    def check_own_weights(self, action: str) -> None:
+        if self.are_weights_replaced:
+            raise StateError(
+                f"The model holds other values in place of its weights, as inside WeightEMA.applied(), so "
+                f"{action} would be undone. Leave that context first."
+            )
 
     def forget_plan(self) -> None:
         self._plan = None
@@ -75,7 +85,7 @@ class Binding:
         optimizer.state.update(  # buffers that came late take their share of the state so far
             {
                 shard.parameter: restored(
-                    group, shard, options, saved_in_memory(shard, whole, (), is_cut=False)
+                    group, shard, options, saved_in_memory(shard, as_stored(whole), (), is_cut=False)
                 )
                 for group, options, shard in members_of(groups, optimizer.param_groups)
                 if self._extents.get(id(shard.parameter), shard.extent) != shard.extent

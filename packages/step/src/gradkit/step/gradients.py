@@ -1,24 +1,35 @@
 """What a stage is given: the step's gradients, as one logical vector."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from gradkit.clip.internal import scale_gradients_
-from gradkit.core.internal import Axes, Gradient, MeshLike, Parameters, Values, distinct_tensors
+from gradkit.core.internal import (
+    Axes,
+    Gradient,
+    MeshLike,
+    Parameters,
+    Values,
+    distinct_tensors,
+    is_dtensor,
+    streams_of,
+)
 from gradkit.norms.internal import DOUBLE, agreed_names, check_declared, checked_order, wire_order
 from gradkit.step.capture import refuse_capture
 from gradkit.step.decisions import Decisions
-from gradkit.step.plan import Plan
+from gradkit.step.masters import precise_weight, write_back
+from gradkit.step.plan import DEVICE_BATCH_ELEMENTS, Plan
 from gradkit.step.requests import Requests
 from gradkit.step.rules.rule import Decided, Options
-from gradkit.step.shard import round_to_weights
+from gradkit.step.shard import Shard
 from gradkit.step.state.description import State, wide
 from gradkit.step.topology import Topology
-from gradkit.step.views import Declared, Loans, ShardView
+from gradkit.step.views import AfterUpdate, Declared, Loans, ShardView
 
 _ALL = "all"
 
@@ -150,7 +161,9 @@ class Gradients(Decisions):
     def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields `(parameter, the elements that this rank updates)`, in fp32 or wider, to be read only."""
         for shard in self._plan.shards:
-            yield shard.parameter, shard.readable_weight(self._state[shard.parameter])
+            state = self._state[shard.parameter]
+            is_trained = shard.parameter.requires_grad or state  # a frozen one is not worth a copy
+            yield shard.parameter, precise_weight(shard, state) if is_trained else shard.weight.detach()
 
     def _updated(self, indices: Iterable[int]) -> list[int]:
         return [index for index in indices if self._gradients[index].local is not None]
@@ -289,30 +302,8 @@ class StepGradients(Gradients):
         """Whether error feedback must start afresh."""
         return self._either(self._stale_residuals, self.skipping | ~self._report["grad_norm"].isfinite())
 
-    def update(
-        self, hooks: Sequence[tuple[Callable[[list[ShardView]], object], Declared]], keeps_old: bool
-    ) -> None:
+    def update(self, hooks: Sequence[AfterUpdate]) -> None:
         """Runs the plan, with the stages' `after_update` hooks on each batch."""
-
-        @contextmanager
-        def watch(indices: list[int]) -> Iterator[None]:
-            indices = self._updated(indices)
-            loans = Loans(revocable=decided.skip is not None, after_update=True, factor=decided.factor)
-            for shard in (self._plan.shards[index] for index in indices if keeps_old):
-                old = shard.precise_weight(self._state[shard.parameter])
-                loans.old_weights[shard] = old.to(wide(old.dtype), copy=True)
-            gradients: Any = self._gradients
-            if not plan.on_device:  # torch's optimizers may overwrite a gradient, as SGD does for Nesterov
-                gradients = {i: gradients[i]._replace(local=gradients[i].local.clone()) for i in indices}
-            yield
-            try:
-                for hook, declared in hooks:
-                    hook(self._views(indices, declared, loans, gradients))
-                    loans.end_stage()
-            finally:
-                loans.revoke_if(decided.skip)
-                round_to_weights(loans.weights)
-
         skip, plan = self._skip, self._plan
         self._loans.revoke_if(skip)
         if not plan.on_device:  # then the host has to look at the flag, and the factor costs a pass
@@ -330,9 +321,63 @@ class StepGradients(Gradients):
             self._state,
             plan.locals_of(self._gradients),
             decided,
-            watch if hooks else None,
+            functools.partial(self._watch, hooks, decided) if hooks else None,
         )
+
+    @contextmanager
+    def _watch(self, hooks: Sequence[AfterUpdate], decided: Decided, indices: list[int]) -> Iterator[None]:
+        shards, state, gradients = self._plan.shards, self._state, cast(Any, self._gradients)
+        updated = set(self._updated(indices))
+        seen = [[i for i in indices if i in updated or self._is_seen_unused(i, hook)] for hook in hooks]
+        for hook, own in zip(hooks, seen, strict=True):
+            for key, entry in hook.declared.values():
+                for shard in (shards[i] for i in own if entry.starts_as_weight):
+                    shard.entry_in(state[shard.parameter], key, entry)
+        indices, old_weights = sorted(set[int]().union(*seen)), {}
+        for shard in (shards[i] for i in indices if any(hook.needs_old_weights for hook in hooks)):
+            old = precise_weight(shard, state[shard.parameter])
+            old_weights[shard] = old.to(wide(old.dtype), copy=True)
+        if not self._plan.on_device:  # torch's optimizers may overwrite a gradient, as SGD does for Nesterov
+            gradients = {i: gradients[i] for i in indices}
+            gradients |= {i: gradients[i]._replace(local=gradients[i].local.clone()) for i in updated}
+        yield
+        for chunk in _in_chunks(indices, shards):
+            loans = Loans(revocable=_may_be_set(decided.skip), after_update=True, factor=decided.factor)
+            loans.old_weights = old_weights
+            try:
+                for hook, own in zip(hooks, seen, strict=True):
+                    hook.hook(self._views(filter(chunk.__contains__, own), hook.declared, loans, gradients))
+                    loans.end_stage()
+            finally:
+                loans.revoke_if(decided.skip)
+                write_back(loans.weights, state)
+
+    def _is_seen_unused(self, index: int, hook: AfterUpdate) -> bool:
+        """A parameter that was always frozen gets no state."""
+        parameter = self._plan.parameters[index]
+        return hook.sees_unused and (parameter.requires_grad or bool(self._state.get(parameter)))
 
     def take_back(self) -> None:
         """Undoes what stages wrote to their state, after an error."""
         self._loans.revoke_if(self._scalar(True, torch.bool))
+
+
+def _may_be_set(flag: Tensor | None) -> bool:
+    """A CPU can look without waiting, which saves copying all that a stage may write."""
+    if type(flag) is Tensor and flag.is_cpu and streams_of(flag.device) is None:
+        return bool(flag.tolist())
+    return flag is not None
+
+
+def _in_chunks(indices: list[int], shards: Sequence[Shard]) -> Iterator[set[int]]:
+    """Without ZeRO a batch is the whole model. Ranks with slices of the same tensors cut it alike."""
+    chunk, elements = set[int](), 0
+    for index in indices:
+        if elements >= DEVICE_BATCH_ELEMENTS:
+            yield chunk
+            chunk, elements = set(), 0
+        chunk.add(index)
+        shard = shards[index]
+        is_alike = shard.team is None and (is_dtensor(shard.parameter) or not shard.slice_coordinates)
+        elements += shard.parameter.numel() * is_alike
+    yield chunk

@@ -31,6 +31,7 @@ from gradkit.step.state.dicts import (
     load_state_dict,
     marked,
     own_record,
+    present,
     saved_stages,
 )
 from gradkit.step.state.placeholders import Placeholders
@@ -48,14 +49,15 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
 
     Args:
         params: As for any torch optimizer, or a module. A group may have its own `optimizer_class`,
-            `elementwise` and `master_dtype`, and takes only those of `defaults` that its class has.
+            `elementwise`, `master_dtype` and `moment_dtype`, and takes only those of `defaults` that its
+            class has.
         optimizer_class: A torch optimizer that needs no closure, or a function that makes one from
             `(params, **options)`.
         stages: Callables `stage(grads)`, run in order.
         mesh, pipeline: As for `gradkit.norms.total_norm`.
         elementwise: Declares that the optimizer treats each element on its own, so that it may run on shards.
-        defaults: For `optimizer_class`. `master_dtype=None` is the step's own: it gives 16-bit weights to
-            another optimizer than `FusedAdamW` as they are, with no masters.
+        defaults: For `optimizer_class`. If that has no `master_dtype`, then `master_dtype=None` gives it
+            16-bit weights as they are, with no masters.
 
     Attributes:
         report: "grad_norm" (L2, unscaled, before clipping), "skipped", and what stages add: 0-d tensors of
@@ -84,7 +86,8 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         if mesh is not None:
             Participants.find((), mesh, pipeline)
         self.report: dict[str, Tensor] = {}
-        self._stages, self._mesh, self._pipeline = StageSequence(stages), mesh, pipeline
+        self._mesh, self._pipeline = mesh, pipeline
+        self._use_stages(stages)
         self._factory, self._arguments, self._elementwise = optimizer_class, defaults, elementwise
         self._binding, self._first_defaults = Binding(), dict[str, Any]()
         self._consolidated: dict[int, State] | None = None
@@ -117,9 +120,9 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         has_masters = True
         if not accepted_by(factory, {"master_dtype": None}, by_name_only=True):
             arguments = {name: value for name, value in arguments.items() if name != "master_dtype"}
-            has_masters = _has_masters(
-                group.pop("master_dtype", self._arguments.get("master_dtype", torch.float32))
-            )
+            default = self._arguments.get("master_dtype", torch.float32)
+            is_for_others = factory is not self._factory and default is not None
+            has_masters = _has_masters(group.pop("master_dtype", torch.float32 if is_for_others else default))
         shown, self.defaults, count = self.defaults, {}, len(self.param_groups)
         try:
             super().add_param_group(group)
@@ -143,6 +146,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     @optimizer_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Runs the stages, updates the weights and consumes the gradients. All ranks must call it."""
+        self._binding.check_own_weights("a step")
         loss = run_closure(closure)
         self._placeholders.remove_unwritten(self.state)
         with torch.no_grad():
@@ -213,12 +217,14 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         if export is not None:
             self._make_state()
             is_wanted_whole = export.whole and any(shard.team for group in groups for shard in group.shards)
-            whole = in_row_order(self._consolidate(export.to) or {}) if is_wanted_whole else None
+            whole = (self._consolidate(export.to) or {}) if is_wanted_whole else None
 
         def complete(_: object, saved: dict[str, Any]) -> None:
             own = {number: state for number, state in saved["state"].items() if state}
             saved["state"] = marked(groups, self.param_groups, own) if whole is None else dict(whole)
+            present(saved, [group.rule for group in groups], export is not None)
             if export is not None:
+                saved["state"] = saved["state"] if whole is None else in_row_order(saved["state"])
                 return complete_for_torch(saved, self.param_groups, self._stages.state_dict())
             saved[RECORD] = own_record(groups, self._stages.state_dict(), whole is not None)
             self._last_record = saved[RECORD], copy.deepcopy({**saved[RECORD], "stages": None})
@@ -236,6 +242,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads this rank's own shard, a consolidated state, or that of the plain torch optimizer."""
+        self._binding.check_own_weights("loading")
         plan, record, stages = self._plan(), state_dict.get(RECORD), saved_stages(state_dict)
         if record is not None:
             # dcp.load fills a state dict in place, and writes one rank's record over every rank's.
@@ -264,6 +271,10 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
                 "instead, or bf16, which needs no scaling."
             )
 
+    def _use_stages(self, stages: Iterable[Stage]) -> None:
+        self._stages = StageSequence(stages)
+        self._stages.bind(self)
+
     def _plan(self) -> Plan:
         return self._binding.plan(self, self._stages)
 
@@ -281,6 +292,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     def _switch_mode(self, mode: str) -> None:
         """Frameworks call `train()` for every batch, so a repeated call does nothing."""
         if mode != self._binding.mode and any(rule.has_modes for rule in self._binding.rules):
+            self._binding.check_own_weights(f"{mode}()")
             self._placeholders.remove_unwritten(self.state)
             switch_mode(mode, self._groups_of_state(), self.param_groups, self.state)
             self._consolidated = None
@@ -290,7 +302,8 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
 def _has_masters(master_dtype: object) -> bool:
     if master_dtype not in (torch.float32, None):
         raise ArgumentError(
-            f"master_dtype must be torch.float32, or None for no masters, not {master_dtype!r}."
+            f"Only FusedAdamW has master_dtype={master_dtype!r}. For any other optimizer_class it must be "
+            "torch.float32, or None for no masters."
         )
     return master_dtype is not None
 

@@ -22,9 +22,11 @@ from gradkit.kernels.internal import Views
 from gradkit.step.capture import BackwardWatch
 from gradkit.step.direct_writes import DirectWrites
 from gradkit.step.loose import complete_gradients
+from gradkit.step.origins import assign_origins
 from gradkit.step.rules.rule import Decided, Group, Options, Rule, Work
 from gradkit.step.shard import Shard
 from gradkit.step.state.description import State
+from gradkit.step.state.formats import formats_of
 from gradkit.step.topology import Topology
 
 # Buckets share a launch until a rank has this many elements of them. That is about 1 ms of a CPU core, and
@@ -34,6 +36,7 @@ DEVICE_BATCH_ELEMENTS = 1 << 25
 
 Watch = Callable[[list[int]], AbstractContextManager[object]]  # surrounds the update of these shards
 
+_WHOLE_FORMATS = formats_of({})
 _PARAMS, _LOCAL, _LAYOUT = itemgetter("params"), attrgetter("local"), attrgetter("layout")
 
 
@@ -89,6 +92,7 @@ class Plan:
         self.buffers = buffers_among(self.shards)
         self.on_device = all(group.rule.on_device for group in groups)
         self.topology: Topology | None = None
+        self._has_origins = False
         self._sizes = [len(group.shards) for group in groups]
         self._loose_indices = [index for index, shard in enumerate(self.shards) if shard.buffers is None]
         self.loose = [self.parameters[index] for index in self._loose_indices]  # those in no buffers
@@ -144,6 +148,9 @@ class Plan:
         watch: Watch | None = None,
     ) -> None:
         """Each batch is updated, shown to the stages, and gathered while the next one is updated."""
+        if not self._has_origins and any(map(_WHOLE_FORMATS.__ne__, map(formats_of, param_groups))):
+            assign_origins(self.shards)
+            self._has_origins = True
         states = self._states_in(state, gradients)
         work = [
             [run.work(None if gradients is self._views else gradients, states) for run in batch.runs]

@@ -15,9 +15,9 @@ from gradkit.core.internal import (
     wrapped_like,
 )
 from gradkit.grad_buffers.internal import Place, buffers_of
-from gradkit.kernels.internal import holds_own_elements, slices
+from gradkit.kernels.internal import block_count, holds_own_elements
 from gradkit.step.capture import refuse_capture
-from gradkit.step.state.description import MASTER, NARROW, Entry, Extent, State, wide
+from gradkit.step.state.description import NARROW, Entry, Extent, State, wide
 
 
 class Shard:
@@ -40,6 +40,7 @@ class Shard:
         # Under ZeRO: the first element, how many, and the memory order that they count in.
         self.extent = [self.start or 0, place.numel, *place.order] if place and place.team else None
         self.is_elsewhere = place is not None and self.start is not None and not place.numel
+        self.origin = 0  # of its random bits, once a plan has assigned it
         self._wide_gradient: Tensor | None = None
 
     @property
@@ -84,15 +85,19 @@ class Shard:
         return {name for name, value in state.items() if is_plain(value) and _form(value) == _form(like)}
 
     def entry_in(self, state: State, name: str, entry: Entry) -> Tensor:
-        """The local values of a described entry. It starts at zero, or as the weight for a master."""
+        """The local values of a described entry, which is made if it is missing."""
         if name not in state:
             weight = self.weight.detach()
             refuse_capture(weight.device, "Each replay would reset the new state. Run one step first.")
             dtype = entry.dtype or wide(weight.dtype)
             if entry.extent is Extent.ELEMENT:
                 state[name] = self.as_state(
-                    weight.to(dtype) if name == MASTER else torch.zeros_like(weight, dtype=dtype)
+                    weight.to(dtype, copy=True)
+                    if entry.starts_as_weight
+                    else torch.zeros_like(weight, dtype=dtype)
                 )
+            elif entry.extent is Extent.BLOCK:
+                state[name] = weight.new_zeros(block_count(weight.numel()), dtype=dtype)
             else:
                 state[name] = torch.zeros((), dtype=dtype, device=weight.device if entry.on_device else "cpu")
         return local_tensor(state[name])
@@ -108,20 +113,6 @@ class Shard:
         """The inverse of `cut_from`, for the elements of all ranks in a row."""
         local = local_tensor(self.parameter)
         return view_in_order(flat, local.shape, memory_order(local))
-
-    def precise_weight(self, state: State) -> Tensor:
-        """What the next update starts from: the master, with any element set from outside taken over."""
-        if not self.needs_master:
-            return self.weight.detach()
-        master = self.entry_in(state, MASTER, Entry(Extent.ELEMENT))
-        for kept, current in zip(slices(master), slices(self.weight.detach()), strict=True):
-            kept.copy_(torch.where(kept.to(current.dtype) == current, kept, current))
-        return master
-
-    def readable_weight(self, state: State) -> Tensor:
-        """As `precise_weight`, but it gives no master to a weight that is frozen or has no elements here."""
-        is_trained = (self.parameter.requires_grad or MASTER in state) and self.weight.numel()
-        return self.precise_weight(state) if is_trained else self.weight.detach()
 
     def widened(self, gradient: Tensor, factor: float | Tensor = 1.0) -> Tensor:
         """`gradient * factor` in fp32 or wider and with the weight's strides, in memory that is kept."""

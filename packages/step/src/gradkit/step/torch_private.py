@@ -3,9 +3,10 @@
 import copy
 import functools
 import inspect
+import sys
 import traceback
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar, cast
@@ -51,6 +52,21 @@ def copied_to(value: object, device: torch.device | None) -> Any:
         return leaf.to(device or leaf.device, copy=True) if is_tensor else copy.deepcopy(leaf)
 
     return _pytree.tree_map(copy_of, value)
+
+
+def drop_gathered_copies(parameters: Sequence[torch.Tensor]) -> None:
+    """After a forward with no backward, FSDP2 may keep weights gathered, and would use those again."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+        return
+    changed = set(map(id, parameters))
+    for module, state in list(
+        sys.modules["torch.distributed._composable_state"]._module_state_mapping.items()
+    ):
+        if isinstance(module, fsdp.FSDPModule):
+            own = state()
+            groups = getattr(own, "_fsdp_param_groups", None) or filter(None, [own._fsdp_param_group])
+            if any(id(each.sharded_param) in changed for group in groups for each in group.fsdp_params):
+                module.reshard()
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -1,23 +1,35 @@
 """What a stage sees of one shard, and taking back its writes when the step is skipped."""
 
 from collections import UserDict
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradkit.core import StateError
 from gradkit.core.internal import Gradient, attach_layout, local_tensor, write_count
+from gradkit.step.masters import precise_weight
 from gradkit.step.rules.rule import Options
 from gradkit.step.shard import Shard
+from gradkit.step.state.blocks import decoded
 from gradkit.step.state.description import Entry, State, rule_entries, wide
+from gradkit.step.state.formats import CODES, SCALES, coded_moments
 
 Declared = Mapping[str, tuple[str, Entry]]  # by a stage's own name for an entry: its key, and its description
 
 _WHERE_TO_WRITE = "Weights are changed through shard.weight, and only in after_update(shards)."
+
+
+class AfterUpdate(NamedTuple):
+    """A stage's hook, and what it has asked for."""
+
+    hook: Callable[[list["ShardView"]], object]
+    declared: Declared
+    needs_old_weights: bool
+    sees_unused: bool
 
 
 class Loans:
@@ -115,9 +127,7 @@ class ShardView:
         """The weights in fp32 or wider. Only in `after_update` are they the new ones, and writable."""
         shard, loans = self._shard, self._loans
         if shard not in loans.weights:
-            weight = shard.readable_weight(self._state).to(
-                wide(self.parameter.dtype), copy=not loans.after_update
-            )
+            weight = self._precise().to(wide(self.parameter.dtype), copy=not loans.after_update)
             if not loans.after_update:
                 return loans.show(
                     f"the weight of {self.name} before the update", self._carrying_layout(weight)
@@ -130,6 +140,15 @@ class ShardView:
         if not self._loans.after_update:
             raise StateError(_WHERE_TO_WRITE)
         self.weight.copy_(values)
+
+    @property
+    def new_weight(self) -> Tensor:
+        """In `after_update`, `weight` for a stage that only reads it. That saves writing it back."""
+        if not self._loans.after_update:
+            raise StateError("new_weight is for after_update(shards). Before the update, read shard.weight.")
+        weight = self._loans.weights.get(self._shard)
+        weight = self._precise().to(wide(self.parameter.dtype)) if weight is None else weight
+        return self._loans.show(f"the new_weight of {self.name}", self._carrying_layout(weight))
 
     @property
     def old_weight(self) -> Tensor:
@@ -150,9 +169,18 @@ class ShardView:
 
     @property
     def rule_state(self) -> Mapping[str, Any]:
-        """The optimizer's state, such as `rule_state["exp_avg"]`, to read. An update creates it."""
+        """The optimizer's state, such as `rule_state["exp_avg"]`, to read. An update creates it.
+
+        8-bit moments are shown as fp32 copies.
+        """
         entries = rule_entries(self._state).items()
-        return MappingProxyType({k: local_tensor(v) if isinstance(v, Tensor) else v for k, v in entries})
+        local = {k: local_tensor(v) if isinstance(v, Tensor) else v for k, v in entries}
+        for name in coded_moments(list(local)):
+            local[name] = decoded(local.pop(name + CODES), local.pop(name + SCALES))
+        return MappingProxyType(local)
+
+    def _precise(self) -> Tensor:
+        return precise_weight(self._shard, self._state)
 
     @cached_property
     def _grad(self) -> Any:

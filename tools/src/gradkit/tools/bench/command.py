@@ -63,6 +63,23 @@ def kernels(
 
 
 @app.command()
+def state(
+    size: Annotated[
+        list[str], Option(help="Elements (64M), tensors (2000x1K) or a model. May be repeated.")
+    ] = ["blocks"],
+    device: Where = Device.auto,
+    repeats: Repeats = 11,
+    threads: Threads = None,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """AdamW's time and memory with each format of its state, beside bitsandbytes and torchao if installed."""
+    from gradkit.tools.launch import under_launcher
+
+    _run("state_suite", (size,), None if under_launcher() else 1, device, repeats, threads, None, json, plot)
+
+
+@app.command()
 def collectives(
     only: Only = None,
     megabytes: Annotated[
@@ -87,8 +104,8 @@ def step(
     peer: Annotated[
         list[str] | None,
         Option(
-            help="default-wire, zero2, tuned, flat, fsdp2, fsdp2-bf16, deepspeed, deepspeed-shm or ddp. "
-            "By default all."
+            help="default-wire, zero2, lean, tuned, flat, fsdp2, fsdp2-bf16, deepspeed, deepspeed-shm or "
+            "ddp. By default all."
         ),
     ] = None,
     ranks: Ranks = None,
@@ -214,9 +231,9 @@ def _run(
     from gradkit.tools.launch import run_on_ranks
 
     workloads = functools.partial(getattr(suites, suite), *arguments)
-    settings = suites.Settings(
-        repeats, threads, backend, json, plot, compare_backends=suite == "kernel_suite"
-    )
+    is_of_kernels = suite == "kernel_suite"
+    only = arguments[0] if is_of_kernels else ()
+    settings = suites.Settings(repeats, threads, backend, json, plot, is_of_kernels, only)
     run_on_ranks(functools.partial(suites.run_suite, workloads, settings), ranks, device)
 
 

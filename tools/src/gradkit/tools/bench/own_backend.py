@@ -3,11 +3,16 @@
 import importlib
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
+
+import torch
 
 from gradkit import kernels
 from gradkit.tools.bench.workload import OURS, Workload
 from gradkit.tools.errors import CommandError
+from gradkit.tools.kernel_checks import disagreement
+from gradkit.tools.kernel_table import KERNELS
 
 
 def load_backend(name: str) -> str | kernels.Backend:
@@ -24,10 +29,26 @@ def load_backend(name: str) -> str | kernels.Backend:
     return backend
 
 
+def name_of(backend: kernels.Backend) -> str:
+    inherits_name = backend.name in ("reference", "cpu", "triton")
+    return f"{type(backend).__name__ if inherits_name else backend.name} (yours)"
+
+
+def check_kernels(backend: kernels.Backend, only: Sequence[str], device: torch.device) -> None:
+    """A workload uses only some arguments, and a whole step cannot show a lost bit.
+
+    With `only`, it checks the kernels of those workloads.
+    """
+    for name, (check, benchmarks) in KERNELS.items():
+        if benchmarks.keys() & (only or benchmarks):
+            with kernels.use_backend(backend):
+                if fault := disagreement(check, device):
+                    raise CommandError(f"{name}: {name_of(backend)} {fault} A wrong result is not timed.")
+
+
 def beside_built_in(backend: kernels.Backend, workload: Workload) -> Workload:
     """Adds gradkit's contender again, on `backend`, and holds it to the same tolerance."""
-    inherits_name = backend.name in ("reference", "cpu", "triton")
-    name = f"{type(backend).__name__ if inherits_name else backend.name} (yours)"
+    name = name_of(backend)
     ours = workload.contenders[OURS]
 
     def run() -> object:

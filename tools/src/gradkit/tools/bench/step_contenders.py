@@ -46,11 +46,13 @@ class Job:
         model(self.signal()).backward()
 
 
-def gradkit(job: Job, zero_stage: int = 1, wire: torch.dtype | None = torch.bfloat16) -> Trainer:
+def gradkit(
+    job: Job, zero_stage: int = 1, wire: torch.dtype | None = torch.bfloat16, **formats: Any
+) -> Trainer:
     model = job.model()
     buffers = GradBuffers(model, shard="dp", zero_stage=zero_stage, wire=wire, broadcast=False)
     optimizer = ComposedOptimizer(
-        model.parameters(), stages=[ClipNorm(job.recipe.max_norm)], **job.recipe.adamw
+        model.parameters(), stages=[ClipNorm(job.recipe.max_norm)], **job.recipe.adamw, **formats
     )
 
     def step() -> Tensor:

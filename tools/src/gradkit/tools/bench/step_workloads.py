@@ -24,6 +24,11 @@ GRADKIT: Contender[Job] = Contender(f"{OURS}, ZeRO-1", contenders.gradkit, _NARR
 PEERS: dict[str, Contender[Job]] = {
     "default-wire": Contender(f"{OURS}, ZeRO-1, default wire", partial(contenders.gradkit, wire=None), _FULL),
     "zero2": Contender(f"{OURS}, ZeRO-2", partial(contenders.gradkit, zero_stage=2), _NARROW),
+    "lean": Contender(
+        f"{OURS}, ZeRO-1, int8 state",
+        partial(contenders.gradkit, master_dtype=torch.int8, moment_dtype=torch.int8),
+        Numerics("bf16", "bf16 weights, fp32 sums, int8 state"),
+    ),
     "tuned": Contender("tuned ZeRO-1 in torch", tuned_zero1, _NARROW),
     "flat": Contender("flat fp32 buffers in torch", contenders.flat_buffers, _FULL),
     "fsdp2": Contender("FSDP2", contenders.fsdp2, _FULL),
@@ -60,6 +65,7 @@ def whole_step(model: str, microbatches: int, peers: Sequence[str], device: torc
     errors: dict[str, float] = {}
     # Rounding a weight to bf16 costs up to 0.8% of the change. torch's fp32 norms drift on long tensors.
     workload = Workload(label, {}, errors.__getitem__, tolerance=0.015, peer_tolerance=0.05)
+    workload.lossy[PEERS["lean"].name] = workload.peer_tolerance
     for contender in [GRADKIT, *others]:
         # Libraries and compiled code are not its memory.
         contender.build(replace(job, layers=layers_of("tiny"))).step()

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from gradkit import kernels
 from gradkit.tools.bench import report
 from gradkit.tools.bench.kernel_workloads import Case
-from gradkit.tools.bench.own_backend import beside_built_in, load_backend
+from gradkit.tools.bench.own_backend import beside_built_in, check_kernels, load_backend, name_of
 from gradkit.tools.bench.timing import Result, measure
 from gradkit.tools.bench.torch_private import fake_collectives
 from gradkit.tools.bench.workload import OURS, Workload
@@ -45,6 +45,7 @@ class Settings:
     json: Path | None
     plot: Path | None
     compare_backends: bool = False  # a user's back end runs beside the built-in one, not in its place
+    only: Sequence[str] = ()  # of the kernels' workloads
 
 
 def kernel_suite(
@@ -57,6 +58,13 @@ def kernel_suite(
                 if compile:
                     torch.compiler.reset()  # after eight variants of a function, it would run them eagerly
                 yield build(Case(size, shapes, dtype, device, compile))
+
+
+def state_suite(sizes: Sequence[str], device: torch.device) -> Iterator[Workload]:
+    from gradkit.tools.bench.state_workload import formats
+
+    for size, shapes in [(size, shapes_of(size, device)) for size in sizes]:
+        yield formats(Case(size, shapes, torch.bfloat16, device))
 
 
 def collective_suite(
@@ -173,9 +181,13 @@ def run_suite(suite: Suite, settings: Settings, device: torch.device) -> None:
         if kernels.backend_for(device).name == "triton" and os.environ.get("TRITON_INTERPRET", "0") != "0":
             _check_only(workloads)
             return
-    if settings.compare_backends and backend is not None and not isinstance(backend, str):
-        workloads = map(functools.partial(beside_built_in, backend), workloads)
-        backend = None
+    named: dict[str, object] = {}
+    if backend is not None and not isinstance(backend, str):
+        check_kernels(backend, settings.only, device)
+        if settings.compare_backends:
+            workloads, backend = map(functools.partial(beside_built_in, backend), workloads), None
+        else:
+            named = {"kernels": name_of(backend)}
     with _using(backend):
         # Through map, each workload's memory is freed before the next is built.
         measured = map(functools.partial(measure, device=device, repeats=settings.repeats), workloads)
@@ -183,7 +195,7 @@ def run_suite(suite: Suite, settings: Settings, device: torch.device) -> None:
         if not results:
             raise CommandError("Those kernels take one flat tensor. Pass a --size such as 64M.")
         if dist.get_rank() == 0:
-            _report(results, report.describe_machine(device), settings)
+            _report(results, report.describe_machine(device) | named, settings)
 
 
 def _using(backend: str | kernels.Backend | None) -> contextlib.AbstractContextManager[object]:

@@ -22,3 +22,9 @@ def fake_collectives() -> str:
     """The name of a process group back end that moves nothing, so one process can play one rank of many."""
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers it
     return "fake"
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Those that hold the bytes of a quantised tensor, or else the tensor itself."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return [getattr(tensor, name) for name in flatten()[0]] if flatten else [tensor]

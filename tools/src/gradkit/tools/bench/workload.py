@@ -43,7 +43,7 @@ class Workload:
         tolerance = self.lossy.get(contender, tolerance)
         if not error <= tolerance:
             raise CommandError(
-                f"{self.name}: {contender} is off by {error:.2g}, and {tolerance:.2g} is allowed. "
+                f"{self.name}: {contender} is off by {error:.5g}, and {tolerance:.5g} is allowed. "
                 "A wrong result is not timed."
             )
 

@@ -1,30 +1,21 @@
 """The flags and the table of `gradkit plan`."""
 
 import json as json_module
-from dataclasses import asdict
+import math
 from enum import Enum
-from typing import Annotated
+from typing import Annotated, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from typer import Option
 
-from gradkit.tools.choices import ReductionPath, WireName
+from gradkit.tools.choices import MasterFlag, MasterName, MomentFlag, MomentName
 from gradkit.tools.errors import CommandError
-from gradkit.tools.plan.setting import data_parallel_per_node, local_numels, parse_mesh
+from gradkit.tools.plan.model import local_layers, model_layers, with_frozen
+from gradkit.tools.plan.setting import data_parallel_per_node, parse_mesh
 
-JSON_FORMAT = 2
-
-_BYTE_COLUMNS = (
-    "weights",
-    "gradients",
-    "optimizer",
-    "staging",
-    "communicators",
-    "sent_inside_hosts",
-    "sent_between_hosts",
-)
+JSON_FORMAT = 3
 
 
 class Backend(str, Enum):
@@ -47,6 +38,17 @@ def plan(
     backend: Annotated[Backend, Option(help="It decides the algorithm and the bucket size.")] = Backend.nccl,
     bucket_bytes: Annotated[int | None, Option(min=1, help="As for GradBuffers.")] = None,
     json: Annotated[bool, Option("--json", help="Print JSON, with exact bytes, instead of a table.")] = False,
+    master_dtype: MasterFlag = MasterName.fp32,
+    moment_dtype: MomentFlag = MomentName.fp32,
+    ema: Annotated[bool, Option("--ema", help="Count a WeightEMA too.")] = False,
+    expert_ranks: Annotated[int, Option(min=1, help="Consecutive dp ranks that share out the experts.")] = 1,
+    frozen: Annotated[
+        str | None, Option(help="A regular expression for the names of frozen weights.")
+    ] = None,
+    lora: Annotated[int | None, Option(min=1, max=2**16, help="Train only adapters of this rank.")] = None,
+    device_memory: Annotated[
+        float | None, Option(min=0, help="GiB of one device, to say which rows fit.")
+    ] = None,
 ) -> None:
     """Each rank's memory and traffic on every path and wire, for bf16 weights and AdamW."""
     sizes = parse_mesh(mesh)
@@ -56,36 +58,59 @@ def plan(
         raise CommandError(
             f"Groups of {shards} do not fit {sizes['dp']} ranks with {per_node} a node. Change --shards."
         )
-    numels = local_numels(model, sizes)
+    if device_memory is not None and not math.isfinite(device_memory):
+        raise CommandError(f"No device has {device_memory} GiB. Pass a finite --device-memory.")
+    layers = local_layers(with_frozen(model_layers(model), frozen, lora), sizes, expert_ranks)
+    if max(shards, expert_ranks) % min(shards, expert_ranks) or max(per_node, expert_ranks) % min(
+        per_node, expert_ranks
+    ):
+        raise CommandError(
+            f"Groups of {expert_ranks} lie unevenly on nodes or shards. Change --expert-ranks."
+        )
 
-    from gradkit.tools.plan.costs import Setting, Spread, cost_of
+    from gradkit.tools.plan.costs import Setting, Spread, state_bytes
+    from gradkit.tools.plan.totals import rows
 
-    setting = Setting(
-        numels, Spread(sizes["dp"], per_node), shards, microbatches, backend.value, bucket_bytes
+    state = state_bytes(master_dtype, moment_dtype, ema)
+    setting = Setting(Spread(sizes["dp"], per_node), shards, microbatches, backend.value, bucket_bytes, state)
+    device_bytes = None if device_memory is None else int(device_memory * 2**30)
+    costs, held = (
+        list(rows(setting, layers, expert_ranks, device_bytes)),
+        [p for layer in layers for p in layer],
     )
-    costs = [asdict(cost_of(setting, path, wire)) for path in ReductionPath for wire in WireName]
+    counts = {"parameters": sum(p.numel for p in held), "trained": sum(p.numel for p in held if p.is_trained)}
     if json:
-        print(json_module.dumps({"format": JSON_FORMAT, "parameters": sum(numels), "costs": costs}, indent=2))
+        print(json_module.dumps({"format": JSON_FORMAT, **counts, "costs": costs}, indent=2))
         return
-    unit, name = (2**30, "GiB") if sum(numels) > 2**28 else (2**20, "MiB")
+    unit, name = (2**30, "GiB") if counts["parameters"] > 2**28 else (2**20, "MiB")
+    console = Console(markup=False, highlight=False)
+    console.width = max(console.width, 160)
+    console.print(
+        f"{model}: {counts['parameters']:,} parameters in {len(held)} tensors on each of {sizes['dp']} "
+        f"data-parallel ranks, {per_node} a node. {counts['trained']:,} are trained, with {state:g} bytes of "
+        f"state each.\nhsdp shards over {shards}. {name} that a rank stores, and sends in a step of "
+        f"{microbatches} microbatches. Activations are not counted.",
+        _table(costs, unit, device_bytes),
+    )
+
+
+def _table(costs: list[dict[str, Any]], unit: int, device_bytes: int | None) -> Table:
+    from gradkit.tools.plan.totals import SENT, STORED
+
+    amounts = (*STORED, "total", *SENT)
     table = Table("path", "wire", "algorithm", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
-    for title in ("buckets", "padding", *_BYTE_COLUMNS):
+    for title in ("buckets", "padding", *amounts, *["fits,_leaving"] * (device_bytes is not None)):
         table.add_column(title.replace("_", "\n", 1).replace("_", " "), justify="right")
     for cost in costs:
-        amounts = (f"{cost[column] / unit:.2f}" for column in _BYTE_COLUMNS)
-        table.add_row(
+        cells = [
             cost["path"],
             cost["wire"],
             cost["algorithm"],
             str(cost["buckets"]),
             f"{cost['padding']:.1%}",
-            *amounts,
-        )
-    console = Console(markup=False, highlight=False)
-    console.width = max(console.width, 130)
-    console.print(
-        f"{model}: {sum(numels):,} parameters in {len(numels)} tensors on each of {sizes['dp']} "
-        f"data-parallel ranks, {per_node} a node.\nhsdp shards over {shards}. {name} that a rank stores, and "
-        f"sends in a step of {microbatches} microbatches. Activations are not counted.",
-        table,
-    )
+        ]
+        cells += [f"{cost[column] / unit:.2f}" for column in amounts]
+        if device_bytes is not None:
+            cells.append(f"{(device_bytes - cost['total']) / unit:.2f}" if cost["fits"] else "no")
+        table.add_row(*cells)
+    return table

@@ -10,14 +10,13 @@ from gradkit.core import Wire
 from gradkit.core.internal import ALGORITHMS, BUCKETS_IN_FLIGHT, as_wire, default_algorithm, payload_bytes
 from gradkit.grad_buffers.internal import Entry, default_bucket_bytes, plan_buckets
 from gradkit.step.internal import AdamW, bytes_per_element
-from gradkit.tools.choices import ReductionPath, WireName
+from gradkit.tools.choices import MasterName, MomentName, ReductionPath, WireName
 
 WEIGHT_BYTES, GRADIENT_BYTES = 2, 4
 # An all-to-all on 8 H100s took 3.3 GB on each, for 32 channels to each of 7 peers (NVIDIA/nccl issue 1685).
 # A ring is taken to need as much as one such peer, and a peer on another node 2 channels.
 NCCL_PEER_BYTES = 3_300_000_000 // 7
 NCCL_REMOTE_PEER_BYTES = NCCL_PEER_BYTES // 16
-OPTIMIZER_BYTES = bytes_per_element(AdamW().declare({}, torch.bfloat16))
 
 
 class Spread(NamedTuple):
@@ -33,12 +32,12 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True)
 class Setting:
-    numels: Sequence[int]  # of this rank's parameters
     data_parallel: Spread
     shards: int  # for HSDP
     microbatches: int
     backend: str
     bucket_bytes: int | None
+    state_bytes: float  # of the optimizer, for each element
 
 
 @dataclass(frozen=True)
@@ -57,15 +56,20 @@ class Cost:
     sent_between_hosts: int
 
 
-def cost_of(setting: Setting, path: ReductionPath, wire_name: WireName) -> Cost:
+def state_bytes(master: MasterName, moment: MomentName, has_average: bool) -> float:
+    options = {"master_dtype": master.dtype, "moment_dtype": moment.dtype}
+    return bytes_per_element(AdamW().declare(options, torch.bfloat16)) + 4 * has_average
+
+
+def cost_of(setting: Setting, numels: Sequence[int], path: ReductionPath, wire_name: WireName) -> Cost:
     wire, everyone = as_wire(wire_name.dtype, torch.float32), setting.data_parallel
     is_hsdp = path is ReductionPath.hsdp and setting.shards > 1  # with one shard it is a plain all-reduce
-    team, replicas = _split(everyone, setting.shards if is_hsdp else everyone.ranks)
+    team, replicas = split(everyone, setting.shards if is_hsdp else everyone.ranks)
     nbytes = setting.bucket_bytes or default_bucket_bytes(
         "cpu" if setting.backend == "gloo" else "cuda", team.ranks
     )
-    plans = plan_buckets([Entry(n) for n in setting.numels], team.ranks, nbytes // GRADIENT_BYTES, wire.block)
-    numel, padded = sum(setting.numels), sum(plan.numel for plan in plans)
+    plans = plan_buckets([Entry(n) for n in numels], team.ranks, nbytes // GRADIENT_BYTES, wire.block)
+    numel, padded = sum(numels), sum(plan.numel for plan in plans)
     is_zero = is_hsdp or path in (ReductionPath.zero1, ReductionPath.zero2)
     sharded, shard = is_zero and team.ranks > 1, padded // team.ranks
     algorithm = _algorithm(setting.backend, wire, team)
@@ -76,7 +80,7 @@ def cost_of(setting: Setting, path: ReductionPath, wire_name: WireName) -> Cost:
     )
     passes += [(team, padded * WEIGHT_BYTES if sharded else payload_bytes(wire, padded))]
     passes += [(replicas, payload_bytes(wire, shard))] * 2
-    sent = [_sent(_algorithm(setting.backend, wire, spread), spread, size) for spread, size in passes]
+    sent = [sent_bytes(_algorithm(setting.backend, wire, spread), spread, size) for spread, size in passes]
 
     accumulates = path is not ReductionPath.zero2 and (setting.microbatches > 1 or wire.error_feedback)
     gradient_elements = shard + padded * accumulates if sharded else padded
@@ -94,15 +98,18 @@ def cost_of(setting: Setting, path: ReductionPath, wire_name: WireName) -> Cost:
         padding=padded / numel - 1,
         weights=WEIGHT_BYTES * (padded if sharded else numel),
         gradients=GRADIENT_BYTES * gradient_elements,
-        optimizer=OPTIMIZER_BYTES * (min(shard, numel) if sharded else numel),
+        optimizer=round(setting.state_bytes * (min(shard, numel) if sharded else numel)),
         staging=_staging(largest[:BUCKETS_IN_FLIGHT], wire, algorithm, team),
-        communicators=sum(_communicators(setting.backend, wire, spread) for spread in (team, replicas)),
+        communicators=sum(
+            communicator_bytes(setting.backend, _algorithm(setting.backend, wire, spread), spread)
+            for spread in (team, replicas)
+        ),
         sent_inside_hosts=round(sum(inside for inside, _ in sent)),
         sent_between_hosts=round(sum(between for _, between in sent)),
     )
 
 
-def _split(everyone: Spread, shards: int) -> tuple[Spread, Spread]:
+def split(everyone: Spread, shards: int) -> tuple[Spread, Spread]:
     """Consecutive ranks shard, and the rest replicate."""
     together = min(shards, everyone.per_node)
     return Spread(shards, together), Spread(everyone.ranks // shards, everyone.per_node // together)
@@ -112,16 +119,16 @@ def _algorithm(backend: str, wire: Wire, spread: Spread) -> str:
     return default_algorithm(backend, wire, [spread.per_node] * spread.nodes)
 
 
-def _sent(algorithm: str, spread: Spread, nbytes: int) -> tuple[float, float]:
+def sent_bytes(algorithm: str, spread: Spread, nbytes: int) -> tuple[float, float]:
     """Bytes inside and between nodes for one reduce-scatter or gather of a whole tensor of `nbytes`."""
     between = ALGORITHMS[algorithm].bytes_between_nodes(nbytes, spread.nodes, spread.per_node)
     return nbytes * (spread.ranks - 1) / spread.ranks - between, between
 
 
-def _communicators(backend: str, wire: Wire, spread: Spread) -> int:
+def communicator_bytes(backend: str, algorithm: str, spread: Spread) -> int:
     if backend != "nccl" or spread.ranks == 1:
         return 0
-    peers = ALGORITHMS[_algorithm(backend, wire, spread)].connections(spread.nodes, spread.per_node)
+    peers = ALGORITHMS[algorithm].connections(spread.nodes, spread.per_node)
     return sum((1 + near) * NCCL_PEER_BYTES + far * NCCL_REMOTE_PEER_BYTES for near, far in peers)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from gradkit.tools.choices import Device, ReductionPath, WireName
+from gradkit.tools.choices import Device, MasterFlag, MomentFlag, ReductionPath, WireName
 from gradkit.tools.errors import CommandError
 from gradkit.tools.train.options import Options
 from gradkit.tools.train.text import read_text
@@ -46,6 +46,8 @@ def train(
         Path | None, Option(help="A checkpoint. If it is --save's too, it may not exist yet.")
     ] = None,
     metrics: Annotated[Path | None, Option(help="A file to which each step appends a line of JSON.")] = None,
+    master_dtype: MasterFlag = Options.master_dtype,
+    moment_dtype: MomentFlag = Options.moment_dtype,
 ) -> None:
     """Train a language model with bf16 weights, fp32 gradients, ZeRO-1, a bf16 wire and clipping."""
     if save_every and not save:
@@ -69,6 +71,8 @@ def train(
         save_every,
         resume,
         metrics,
+        master_dtype,
+        moment_dtype,
     )
     content = read_text(text, encoding)
 

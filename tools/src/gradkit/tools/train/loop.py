@@ -1,6 +1,6 @@
 """The training loop of `gradkit train`. It needs nothing from this package, so it can be copied as it is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,13 @@ from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, SkipNonFinite
 
 
-def set_up(model: nn.Module, lr: float, **reduction: Any) -> tuple[GradBuffers, ComposedOptimizer]:
-    """For a bf16 model: fp32 gradients and masters. Without `reduction`, ZeRO-1 over a bf16 wire."""
+def set_up(
+    model: nn.Module, lr: float, formats: Mapping[str, Any] | None = None, **reduction: Any
+) -> tuple[GradBuffers, ComposedOptimizer]:
+    """For a bf16 model: fp32 gradients, and fp32 state or `formats`. By default ZeRO-1 over a bf16 wire."""
     buffers = GradBuffers(model, **(reduction or {"shard": "dp", "wire": torch.bfloat16}))
-    optimizer = ComposedOptimizer(model.parameters(), stages=[SkipNonFinite(), ClipNorm(1.0)], lr=lr)
+    stages = SkipNonFinite(), ClipNorm(1.0)
+    optimizer = ComposedOptimizer(model.parameters(), stages=stages, lr=lr, **formats or {})
     return buffers, optimizer
 
 

@@ -40,7 +40,7 @@ def import_transformers() -> Any:
 def cannot_load(name: str, error: Exception) -> CommandError:
     reason = str(error).strip().partition("\n")[0]
     return CommandError(
-        f"Cannot load {name!r} as a Hugging Face causal model. Check the name or folder. ({reason})"
+        f"Cannot load {name!r} as a Hugging Face language model. Check the name or folder. ({reason})"
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradkit.tools.choices import ReductionPath, WireName
+from gradkit.tools.choices import MasterName, MomentName, ReductionPath, WireName
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,12 @@ class Options:
     save_every: int | None = None
     resume: Path | None = None
     metrics: Path | None = None
+    master_dtype: MasterName = MasterName.fp32
+    moment_dtype: MomentName = MomentName.fp32
+
+    @property
+    def formats(self) -> dict[str, object]:
+        return {"master_dtype": self.master_dtype.dtype, "moment_dtype": self.moment_dtype.dtype}
 
     @property
     def learning_rate(self) -> float:

@@ -43,7 +43,9 @@ def train(options: Options, text: str, device: torch.device) -> None:
     _check_batch_fits(options, ranks, device)
     model.to(device, torch.bfloat16)
     stopwatch = Stopwatch(model, device)
-    buffers, optimizer = set_up(model, options.learning_rate, **reduction_settings(options, ranks))
+    buffers, optimizer = set_up(
+        model, options.learning_rate, options.formats, **reduction_settings(options, ranks)
+    )
     stopwatch.attach(optimizer)
     display.say(_headline(options, model, len(tokens), device))
     recipe = _recipe(options, text)
@@ -127,7 +129,7 @@ def _check_batch_fits(options: Options, ranks: int, device: torch.device) -> Non
 
 
 def _recipe(options: Options, text: str) -> dict[str, Any]:
-    """What decides the loss curve of a given model. Ranks, path and wire only change its rounding."""
+    """What decides the loss curve of a given model. The rest only changes its rounding."""
     sizes = {"--batch": options.batch, "--context": options.context}
     digest = hashlib.sha256(text.encode()).hexdigest()
     return {"--text": digest, "--seed": options.seed, "--lr": options.learning_rate, **sizes}
@@ -170,5 +172,6 @@ def _headline(options: Options, model: nn.Module, tokens: int, device: torch.dev
         f"{name}: {numel:,} bf16 parameters, {tokens:,} tokens of text.\n"
         f"{ranks} rank{'s' * (ranks > 1)} on {device.type} ({dist.get_backend()}), "
         f"{options.path.value} path, {options.wire.value} wire. "
+        f"Master: {options.master_dtype.value}. Moments: {options.moment_dtype.value}.\n"
         f"Kernel back end: {backend} ({_LIBRARIES.get(backend, 'custom')})."
     )

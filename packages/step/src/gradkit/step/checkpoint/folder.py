@@ -20,7 +20,7 @@ from gradkit.step.checkpoint.errors import damaged
 from gradkit.step.checkpoint.index import INDEX
 from gradkit.step.checkpoint.locks import is_locked, locked
 
-FORMAT = 1
+FORMAT = 2  # which added narrow masters and moments, and changed nothing else
 POINTER = "gradkit-checkpoint.json"
 
 _GENERATION = re.compile(r"generation-[0-9a-f]{16}")
@@ -184,7 +184,7 @@ def _read_pointer(path: Path) -> Pointer | None:
                 f"{FORMAT}. Upgrade gradkit."
             )
         pointer = Pointer(fields["generation"], fields["index_sha256"])
-        is_valid = fields["format"] == FORMAT and (
+        is_valid = fields["format"] in range(1, FORMAT + 1) and (
             pointer == (None, None) or _GENERATION.fullmatch(fields["generation"])
         )
     except (ValueError, KeyError, TypeError):

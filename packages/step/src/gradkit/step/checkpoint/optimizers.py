@@ -47,7 +47,7 @@ class OptimizerState:
                 "optimizer that it wraps, or optimizer=None and its state_dict() in `extra`."
             )
         groups = _groups_of(optimizer, self._record)
-        self._rules = [group.rule.name for group in groups]
+        self._rules = [group.rule for group in groups]
         self._groups = [
             [self._trained(group, options, shard) for shard in group.shards]
             for group, options in zip(groups, optimizer.param_groups, strict=True)
@@ -59,8 +59,9 @@ class OptimizerState:
         for number, (group, members) in enumerate(
             zip(self.optimizer.param_groups, self._groups, strict=True)
         ):
-            options = {key: _plain(value) for key, value in options_of(group).items()}
-            saved = {"rule": self._rules[number], "options": options}
+            rule = self._rules[number]
+            options = {key: _plain(value) for key, value in rule.saved_options(options_of(group)).items()}
+            saved = {"rule": rule.name, "options": options}
             keys = [f"{key}/group" for trained in members for key in trained.keys]
             contents.add_object(keys, saved, f"An option of parameter group {number}")
         shared = {
@@ -122,9 +123,9 @@ class OptimizerState:
         if not members:
             return group
         saved = _common(reader, members, "group", "groups with different options")
-        if saved["rule"] != self._rules[number]:
+        if saved["rule"] != self._rules[number].name:
             raise CheckpointError(
-                f"{members[0].weight_key} was trained with {saved['rule']}, not {self._rules[number]}. "
+                f"{members[0].weight_key} was trained with {saved['rule']}, not {self._rules[number].name}. "
                 "Use the same optimizer, or pass optimizer=None to load only the weights."
             )
         for key, value in saved["options"].items():

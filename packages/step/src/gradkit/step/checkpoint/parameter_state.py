@@ -8,13 +8,16 @@ from torch import Tensor
 
 from gradkit.core import CheckpointError
 from gradkit.core.internal import Box, dtensor_over, is_dtensor, layout_of, local_tensor, sharded_dimension
+from gradkit.kernels.internal import formats
 from gradkit.step.checkpoint.contents import Contents, Holders, Share
 from gradkit.step.checkpoint.index import Version, dtype_name, dtype_named
 from gradkit.step.checkpoint.loadable import plain_values
 from gradkit.step.checkpoint.reader import Reader
+from gradkit.step.checkpoint.scales import read_scales, save_scales
 from gradkit.step.rules.rule import Group, Options
 from gradkit.step.shard import Shard, is_plain
-from gradkit.step.state.description import MASTER, STAGE_PREFIX, Extent, State
+from gradkit.step.state.converting import whole_master
+from gradkit.step.state.description import MASTER, MASTERS, STAGE_PREFIX, Extent, State
 from gradkit.step.state.loading import Saved, restored
 from gradkit.step.state.regions import Region, local_shape, placed_region, region_of
 
@@ -60,6 +63,9 @@ def save_state(contents: Contents, trained: Trained, state: State) -> None:
             contents.add_tensor(
                 own_keys, local_tensor(value), trained.region, holders, share, is_computed=is_known
             )
+        elif entries[name].extent is Extent.BLOCK:
+            record.setdefault("blockwise", []).append(name)
+            save_scales(contents, own_keys, value, shard, trained.region, holders)
         elif not is_plain(value):
             record["values"][name] = value
             is_private &= type(value) in _SCALARS
@@ -88,9 +94,10 @@ def read_state(reader: Reader, trained: Trained) -> State:
     version = reader.version(key, slice=_slice_of(shard) if slices else "")
     record = reader.read_object(key, version)
     sources = {name: f"{key}/{name}" for name in record["elementwise"]}
-    if MASTER in group.rule.declare(options, shard.parameter.dtype) and MASTER not in sources:  # noqa: SIM102
-        if dtype_named(reader.version(weight_key, region).dtype) != shard.parameter.dtype:
-            sources[MASTER] = weight_key  # what the narrower weights lose is kept there
+    saved_dtype, masters = dtype_named(reader.version(weight_key, region).dtype), set(MASTERS.values())
+    wants_master = not masters.isdisjoint(group.rule.declare(options, shard.parameter.dtype))
+    if wants_master and masters.isdisjoint(sources) and saved_dtype != shard.parameter.dtype:
+        sources[MASTER] = weight_key  # what the narrower weights lose is kept there
     versions = {name: reader.version(source, region) for name, source in sources.items()}
     values = record["values"] | {
         name: torch.empty(1, dtype=dtype_named(v.dtype)) for name, v in versions.items()
@@ -99,8 +106,18 @@ def read_state(reader: Reader, trained: Trained) -> State:
         name: _read_tensor(reader, shard, f"{key}/{name}", at) for name, at in record["tensors"].items()
     }
 
+    scales = record.get("blockwise", ())
+    values |= dict.fromkeys(scales, torch.empty(1, dtype=torch.float32))
+
     def fill(name: str, out: Tensor) -> None:
+        if name in scales:
+            return read_scales(reader, f"{key}/{name}", shard, region, out)
         reader.read_into(sources[name], versions[name], trained.boxes(out))
+
+    def weight() -> Tensor:
+        out = torch.empty_like(shard.weight, dtype=saved_dtype, requires_grad=False)
+        reader.read_into(weight_key, reader.version(weight_key, region), trained.boxes(out))
+        return out
 
     # What differed between the ranks is read only by those that saved it.
     has_same_elements = (
@@ -112,18 +129,19 @@ def read_state(reader: Reader, trained: Trained) -> State:
         )
     )
     values = group.rule.accept_saved(shard, options, values)
-    saved = Saved(values, sources, fill, [dtype_named(record["dtype"])], has_same_elements)
+    saved = Saved(
+        values, {*sources, *scales}, fill, [dtype_named(record["dtype"])], has_same_elements, weight
+    )
     state = restored(group, shard, options, saved)
     return {MASTER if name == _OWN_MASTER else name: value for name, value in state.items()}
 
 
 def convert_weight(reader: Reader, trained: Trained, weight: Tensor) -> None:
     """A staged weight that was saved in another dtype is rounded from its master, which has more digits."""
-    key, region = f"{trained.keys[0]}/state/{MASTER}", trained.region
+    keys, region = [f"{trained.keys[0]}/state/{name}" for name in MASTERS.values()], trained.region
+    key = next((key for key in keys if any(map(reader.is_own, reader.index.entries.get(key, ())))), None)
     version = reader.version(trained.weight_key, region)
-    if dtype_named(version.dtype) == weight.dtype or not any(
-        map(reader.is_own, reader.index.entries.get(key, ()))
-    ):
+    if key is None or dtype_named(version.dtype) == weight.dtype:
         return
 
     def read(key: str, version: Version) -> Tensor:
@@ -132,9 +150,8 @@ def convert_weight(reader: Reader, trained: Trained, weight: Tensor) -> None:
         return values
 
     saved, master = read(trained.weight_key, version), read(key, reader.version(key, region))
-    weight.copy_(
-        torch.where(master.to(saved.dtype) == saved, master, saved)
-    )  # unless it was set from outside
+    master = master if master.is_floating_point() or master.is_complex() else whole_master(saved, master)
+    weight.copy_(formats.load_master(saved, master))
 
 
 def _check_elements(shard: Shard, name: str, value: Any) -> None:

@@ -16,6 +16,7 @@ from gradkit.step.gradients import Gradients
 from gradkit.step.integrations.rebuilding import SUCCESSOR, composed_like, hand_over
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.sequence import Stage, StageSequence
+from gradkit.step.state.formats import MASTER_DTYPE, MOMENT_DTYPE, check_formats
 from gradkit.step.torch_private import ignored_by_ddp
 
 # The others would change what the framework's loss means, or let it save weights that are still travelling.
@@ -46,8 +47,10 @@ class Adapter:
         stages: Iterable[Stage],
         buffer_options: Mapping[str, Any] | None,
         master_dtype: torch.dtype | None,
+        moment_dtype: torch.dtype,
     ) -> None:
-        self._own_options = {} if master_dtype == torch.float32 else {"master_dtype": master_dtype}
+        check_formats(formats := {MASTER_DTYPE: master_dtype, MOMENT_DTYPE: moment_dtype})
+        self._own_options = {name: dtype for name, dtype in formats.items() if dtype != torch.float32}
         self._stages, self._options = _checked(stages), dict(buffer_options or {})
         if zero_stage not in (0, 1, 2):
             raise ArgumentError(f"zero_stage must be 0 (no sharding), 1 or 2, not {zero_stage!r}.")
@@ -85,7 +88,13 @@ class Adapter:
         composed = getattr(optimizer, SUCCESSOR, optimizer)
         if not isinstance(composed, ComposedOptimizer):
             composed = composed_like(optimizer, self._own_options)
-        composed._stages = StageSequence([*_own_stages(composed), *self._stages, self._clip])
+        if unmet := [
+            k for k, v in self._own_options.items() if composed._arguments.get(k, torch.float32) != v
+        ]:
+            raise ArgumentError(
+                f"This ComposedOptimizer is built already. Give it the {unmet[0]}, not the adapter."
+            )
+        composed._use_stages([*_own_stages(composed), *self._stages, self._clip])
         size = {} if bucket_cap_mb is None else {"bucket_bytes": int(bucket_cap_mb * 2**20)}
         self._buffers = GradBuffers(
             model,

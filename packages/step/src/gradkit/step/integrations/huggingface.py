@@ -30,7 +30,8 @@ class ComposedTrainer(Trainer):
         zero_stage: 0 shards nothing, 1 the optimizer state, and 2 the gradients too.
         stages: Run before the clip of `max_grad_norm`.
         buffer_options: For `GradBuffers`: algorithm, bucket_bytes, dtype, hosts, overlap, split and wire.
-        master_dtype: None gives 16-bit weights to the optimizer as they are, with no fp32 masters.
+        master_dtype, moment_dtype: For AdamW, as for `FusedAdamW`. With `master_dtype=None`, any other
+            optimizer gets 16-bit weights as they are.
     """
 
     optimizer: Any
@@ -43,9 +44,10 @@ class ComposedTrainer(Trainer):
         stages: Iterable[Stage] = (),
         buffer_options: Mapping[str, Any] | None = None,
         master_dtype: torch.dtype | None = torch.float32,
+        moment_dtype: torch.dtype = torch.float32,
         **kwargs: Any,
     ) -> None:
-        self._adapter = Adapter(zero_stage, stages, buffer_options, master_dtype)
+        self._adapter = Adapter(zero_stage, stages, buffer_options, master_dtype, moment_dtype)
         super().__init__(*args, **kwargs)
         self._refuse_what_cannot_work()
 

@@ -39,7 +39,8 @@ class ComposedStrategy(DDPStrategy):
         zero_stage: 0 shards nothing, 1 the optimizer state, and 2 the gradients too.
         stages: Run before the clip of `gradient_clip_val`.
         buffer_options: For `GradBuffers`: algorithm, bucket_bytes, dtype, hosts, overlap, split and wire.
-        master_dtype: None gives 16-bit weights to the optimizer as they are, with no fp32 masters.
+        master_dtype, moment_dtype: For AdamW, as for `FusedAdamW`. With `master_dtype=None`, any other
+            optimizer gets 16-bit weights as they are.
         kwargs: As for `DDPStrategy`, without its communication hooks.
     """
 
@@ -50,9 +51,10 @@ class ComposedStrategy(DDPStrategy):
         stages: Iterable[Stage] = (),
         buffer_options: Mapping[str, Any] | None = None,
         master_dtype: torch.dtype | None = torch.float32,
+        moment_dtype: torch.dtype = torch.float32,
         **kwargs: Any,
     ) -> None:
-        self._adapter = Adapter(zero_stage, stages, buffer_options, master_dtype)
+        self._adapter = Adapter(zero_stage, stages, buffer_options, master_dtype, moment_dtype)
         self._last_state: dict[str, Any] | None = None
         super().__init__(**kwargs)
         hooks = [name for name in _DDP_HOOKS if kwargs.get(name) is not None]

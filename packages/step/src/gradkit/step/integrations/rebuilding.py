@@ -11,6 +11,7 @@ from gradkit.core import ArgumentError, StateError
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.rules.adamw import FusedAdamW
 from gradkit.step.rules.choice import OptimizerFactory, accepted_by
+from gradkit.step.state.formats import MOMENT_DTYPE
 from gradkit.step.torch_private import has_step_hooks, inner_schedulers
 
 SUCCESSOR = "_gradkit_successor"
@@ -31,8 +32,14 @@ def composed_like(optimizer: Optimizer, own_options: Mapping[str, Any]) -> Compo
             "that you built with them, or choose another optimizer."
         )
     factory = _copier_of(optimizer) if is_copyable else FusedAdamW if kind is torch.optim.AdamW else kind
-    groups = [dict(group) for group in optimizer.param_groups]
-    return ComposedOptimizer(groups, factory, **accepted_by(factory, optimizer.defaults), **own_options)
+    if MOMENT_DTYPE in own_options and not accepted_by(factory, {MOMENT_DTYPE: None}, by_name_only=True):
+        raise ArgumentError(f"{kind.__name__} has no moment_dtype. Drop it, or train with AdamW.")
+    inherited = {name: optimizer.defaults.get(name, ...) for name in own_options}
+    groups = [
+        {k: v for k, v in g.items() if k not in inherited or v != inherited[k]}
+        for g in optimizer.param_groups
+    ]
+    return ComposedOptimizer(groups, factory, **{**accepted_by(factory, optimizer.defaults), **own_options})
 
 
 def _copier_of(optimizer: Optimizer) -> OptimizerFactory:

@@ -1,6 +1,5 @@
 """AdamW in one pass over each weight."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
@@ -9,39 +8,47 @@ import torch
 from torch import Tensor
 
 from gradkit import kernels
-from gradkit.core import ArgumentError
-from gradkit.kernels.internal import PreparedAdamW
+from gradkit.core import ArgumentError, StateError
+from gradkit.kernels.internal import LeanTensors, PreparedAdamW
 from gradkit.step.rules.rule import Decided, Options, Rule, Update, Work
 from gradkit.step.rules.standalone import RuleOptimizer
 from gradkit.step.shard import Shard, real_view
-from gradkit.step.state.description import (
-    MASTER,
-    Description,
-    Entry,
-    Extent,
-    State,
-    master_of,
-    rule_entries,
-    wide,
+from gradkit.step.state.description import MASTERS, NARROW, Description, Entry, Extent, State, rule_entries
+from gradkit.step.state.formats import (
+    CODES,
+    MASTER_DTYPE,
+    MOMENT_DTYPE,
+    SCALES,
+    check_formats,
+    coded_moments,
+    formats_of,
+    is_lean,
+    master_entries,
+    moment_entries,
 )
 
 _MEAN, _VARIANCE, _PEAK, _STEP = "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step"
-_DTYPE = attrgetter("dtype")
+_MOMENTS = _MEAN, _VARIANCE, _PEAK
+_DTYPE, _ORIGIN = attrgetter("dtype"), attrgetter("origin")
 
 
 class AdamW(Rule):
     name = "AdamW"
     on_device = True
+    has_formats = True
 
     def declare(self, options: Options, dtype: torch.dtype) -> Description:
-        moments = (_MEAN, _VARIANCE, _PEAK) if options.get("amsgrad") else (_MEAN, _VARIANCE)
-        step, moment = Entry(Extent.TENSOR, torch.float32), Entry(Extent.ELEMENT, wide(dtype))
-        return {_STEP: step, **dict.fromkeys(moments, moment), **master_of(dtype)}
+        master_dtype, moment_dtype = formats_of(options)
+        entries = {_STEP: Entry(Extent.TENSOR, torch.float32)}
+        for name in _MOMENTS[: 3 if options.get("amsgrad") else 2]:
+            entries |= moment_entries(name, dtype, moment_dtype, is_signed=name == _MEAN)
+        return {**entries, **master_entries(dtype, master_dtype)}
 
     def accept_saved(self, shard: Shard, options: Options, saved: State) -> State:
-        names = rule_entries(saved).keys()
+        names = {*rule_entries(saved), *coded_moments(saved)}
         coupled = options.get("weight_decay") and not options.get("decoupled_weight_decay", True)
-        if coupled or (names and not {_STEP, _MEAN, _VARIANCE} <= names):
+        are_integers = getattr(saved.get(_MEAN), "dtype", None) == torch.int8  # codes without their scales
+        if coupled or are_integers or (names and not {_STEP, _MEAN, _VARIANCE} <= names):
             raise ArgumentError(
                 f"The saved state of {shard.name}, {sorted(saved)}, is not AdamW's. "
                 "Use the class that saved it."
@@ -49,20 +56,36 @@ class AdamW(Rule):
         return saved
 
     def prepare(self) -> Update:
-        calls: dict[object, PreparedAdamW] = defaultdict(PreparedAdamW)
+        calls: dict[object, PreparedAdamW] = {}
 
         def update(options: Options, work: Work, decided: Decided) -> None:
             # Most steps are as the last, which the kernel's own check finds sooner than sorting would.
-            if (
-                None in calls
-                and work.shards
-                and self._launch(calls[None].repeat, options, work, decided, Work.stored)
-            ):
+            formats = formats_of(options)
+            call = calls.get((None, formats, work.weights[0].dtype) if work.shards else None)
+            if call and self._launch(call.repeat, options, work, decided, Work.stored):
                 return
             for kind, alike in _by_kind(work).items():
-                self._launch(calls[kind], options, alike, decided, Work.column)
+                self._check_state(options, alike)
+                dtype = alike.weights[0].dtype
+                call = calls.setdefault((kind, formats, dtype), PreparedAdamW(lean=is_lean(options, dtype)))
+                self._launch(call, options, alike, decided, Work.column)
 
         return update
+
+    def _check_state(self, options: Options, work: Work) -> None:
+        self.check(options, work.weights[:1])
+        declared = self.declare(options, dtype := work.weights[0].dtype)
+        mean = next(name for name in declared if name.startswith(_MEAN))
+        for shard, state in zip(work.shards, work.states, strict=True):
+            masters = {name for name in MASTERS.values() if name in state and dtype in NARROW}
+            is_bf16 = getattr(state.get(mean), "dtype", None) == torch.bfloat16
+            if masters - declared.keys() or (
+                _STEP in state and (mean not in state or is_bf16 != (declared[mean].dtype == torch.bfloat16))
+            ):
+                raise StateError(
+                    f"The state of {shard.name} does not have its group's master_dtype and moment_dtype. To "
+                    "convert it, call optimizer.load_state_dict(optimizer.state_dict())."
+                )
 
     def _launch(
         self,
@@ -80,10 +103,15 @@ class AdamW(Rule):
             state = {name: list(map(real_view, column)) for name, column in state.items()}
         lr, (beta1, beta2) = options["lr"], map(float, options["betas"])
         lr = lr.to(device) if isinstance(lr, Tensor) and not lr.is_cpu else lr
+        means, variances, peaks = (state.get(name) or state.get(name + CODES) for name in _MOMENTS)
+        masters = next((state[name] for name in MASTERS.values() if name in state), None)
+        columns: Any = weights, grads, means, variances, steps, masters, peaks
+        tensors = kernels.AdamWTensors(*columns)
+        if is_lean(options, dtype):
+            origins, scales = list(map(_ORIGIN, work.shards)), [state.get(name + SCALES) for name in _MOMENTS]
+            tensors = LeanTensors(**vars(tensors), origins=origins, scales=scales)
         return call(
-            kernels.AdamWTensors(
-                weights, grads, state[_MEAN], state[_VARIANCE], steps, state.get(MASTER), state.get(_PEAK)
-            ),
+            tensors,
             kernels.AdamWSettings(
                 lr, beta1, beta2, options["eps"], options["weight_decay"], options["maximize"]
             ),
@@ -110,6 +138,12 @@ class FusedAdamW(RuleOptimizer):
     16-bit weights get fp32 moments and an fp32 master, which torch's do not. `foreach`, `capturable` and
     `fused` change nothing: it is always fused and never makes the host wait.
 
+    Args:
+        master_dtype: What a 16-bit weight keeps beside it. `torch.float32` is a whole copy, `torch.int16` the
+            rest of the fp32 value, and `torch.int8` 8 more bits. With None, the weight rounds stochastically.
+        moment_dtype: `torch.float32`, `torch.bfloat16`, or `torch.int8` in blocks. Like `master_dtype`, it is
+            also an option of a group, and loading a state does not change it.
+
     >>> weight = torch.ones(1, requires_grad=True)
     >>> weight.grad = torch.ones(1)
     >>> FusedAdamW([weight], lr=0.1, weight_decay=0.0).step()
@@ -133,6 +167,8 @@ class FusedAdamW(RuleOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        master_dtype: torch.dtype | None = torch.float32,
+        moment_dtype: torch.dtype = torch.float32,
     ) -> None:
         if isinstance(lr, Tensor) and lr.numel() != 1:
             raise ArgumentError(f"A tensor lr must have one element, not {lr.numel()}.")
@@ -146,4 +182,5 @@ class FusedAdamW(RuleOptimizer):
         update = {"lr": lr, "betas": tuple(map(float, betas)), "eps": eps, "weight_decay": weight_decay}
         variants = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": True}
         ignored = {"foreach": foreach, "capturable": capturable, "differentiable": False, "fused": fused}
-        super().__init__(params, {**update, **variants, **ignored})
+        check_formats(formats := {MASTER_DTYPE: master_dtype, MOMENT_DTYPE: moment_dtype})
+        super().__init__(params, {**update, **variants, **ignored, **formats})

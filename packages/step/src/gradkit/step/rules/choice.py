@@ -14,6 +14,7 @@ from gradkit.step.rules.inner import options_of
 from gradkit.step.rules.rule import Options, Rule
 from gradkit.step.rules.standalone import RuleOptimizer
 from gradkit.step.rules.wrapped import Wrapped
+from gradkit.step.state.formats import MOMENT_DTYPE, formats_of
 
 OptimizerFactory = Callable[..., Optimizer]
 
@@ -32,11 +33,18 @@ def rule_for(
     dims = sorted({parameter.dim() for parameter in group["params"]}) or [2]
     example = build([torch.zeros((0,) * dim, device=device, requires_grad=True) for dim in dims])
     own = vars(type(example)).get("_rule_class")  # not inherited: a subclass may have changed the rule
+    if not own and isinstance(example, RuleOptimizer) and formats_of(example.defaults)[0] != torch.float32:
+        raise ArgumentError(
+            f"{type(example).__name__} is a subclass, so it runs on fp32 masters. Drop master_dtype, or use "
+            "the class that it comes from."
+        )
     if own and not has_masters:
         raise ArgumentError(
-            f"{type(example).__name__} always keeps fp32 masters. Drop master_dtype, or pass another "
-            "optimizer_class, such as torch.optim.AdamW."
+            f"This optimizer_class hides the master_dtype of {type(example).__name__}. Pass the class, "
+            "or a functools.partial of it."
         )
+    if not own and MOMENT_DTYPE in group and MOMENT_DTYPE not in example.defaults:
+        raise ArgumentError(f"{type(example).__name__} has no moment_dtype. Drop it, or use FusedAdamW.")
     rule = own() if own else Wrapped(example, build, elementwise, has_masters)
     return rule, options_of(example.param_groups[0])
 

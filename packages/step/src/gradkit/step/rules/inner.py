@@ -9,9 +9,11 @@ from torch import Tensor, nn, optim
 from gradkit.core.internal import local_tensor
 from gradkit.grad_buffers.internal import mark_as_inner
 from gradkit.kernels.internal import check_dense
+from gradkit.step.masters import precise_weight
 from gradkit.step.rules.rule import STAGES_OPTION, Decided, Options, Work
 from gradkit.step.shard import Shard, is_plain, round_to_weights
 from gradkit.step.state.description import State, rule_entries, wide
+from gradkit.step.state.formats import master_entries
 
 Build = Callable[[list[Tensor]], optim.Optimizer]
 
@@ -43,7 +45,9 @@ class Inner:
         for shard in states:
             if is_plain(shard.weight):
                 check_dense(shard.name, shard.weight)  # torch's optimizers crash on freed storage
-        weights = {shard: shard.precise_weight(state) for shard, state in states.items()}
+            for entry in master_entries(shard.parameter.dtype).items() if shard.needs_master else ():
+                shard.entry_in(states[shard], *entry)
+        weights = {shard: precise_weight(shard, state) for shard, state in states.items()}
         inner = self._optimizer_of(weights)
         given = {shard: self._stand_ins[shard] for shard in states}
         grads_before = [tensor.grad for tensor in given.values()]

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from gradkit.core import StateError
+from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import plain_gradients
 from gradkit.step.binding import check_apart
 from gradkit.step.plan import Plan
 from gradkit.step.rules.rule import Decided, Group, Rule
 from gradkit.step.shard import shards_of
-from gradkit.step.state.dicts import load_state_dict
+from gradkit.step.state.dicts import load_state_dict, present
 from gradkit.step.state.placeholders import Placeholders
-from gradkit.step.torch_private import optimizer_step
+from gradkit.step.torch_private import optimizer_step, wanted_export
 
 
 class RuleOptimizer(torch.optim.Optimizer):
@@ -32,8 +32,25 @@ class RuleOptimizer(torch.optim.Optimizer):
             plan.update(self.param_groups, self.state, gradients, Decided())
         return loss
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._rule_class().check(param_group, param_group["params"])
+        except ArgumentError:
+            self.param_groups.pop()
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        """As in torch. It also loads into this class's counterpart there."""
+
+        def complete(_: object, saved: dict[str, Any]) -> None:
+            present(saved, [self._rule_class()] * len(self.param_groups), wanted_export() is not None)
+
+        with self.register_state_dict_post_hook(complete, prepend=True):
+            return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads this class's state or that of its counterpart in torch, keeping fp32 state in fp32."""
+        """Loads this class's state or that of its counterpart in torch, in the formats of this optimizer."""
         load_state_dict(self, state_dict, self._current_plan().groups, None)
 
     def _make_state(self) -> None:

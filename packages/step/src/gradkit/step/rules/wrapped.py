@@ -10,7 +10,8 @@ from gradkit.core.internal import is_dtensor
 from gradkit.step.rules.inner import Build, Inner
 from gradkit.step.rules.rule import Options, Rule, Update
 from gradkit.step.shard import Shard, is_plain
-from gradkit.step.state.description import Description, Entry, Extent, State, master_of, rule_entries
+from gradkit.step.state.description import Description, Entry, Extent, State, rule_entries
+from gradkit.step.state.formats import master_entries
 from gradkit.step.torch_private import has_step_hooks
 
 # Exactly these classes: a subclass may have changed the rule.
@@ -50,7 +51,7 @@ class Wrapped(Rule):
         return super().arithmetic(dtype) if self.has_masters else dtype
 
     def declare(self, options: Options, dtype: torch.dtype) -> Description:
-        return master_of(dtype) if self.has_masters else {}  # the optimizer makes the rest itself
+        return master_entries(dtype) if self.has_masters else {}  # the optimizer makes the rest itself
 
     def describe_found(
         self, options: Options, dtype: torch.dtype, name: str, value: Any, shaped: Collection[str]

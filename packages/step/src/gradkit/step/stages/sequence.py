@@ -10,7 +10,8 @@ from torch import Tensor
 from gradkit.core import ArgumentError
 from gradkit.step.gradients import Gradients, StepGradients
 from gradkit.step.state.description import STAGE_PREFIX, Entry, Extent
-from gradkit.step.views import Declared, ShardView
+from gradkit.step.views import AfterUpdate, Declared, ShardView
+from gradkit.step.weights import Weights
 
 
 class _AfterUpdate(Protocol):
@@ -26,7 +27,9 @@ Stage = Callable[[Gradients], object] | _AfterUpdate
 - `discard()`, run when `zero_grad()` drops pending gradients;
 - `nothing_to_discard()`, run when it finds none on this rank;
 - `state_dict()` and `load_state_dict(state)`, with the same plain data on every rank;
-- `element_state`, a dict from names to dtypes, `whole_matrices = True` or `needs_old_weights = True`;
+- `bind_weights(weights)`, run when an optimizer takes the stage;
+- `element_state`, a dict from names to dtypes, and `starts_as_weight`, some of those names;
+- `whole_matrices = True`, `needs_old_weights = True` or `sees_unused = True`;
 - `clips = True` or `unscales = True`, which place the reported norm between the two kinds.
 """
 
@@ -51,6 +54,16 @@ class StageSequence:
         keys = {id(stage): key for key, stage in self._keyed("element_state").items()}
         self._declared = [_declared_by(stage, keys.get(id(stage))) for stage in self.stages]
         self.entries = dict(entry for declared in self._declared for entry in declared.values())
+        self._after_update = [
+            AfterUpdate(
+                stage.after_update,
+                declared,
+                getattr(stage, "needs_old_weights", False),
+                getattr(stage, "sees_unused", False),
+            )
+            for stage, declared in zip(self.stages, self._declared, strict=True)
+            if hasattr(stage, "after_update")
+        ]
         self.keep_state = bool(self._keyed("state_dict"))
         self.needing_matrices = [type(s).__name__ for s in self.stages if getattr(s, "whole_matrices", False)]
 
@@ -66,9 +79,11 @@ class StageSequence:
             grads.mark_grad_norm()
 
     def update(self, grads: StepGradients) -> None:
-        grads.update(
-            self._hooks("after_update"), any(getattr(s, "needs_old_weights", False) for s in self.stages)
-        )
+        grads.update(self._after_update)
+
+    def bind(self, optimizer: object) -> None:
+        for bind_weights, declared in self._hooks("bind_weights"):
+            bind_weights(Weights(optimizer, declared))
 
     def after_step(self, skipped: Tensor) -> None:
         """The step is done, so every stage hears of it even if one of them raises."""
@@ -117,6 +132,12 @@ def _declared_by(stage: Stage, key: str | None) -> Declared:
             f"The element_state of {type(stage).__name__} must map names to dtypes, as "
             "{'average': torch.float32} does."
         )
+    copies = set(getattr(stage, "starts_as_weight", ()))
+    if not copies <= dtypes.keys():
+        raise ArgumentError(
+            f"The starts_as_weight of {type(stage).__name__} must list names of its element_state."
+        )
     return {
-        name: (f"{STAGE_PREFIX}{key}.{name}", Entry(Extent.ELEMENT, dtype)) for name, dtype in dtypes.items()
+        name: (f"{STAGE_PREFIX}{key}.{name}", Entry(Extent.ELEMENT, dtype, starts_as_weight=name in copies))
+        for name, dtype in dtypes.items()
     }

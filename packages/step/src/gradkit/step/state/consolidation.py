@@ -23,7 +23,9 @@ from gradkit.core.internal import (
 )
 from gradkit.step.rules.rule import Group, Options, members_of
 from gradkit.step.shard import Shard, is_plain
+from gradkit.step.state import blocks
 from gradkit.step.state.description import Extent, State
+from gradkit.step.state.formats import CODES, SCALES, coded_moments
 from gradkit.step.state.regions import region_of
 from gradkit.step.torch_private import copied_to
 
@@ -63,10 +65,21 @@ def consolidated_state(
         if shard.team is not None:
             own, cut_as_weight = _joined(shard, shard.team, own, by_number[number])
         if own and _is_needed(shard, to):
+            sliced = coded_moments(own) if is_dtensor(shard.parameter) else []
+            own = own | {
+                name + SCALES: blocks.for_each_element(own[name + CODES], own[name + SCALES])
+                for name in sliced
+            }
+            cut_as_weight |= {name + SCALES for name in sliced}
             whole[number] = {
                 name: _whole(value, shard.parameter if name in cut_as_weight else value, to)
                 for name, value in sorted(own.items(), key=lambda item: str(item[0]))  # as on other ranks
             }
+            for name in sliced:  # blocks of the slices are often blocks of the whole too
+                if (
+                    kept := blocks.for_each_block(whole[number][name + CODES], whole[number][name + SCALES])
+                ) is not None:
+                    whole[number][name + SCALES] = kept
     return whole if to in (None, world_rank()) else None
 
 
@@ -102,7 +115,11 @@ def _agreed(
     for number, of_all in by_number.items():
         cut = [holding.extents for holding in of_all if holding.is_cut and holding.extents]
         for name in itertools.chain.from_iterable(cut):
-            if {extents.get(name) for extents in cut} not in ({Extent.ELEMENT}, {Extent.TENSOR}):
+            if {extents.get(name) for extents in cut} not in (
+                {Extent.ELEMENT},
+                {Extent.BLOCK},
+                {Extent.TENSOR},
+            ):
                 raise ArgumentError(
                     f"Each rank's {name} of {shards[number].name} belongs to its own shard, so they cannot "
                     "be joined. Save each rank's state_dict(), or build the buffers with split='tensors'."
@@ -125,8 +142,10 @@ def _joined(shard: Shard, team: Team, own: State, holdings: Sequence[_Holding]) 
     held = [each for each in gather_on_cpu(team, local, needed[0] if len(needed) == 1 else None) if each]
     elementwise = {name for name, extent in first.extents.items() if extent is Extent.ELEMENT}
     joined = held[0] if held else {}
-    for name in elementwise if first.is_cut and held else ():
-        joined[name] = shard.whole_from(torch.cat([each[name] for each in held]))
+    for name, extent in first.extents.items() if first.is_cut and held else ():
+        if extent in (Extent.ELEMENT, Extent.BLOCK):  # ZeRO cuts between blocks
+            flat = torch.cat([each[name] for each in held])
+            joined[name] = shard.whole_from(flat) if name in elementwise else flat
     return joined, elementwise
 
 

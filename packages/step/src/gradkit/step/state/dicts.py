@@ -10,10 +10,12 @@ from torch import Tensor
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor, warn_caller, world_rank
 from gradkit.kernels.internal import FLOATS_AND_COMPLEX
-from gradkit.step.rules.rule import STAGES_OPTION, Group, Options, members_of
+from gradkit.step.rules.rule import STAGES_OPTION, Group, Options, Rule, members_of
 from gradkit.step.shard import Shard
 from gradkit.step.state.description import MASTER, NARROW, Extent, State
+from gradkit.step.state.formats import CODES, SCALES
 from gradkit.step.state.loading import restored, saved_in_memory
+from gradkit.step.state.presenting import as_stored, presented
 from gradkit.step.state.shard_tensor import Position, ShardTensor, extent_of
 
 FORMAT = 2
@@ -60,11 +62,22 @@ def marked(
         position = Position.of(shard, can_be_joined)
         result[number] = {
             name: ShardTensor(value, position)
-            if type(value) is Tensor and (entries[name].extent is Extent.ELEMENT or not can_be_joined)
+            if type(value) is Tensor
+            and (entries[name].extent in (Extent.ELEMENT, Extent.BLOCK) or not can_be_joined)
             else value
             for name, value in own.items()
         }
     return result
+
+
+def present(saved: dict[str, Any], rules: Sequence[Rule], for_checkpoint: bool) -> None:
+    """Leaves out the groups' formats, and makes 8-bit moments safe for torch's code."""
+    saved["state"] = presented(saved["state"], for_checkpoint)
+    for rule, options in zip(rules, saved["param_groups"], strict=True):
+        for name in options.keys() - rule.saved_options(options).keys():
+            del options[name]
+            if for_checkpoint:  # its flat state dicts need each key, and it stores nothing of an empty dict
+                options[name] = {}
 
 
 def complete_for_torch(
@@ -113,8 +126,8 @@ def load_state_dict(
                 f"The saved groups have {theirs} parameters and these {ours}. Build the same groups."
             )
         merged = [
-            {**old, **{key: value for key, value in new.items() if key != STAGES_OPTION}}
-            for old, new in zip(old_groups, saved["param_groups"], strict=True)
+            {**old, **{k: v for k, v in group.rule.saved_options(new).items() if k != STAGES_OPTION}}
+            for group, old, new in zip(groups, old_groups, saved["param_groups"], strict=True)
         ]
         for group, old, new in zip(groups, old_groups, merged, strict=True) if record is None else ():
             _check_nothing_was_left_out(group, old, new, saved["state"])
@@ -125,7 +138,7 @@ def load_state_dict(
                 _says_own_shard(shard, values) if record is None else _is_own_shard(shard, record, number)
             )
             values = {name: v.local if isinstance(v, ShardTensor) else v for name, v in values.items()}
-            values = group.rule.accept_saved(shard, options, values)
+            values = group.rule.accept_saved(shard, options, as_stored(values))
             source = saved_in_memory(shard, values, _arithmetic(record, number, shard, values), is_cut)
             if own := restored(group, shard, options, source):
                 state[shard.parameter] = own
@@ -147,7 +160,8 @@ def _check_nothing_was_left_out(group: Group, old: Options, new: Options, saved:
     """`dcp.load` reads all options, but only the state that the loading optimizer's own options ask for."""
     states = [state for key in new["params"] if (state := saved.get(key))]
     for name in group.rule.declare(new, torch.float32).keys() - group.rule.declare(old, torch.float32).keys():
-        if states and not any(name in state for state in states):
+        moment = name.removesuffix(CODES).removesuffix(SCALES)
+        if states and not any(moment in state or moment + CODES in state for state in states):
             raise ArgumentError(
                 f"The saved options need {name}, which the saved state lacks. Build the optimizer with the "
                 "options that it was saved with, such as amsgrad, and load again."

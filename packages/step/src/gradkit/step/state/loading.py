@@ -10,29 +10,33 @@ from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor, local_tensor, wrapped_like
 from gradkit.step.rules.rule import Group, Options
 from gradkit.step.shard import Shard, is_plain
-from gradkit.step.state.description import MASTER, STAGE_PREFIX, Entry, Extent, State
+from gradkit.step.state.converting import convert_master, convert_moments
+from gradkit.step.state.description import MASTER, MASTERS, STAGE_PREFIX, Entry, Extent, State
+from gradkit.step.state.formats import CODES, SCALES, coded_moments, master_entries
 from gradkit.step.torch_private import copied_to
+
+_FP32 = Entry(Extent.ELEMENT, torch.float32)
 
 
 class Saved(NamedTuple):
     """One parameter's state as it was stored."""
 
-    values: State  # of those in `shaped`, only the dtype is read
+    values: State  # of those in `shaped`, only the dtype is read. Scales are one for each element.
     shaped: Collection[str]  # the entries that were shaped like their weights
     fill: Callable[[str, Tensor], object]  # writes the loading shard's elements of one of those
     arithmetic: Collection[torch.dtype]  # the dtype that the update then used, or all that it may have
     has_same_elements: bool  # whether the shard that saved it is the one that loads
+    weight: Callable[[], Tensor]  # the shard's elements of the weight that it was saved beside
 
 
 @torch.no_grad()
 def restored(group: Group, shard: Shard, options: Options, saved: Saved) -> State:
     """A copy of the shard's share of the state, as its description has it."""
-    state, arithmetic = {}, group.rule.arithmetic(shard.parameter.dtype)
-    entries = group.describe(shard, options, saved.values, saved.shaped)
-    for name, value in saved.values.items():
-        entry = entries[name]
-        if name == MASTER and name not in group.rule.declare(options, shard.parameter.dtype):
-            continue  # the weights are now their own masters
+    state, own_dtype = {}, shard.parameter.dtype
+    arithmetic, declared = group.rule.arithmetic(own_dtype), group.rule.declare(options, own_dtype)
+    entries = _as_saved(group, shard, options, saved)
+    for name, entry in entries.items():
+        value = saved.values[name]
         if group.stage_entries is None and str(name).startswith(STAGE_PREFIX):
             continue
         # Before the look at this rank's elements, so that all ranks refuse.
@@ -44,13 +48,39 @@ def restored(group: Group, shard: Shard, options: Options, saved: Saved) -> Stat
             (arithmetic if value.is_complex() else arithmetic.to_real()) if follows else None
         )
         if entry.extent is Extent.ELEMENT:
-            local = torch.empty_like(shard.weight, dtype=dtype or value.dtype, requires_grad=False)
-            saved.fill(name, local)
-            state[name] = shard.as_state(local)
+            state[name] = torch.empty_like(shard.weight, dtype=dtype or value.dtype, requires_grad=False)
+            saved.fill(name, state[name])
         else:
             device = shard.weight.device if entry.on_device else None
             state[name] = copied_to(value if dtype is None else torch.as_tensor(value).to(dtype), device)
-    return state
+    as_loaded = {name for name, entry in entries.items() if entry.extent is not Extent.ELEMENT}
+    convert_moments(state, declared, arithmetic)
+    convert_master(state, declared, own_dtype, saved.weight)
+    as_loaded |= {name for name, entry in declared.items() if entry.extent is Extent.BLOCK}
+    return {name: value if name in as_loaded else shard.as_state(value) for name, value in state.items()}
+
+
+def _as_saved(group: Group, shard: Shard, options: Options, saved: Saved) -> dict[str, Entry]:
+    """The entries to read. Those in another format than the group's are read as they are, to be converted."""
+    dtype, values = shard.parameter.dtype, saved.values
+    entries, declared = (
+        dict(group.describe(shard, options, values, saved.shaped)),
+        group.rule.declare(options, dtype),
+    )
+    for name in coded_moments(values):
+        entries |= {name + CODES: Entry(Extent.ELEMENT, values[name + CODES].dtype), name + SCALES: _FP32}
+    for name in coded_moments([*values, *declared]):
+        if name in values and name + CODES in values:  # torch's broadcast adds what was saved to our own
+            for own in (name + CODES, name + SCALES) if name + CODES in declared else (name,):
+                entries.pop(own, None)
+        if name in values and name + CODES in declared:
+            entries[name] = _FP32
+    for kind, name in MASTERS.items():
+        entries.pop(name, None)
+        is_intact = name in values and (name == MASTER or values[name].dtype == kind)  # torch's loader casts
+        if is_intact and not declared.keys().isdisjoint(MASTERS.values()):  # or the weights are their own
+            entries[name] = master_entries(dtype, kind)[name]
+    return {name: entries[name] for name in values if name in entries}
 
 
 def saved_in_memory(shard: Shard, values: State, arithmetic: Collection[torch.dtype], is_cut: bool) -> Saved:
@@ -69,7 +99,8 @@ def saved_in_memory(shard: Shard, values: State, arithmetic: Collection[torch.dt
 
     values = {name: _placed_like(parameter, value) for name, value in values.items()}
     shaped = {name for name, value in values.items() if is_plain(value) and value.shape in shapes}
-    return Saved(values, shaped, fill, arithmetic, is_cut or shard.start is None or shard.is_elsewhere)
+    has_same_elements = is_cut or shard.start is None or shard.is_elsewhere
+    return Saved(values, shaped, fill, arithmetic, has_same_elements, lambda: shard.weight.detach())
 
 
 def _placed_like(parameter: Tensor, value: Any) -> Any:
@@ -92,6 +123,8 @@ def _check(group: Group, shard: Shard, saved: Saved, name: str, entry: Entry) ->
         raise ArgumentError(
             f"The saved state of {shard.name} has {name}, which no stage here declares. Add that stage."
         )
+    if (moment := coded_moments([name])) and moment[0] + SCALES not in saved.values:
+        raise ArgumentError(f"The saved {name} of {shard.name} has lost its scales. Save the whole state.")
     if entry.extent is Extent.ELEMENT and name not in saved.shaped:
         shape = tuple(getattr(saved.values[name], "shape", ()))
         raise ArgumentError(

@@ -1,5 +1,6 @@
 """A ZeRO shard in a state dict, which tells torch.distributed.checkpoint where its elements belong."""
 
+import math
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
@@ -8,14 +9,20 @@ import torch
 from torch import Tensor
 
 from gradkit.core import CheckpointError
-from gradkit.core.internal import Box, boxes_of, is_dtensor, local_tensor, view_in_order
+from gradkit.core.internal import Box, boxes_of, is_dtensor, local_tensor, sharded_dimension, view_in_order
 from gradkit.step.shard import Shard
 
 EXTENT = "gradkit_extent"  # the attribute that a saved one keeps. It is part of the stored format.
 
-_COPIES = frozenset(
+COPIES = frozenset(
     {Tensor.__deepcopy__, Tensor.clone, Tensor.contiguous, Tensor.cpu, Tensor.cuda, Tensor.detach}
     | {Tensor.pin_memory, Tensor.to, torch.clone, torch.empty_like, torch.zeros_like}
+)
+
+
+_OWN_SHARD = (
+    "belongs to each rank's own shard, which torch.distributed.checkpoint would take for copies. Build the "
+    "buffers with split='tensors', or use gradkit.step.save_checkpoint."
 )
 
 
@@ -26,6 +33,9 @@ class Position(NamedTuple):
     local_shape: Sequence[int]
     offsets: Sequence[int]  # of the local weight in the whole one
     shape: Sequence[int] | None  # of the whole. None beside state that belongs to this shard alone.
+    cuts_in_a_row: int = 1
+    block: int = 1  # how many elements along a row each value is for
+    refusal: str = _OWN_SHARD  # why `shape` is None
 
     @classmethod
     def of(cls, shard: Shard, can_be_joined: bool) -> "Position":
@@ -33,7 +43,22 @@ class Position(NamedTuple):
         chunks: Any = parameter.__create_chunk_list__() if is_dtensor(parameter) else None
         offsets = tuple(chunks[0].offsets) if chunks else (0,) * len(local_shape)
         shape = tuple(parameter.shape) if can_be_joined else None
-        return cls(shard.name, shard.extent or [], shard.start is not None, local_shape, offsets, shape)
+        return cls(
+            shard.name,
+            shard.extent or [],
+            shard.start is not None,
+            local_shape,
+            offsets,
+            shape,
+            cuts_in_a_row(parameter),
+        )
+
+    def in_blocks(self, block: int) -> "Position":
+        assert self.shape is not None
+        local_shape, offsets, shape = (
+            (*each[:-1], each[-1] // block) for each in (self.local_shape, self.offsets, self.shape)
+        )
+        return self._replace(local_shape=local_shape, offsets=offsets, shape=shape, block=block)
 
 
 class ShardTensor(Tensor):
@@ -60,7 +85,7 @@ class ShardTensor(Tensor):
     ) -> Any:
         result = func(*_plain(args), **{key: _plain(value) for key, value in (kwargs or {}).items()})
         first = args[0] if args else None
-        if isinstance(first, cls) and (func in _COPIES or result is first.local):
+        if isinstance(first, cls) and (func in COPIES or result is first.local):
             return first if result is first.local else cls(result, first.position)
         return result
 
@@ -103,24 +128,30 @@ class ShardTensor(Tensor):
         return next(box.values for box in self._boxes() if box.offsets == tuple(index.offset))
 
     def _boxes(self) -> list[Box]:
-        name, (start, _, *order), is_flat, local_shape, offsets, shape = self.position
+        name, (start, _, *order), is_flat, local_shape, offsets, shape, _, block, refusal = self.position
         if shape is None:
-            raise CheckpointError(
-                f"The optimizer state of {name} belongs to each rank's own shard, which torch.distributed."
-                "checkpoint would take for copies. Build the buffers with split='tensors', or use "
-                "gradkit.step.save_checkpoint."
-            )
+            raise CheckpointError(f"The optimizer state of {name} {refusal}")
         if not self.local.numel():  # with no chunk, its key would be missing
             return [Box(tuple(offsets), self.local)]
         like = view_in_order(torch.empty(torch.Size(local_shape).numel(), device="meta"), local_shape, order)
         return [
             Box(tuple(map(sum, zip(offsets, box.offsets, strict=True))), box.values)
-            for box in boxes_of(self.local, like, start if is_flat else None)
+            for box in boxes_of(self.local, like, start // block if is_flat else None)
         ]
 
 
 # dcp.async_save may write from another process.
 ForkingPickler.register(ShardTensor, lambda tensor: (ShardTensor, (tensor.local, tensor.position)))
+
+
+def cuts_in_a_row(tensor: Any) -> int:
+    """Into how many slices a DTensor's last dimension is cut."""
+    placements = enumerate(tensor.placements) if is_dtensor(tensor) else ()
+    return math.prod(
+        tensor.device_mesh.size(axis) * getattr(placement, "split_factor", 1)
+        for axis, placement in placements
+        if sharded_dimension(placement) in (-1, tensor.dim() - 1)
+    )
 
 
 def extent_of(value: object) -> list[int] | None:

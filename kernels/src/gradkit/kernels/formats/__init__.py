@@ -1,0 +1,1 @@
+"""The narrow formats of optimizer state, as pieces that an update composes."""

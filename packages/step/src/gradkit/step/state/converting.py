@@ -1,0 +1,55 @@
+"""Bringing loaded state into the formats of the optimizer that loads it. What fits already keeps its bits."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gradkit.kernels.internal import formats
+from gradkit.step.state import blocks
+from gradkit.step.state.description import MASTER, MASTERS, Description, State
+from gradkit.step.state.formats import CODES, SCALES, coded_moments
+
+
+def convert_moments(state: State, declared: Description, dtype: torch.dtype) -> None:
+    """Its tensors are local, and scales are one for each element. Undeclared moments get `dtype`."""
+    for name in coded_moments(list(state)):
+        codes, scales = state.pop(name + CODES), state.pop(name + SCALES)
+        if name + CODES in declared and (kept := blocks.for_each_block(codes, scales)) is not None:
+            state[name + CODES], state[name + SCALES] = codes, kept
+        else:
+            state[name] = formats.decoded(codes, scales).to(torch.promote_types(dtype, torch.float32))
+            if name + CODES not in declared:
+                state[name] = state[name].to(declared[name].dtype if name in declared else dtype)
+    for name in coded_moments(declared):
+        if name in state:
+            wanted = declared[name + CODES].dtype
+            assert wanted is not None
+            state[name + CODES], state[name + SCALES] = blocks.encoded(state.pop(name), wanted)
+
+
+def convert_master(
+    state: State, declared: Description, dtype: torch.dtype, saved_weight: Callable[[], Tensor]
+) -> None:
+    """For a weight of `dtype`. A remainder means something only beside the weight that it was saved with."""
+    found = {name: state.pop(name) for name in MASTERS.values() if name in state}
+    wanted = next(((kind, name) for kind, name in MASTERS.items() if name in declared), None)
+    if not found or wanted is None:
+        return
+    (kind, name), weight = wanted, None
+    source = next((other for other in found if other != name), name)
+    master = found[source]
+    if source != MASTER:
+        if (weight := saved_weight()).dtype == dtype and source == name:
+            state[name] = master
+            return
+        if weight.dtype != torch.bfloat16 and master.dtype == torch.int16:
+            return  # the weights have been cast since
+        master = whole_master(weight, master)
+    state[name] = master if name == MASTER else formats.remainder_beside(master.to(dtype), master, kind)
+
+
+def whole_master(weight: Tensor, remainder: Tensor) -> Tensor:
+    """An fp32 master that rounds to the weight. At a tie, that may take one step of fp32 towards it."""
+    master = formats.joined(weight, remainder)
+    return torch.where(master.to(weight.dtype) == weight, master, master.nextafter(weight.float()))

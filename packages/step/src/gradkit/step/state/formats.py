@@ -1,0 +1,70 @@
+"""The formats that a group may choose for its masters and moments, and the entries that hold them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from gradkit.core import ArgumentError
+from gradkit.kernels.internal import MEAN_CODE, VARIANCE_CODE
+from gradkit.step.state.description import MASTERS, NARROW, Description, Entry, Extent, wide
+
+MASTER_DTYPE, MOMENT_DTYPE = FORMAT_OPTIONS = "master_dtype", "moment_dtype"
+
+# What follows a moment's name in the two entries of its 8-bit form. They are part of the stored formats.
+CODES, SCALES = ".codes", ".scales"
+
+_CHOICES: dict[str, list[Any]] = {
+    MASTER_DTYPE: [*MASTERS, None],
+    MOMENT_DTYPE: [torch.float32, torch.bfloat16, torch.int8],
+}
+
+
+def formats_of(options: Mapping[str, Any]) -> tuple[torch.dtype | None, torch.dtype]:
+    """Of masters and of moments."""
+    return options.get(MASTER_DTYPE, torch.float32), options.get(MOMENT_DTYPE, torch.float32)
+
+
+def is_lean(options: Mapping[str, Any], dtype: torch.dtype) -> bool:
+    """Whether any state of such a weight is narrow."""
+    master, moment = formats_of(options)
+    return moment != torch.float32 or (dtype in NARROW and master != torch.float32)
+
+
+def check_formats(options: Mapping[str, Any], dtypes: Iterable[torch.dtype] = ()) -> None:
+    for (name, choices), chosen in zip(_CHOICES.items(), formats_of(options), strict=True):
+        if chosen not in choices:
+            raise ArgumentError(f"{name} must be one of {choices}, not {chosen!r}.")
+    for dtype in dtypes:
+        if is_lean(options, dtype) and (dtype.is_complex or dtype == torch.float64):
+            raise ArgumentError(
+                f"{dtype} weights cannot have narrow state. Put them in a group whose master_dtype and "
+                "moment_dtype are torch.float32."
+            )
+        if dtype == torch.float16 and options.get(MASTER_DTYPE) == torch.int16:
+            raise ArgumentError(
+                "master_dtype=torch.int16 holds the rest of an fp32 value, and only bf16 weights are the "
+                "first half of one. For fp16 weights, use torch.int8 or torch.float32."
+            )
+
+
+def master_entries(dtype: torch.dtype, master_dtype: torch.dtype | None = torch.float32) -> Description:
+    if dtype not in NARROW or master_dtype is None:
+        return {}
+    is_whole = master_dtype == torch.float32
+    entry = Entry(Extent.ELEMENT, wide(dtype) if is_whole else master_dtype, starts_as_weight=is_whole)
+    return {MASTERS[master_dtype]: entry}
+
+
+def moment_entries(name: str, dtype: torch.dtype, moment_dtype: torch.dtype, is_signed: bool) -> Description:
+    if moment_dtype != torch.int8:
+        return {name: Entry(Extent.ELEMENT, wide(dtype) if moment_dtype == torch.float32 else moment_dtype)}
+    return {
+        name + CODES: Entry(Extent.ELEMENT, (MEAN_CODE if is_signed else VARIANCE_CODE).dtype),
+        name + SCALES: Entry(Extent.BLOCK, torch.float32),
+    }
+
+
+def coded_moments(names: Iterable[Any]) -> list[str]:
+    """The moments that these entries hold in 8 bits."""
+    return [name.removesuffix(CODES) for name in names if isinstance(name, str) and name.endswith(CODES)]

@@ -1,0 +1,163 @@
+"""WeightEMA against an fp64 average of the masters, and what it costs and leaves behind."""
+
+import inspect
+import re
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import gradkit.step
+from gradkit.core import GradkitError
+from gradkit.grad_buffers import GradBuffers
+from gradkit.step import ComposedOptimizer, WeightEMA, gradients, load_checkpoint, save_checkpoint
+from testing.buffers import give, weights
+from testing.checkpoints import assert_identical
+from testing.collectives import record_collectives
+from testing.lean import BF16, FP32, INT8, INT16, Run
+
+DECAY, KEY = 0.75, "stage.WeightEMA.0.average"
+
+
+def averaged(path, *formats, **options):
+    ema = WeightEMA(DECAY)
+    return Run(path, *formats, stages=[ema], lr=0.05, **options), ema
+
+
+def averages_of(run):
+    return [state[KEY] for _, state in sorted(run.saved()["state"].items())]
+
+
+def shown(run):
+    """As a forward sees them."""
+    with torch.no_grad():
+        return run.model()
+
+
+def follows_fp64(path, formats):
+    (run, ema), twin = averaged(path, *formats), Run(path, *formats, lr=0.05)
+    expected = [weight.double() for weight in run.weights()]
+    with ema.applied():
+        assert_identical(run.weights(), twin.weights())
+    for step, options in enumerate([{"poisoned": [0]}, {}, {"unused": [1, 4]}, {"poisoned": [3]}, {}]):
+        run.train([step], **options), twin.train([step], **options)
+        for average, now in zip(expected, twin.numbers(), strict=True) if "poisoned" not in options else ():
+            average.lerp_(now["weight"], 1 - DECAY)
+        wanted = [average.to(BF16) for average in averages_of(run)]
+        shown(run)  # after which FSDP2 keeps the weights gathered
+        with ema.applied():
+            assert_identical(shown(run), wanted)
+        assert_identical(shown(run), twin.weights())
+        getattr(run.model, "reshard", list)()
+    torch.testing.assert_close([each.double() for each in averages_of(run)], expected, rtol=3e-7, atol=1e-7)
+    assert_identical(run.numbers(), twin.numbers())
+    return sum(
+        getattr(own[KEY], "to_local", own[KEY].detach)().nbytes for own in run.optimizer.state.values() if own
+    )
+
+
+@pytest.mark.parametrize(
+    ("size", "path", "formats"),
+    [
+        (1, "no buffers", (None, INT8)),
+        (2, "zero-1", (FP32, FP32)),
+        (2, "tensors", (INT16, BF16)),
+        (3, "zero-2", (INT8, INT8)),
+        (3, "fsdp", (INT8, INT8)),
+    ],
+    ids=str,
+)
+def test_it_averages_the_masters_in_shards_and_leaves_training_as_it_was(ranks, size, path, formats):
+    assert sum(ranks(size, follows_fp64, path, formats)) == 4 * sum(w.numel() for w in Run("alone").model)
+
+
+def traffic():
+    runs, names = [averaged("zero-1")[0], Run("zero-1")], []
+    for run in runs:
+        run.train([0])
+        with record_collectives() as calls:
+            run.train([1])
+        names.append(sorted((call.name, call.sent) for call in calls))
+    assert names[0] == names[1]
+
+
+def test_a_step_sends_nothing_for_it(ranks):
+    ranks(2, traffic)
+
+
+def saves(folder):
+    run, _ = averaged("zero-1")
+    save_checkpoint(folder / "ours", run.train(range(3)).model, run.optimizer)
+    dcp.save(run.torchs_dicts(), checkpoint_id=folder / "torch")
+    return averages_of(run), averages_of(run.train([3]))
+
+
+def loads(folder, saved, later):
+    (ours, ema), (theirs, _) = averaged("tensors", seed=1), averaged("zero-2", seed=1)
+    load_checkpoint(folder / "ours", ours.model, ours.optimizer)
+    with ema.applied():  # with no step before it
+        assert_identical(ours.weights(), [average.to(BF16) for average in saved])
+    dcp.load(dicts := theirs.torchs_dicts(), checkpoint_id=folder / "torch")
+    assert_identical([averages_of(run.train([3])) for run in (ours, theirs.set(dicts))], [later] * 2)
+
+
+def test_it_reshards(ranks, tmp_path):
+    ranks(3, loads, tmp_path, *ranks(2, saves, tmp_path)[0])
+
+
+def with_sgd(close):
+    model, ema = weights(300, 5), WeightEMA(0.5)
+    model[1].requires_grad_(False)
+    buffers = GradBuffers(model, shard="dp", overlap_gather=True)
+    optimizer = ComposedOptimizer(model, torch.optim.SGD, stages=[ema], lr=1.0)
+    give(model[:1], [4.0])
+    optimizer.step()
+    if close:
+        buffers.close()
+    with pytest.raises(KeyError), torch.inference_mode(), ema.applied():  # noqa: PT012
+        assert model[0].tolist() == [-1.0] * 300
+        raise KeyError
+    assert (model[0].tolist(), model[1].tolist()) == ([-3.0] * 300, [1.0] * 5)
+    assert not optimizer.state.get(model[1])
+    buffers.close()
+
+
+@pytest.mark.parametrize("close", [False, True])
+def test_with_torchs_optimizer_an_exception_and_buffers_that_have_closed(ranks, close):
+    ranks(2, with_sgd, close)
+
+
+def test_what_leaving_would_undo_is_refused():
+    run, ema = averaged("no buffers")
+    before, saved = run.train([0]).numbers(), run.saved()
+    with ema.applied():
+        for call in (run.optimizer.step, lambda: run.optimizer.load_state_dict(saved)):
+            with pytest.raises(GradkitError, match="Leave that context"):
+                call()
+    assert_identical(run.numbers(), before)
+
+
+def test_misuse_is_named():
+    for decay in (-0.1, 1.5, torch.nan, "0.9"):
+        with pytest.raises(GradkitError, match="from 0 to 1"):
+            WeightEMA(decay)
+    with pytest.raises(GradkitError, match="stages of a ComposedOptimizer"):
+        WeightEMA(0.9).applied()
+
+
+def test_a_large_model_without_zero_is_shown_to_stages_in_chunks(monkeypatch):
+    expected = averages_of(averaged("no buffers")[0].train(range(2)))
+    monkeypatch.setattr(gradients, "DEVICE_BATCH_ELEMENTS", 400)
+    (run, ema), counts = averaged("no buffers"), []
+    run.optimizer._use_stages(
+        [ema, type("Count", (), {"after_update": lambda _, s: counts.append(len(s))})()]
+    )
+    assert_identical(averages_of(run.train(range(2))), expected)
+    assert counts == [2, 3, 1] * 2
+
+
+def test_it_uses_only_the_public_interface():
+    source = inspect.getsource(inspect.getmodule(WeightEMA))
+    imported = re.findall(r"^from gradkit\.step\S* import (.*)", source, re.MULTILINE)
+    assert set(", ".join(imported).split(", ")) <= set(gradkit.step.__all__)
+    assert not re.search(r"(?<!self)\._\w", source)

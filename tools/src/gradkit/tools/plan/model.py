@@ -1,0 +1,120 @@
+"""From a model's name to the parameters that one rank holds."""
+
+import math
+import re
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from gradkit.tools.errors import CommandError
+from gradkit.tools.shapes import MODELS, layers_of
+
+
+class Parameter(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    is_linear: bool = False  # a matrix inside a block, to which LoRA adds an adapter
+    experts: int = 0  # how many its layer has, if it belongs to them
+    is_trained: bool = True
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+Layer = list[Parameter]
+
+
+def model_layers(model: str) -> list[Layer]:
+    if model not in MODELS:
+        return _hugging_face_layers(model)
+    return [
+        [
+            Parameter(f"{number}.{index}", shape, len(shape) == 2 < len(layer), shape[0] * (len(shape) == 3))
+            for index, shape in enumerate(layer)
+        ]
+        for number, layer in enumerate(layers_of(model))
+    ]
+
+
+def with_frozen(layers: list[Layer], pattern: str | None, lora: int | None) -> list[Layer]:
+    """LoRA freezes the whole model, and adds two matrices for each linear one that is not named as frozen."""
+    try:
+        named = {p.name for layer in layers for p in layer if pattern and re.search(pattern, p.name)}
+    except re.error as error:
+        raise CommandError(f"--frozen is not a regular expression: {error}.") from None
+    if pattern and not named:
+        raise CommandError(f"--frozen matches no parameter. Their names are like {layers[-1][0].name!r}.")
+    result = [
+        [p._replace(is_trained=not lora and p.name not in named) for p in layer]
+        + [
+            Parameter(f"{p.name}.lora", shape)
+            for p in layer
+            if lora and p.is_linear and p.name not in named
+            for shape in ((lora, p.shape[1]), (p.shape[0], lora))
+        ]
+        for layer in layers
+    ]
+    if not any(p.is_trained for layer in result for p in layer):
+        raise CommandError("Nothing is left to train. Change --frozen or --lora.")
+    return result
+
+
+def local_layers(layers: list[Layer], mesh: Mapping[str, int], expert_ranks: int) -> list[Layer]:
+    """The largest pipeline stage, with matrices cut by tensor parallelism and experts shared out."""
+    counts = {p.experts for layer in layers for p in layer} - {0}
+    if expert_ranks > 1 and not counts:
+        raise CommandError("That model has no experts. Leave --expert-ranks out.")
+    if mesh["dp"] % expert_ranks or any(count % expert_ranks for count in counts):
+        raise CommandError(
+            f"--expert-ranks must divide the {mesh['dp']} data-parallel ranks and the {max(counts)} experts."
+        )
+    if mesh["pp"] > len(layers):
+        raise CommandError(f"The model has {len(layers)} layers, too few for {mesh['pp']} pipeline stages.")
+
+    def local(p: Parameter) -> Parameter:
+        rows, *rest = p.shape or (1,)
+        rows = -(-rows // expert_ranks) if p.experts else rows
+        shape = (rows, -(-math.prod(rest) // mesh["tp"])) if rest else (rows,)
+        if rest and math.prod(rest) % mesh["tp"]:  # then the rows are cut
+            shape = (-(-rows * math.prod(rest) // mesh["tp"]),)
+        return p._replace(shape=shape, experts=p.experts * (expert_ranks > 1))
+
+    cuts = [len(layers) * stage // mesh["pp"] for stage in range(mesh["pp"] + 1)]
+    stages = [[list(map(local, layer)) for layer in layers[start:stop]] for start, stop in pairwise(cuts)]
+    return max(stages, key=lambda stage: sum(p.numel for layer in stage for p in layer))
+
+
+def _hugging_face_layers(name: str) -> list[Layer]:
+    import torch
+
+    from gradkit.tools.train.models import cannot_load, import_transformers
+
+    transformers = import_transformers()
+    try:
+        config = transformers.AutoConfig.from_pretrained(name)
+        with torch.device("meta"):
+            model = _model_class(transformers, config).from_config(config)
+    except (OSError, ValueError) as error:
+        raise CommandError(f"{cannot_load(name, error)} Built in are: {', '.join(MODELS)}.") from error
+    parameters, layers = dict(model.named_parameters()), dict[str, Layer]()
+    for path, parameter in parameters.items():
+        shape, numbered = tuple(parameter.shape), re.match(r".*?\.\d+\.", path)
+        expert = re.match(r"(.*\.experts)\.(?:expert_)?(\d+)?", path)
+        if expert and expert[2] is not None:  # a module each: the first stands for the stack of all
+            if int(expert[2]):
+                continue
+            shape = len(model.get_submodule(expert[1])), *shape
+        is_embedding = isinstance(model.get_submodule(path.rpartition(".")[0]), torch.nn.Embedding)
+        is_linear = bool(numbered) and len(shape) == 2 and not (expert or is_embedding)
+        layer = layers.setdefault(numbered[0] if numbered else path, [])
+        layer.append(Parameter(path, shape, is_linear, shape[0] if expert else 0))
+    return list(layers.values())
+
+
+def _model_class(transformers: Any, config: Any) -> Any:
+    """As a causal model, an encoder-decoder one would lose its encoder."""
+    if not getattr(config, "is_encoder_decoder", False):
+        return transformers.AutoModelForCausalLM
+    takes_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForSeq2SeqLM if takes_text else transformers.AutoModel
