@@ -1,4 +1,4 @@
-"""What each precision and wire costs in held-out loss, on the default model of `gradkit train`.
+"""What each precision, wire and optimizer gives in held-out loss, on the default model of `gradkit train`.
 
 Prints a Markdown table, and draws the curves. Two ranks see the same batches in every set-up.
 """
@@ -41,8 +41,10 @@ def with_torch(dtype, model, options):
     return optimizer, step
 
 
-def with_gradkit(wire, model, options):
-    buffers, optimizer = set_up(model.bfloat16(), options.learning_rate, shard="dp", wire=wire.dtype)
+def with_gradkit(wire, model, options, muon=False):
+    buffers, optimizer = set_up(
+        model.bfloat16(), options.learning_rate, muon=muon, shard="dp", wire=wire.dtype
+    )
     return optimizer, functools.partial(train_step, model, buffers, optimizer)
 
 
@@ -50,6 +52,7 @@ SET_UPS = {
     BASELINE: functools.partial(with_torch, torch.float32),
     "torch, bf16": functools.partial(with_torch, torch.bfloat16),
     **{f"gradkit, {wire.value} wire": functools.partial(with_gradkit, wire) for wire in WireName},
+    "gradkit, bf16 wire, Muon": functools.partial(with_gradkit, WireName.bf16, muon=True),
 }
 
 
@@ -60,7 +63,8 @@ def curve(build, options, device):
     optimizer, step = build(model.to(device), options)
     for number in range(1, options.steps + 1):
         # Decaying to zero takes the noise of the last batches out of the comparison.
-        optimizer.param_groups[0]["lr"] = learning_rate(options, number) * (1 - (number - 1) / options.steps)
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate(options, number) * (1 - (number - 1) / options.steps)
         step(microbatches_of(corpus, options, number, device), options.batch * options.context / 2)
         if (options.steps - number) % max(1, options.steps // POINTS) == 0:
             losses[number] = held_out_loss(model, corpus, device)

@@ -5,7 +5,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu_checks.checks import buffers, capture, checkpoints, fsdp, hooks, kernels, step, streams, timings
+from gpu_checks.checks import (
+    buffers,
+    capture,
+    checkpoints,
+    fsdp,
+    hooks,
+    kernels,
+    muon,
+    step,
+    streams,
+    timings,
+)
 from gpu_checks.commands import ROOT, Command
 from gpu_checks.trial import Check
 
@@ -32,6 +43,7 @@ CHECKS: dict[str, tuple[Callable[[int], list[Check]], tuple[int, ...]]] = {
     "hooks": (hooks.checks, (2, 4)),
     "fsdp": (fsdp.checks, (2, 4)),
     "step": (step.checks, (1, 2, 4)),
+    "muon": (muon.checks, (2, 4)),
     "capture": (capture.checks, (1, 2)),
     "checkpoints": (checkpoints.checks, (2, 4)),
     "time-kernels": (timings.of_kernels, (1,)),

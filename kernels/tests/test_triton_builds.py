@@ -22,7 +22,7 @@ import torch
 
 import gradkit.kernels
 from gradkit.kernels import AdamWSettings, AdamWTensors, int8_bytes
-from gradkit.kernels.internal import LeanTensors
+from gradkit.kernels.internal import Descent, LeanTensors, Momenta
 
 triton = pytest.importorskip("triton")
 
@@ -143,6 +143,29 @@ def masters(weight, master, splits, backend, shape, value):
     return (4, narrow) if splits else (narrow, 4)
 
 
+def push_momenta(momentum, direction, backend, shape, value):
+    count, coded = shape[0], momentum == torch.int8
+    scales, steps = (tensors(FP32, count, 1, 0) if coded else None for _ in range(2))
+    batch = Momenta(
+        tensors(FP32, *shape),
+        tensors(momentum, *shape),
+        scales,
+        tensors(direction, *shape),
+        steps,
+        [7] * count,
+    )
+    backend.push_momenta(batch, value, True, scalar_like(value, count), None)
+    return 4 + momentum.itemsize * (not coded), direction.itemsize + momentum.itemsize * (not coded)
+
+
+def descend(master, direction, backend, shape, value):
+    weights, masters, count = tensors(BF16, *shape), master and tensors(master, *shape), shape[0]
+    batch = Descent(weights, masters, tensors(direction, *shape), tensors(FP32, count, 1, 0), [7] * count)
+    backend.descend(batch, scalar_like(value, count), value, None)
+    written = 2 + (master.itemsize if master and master.itemsize > 1 else 0)
+    return written + direction.itemsize, written
+
+
 # Each call's launches, and its representative and full choices of dtypes and modes.
 CALLS = {
     accumulate: (1, [(FP32, BF16, False), (BF16, FP64, True)], [FLOATS, FLOATS, BOTH]),
@@ -159,6 +182,8 @@ CALLS = {
     pack_int8: (1, [(FP32, True)], [FLOATS[:3], BOTH]),
     adamw: (2, [(BF16, FP32, False)], [FLOATS, FLOATS, BOTH]),
     masters: (1, [(BF16, torch.int16, False), (BF16, torch.int8, True)], [(BF16, FP16), (torch.int8,), BOTH]),
+    push_momenta: (1, [(torch.int8, BF16)], [(FP32, BF16, torch.int8), (BF16, FP32)]),
+    descend: (1, [(FP32, BF16)], [(FP32, torch.int16, torch.int8, None), (BF16, FP32)]),
     lean_adamw: (
         2,
         [(BF16, torch.int8, torch.int8), (BF16, torch.int16, BF16)],

@@ -103,7 +103,7 @@ class Simulation(TorchDispatchMode):
             self.memory.allocation_of(tensor, is_new=True)
         if self._graph is not None and func.namespace != "profiler":
             self._graph.record(func, args, kwargs, given, results)
-        if func.overloadpacket in _ONLY_ALLOCATING or not (given or results):
+        if func.overloadpacket in _ONLY_ALLOCATING or not (given or results or func.namespace == "c10d"):
             return
         stream, where = self.timeline.launch(), place()
         named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs

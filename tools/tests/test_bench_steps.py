@@ -14,10 +14,11 @@ import pytest
 import torch
 
 from gradkit import kernels
-from gradkit.step import FusedAdamW
+from gradkit.step import FusedAdamW, Muon
 from gradkit.tools import shapes
 from gradkit.tools.bench import (
     cache_runs,
+    muon_workload,
     state_workload,
     step_workloads,
     suites,
@@ -167,3 +168,15 @@ def test_state_reports_measured_bytes_and_refuses_a_wrong_update(monkeypatch):
         )
         with pytest.raises(CommandError, match="wrong result"):
             check_all(state_workload.formats(case, with_peers=False))
+
+
+def checks_muon():
+    check_all(workload := muon_workload.transformer(32, 2, CPU))
+    assert workload.collectives["gradkit"] == 2 < 12 < workload.collectives["torch's Muon on DTensors"]
+    wrong = mock.patch.object(muon_workload, "Muon", functools.partial(Muon, nesterov=False))
+    with wrong, pytest.raises(CommandError, match="gradkit is off by"):
+        check_all(muon_workload.transformer(32, 1, CPU))
+
+
+def test_muon_counts_collectives_and_refuses_a_wrong_update(ranks):
+    ranks(2, checks_muon)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gradkit.step import async_save_checkpoint, load_checkpoint
-from gradkit.tools.choices import MasterName, MomentName, ReductionPath, WireName
+from gradkit.tools.choices import MasterName, MomentName, OptimizerName, ReductionPath, WireName
 from gradkit.tools.errors import CommandError
 from gradkit.tools.train import saving
 from gradkit.tools.train.byte_gpt import ByteGPT
@@ -63,6 +63,20 @@ def test_narrow_state_follows_fp32_state_and_resumes_from_it(ranks, tmp_path):
         sum(each.stat().st_size for each in (tmp_path / name).rglob("*")) for name in ("first", "last")
     )
     assert last < 0.5 * first
+
+
+def test_muon_learns_alike_on_any_number_of_ranks(ranks, tmp_path):
+    for size, optimizer in [(1, OptimizerName.muon), (2, OptimizerName.muon), (1, OptimizerName.adamw)]:
+        ranks(
+            size, train_on_rank, steps=12, optimizer=optimizer, metrics=tmp_path / f"{optimizer.value} {size}"
+        )
+    one, two, adamw = (
+        [each["loss"] for each in logged(tmp_path / name).values()]
+        for name in ("muon 1", "muon 2", "adamw 1")
+    )
+    assert two == pytest.approx(one, abs=0.01)
+    assert two != pytest.approx(adamw, abs=0.03)
+    assert two[-1] < two[0] - 0.5
 
 
 def test_a_resumed_run_repeats_the_undisturbed_one(ranks, tmp_path):

@@ -10,7 +10,7 @@ import torch
 
 from gradkit import kernels
 from gradkit.kernels.adamw.api import PreparedAdamW, StepScalars
-from gradkit.kernels.masters.api import split_master_
+from gradkit.kernels.internal import Descent, Momenta, PreparedMuon, split_master_
 
 BF16, FP16, FP32, FP64, BYTES = torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.uint8
 HUGE = 2**32 + 8
@@ -205,3 +205,34 @@ def split_master(count):
     addresses = {"value": value, "weight": weight, "master": master, "step": step}
     expected = launch("masters_kernel", tiles([value], 1024), 128, **addresses, length=HUGE, origin=2**31 + 5)
     return lambda: split_master_(value, weight, master, step, 2**32 + 2**31 + 5), [expected]
+
+
+@call
+def push_momenta(count):
+    grads, momenta, directions = (column(dtype, count) for dtype in (FP32, torch.int8, BF16))
+    scales, steps = [tensor(FP32, -(-len(each) // 64)) for each in grads], [tensor(FP32) for _ in grads]
+    tensors, scalars = (
+        Momenta(grads, momenta, scales, directions, steps, [9] * len(grads)),
+        StepScalars.of(0.1, None),
+    )
+    words = [*table(1024, momenta, scales, directions, grads, steps), *tensors.origins]
+    numbers = {"factor_word": A_TENTH, "factor_size": 0, "momentum_bits": 0x3FE0 << 48, "skip": 0}
+    expected = launch(
+        "push_momenta_kernel", tiles(grads, 1024), 128, table=words, entries=len(grads), **numbers
+    )
+    prepared = PreparedMuon()
+    return lambda: prepared.push_momenta(tensors, 0.5, True, scalars), [expected]
+
+
+@call
+def descend(count):
+    weights, masters, directions = (column(dtype, count) for dtype in (BF16, FP32, BF16))
+    steps, skip = [tensor(FP32) for _ in weights], tensor(torch.bool)
+    tensors = Descent(weights, masters, directions, steps, [9] * len(weights))
+    words = [*table(1024, weights, masters, directions, weights, steps), *tensors.origins]
+    numbers = {"lr_word": A_TENTH, "lr_size": 0, "weight_decay_bits": TWO, "skip": skip}
+    expected = launch(
+        "descend_kernel", tiles(weights, 1024), 128, table=words, entries=len(weights), **numbers
+    )
+    prepared = PreparedMuon()
+    return lambda: prepared.descend(tensors, 0.1, 2.0, skip), [expected]

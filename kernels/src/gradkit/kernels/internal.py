@@ -12,6 +12,8 @@ from gradkit.kernels.formats import reference as formats
 from gradkit.kernels.formats.definition import BLOCK, CODES, MEAN_CODE, VARIANCE_CODE, block_count
 from gradkit.kernels.launches import SLICE_ELEMENTS, in_memory_order, overlap, slices
 from gradkit.kernels.masters.api import join_master_, split_master_
+from gradkit.kernels.muon.api import PreparedMuon
+from gradkit.kernels.muon.tensors import Descent, Momenta
 from gradkit.kernels.norms.pairs import merge_ragged_power_sums
 from gradkit.kernels.selection import check_mode
 from gradkit.kernels.torch_private import holds_own_elements, is_fake, never_traced, untraced

@@ -22,6 +22,11 @@ class ReductionPath(str, Enum):
     hsdp = "hsdp"
 
 
+class OptimizerName(str, Enum):
+    adamw = "adamw"
+    muon = "muon"
+
+
 class WireName(str, Enum):
     full = "full"
     bf16 = "bf16"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradkit import kernels
-from gradkit.step import FusedAdamW
+from gradkit.step import FusedAdamW, Muon
 
 LENGTH = 70_001  # several blocks of every back end, and a ragged end
 
@@ -77,6 +77,15 @@ def lean_adamw(random: Random) -> list[Tensor]:
         weight.grad = (start + random(torch.float32)).bfloat16()
         optimizer.step()
     return [((weight - first) * start).mean(), (weight - first).abs().mean()]
+
+
+def muon(random: Random) -> list[Tensor]:
+    weight = random(torch.float32)[:-1].view(20, -1)
+    optimizer = Muon([weight], lr=0.1, ns_steps=1, matmul_dtype=torch.float32)
+    for _ in range(2):
+        weight.grad = random(torch.float32)[:-1].view_as(weight)
+        optimizer.step()
+    return [weight, optimizer.state[weight]["momentum_buffer"]]
 
 
 def disagreement(check: Check, device: torch.device) -> str | None:

@@ -55,6 +55,7 @@ KERNELS = {
     ),
     "AdamW": Kernel(checks.adamw, {"adamw": Benchmark(adamw, takes_dtype=True)}),
     "AdamW on 8-bit state": Kernel(checks.lean_adamw, {}),  # `bench state` times it
+    "Muon": Kernel(checks.muon, {}),  # and `bench muon` this
 }
 
 BENCHMARKS = {name: benchmark for kernel in KERNELS.values() for name, benchmark in kernel.benchmarks.items()}

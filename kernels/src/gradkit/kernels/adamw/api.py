@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from gradkit.kernels.adamw.lean import check_scales_fit, checked_lean, checked_scales, laid_out_alike
+from gradkit.kernels.adamw.lean import checked_lean, checked_scales
 from gradkit.kernels.adamw.tensors import LeanTensors
 from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute_dtype
 from gradkit.kernels.checks import (
@@ -21,6 +21,7 @@ from gradkit.kernels.checks import (
 )
 from gradkit.kernels.column import Column
 from gradkit.kernels.errors import ArgumentError, DtypeError
+from gradkit.kernels.formats.launching import check_scales_fit, laid_out_alike
 from gradkit.kernels.prepared import Bound, Lists, Prepared
 from gradkit.kernels.selection import backend_of, built_in_kernel
 from gradkit.kernels.torch_private import untraced
@@ -83,7 +84,9 @@ class PreparedAdamW:
         update, count = self._update.bind(lists), self._count.bind({"steps": tensors.steps})
         scaled = self._scales.bind(scales) if scales else _NOTHING
         if isinstance(tensors, LeanTensors) and not self._update.is_prepared:
-            with laid_out_alike(lists) as alike:  # or a launch might take a slice of a tensor
+            with laid_out_alike(
+                lists, "exp_avgs", ["grads"]
+            ) as alike:  # or a launch might take a slice of a tensor
                 self._run(tensors, self._update.bind(alike), count, scaled, settings, scalars)
         else:
             self._run(tensors, update, count, scaled, settings, scalars)

@@ -13,19 +13,19 @@ from gradkit.kernels.cpu.intrinsics import helper, like
 from gradkit.kernels.cpu.memory import load, recall, stash
 from gradkit.kernels.cpu.spans import Loop, Span, over_span
 from gradkit.kernels.cpu.threads import run
-from gradkit.kernels.cpu.vectors import LANES, Place, lanes_like, larger, root
+from gradkit.kernels.cpu.vectors import Place, lanes_like, larger, root
 from gradkit.kernels.cpu.words import bits_of, with_bits
 from gradkit.kernels.formats.cpu import (
     RUN,
     Master,
     Moment,
+    clear_last_block,
     first_counters,
     master_format,
     moment_format,
     random_words,
     scratch_for_run,
 )
-from gradkit.kernels.formats.definition import BLOCK
 
 
 def adamw(tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip: Tensor | None) -> None:
@@ -111,11 +111,9 @@ def _composed(masters: Master, means: Moment, variances: Moment) -> Loop:
     def on_codes(span: Span, tensors: Any, peak: Any, scales: Any, numbers: Any, counters: Any) -> None:
         room = scratch_for_run(), scratch_for_run(), scratch_for_run(), scratch_for_run()
         for start in range(span.start, span.stop, RUN):
-            length = min(RUN, span.stop - start)
-            part = Span(span.number, start, start + length)
-            for i in range(length & -LANES, length + BLOCK - 1 & -BLOCK, LANES):
-                for moment in room[:3]:
-                    stash(moment, i, lanes_like(numbers[0], 0.0))
+            part = Span(span.number, start, min(start + RUN, span.stop))
+            for moment in room[:3]:
+                clear_last_block(moment, part)
             stash_moments(part, tensors, peak, scales, numbers, counters, room)
             move_by_stashed(part, tensors, numbers, room)
             store_mean(tensors[3], scales[0], part, room[0], room[3])

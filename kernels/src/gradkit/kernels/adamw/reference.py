@@ -7,8 +7,15 @@ from torch import Tensor
 
 from gradkit.kernels.adamw.tensors import LeanTensors
 from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute_dtype
-from gradkit.kernels.formats.definition import BLOCK, HALVES, block_count
-from gradkit.kernels.formats.reference import load_master, load_moment, random_bits, split, stored_moment
+from gradkit.kernels.formats.definition import BLOCK, block_count
+from gradkit.kernels.formats.reference import (
+    load_master,
+    load_moment,
+    random_bits,
+    stored_master,
+    stored_moment,
+    write_unless,
+)
 from gradkit.kernels.reference.slices import as_dtype, ranges
 
 
@@ -57,19 +64,5 @@ def _adamw(tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip:
 
             updates = zip(moments, scales, (mean, variance, peak), (*randoms[:2], randoms[1]), strict=False)
             for moment, scale, new, random in updates:
-                _write((moment, scale), stored_moment(new, moment.dtype, random), skip)
-            _write((weight, master), _stored_master(value, weight, master, randoms[2]), skip)
-
-
-def _stored_master(
-    value: Tensor, weight: Tensor, master: Tensor | None, random: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    if weight.dtype not in HALVES or (master is not None and master.is_floating_point()):
-        return value, value
-    return split(value, weight.dtype, None if master is None else master.dtype, random)
-
-
-def _write(targets: Sequence[Tensor | None], values: Sequence[Tensor | None], skip: Tensor | None) -> None:
-    for target, new in zip(targets, values, strict=True):
-        if target is not None and new is not None:
-            target.copy_(new if skip is None else torch.where(skip, target, new))
+                write_unless(skip, (moment, scale), stored_moment(new, moment.dtype, random))
+            write_unless(skip, (weight, master), stored_master(value, weight, master, randoms[2]))

@@ -13,11 +13,11 @@ from gradkit.kernels.formats.triton import (
     BLOCK,
     STORED_DTYPES,
     first_counter,
-    load_master,
     load_moment,
+    load_value,
     random_bits,
-    split,
     store_moment,
+    store_value,
 )
 from gradkit.kernels.triton.launch import (
     DTYPES,
@@ -33,11 +33,8 @@ from gradkit.kernels.triton.tiles import (
     is_fast,
     load,
     load_stored,
-    narrow,
     piece,
     read_scalar,
-    store,
-    widen,
 )
 
 # 8 values a thread: one 128-bit access of a 16-bit tensor, with up to six tensors in registers. 8-bit
@@ -118,7 +115,7 @@ def _update_tile(
     weights, grads, means, variances, masters, peaks = addresses
     WIDE: tl.constexpr = own.dtype.element_ty
     # All loads come first: the compiler cannot move one above a store that might alias it.
-    weight = load_stored(weights, offsets, count, WEIGHT, FAST)
+    value = load_value(weights, masters, offsets, count, WEIGHT, MASTER, WIDE, FAST)
     grad = load(grads, offsets, count, GRAD, WIDE, FAST)
     mean = load_moment(load_stored(means, offsets, count, MEAN, FAST), scales[0], offsets, count, WIDE)
     variance = load_moment(
@@ -128,10 +125,6 @@ def _update_tile(
         peak = load_moment(
             load_stored(peaks, offsets, count, VARIANCE, FAST), scales[2], offsets, count, WIDE
         )
-    if MASTER == WEIGHT:
-        value = widen(weight, WIDE)
-    else:
-        value = load_master(weight, load_stored(masters, offsets, count, MASTER, FAST))
 
     grad *= tl.load(own + _FACTOR)
     mean += (grad - mean) * tl.load(own + _MEAN_RATE)
@@ -140,15 +133,7 @@ def _update_tile(
     value = value * tl.load(own + _DECAY) - _change(mean, peak, own)
 
     for_mean, for_variance, for_weight = random_bits(counter + offsets.to(tl.uint32))
-    if MASTER == WIDE:
-        weight, master = narrow(value, WEIGHT), value
-    else:
-        weight, master = split(
-            value, for_weight, WEIGHT, 0 if MASTER == WEIGHT else MASTER.primitive_bitwidth
-        )
-    store(weights, offsets, count, weight, FAST)
-    if MASTER != WEIGHT:
-        store(masters, offsets, count, master.to(MASTER), FAST)
+    store_value(weights, masters, offsets, count, value, for_weight, WEIGHT, MASTER, FAST)
     store_moment(means, scales[0], offsets, count, mean, for_mean, MEAN, FAST)
     store_moment(variances, scales[1], offsets, count, variance, for_variance, VARIANCE, FAST)
     if AMSGRAD:

@@ -5,6 +5,7 @@ import torch
 from gradkit.kernels.adamw import cpu as adamw
 from gradkit.kernels.elementwise import cpu as elementwise
 from gradkit.kernels.masters import cpu as masters
+from gradkit.kernels.muon import cpu as muon
 from gradkit.kernels.norms import cpu as norms
 from gradkit.kernels.rows import cpu as rows
 
@@ -26,6 +27,8 @@ class CpuBackend:
     lean_adamw = adamw = staticmethod(adamw.adamw)
     join_master = staticmethod(masters.join_master)
     split_master = staticmethod(masters.split_master)
+    push_momenta = staticmethod(muon.push_momenta)
+    descend = staticmethod(muon.descend)
 
     def serves(self, device: torch.device) -> bool:
         return device.type == "cpu"

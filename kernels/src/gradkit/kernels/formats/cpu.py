@@ -15,6 +15,7 @@ from gradkit.kernels.cpu.memory import (
     load_unless_rounded,
     load_unsigned,
     recall,
+    stash,
     store,
     store_words,
 )
@@ -194,7 +195,7 @@ def _coded(code: Code) -> Moment:
 
     @helper
     def store_codes(codes: Any, scales: Any, run: Span, values: Any, randoms: Any) -> None:
-        """`values` is zero from the end of the run to that of its block."""
+        """`clear_last_block` must have prepared the `values`."""
         inverses = scratch_for_run()
         for first in range(0, run.stop - run.start, BLOCK):
             scales[run.start + first >> _BLOCK_BITS] = scale = _scale_of(values, first)
@@ -202,6 +203,14 @@ def _coded(code: Code) -> Moment:
         encode(run, codes, values, inverses, randoms)
 
     return Moment(load_codes, store_codes, is_coded=True)
+
+
+@helper
+def clear_last_block(values: Any, run: Span) -> None:
+    """So that what an earlier run has left there does not count in its scale."""
+    length = run.stop - run.start
+    for i in range(length & -LANES, length + BLOCK - 1 & -BLOCK, LANES):
+        stash(values, i, lanes_like(_ZERO, _ZERO))
 
 
 @helper

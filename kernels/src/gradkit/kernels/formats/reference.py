@@ -1,6 +1,7 @@
 """The formats in plain torch. Without `random`, values round to nearest."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -141,3 +142,19 @@ def stored_moment(values: Tensor, dtype: torch.dtype, random: Tensor | None) -> 
     if dtype in CODES:
         return encoded(values, dtype, random)
     return split(values, dtype, None, random) if dtype == torch.bfloat16 else (values, None)
+
+
+def stored_master(
+    value: Tensor, weight: Tensor, master: Tensor | None, random: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    if weight.dtype not in HALVES or (master is not None and master.is_floating_point()):
+        return value, value
+    return split(value, weight.dtype, None if master is None else master.dtype, random)
+
+
+def write_unless(
+    skip: Tensor | None, targets: Sequence[Tensor | None], values: Sequence[Tensor | None]
+) -> None:
+    for target, new in zip(targets, values, strict=True):
+        if target is not None and new is not None:
+            target.copy_(new if skip is None else torch.where(skip, target, new))

@@ -7,7 +7,7 @@ from gradkit.kernels.backend import TINY
 from gradkit.kernels.formats import definition
 from gradkit.kernels.formats.definition import HALVES, MEAN_CODE, VARIANCE_CODE
 from gradkit.kernels.triton.launch import DTYPES, device_function
-from gradkit.kernels.triton.tiles import is_finite, magnitude_bits, narrow, store, widen
+from gradkit.kernels.triton.tiles import is_finite, load_stored, magnitude_bits, narrow, store, widen
 
 STORED_DTYPES = {**DTYPES, torch.int16: tl.int16, torch.int8: tl.int8, torch.uint8: tl.uint8}
 
@@ -42,7 +42,7 @@ def _hashed(word: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def load_master(weight: tl.tensor, master: tl.tensor) -> tl.tensor:
+def _with_master(weight: tl.tensor, master: tl.tensor) -> tl.tensor:
     """The fp32 value of a 16-bit weight and its master, both as they are stored."""
     rounded = widen(weight, tl.float32)
     if master.dtype == tl.float32:
@@ -60,7 +60,7 @@ def load_master(weight: tl.tensor, master: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def split(
+def _split(
     value: tl.tensor, random: tl.tensor, DTYPE: tl.constexpr, KEPT: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """A 16-bit weight, and an int32 whose lowest `KEPT` bits are its remainder."""
@@ -74,6 +74,47 @@ def split(
     count = tl.minimum(count, INF << DROPPED) + (random >> 16 - DROPPED + KEPT) >> DROPPED - KEPT
     signed = count + (1 << KEPT >> 1) >> KEPT | value.to(tl.int32, bitcast=True) >> 16 & 0x8000
     return tl.where(value == value, signed, NAN).to(tl.uint16).to(DTYPE, bitcast=True), count
+
+
+@device_function
+def load_value(
+    weights: tl.tensor,
+    masters: tl.tensor,
+    offsets: tl.tensor,
+    count: tl.tensor,
+    WEIGHT: tl.constexpr,
+    MASTER: tl.constexpr,
+    WIDE: tl.constexpr,
+    FAST: tl.constexpr,
+) -> tl.tensor:
+    """What an update starts from. `MASTER` is `WEIGHT` where there is none."""
+    weight = load_stored(weights, offsets, count, WEIGHT, FAST)
+    if MASTER == WEIGHT:
+        value = widen(weight, WIDE)
+    else:
+        value = _with_master(weight, load_stored(masters, offsets, count, MASTER, FAST))
+    return value
+
+
+@device_function
+def store_value(
+    weights: tl.tensor,
+    masters: tl.tensor,
+    offsets: tl.tensor,
+    count: tl.tensor,
+    value: tl.tensor,
+    random: tl.tensor,
+    WEIGHT: tl.constexpr,
+    MASTER: tl.constexpr,
+    FAST: tl.constexpr,
+) -> None:
+    if value.dtype == MASTER:
+        weight, master = narrow(value, WEIGHT), value
+    else:
+        weight, master = _split(value, random, WEIGHT, 0 if MASTER == WEIGHT else MASTER.primitive_bitwidth)
+    store(weights, offsets, count, weight, FAST)
+    if MASTER != WEIGHT:
+        store(masters, offsets, count, master.to(MASTER), FAST)
 
 
 @device_function
@@ -113,7 +154,7 @@ def store_moment(
         tl.debug_barrier()  # several threads read each scale, and one of them writes it
         tl.store(pointers, largest, exist)
     elif tl.uint16 == DTYPE:
-        stored, _ = split(values, random, DTYPE, 0)
+        stored, _ = _split(values, random, DTYPE, 0)
     else:
         stored = values
     store(address, offsets, count, stored, FAST)

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from gradkit.kernels.checks import FLOATS, checked_columns
+from gradkit.kernels.checks import checked_columns
+from gradkit.kernels.formats.launching import STORED
 from gradkit.kernels.launches import in_memory_order
 from gradkit.kernels.selection import built_in_kernel
-
-_STORED = FLOATS | {torch.int16, torch.int8}
 
 
 def join_master_(value: Tensor, weight: Tensor, master: Tensor) -> None:
@@ -27,7 +25,7 @@ def split_master_(value: Tensor, weight: Tensor, remainder: Tensor | None, step:
 def _run(name: str, tensors: Sequence[Tensor], written: Sequence[Tensor], *arguments: object) -> None:
     if not tensors[0].numel():
         return
-    checked_columns(dict(zip(("value", "weight", "master"), tensors, strict=False)), 0, _STORED)
+    checked_columns(dict(zip(("value", "weight", "master"), tensors, strict=False)), 0, STORED)
     views = in_memory_order(tensors)
     dense = [view.resolve_neg().contiguous() for view in views]
     built_in_kernel(name, dense[0])(*[*(each.view(-1) for each in dense), None][:3], *arguments)

@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from gradkit.kernels.formats.triton import STORED_DTYPES, first_counter, load_master, random_bits, split
+from gradkit.kernels.formats.triton import STORED_DTYPES, first_counter, load_value, random_bits, store_value
 from gradkit.kernels.triton.launch import device_function, kernel, launch
 from gradkit.kernels.triton.tiles import is_fast, load_stored, store
 
@@ -26,17 +26,13 @@ def _convert(
     if SPLITS:
         _, _, random = random_bits(counter + offsets.to(tl.uint32))
         value = load_stored(values, offsets, count, tl.float32, FAST)
-        weight, rest = split(value, random, WEIGHT, 0 if MASTER == WEIGHT else MASTER.primitive_bitwidth)
-        store(weights, offsets, count, weight, FAST)
-        if MASTER != WEIGHT:
-            store(masters, offsets, count, rest.to(MASTER), FAST)
+        store_value(weights, masters, offsets, count, value, random, WEIGHT, MASTER, FAST)
     else:
-        weight = load_stored(weights, offsets, count, WEIGHT, FAST)
         store(
             values,
             offsets,
             count,
-            load_master(weight, load_stored(masters, offsets, count, MASTER, FAST)),
+            load_value(weights, masters, offsets, count, WEIGHT, MASTER, tl.float32, FAST),
             FAST,
         )
 

@@ -5,6 +5,7 @@ import torch
 from gradkit.kernels.adamw import triton as adamw
 from gradkit.kernels.elementwise import triton as elementwise
 from gradkit.kernels.masters import triton as masters
+from gradkit.kernels.muon import triton as muon
 from gradkit.kernels.norms import triton as norms
 from gradkit.kernels.rows import triton as rows
 from gradkit.kernels.triton.launch import INTERPRETED
@@ -26,6 +27,8 @@ class TritonBackend:
     lean_adamw = adamw = staticmethod(adamw.adamw)
     join_master = staticmethod(masters.join_master)
     split_master = staticmethod(masters.split_master)
+    push_momenta = staticmethod(muon.push_momenta)
+    descend = staticmethod(muon.descend)
 
     def serves(self, device: torch.device) -> bool:
         return device.type == "cuda" or (INTERPRETED and device.type == "cpu")

@@ -74,7 +74,7 @@ def widen(stored: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
 def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Rounds to nearest even. Like torch, it takes fp64 to 16 bits by way of fp32."""
     if tl.float64 == DTYPE:
-        stored = values
+        stored = values.to(tl.float64)
     elif tl.uint16 == DTYPE:
         single = values.to(tl.float32)
         bits = single.to(tl.uint32, bitcast=True)

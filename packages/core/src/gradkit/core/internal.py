@@ -43,7 +43,7 @@ from gradkit.core.layout import (
     layout_changes,
     layout_of,
 )
-from gradkit.core.mesh import DATA_AXIS, PIPELINE_AXIS, Axes, MeshLike, as_mesh, team_along
+from gradkit.core.mesh import DATA_AXIS, PIPELINE_AXIS, Axes, MeshLike, as_mesh, spanned_by, team_along
 from gradkit.core.naming import named_modules, named_parameters, unwrapped_key
 from gradkit.core.partial_sums import sum_copies
 from gradkit.core.participants import Participants, Pipeline

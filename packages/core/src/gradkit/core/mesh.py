@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from gradkit.core.agreement import gather_integers
-from gradkit.core.team import CPU, Team, are_orthogonal, world_rank
+from gradkit.core.team import CPU, Team, are_orthogonal, widest, world_rank
 from gradkit.kernels.internal import ArgumentError, untraced
 
 Axes = str | Sequence[str]
@@ -156,6 +156,11 @@ def team_along(mesh: Mesh | None, axes: Axes | MeshLike) -> Team:
     if mesh is None:
         raise ArgumentError(f"The axis {axes!r} needs a mesh to look it up in. Pass mesh= too.")
     return mesh.team(axes)
+
+
+def spanned_by(teams: Sequence[Team]) -> Team:
+    """All ranks that these teams reach, which are nested or meet only here. All of them must ask."""
+    return _product({str(team): team for team in widest(teams)})
 
 
 def _from_team(team: Team) -> Mesh:

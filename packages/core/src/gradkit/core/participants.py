@@ -11,7 +11,7 @@ from gradkit.core.blame import blamed
 from gradkit.core.gradients import Values, layouts_of
 from gradkit.core.layout import Layout
 from gradkit.core.mesh import PIPELINE_AXIS, Axes, Mesh, MeshLike, as_mesh, team_along
-from gradkit.core.team import CPU, Team, are_orthogonal
+from gradkit.core.team import CPU, Team, are_orthogonal, widest
 from gradkit.kernels.internal import ArgumentError
 
 Pipeline = Axes | MeshLike
@@ -95,18 +95,13 @@ def _pipeline_team(meshes: list[Mesh], pipeline: Pipeline | None) -> Team | None
 
 
 def _covering_teams(meshes: list[Mesh]) -> list[Team]:
-    wholes = _widest(mesh.team() for mesh in meshes)
+    wholes = widest(mesh.team() for mesh in meshes)
     if are_orthogonal(wholes):
         return wholes
-    lines = _widest(mesh.team(name) for mesh in meshes for name in mesh.axis_names)
+    lines = widest(mesh.team(name) for mesh in meshes for name in mesh.axis_names)
     if are_orthogonal(lines):
         return lines
     raise ArgumentError(
         f"The tensors lie on meshes that overlap only in part ({'; '.join(map(str, wholes))}), so the ranks "
         "that take part cannot be inferred. Pass a mesh= that has them all."
     )
-
-
-def _widest(teams: Iterable[Team]) -> list[Team]:
-    distinct = [team for team in dict.fromkeys(teams) if team.size > 1]
-    return [team for team in distinct if not any(team is not other and team <= other for other in distinct)]

@@ -177,3 +177,8 @@ def are_orthogonal(teams: Iterable[Team]) -> bool:
     teams = list(teams)
     everyone = frozenset[int]().union(*(team.members for team in teams))
     return not teams or len(everyone) - 1 == sum(team.size - 1 for team in teams)
+
+
+def widest(teams: Iterable[Team]) -> list[Team]:
+    distinct = [team for team in dict.fromkeys(teams) if team.size > 1]
+    return [team for team in distinct if not any(team is not other and team <= other for other in distinct)]

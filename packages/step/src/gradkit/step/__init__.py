@@ -5,6 +5,8 @@ from gradkit.step.checkpoint import async_save_checkpoint, load_checkpoint, save
 from gradkit.step.gradients import Gradients
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.rules.adamw import FusedAdamW
+from gradkit.step.rules.muon.groups import muon_groups
+from gradkit.step.rules.muon.rule import Muon
 from gradkit.step.stages.clipping import ClipAdaptive, ClipNorm, ClipUnitwise, ClipValue
 from gradkit.step.stages.loss_scale import LossScale
 from gradkit.step.stages.report_norms import ReportNorms
@@ -24,6 +26,7 @@ __all__ = [
     "FusedAdamW",
     "Gradients",
     "LossScale",
+    "Muon",
     "ReportNorms",
     "ShardView",
     "SkipNonFinite",
@@ -33,5 +36,6 @@ __all__ = [
     "Weights",
     "async_save_checkpoint",
     "load_checkpoint",
+    "muon_groups",
     "save_checkpoint",
 ]

@@ -302,8 +302,8 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
 def _has_masters(master_dtype: object) -> bool:
     if master_dtype not in (torch.float32, None):
         raise ArgumentError(
-            f"Only FusedAdamW has master_dtype={master_dtype!r}. For any other optimizer_class it must be "
-            "torch.float32, or None for no masters."
+            f"Only FusedAdamW and Muon have master_dtype={master_dtype!r}. For any other "
+            "optimizer_class it must be torch.float32, or None for no masters."
         )
     return master_dtype is not None
 

@@ -14,16 +14,20 @@ def assign_origins(shards: Sequence[Shard]) -> None:
     Ranks may hold different numbers of experts, so slices count apart. A tied weight is in another place
     on each pipeline stage, so it has no number.
     """
-    buffers = list(dict.fromkeys(shard.buffers for shard in shards))
     seen: Counter[object] = Counter()
-    # Buffers have checked that their own order is the same on all ranks.
-    for shard in sorted(shards, key=lambda s: (buffers.index(s.buffers), s.place.number if s.place else 0)):
+    for shard in in_agreed_order(shards):
         parameter = shard.parameter
         kind = tuple(parameter.shape), () if is_dtensor(parameter) else tuple(shard.slice_coordinates)
         is_tied = layout_of(parameter).tied is not None
         seen[kind] += not is_tied
         first = fingerprint((kind, 0 if is_tied else seen[kind])) + (shard.start or 0)
         shard.origin = (first + _first_element(shard)) % 2**32
+
+
+def in_agreed_order(shards: Sequence[Shard]) -> list[Shard]:
+    """That of their buffers, which have checked that it is the same on all ranks, or else their own."""
+    buffers = list(dict.fromkeys(shard.buffers for shard in shards))
+    return sorted(shards, key=lambda s: (buffers.index(s.buffers), s.place.number if s.place else 0))
 
 
 def _first_element(shard: Shard) -> int:

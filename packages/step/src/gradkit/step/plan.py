@@ -23,7 +23,7 @@ from gradkit.step.capture import BackwardWatch
 from gradkit.step.direct_writes import DirectWrites
 from gradkit.step.loose import complete_gradients
 from gradkit.step.origins import assign_origins
-from gradkit.step.rules.rule import Decided, Group, Options, Rule, Work
+from gradkit.step.rules.rule import Decided, Group, Options, Work
 from gradkit.step.shard import Shard
 from gradkit.step.state.description import State
 from gradkit.step.state.formats import formats_of
@@ -43,8 +43,8 @@ _PARAMS, _LOCAL, _LAYOUT = itemgetter("params"), attrgetter("local"), attrgetter
 class _Run:
     """The shards of one group in one batch that this rank has elements of."""
 
-    def __init__(self, group: int, rule: Rule, shards: Mapping[int, Shard]) -> None:
-        self.group, self.update, self.indices = group, rule.prepare(), list(shards)
+    def __init__(self, number: int, group: Group, shards: Mapping[int, Shard]) -> None:
+        self.group, self.update, self.indices = number, group.rule.prepare(group.shards), list(shards)
         self._shards = list(shards.values())
         self._sources = [shard.source for shard in self._shards]
         if all(shard.team for shard in self._shards):
@@ -52,7 +52,7 @@ class _Run:
         self._views = Views(
             s.place.gradient.local for s in self._shards if s.place and s.place.gradient.local is not None
         )
-        self._must_be_dense = not rule.takes_sparse and len(self._views) < len(shards)
+        self._must_be_dense = not group.rule.takes_sparse and len(self._views) < len(shards)
 
     def work(self, gradients: Sequence[Tensor | None] | None, states: Sequence[State]) -> Work:
         """With None, every gradient is its buffers' view."""
@@ -206,7 +206,7 @@ class Plan:
                     own[index] = shard
                 index += 1
             for batch, own in members.values():
-                batch.runs.append(_Run(number, rule, own))
+                batch.runs.append(_Run(number, self.groups[number], own))
         return [*batches, last] if last.runs else batches
 
 

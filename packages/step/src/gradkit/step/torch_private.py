@@ -149,3 +149,12 @@ class SeesGradScaler:
 
     @abstractmethod
     def _before_grad_scaler(self) -> None: ...
+
+
+def copy_each_(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def cpu_multiplies_bf16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

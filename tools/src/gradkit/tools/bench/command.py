@@ -149,6 +149,21 @@ def training(
 
 
 @app.command()
+def muon(
+    width: Annotated[list[int], Option(min=4, max=2**16, help="May be repeated.")] = [1024],
+    layers: Annotated[int, Option(min=1, max=2**10, help="Each has six matrices.")] = 2,
+    ranks: Ranks = None,
+    device: Where = Device.auto,
+    repeats: Repeats = 7,
+    threads: Threads = None,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """Muon on a transformer's sharded matrices, beside torch's, and torchtitan's if it is installed."""
+    _run("muon_suite", (width, layers), ranks, device, repeats, threads, None, json, plot)
+
+
+@app.command()
 def checkpoint(
     model: Annotated[list[str], Option(help="The shapes of the parameters. May be repeated.")] = [
         "blocks-100m"

@@ -29,6 +29,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "gigabytes_per_second": ("GB/s", "{:.1f}".format),
     "share_of_memory_limit": ("of limit", "{:.0%}".format),
     "bytes_per_parameter": ("peak B/param", "{:.1f}".format),
+    "collectives": ("collectives", str),
     "ratio": ("gradkit is", "{:.2f}x".format),
 }
 

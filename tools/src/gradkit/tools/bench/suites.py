@@ -107,6 +107,15 @@ def training_suite(
         yield training_step(job, peers or list(PEERS))
 
 
+def muon_suite(widths: Sequence[int], layers: int, device: torch.device) -> Iterator[Workload]:
+    from gradkit.tools.bench.muon_workload import transformer
+
+    for width in widths:
+        _check_size(1, 3 * layers * 12 * width**2, device)
+    for width in widths:
+        yield transformer(width, layers, device)
+
+
 def checkpoint_suite(models: Sequence[str], folder: Path | None, device: torch.device) -> Iterator[Workload]:
     from gradkit.tools.bench.checkpoint_workloads import pause
 

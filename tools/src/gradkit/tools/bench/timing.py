@@ -34,6 +34,7 @@ class Result:
     bytes_per_parameter: float | None
     wire: str | None = None
     precision: str | None = None
+    collectives: int | None = None
 
 
 def measure(workload: Workload, device: torch.device, repeats: int) -> list[Result]:
@@ -103,6 +104,7 @@ def _summary(workload: Workload, name: str, times: dict[str, list[float]]) -> Re
         bytes_per_parameter=workload.bytes_per_parameter.get(name),
         wire=wire,
         precision=precision,
+        collectives=workload.collectives.get(name),
     )
 
 

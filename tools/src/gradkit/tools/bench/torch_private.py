@@ -4,6 +4,8 @@ import importlib
 
 import torch
 
+from gradkit.core.internal import all_groups, launch_counter
+
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
@@ -28,3 +30,8 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Those that hold the bytes of a quantised tensor, or else the tensor itself."""
     flatten = getattr(tensor, "__tensor_flatten__", None)
     return [getattr(tensor, name) for name in flatten()[0]] if flatten else [tensor]
+
+
+def collectives_so_far(device: torch.device) -> int:
+    """Those that this rank has launched, on any group and from any thread."""
+    return sum(launch_counter(group, device)() for group in all_groups())

@@ -35,6 +35,7 @@ class Workload:
     after: Run = lambda: None  # untimed, behind every run
     yardstick: Run | None = None  # moves `nbytes` at the limit of the memory
     bytes_per_parameter: dict[str, float] = field(default_factory=dict)
+    collectives: dict[str, int] = field(default_factory=dict)  # of one run
     numerics: dict[str, Numerics] = field(default_factory=dict)
 
     def check(self, contender: str) -> None:

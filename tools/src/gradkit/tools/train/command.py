@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from gradkit.tools.choices import Device, MasterFlag, MomentFlag, ReductionPath, WireName
+from gradkit.tools.choices import Device, MasterFlag, MomentFlag, OptimizerName, ReductionPath, WireName
 from gradkit.tools.errors import CommandError
 from gradkit.tools.train.options import Options
 from gradkit.tools.train.text import read_text
@@ -48,6 +48,9 @@ def train(
     metrics: Annotated[Path | None, Option(help="A file to which each step appends a line of JSON.")] = None,
     master_dtype: MasterFlag = Options.master_dtype,
     moment_dtype: MomentFlag = Options.moment_dtype,
+    optimizer: Annotated[
+        OptimizerName, Option(help="muon leaves all but the hidden matrices to AdamW.")
+    ] = Options.optimizer,
 ) -> None:
     """Train a language model with bf16 weights, fp32 gradients, ZeRO-1, a bf16 wire and clipping."""
     if save_every and not save:
@@ -73,6 +76,7 @@ def train(
         metrics,
         master_dtype,
         moment_dtype,
+        optimizer,
     )
     content = read_text(text, encoding)
 

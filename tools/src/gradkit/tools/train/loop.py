@@ -8,16 +8,23 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ClipNorm, ComposedOptimizer, SkipNonFinite
+from gradkit.step import ClipNorm, ComposedOptimizer, SkipNonFinite, muon_groups
 
 
 def set_up(
-    model: nn.Module, lr: float, formats: Mapping[str, Any] | None = None, **reduction: Any
+    model: nn.Module,
+    lr: float,
+    formats: Mapping[str, Any] | None = None,
+    muon: bool = False,
+    **reduction: Any,
 ) -> tuple[GradBuffers, ComposedOptimizer]:
     """For a bf16 model: fp32 gradients, and fp32 state or `formats`. By default ZeRO-1 over a bf16 wire."""
     buffers = GradBuffers(model, **(reduction or {"shard": "dp", "wire": torch.bfloat16}))
     stages = SkipNonFinite(), ClipNorm(1.0)
-    optimizer = ComposedOptimizer(model.parameters(), stages=stages, lr=lr, **formats or {})
+    # With that adjustment, Muon takes AdamW's rate and decay.
+    for_muon = {"adjust_lr_fn": "match_rms_adamw", "weight_decay": 0.01}
+    groups = muon_groups(model, muon=for_muon) if muon else model.parameters()
+    optimizer = ComposedOptimizer(groups, stages=stages, lr=lr, **formats or {})
     return buffers, optimizer
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradkit.tools.choices import MasterName, MomentName, ReductionPath, WireName
+from gradkit.tools.choices import MasterName, MomentName, OptimizerName, ReductionPath, WireName
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Options:
     metrics: Path | None = None
     master_dtype: MasterName = MasterName.fp32
     moment_dtype: MomentName = MomentName.fp32
+    optimizer: OptimizerName = OptimizerName.adamw
 
     @property
     def formats(self) -> dict[str, object]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradkit import kernels
 from gradkit.core import Mesh
 from gradkit.step import ComposedOptimizer, load_checkpoint
-from gradkit.tools.choices import ReductionPath
+from gradkit.tools.choices import OptimizerName, ReductionPath
 from gradkit.tools.errors import CommandError
 from gradkit.tools.limits import check_memory
 from gradkit.tools.train.corpus import Corpus
@@ -43,8 +43,9 @@ def train(options: Options, text: str, device: torch.device) -> None:
     _check_batch_fits(options, ranks, device)
     model.to(device, torch.bfloat16)
     stopwatch = Stopwatch(model, device)
+    muon = options.optimizer is OptimizerName.muon
     buffers, optimizer = set_up(
-        model, options.learning_rate, options.formats, **reduction_settings(options, ranks)
+        model, options.learning_rate, options.formats, muon, **reduction_settings(options, ranks)
     )
     stopwatch.attach(optimizer)
     display.say(_headline(options, model, len(tokens), device))
@@ -57,7 +58,8 @@ def train(options: Options, text: str, device: torch.device) -> None:
 
     with display.bar:
         for step in range(done + 1, options.steps + 1):
-            optimizer.param_groups[0]["lr"] = learning_rate(options, step)
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(options, step)
             torch.manual_seed((options.seed * 1_000_003 + step) * ranks + rank)  # dropout repeats on a resume
             microbatches = microbatches_of(corpus, options, step, device)
             loss = train_step(
@@ -172,6 +174,7 @@ def _headline(options: Options, model: nn.Module, tokens: int, device: torch.dev
         f"{name}: {numel:,} bf16 parameters, {tokens:,} tokens of text.\n"
         f"{ranks} rank{'s' * (ranks > 1)} on {device.type} ({dist.get_backend()}), "
         f"{options.path.value} path, {options.wire.value} wire. "
-        f"Master: {options.master_dtype.value}. Moments: {options.moment_dtype.value}.\n"
+        f"Master: {options.master_dtype.value}. Moments: {options.moment_dtype.value}. "
+        f"Optimizer: {options.optimizer.value}.\n"
         f"Kernel back end: {backend} ({_LIBRARIES.get(backend, 'custom')})."
     )

@@ -1,6 +1,6 @@
 """AdamW in one pass over each weight."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -8,18 +8,20 @@ import torch
 from torch import Tensor
 
 from gradkit import kernels
-from gradkit.core import ArgumentError, StateError
+from gradkit.core import ArgumentError
 from gradkit.kernels.internal import LeanTensors, PreparedAdamW
 from gradkit.step.rules.rule import Decided, Options, Rule, Update, Work
 from gradkit.step.rules.standalone import RuleOptimizer
 from gradkit.step.shard import Shard, real_view
-from gradkit.step.state.description import MASTERS, NARROW, Description, Entry, Extent, State, rule_entries
+from gradkit.step.state.description import MASTERS, Description, Entry, Extent, State, rule_entries
 from gradkit.step.state.formats import (
     CODES,
+    FORMAT_OPTIONS,
     MASTER_DTYPE,
     MOMENT_DTYPE,
     SCALES,
     check_formats,
+    check_state,
     coded_moments,
     formats_of,
     is_lean,
@@ -35,7 +37,10 @@ _DTYPE, _ORIGIN = attrgetter("dtype"), attrgetter("origin")
 class AdamW(Rule):
     name = "AdamW"
     on_device = True
-    has_formats = True
+    unsaved_options = FORMAT_OPTIONS
+
+    def check(self, options: Options, parameters: Sequence[Tensor]) -> None:
+        check_formats(options, {parameter.dtype for parameter in parameters})
 
     def declare(self, options: Options, dtype: torch.dtype) -> Description:
         master_dtype, moment_dtype = formats_of(options)
@@ -55,7 +60,7 @@ class AdamW(Rule):
             )
         return saved
 
-    def prepare(self) -> Update:
+    def prepare(self, shards: Sequence[Shard]) -> Update:
         calls: dict[object, PreparedAdamW] = {}
 
         def update(options: Options, work: Work, decided: Decided) -> None:
@@ -65,27 +70,14 @@ class AdamW(Rule):
             if call and self._launch(call.repeat, options, work, decided, Work.stored):
                 return
             for kind, alike in _by_kind(work).items():
-                self._check_state(options, alike)
-                dtype = alike.weights[0].dtype
+                check_formats(options, [dtype := alike.weights[0].dtype])
+                declared = self.declare(options, dtype)
+                for shard, state in zip(alike.shards, alike.states, strict=True):
+                    check_state(shard.name, state, declared, _MEAN, dtype)
                 call = calls.setdefault((kind, formats, dtype), PreparedAdamW(lean=is_lean(options, dtype)))
                 self._launch(call, options, alike, decided, Work.column)
 
         return update
-
-    def _check_state(self, options: Options, work: Work) -> None:
-        self.check(options, work.weights[:1])
-        declared = self.declare(options, dtype := work.weights[0].dtype)
-        mean = next(name for name in declared if name.startswith(_MEAN))
-        for shard, state in zip(work.shards, work.states, strict=True):
-            masters = {name for name in MASTERS.values() if name in state and dtype in NARROW}
-            is_bf16 = getattr(state.get(mean), "dtype", None) == torch.bfloat16
-            if masters - declared.keys() or (
-                _STEP in state and (mean not in state or is_bf16 != (declared[mean].dtype == torch.bfloat16))
-            ):
-                raise StateError(
-                    f"The state of {shard.name} does not have its group's master_dtype and moment_dtype. To "
-                    "convert it, call optimizer.load_state_dict(optimizer.state_dict())."
-                )
 
     def _launch(
         self,

@@ -1,7 +1,7 @@
 """What the step asks of a rule, and gives it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import compress, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -13,7 +13,6 @@ from gradkit.core.internal import leaves_of, local_tensors
 from gradkit.kernels.internal import StepScalars
 from gradkit.step.shard import Shard, is_plain
 from gradkit.step.state.description import Description, Entry, Extent, State, wide
-from gradkit.step.state.formats import FORMAT_OPTIONS, check_formats
 
 Options = dict[str, Any]  # a parameter group
 
@@ -80,23 +79,24 @@ class Rule(ABC):
     takes_sparse = False  # gradients
     has_masters = True  # for 16-bit weights
     has_modes = False  # train() and eval(), which may change the weights
-    has_formats = False  # master_dtype and moment_dtype. They are not saved: a loader keeps its own.
+    unsaved_options: tuple[str, ...] = ()  # which belong to a run, so that a loader keeps its own
 
     @abstractmethod
-    def prepare(self) -> Update:
-        """What updates one batch, step after step. Every rank calls it, even with nothing to update."""
+    def prepare(self, shards: Sequence[Shard]) -> Update:
+        """What updates one batch, step after step. Every rank calls it, even with nothing to update.
+
+        `shards` are those of the whole group, also the ones that this rank has no elements of.
+        """
 
     @abstractmethod
     def declare(self, options: Options, dtype: torch.dtype) -> Description:
         """The state that it keeps for a weight of `dtype`."""
 
-    def check(self, options: Options, parameters: Iterable[Tensor]) -> None:
+    def check(self, options: Options, parameters: Sequence[Tensor]) -> None:  # noqa: B027
         """Refuses a group that it cannot update."""
-        if self.has_formats:
-            check_formats(options, {parameter.dtype for parameter in parameters})
 
     def saved_options(self, options: Options) -> Options:
-        return {k: v for k, v in options.items() if not (self.has_formats and k in FORMAT_OPTIONS)}
+        return {name: value for name, value in options.items() if name not in self.unsaved_options}
 
     def arithmetic(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which it updates weights of `dtype`."""

@@ -61,7 +61,7 @@ class Wrapped(Rule):
             return Entry(Extent.ELEMENT, self.arithmetic(dtype))
         return super().describe_found(options, dtype, name, value, shaped)
 
-    def prepare(self) -> Update:
+    def prepare(self, shards: Sequence[Shard]) -> Update:
         return self._inner().step
 
     def probe(self, options: Options, shards: Sequence[Shard]) -> tuple[dict[Shard, State], Options]:

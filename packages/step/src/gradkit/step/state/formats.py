@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from gradkit.core import ArgumentError
+from gradkit.core import ArgumentError, StateError
 from gradkit.kernels.internal import MEAN_CODE, VARIANCE_CODE
-from gradkit.step.state.description import MASTERS, NARROW, Description, Entry, Extent, wide
+from gradkit.step.state.description import MASTERS, NARROW, Description, Entry, Extent, State, wide
 
 MASTER_DTYPE, MOMENT_DTYPE = FORMAT_OPTIONS = "master_dtype", "moment_dtype"
 
@@ -46,6 +46,21 @@ def check_formats(options: Mapping[str, Any], dtypes: Iterable[torch.dtype] = ()
                 "master_dtype=torch.int16 holds the rest of an fp32 value, and only bf16 weights are the "
                 "first half of one. For fp16 weights, use torch.int8 or torch.float32."
             )
+
+
+def check_state(name: str, state: State, declared: Description, mean: str, dtype: torch.dtype) -> None:
+    """Refuses state that was made under other options. `mean` names a moment, and `dtype` is the weight's."""
+    masters = {key for key in MASTERS.values() if key in state and dtype in NARROW}
+    stored = next((key for key in (mean, mean + CODES) if key in state), None)
+    fits = stored is None or (
+        stored in declared
+        and (state[stored].dtype == torch.bfloat16) == (declared[stored].dtype == torch.bfloat16)
+    )
+    if masters - declared.keys() or not fits:
+        raise StateError(
+            f"The state of {name} does not have its group's master_dtype and moment_dtype. To convert it, "
+            "call optimizer.load_state_dict(optimizer.state_dict())."
+        )
 
 
 def master_entries(dtype: torch.dtype, master_dtype: torch.dtype | None = torch.float32) -> Description:
