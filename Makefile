@@ -14,7 +14,9 @@ TORCH_newest := 2.14.1
 train: $(VENV)/.product
 	$(BIN)/gradkit train $(ARGS)
 
+# Hundreds of processes import the source, and some environments let none of them keep its bytecode.
 test: $(VENV)/.development
+	$(BIN)/python -m compileall -q kernels/src packages/*/src tools/src testing gpu_checks
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 lint: $(VENV)/.development

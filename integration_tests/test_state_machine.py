@@ -40,6 +40,12 @@ def test_narrow_state_follows_the_oracle_too(ranks, size):
     assert {event.set_up["formats"] for event in events} == set(AXES["formats"]) - {"fp32"}
 
 
+@pytest.mark.parametrize("size", SIZES if LONG else [2])
+def test_muon_follows_the_oracle_too(ranks, size):
+    for seed in range(60 if LONG else 3):
+        assert run(ranks, size, seed, rules="Muon, fused")[-1].action == "consolidate"
+
+
 def test_some_number_of_ranks_takes_each_value():
     for axis, values in AXES.items():
         assert {name for size in SIZES for name in choices(axis, size)} == set(values)

@@ -34,10 +34,10 @@ BUFFERS = {
 ON_FOUR = ["hsdp", "hsdp tensors", "fsdp hsdp", "fsdp tp", "tp zero", "tp tensors", "plain tp zero"]
 
 
-def orthogonalised(matrix, steps=USUAL):
+def orthogonalised(matrix, steps=USUAL, eps=1e-7):
     """From the singular values, which is all that the iteration changes."""
     left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
-    values = values / values.norm().clamp(min=1e-7)
+    values = values / values.norm().clamp(min=eps)
     for a, b, c in steps:
         values = a * values + b * values**3 + c * values**5
     return left * values @ right
@@ -50,6 +50,25 @@ def update_of(direction, parts=1, parts_dim=-2, flatten=False):
     pieces = matrix.chunk(parts, parts_dim) if isinstance(parts, int) else matrix.split(parts, parts_dim)
     updates = [orthogonalised(each) * math.sqrt(max(1, each.shape[0] / each.shape[1])) for each in pieces]
     return torch.cat(updates, parts_dim).view(direction.shape)
+
+
+class ExactMuon(torch.optim.Optimizer):
+    """For matrices and convolutions in fp64."""
+
+    def __init__(self, weights, **options):
+        super().__init__(weights, options)
+
+    def step(self):
+        (group,) = self.param_groups
+        steps, momentum, lr = [group["ns_coefficients"]] * group["ns_steps"], group["momentum"], group["lr"]
+        for weight in group["params"]:
+            if weight.grad is not None and weight.numel():
+                kept = self.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+                matrix = weight.grad.lerp(kept.lerp_(weight.grad, 1 - momentum), momentum).flatten(1)
+                update = orthogonalised(matrix, steps, group["eps"]) * math.sqrt(
+                    max(1, len(matrix) / matrix.shape[1])
+                )
+                weight.mul_(1 - lr * group["weight_decay"]).sub_(update.view(weight.shape), alpha=lr)
 
 
 def first_weights():

@@ -31,7 +31,7 @@ GRACE_SECONDS = 2
 # Each gloo group has a thread that wakes 100 times a second. A thousand of them keep two cores busy.
 MOST_GROUPS = 100
 # What forked ranks start with, as far as it is installed. It is read once, when a process starts its first.
-PRELOAD = ["torch", "torch._dynamo", "torch.distributed.tensor", "pytest"]
+PRELOAD = ["torch", "torch._dynamo", "torch.distributed.checkpoint.state_dict", "numba", "pytest"]
 
 
 class RankFailure(AssertionError):

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from testing.lean import precise
+from testing.machine.set_ups import FUSED, MUON
 from testing.machine.trainer import Trainer, names_in
 
 FP32_ROUNDING = 2e-6  # what a run's updates lose together, as a share of the largest weight
@@ -55,8 +56,11 @@ class Machine:
         count, first = 1 if trainer.groups else max(2, len(rules)), len(trainer.groups)
         for index in range(count):
             rule = rules[(first + index) % len(rules)]
-            trainer.groups.append((names[index::count], rule))
-            self.oracle.add_group({name: parameters[name].clone() for name in names[index::count]}, rule)
+            vectors = [name for name in names[index::count] if rule is MUON and parameters[name].dim() < 2]
+            rest = [name for name in names[index::count] if name not in vectors]
+            for members, its_rule in [(rest, rule), *[(vectors, FUSED)] * bool(vectors)]:
+                trainer.groups.append((members, its_rule))
+                self.oracle.add_group({name: parameters[name].clone() for name in members}, its_rule)
         return trainer.groups[first:]
 
     def some(self, names, chance=0.5):

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from gradkit.clip import AutoClip
-from gradkit.step import ClipAdaptive, ClipNorm, ClipUnitwise, ClipValue, FusedAdamW
+from gradkit.step import ClipAdaptive, ClipNorm, ClipUnitwise, ClipValue, FusedAdamW, Muon
 from testing.buffers import HSDP_PATHS, PATHS
+from testing.muon import ExactMuon
 from testing.user_wire import Fp24Wire
 
 # Shapes by block. A run starts with the first block, and adds the others as groups. Each has its own buffers.
@@ -54,6 +55,9 @@ AMSGRAD = Rule(FusedAdamW, torch.optim.AdamW, {**ADAMW, "amsgrad": True})
 TORCH_ADAMW = Rule(torch.optim.AdamW, torch.optim.AdamW, ADAMW)
 SGD = Rule(torch.optim.SGD, torch.optim.SGD, {"lr": 0.1, "momentum": 0.7})
 ADAFACTOR = Rule(torch.optim.Adafactor, torch.optim.Adafactor, {"lr": 0.1, "eps": (0.3, 0.5)}, True)
+# A gentle iteration, since the usual one magnifies a wire's rounding 500 times.
+GENTLE = {"lr": 0.1, "momentum": 0.7, "ns_coefficients": (1.5, -0.5, 0.1), "ns_steps": 2, "eps": 1.0}
+MUON = Rule(Muon, ExactMuon, {**GENTLE, "weight_decay": 0.1, "matmul_dtype": torch.float32})
 
 AXES = {
     "path": {"no buffers": None, **PATHS, **HSDP_PATHS},
@@ -101,6 +105,8 @@ AXES = {
         "none, int8": _formats(None, torch.int8, 3e-2),
     },
 }
+# No seed draws these. A test asks for them by name.
+ON_REQUEST = {"rules": {"Muon, fused": [MUON, FUSED]}}
 # These may change within a run, when its state moves to another layout.
 LAYOUT = ("path", "split", "overlap", "overlap_gather", "bucket_bytes")
 

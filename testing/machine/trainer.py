@@ -8,7 +8,7 @@ from torch import nn
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ComposedOptimizer, FusedAdamW, LossScale, SkipNonFinite
 from testing.buffers import every_path
-from testing.machine.set_ups import AXES, BLOCKS, LOSS_SCALE
+from testing.machine.set_ups import AXES, BLOCKS, LOSS_SCALE, ON_REQUEST
 
 
 class Planned(Exception):
@@ -59,7 +59,7 @@ class Trainer:
         self.left_out = set()  # those that were frozen when their buffers were built
 
     def __getitem__(self, axis):
-        return AXES[axis][self.set_up[axis]]
+        return (AXES[axis] | ON_REQUEST.get(axis, {}))[self.set_up[axis]]
 
     @property
     def parameters(self):

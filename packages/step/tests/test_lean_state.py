@@ -217,15 +217,22 @@ def test_other_optimizers_refuse_formats_that_they_would_ignore():
             ComposedOptimizer(groups, kind, **options)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"), [("master_dtype", None), ("moment_dtype", BF16), ("moment_dtype", FP32)]
-)
-def test_changing_a_format_under_existing_state_names_the_way_that_works(name, dtype):
+def changes_a_format(path, name, dtype):
     with use_backend("reference"):
-        run = Run("alone").train([0])
+        run = Run(path).train([0])
         run.optimizer.param_groups[0][name], before = dtype, run.weights()
-        with pytest.raises(GradkitError, match=r"load_state_dict\(optimizer.state_dict\(\)\)"):
-            run.train([1])
+        if path == "alone":
+            with pytest.raises(GradkitError, match=r"load_state_dict\(optimizer.state_dict\(\)\)"):
+                run.train([1])
         assert_identical(run.weights(), before)
         run.optimizer.load_state_dict(run.optimizer.state_dict())
         assert_follows_fp64(run.train(STEPS[1:]), None if dtype is None else INT8, INT8)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("master_dtype", None), ("moment_dtype", BF16), ("moment_dtype", FP32)]
+)
+def test_changing_a_format_under_existing_state_names_the_way_that_works(ranks, name, dtype):
+    changes_a_format("alone", name, dtype)
+    for path in ("zero-1", "tensors"):
+        ranks(2, changes_a_format, path, name, dtype)

@@ -1,5 +1,6 @@
 """Muon in one process: against fp64 singular values, and against torch's."""
 
+import contextlib
 import copy
 import inspect
 
@@ -15,7 +16,7 @@ from gradkit.step.state.regions import Region
 from gradkit.tools.shapes import layers_of
 from testing import muon
 from testing.checkpoints import assert_identical
-from testing.lean import BF16, FP32, INT8, INT16
+from testing.lean import BF16, FP32, INT8, INT16, gradient
 from testing.resumable import reloaded
 
 FP64 = torch.float64
@@ -148,6 +149,31 @@ def test_options_and_frozen_weights_may_change_between_steps():
 def test_what_cannot_work_is_refused_when_it_is_built(build, weight, options, message):
     with pytest.raises(GradkitError, match=message):
         build([nn.Parameter(weight)], **options)
+
+
+def test_autocast_and_inference_mode_change_nothing():
+    def trained(context):
+        weight = nn.Parameter(torch.zeros(8, 32))
+        optimizer = Muon([weight], matmul_dtype=FP32)
+        for step, around in enumerate((context, contextlib.nullcontext)):
+            weight.grad = gradient(step, 0, weight.shape)
+            with around():
+                optimizer.step()
+        return weight
+
+    for context in (torch.inference_mode, lambda: torch.autocast("cpu")):
+        assert torch.equal(trained(context), trained(contextlib.nullcontext))
+
+
+def test_the_helper_knows_transposed_layers_parametrised_convolutions_and_padded_vectors():
+    transformers = pytest.importorskip("transformers")
+    model = nn.Module()
+    model.fused, model.mix = transformers.Conv1D(12, 6), nn.Parameter(torch.ones(1, 1, 4))
+    model.conv = nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 4, 3, bias=False))
+    fused, conv, rest = muon_groups(model, parts={"fused": 3})
+    assert (fused["parts_dim"], conv["flatten"], len(rest["params"])) == (-1, True, 3)
+    with pytest.raises(GradkitError, match="must list modules"):
+        muon_groups(model, output="head")
 
 
 def test_adamws_state_is_refused():

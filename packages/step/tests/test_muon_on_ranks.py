@@ -10,7 +10,7 @@ from torch import nn
 
 from gradkit.core import GradkitError, set_layout
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ClipNorm, ComposedOptimizer, Muon, load_checkpoint, save_checkpoint
+from gradkit.step import ClipNorm, ComposedOptimizer, FusedAdamW, Muon, load_checkpoint, save_checkpoint
 from gradkit.step.rules.muon import rule, schedule
 from testing import muon
 from testing.buffers import give, mesh_of, world_size
@@ -164,6 +164,11 @@ def refuses():
         with pytest.raises(GradkitError, match=message):
             Muon([weight], **options).step()
     assert (weight == 1).all()
+    buffers = GradBuffers(sharded := [nn.Parameter(torch.ones(4, 4))], shard="dp")
+    for kind in (Muon, FusedAdamW):
+        with pytest.raises(GradkitError, match="Use ComposedOptimizer"):
+            kind(sharded).step()
+    buffers.close()
 
 
 def test_all_ranks_refuse_what_cannot_be_joined(ranks):

@@ -112,29 +112,46 @@ def with_sgd(close):
     optimizer = ComposedOptimizer(model, torch.optim.SGD, stages=[ema], lr=1.0)
     give(model[:1], [4.0])
     optimizer.step()
-    if close:
+    if close == "before":
         buffers.close()
     with pytest.raises(KeyError), torch.inference_mode(), ema.applied():  # noqa: PT012
         assert model[0].tolist() == [-1.0] * 300
+        if close == "inside":
+            buffers.close()
         raise KeyError
     assert (model[0].tolist(), model[1].tolist()) == ([-3.0] * 300, [1.0] * 5)
     assert not optimizer.state.get(model[1])
     buffers.close()
 
 
-@pytest.mark.parametrize("close", [False, True])
+@pytest.mark.parametrize("close", ["after", "before", "inside"])
 def test_with_torchs_optimizer_an_exception_and_buffers_that_have_closed(ranks, close):
     ranks(2, with_sgd, close)
 
 
-def test_what_leaving_would_undo_is_refused():
+def test_what_would_lose_the_trained_weights_is_refused(tmp_path):
     run, ema = averaged("no buffers")
     before, saved = run.train([0]).numbers(), run.saved()
     with ema.applied():
-        for call in (run.optimizer.step, lambda: run.optimizer.load_state_dict(saved)):
+        save_checkpoint(tmp_path, run.model, None)
+        saving = run.optimizer.state_dict, lambda: save_checkpoint(tmp_path, run.model, run.optimizer)
+        for call in (run.optimizer.step, lambda: run.optimizer.load_state_dict(saved), *saving):
             with pytest.raises(GradkitError, match="Leave that context"):
                 call()
     assert_identical(run.numbers(), before)
+
+
+def test_autocast_does_not_go_on_with_its_cached_casts():
+    model, ema = torch.nn.Linear(1, 1, bias=False), WeightEMA(0.5)
+    model.weight.data.zero_()
+    optimizer = ComposedOptimizer(model, torch.optim.SGD, stages=[ema], lr=1.0)
+    give([model.weight], [4.0])
+    optimizer.step()
+    with torch.autocast("cpu"):
+        before = model(torch.ones(1))
+        with ema.applied():
+            inside = model(torch.ones(1))
+        assert (before, inside, model(torch.ones(1))) == (-4, -2, -4)
 
 
 def test_misuse_is_named():

@@ -28,9 +28,10 @@ def unfreeze(m):
 
 @action(0.7, lambda m: idle(m) and len(m.trainer.model) < len(BLOCKS))
 def add_group(m):
-    (group,) = m.add_block()
+    groups = m.add_block()
     m.trainer.add_buffers(m.trainer.model[-1])
-    m.trainer.optimizer.add_param_group(m.trainer.group(*group))
+    for group in groups:
+        m.trainer.optimizer.add_param_group(m.trainer.group(*group))
 
 
 OPTIONS = {

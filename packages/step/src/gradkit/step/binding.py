@@ -44,7 +44,7 @@ class Binding:
         if self.are_weights_replaced:
             raise StateError(
                 f"The model holds other values in place of its weights, as inside WeightEMA.applied(), so "
-                f"{action} would be undone. Leave that context first."
+                f"{action} would lose the trained ones. Leave that context first."
             )
 
     def forget_plan(self) -> None:

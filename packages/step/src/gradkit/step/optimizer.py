@@ -212,6 +212,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
 
         From `consolidate_state_dict()` until the next step, it is the whole state.
         """
+        self._binding.check_own_weights("saving the optimizer beside them")
         groups = self._groups_of_state()  # first, since buffers that came late cut the state
         export, whole = wanted_export(), self._consolidated
         if export is not None:
@@ -242,7 +243,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads this rank's own shard, a consolidated state, or that of the plain torch optimizer."""
-        self._binding.check_own_weights("loading")
+        self._binding.check_own_weights("loading the optimizer")
         plan, record, stages = self._plan(), state_dict.get(RECORD), saved_stages(state_dict)
         if record is not None:
             # dcp.load fills a state dict in place, and writes one rank's record over every rank's.

@@ -64,7 +64,7 @@ class Weights:
 def changing_weights(shards: Sequence[Shard], gathers: bool = True) -> Iterator[None]:
     """Inside, each rank writes its shards. Afterwards it gets the others'."""
     with torch.inference_mode(False), torch.no_grad():
-        for buffers in (found := buffers_among(shards)):
+        for buffers in (found := [each for each in buffers_among(shards) if not each.closed]):
             buffers.weights.adopt()
         try:
             yield
@@ -80,6 +80,7 @@ def changing_weights(shards: Sequence[Shard], gathers: bool = True) -> Iterator[
                     _gather_without_buffers(shard, shard.team)
             increment_version(parameters := [shard.parameter for shard in shards])
             drop_gathered_copies(parameters)
+            torch.clear_autocast_cache()  # which ignores versions
 
 
 def _gather_without_buffers(shard: Shard, team: Team) -> None:

@@ -13,6 +13,7 @@ from gradkit.core.internal import leaves_of, local_tensors
 from gradkit.kernels.internal import StepScalars
 from gradkit.step.shard import Shard, is_plain
 from gradkit.step.state.description import Description, Entry, Extent, State, wide
+from gradkit.step.state.formats import CODES, SCALES, coded_moments
 
 Options = dict[str, Any]  # a parameter group
 
@@ -138,6 +139,8 @@ class Group(NamedTuple):
         """All that the rule and the stages declare, and whatever else `state` holds."""
         dtype = shard.parameter.dtype
         declared = {**self.rule.declare(options, dtype), **(self.stage_entries or {})}
+        for name in coded_moments(state):  # the group's format may have changed since
+            declared = {name + CODES: Entry(Extent.ELEMENT), name + SCALES: Entry(Extent.BLOCK)} | declared
         found = (name for name in state if name not in declared)
         return declared | {
             name: self.rule.describe_found(options, dtype, name, state[name], shaped) for name in found

@@ -33,6 +33,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in torch. A group that cannot be updated is refused."""
         super().add_param_group(param_group)
         try:
             self._rule_class().check(param_group, param_group["params"])
@@ -58,20 +59,18 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def _current_plan(self) -> Plan:
         if self._plan is None or not self._plan.is_current(self.param_groups):
-            plan = Plan(
-                [
-                    Group(self._rule_class(), shards_of(group, number))
-                    for number, group in enumerate(self.param_groups)
-                ]
-            )
-            if plan.buffers:
+            groups = [
+                Group(self._rule_class(), shards_of(group, number))
+                for number, group in enumerate(self.param_groups)
+            ]
+            if any(shard.buffers for group in groups for shard in group.shards):
                 raise StateError(
                     f"These parameters have gradient buffers, which drain `.grad`, so "
                     f"{type(self).__name__} alone would update nothing. Use ComposedOptimizer, with it as "
                     "the optimizer_class."
                 )
-            check_apart(plan.groups)
-            self._plan = plan
+            check_apart(groups)
+            self._plan = Plan(groups)
         return self._plan
 
 

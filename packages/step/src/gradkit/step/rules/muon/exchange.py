@@ -5,10 +5,11 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradkit.core.internal import Finished, Pending, Team, all_gather_single, open_channel
+from gradkit.core.internal import Finished, Pending, Team, all_gather_single, open_channel, world_cache
 from gradkit.step.rules.muon.holdings import ranges_of
 from gradkit.step.rules.muon.routes import Message, Route, route_of, within
 from gradkit.step.rules.muon.schedule import Batch, Parameter, Travel
@@ -35,13 +36,14 @@ class _Bound(NamedTuple):
 class Exchange:
     """All ranks of the team must build it. Its memory is that of a few batches, and is kept."""
 
+    @torch.inference_mode(False)  # its memory outlives the step
     def __init__(
         self, team: Team, parameters: Sequence[Parameter], batches: Sequence[Batch], like: Tensor
     ) -> None:
         """`like` has the dtype and the device of the products."""
         self._parameters, self._rank = parameters, team.index
         if any(batch.travel is not Travel.NONE for batch in batches):
-            self._channel = open_channel(team, like.device, owner=self)
+            self._channel = _channel_of(team, like.device)
             self._group = self._channel.group_of(team)
         routes = [route_of(batch, parameters, team.index) for batch in batches]
 
@@ -138,3 +140,11 @@ class Exchange:
             return partial(all_gather_single, inbox, outbox, self._group), [inbox, outbox]
         job = partial(dist.all_to_all_single, inbox, outbox, received.lengths, sent.lengths, self._group)
         return job, [inbox, outbox]
+
+
+def _channel_of(team: Team, device: torch.device) -> Any:
+    """All groups share one, since they run in turn, and NCCL keeps gigabytes for each all-to-all."""
+    key, cache = ("muon", team.ranks, device, team.backend(device)), world_cache()
+    if key not in cache:
+        cache[key] = team, open_channel(team, device, owner=team)
+    return cache[key][1]

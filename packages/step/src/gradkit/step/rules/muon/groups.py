@@ -1,10 +1,10 @@
 """Sorting a model's parameters into groups for Muon and for AdamW."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from gradkit.core import ArgumentError
 from gradkit.step.rules.adamw import FusedAdamW
@@ -30,7 +30,8 @@ def muon_groups(
 
     Args:
         muon, adamw: Options for those groups.
-        parts: For fused weights, a regular expression for their names, and their `parts`.
+        parts: For fused weights, a regular expression for their names, and their `parts`. They are cut
+            between their outputs, which for Hugging Face's `Conv1D` are columns.
         output: The modules that AdamW keeps too. By default `model.get_output_embeddings()`, or else the
             last `nn.Linear`, unless that lies inside a block of a list or a sequence.
 
@@ -39,33 +40,45 @@ def muon_groups(
     [['1.weight'], ['0.weight', '1.bias', '2.weight']]
     """
     modules, parts = dict(model.named_modules()), parts or {}
-    kept = [*(_output_layers(modules) if output is None else output)]
-    kept += [module for module in modules.values() if isinstance(module, _NO_MATRICES)]
-    for_adamw = {id(parameter) for module in kept for parameter in module.parameters()}
-    convolutions = {id(m.weight) for m in modules.values() if isinstance(m, nn.Conv1d | nn.ConvTranspose1d)}
-    by_kind: dict[tuple[str | None, bool], list[tuple[str, Tensor]]] = {}
-    rest = []
+    kept = (
+        _output_layers(modules)
+        if output is None
+        else list(output)
+        if isinstance(output, Iterable)
+        else [output]
+    )
+    if not all(isinstance(module, nn.Module) for module in kept):
+        raise ArgumentError(f"output must list modules, as [model.head] or () does, not {output!r}.")
+
+    def inside(is_chosen: Callable[[nn.Module], bool]) -> set[int]:
+        return {id(p) for module in filter(is_chosen, modules.values()) for p in module.parameters()}
+
+    for_adamw = inside(lambda module: module in kept or isinstance(module, _NO_MATRICES))
+    convolutions = inside(lambda module: isinstance(module, nn.Conv1d | nn.ConvTranspose1d))
+    transposed = inside(lambda module: type(module).__name__ == "Conv1D")  # Hugging Face's, a linear layer
+    groups: dict[str, dict[str, Any]] = {}
+    rest, unused = [], set(parts)
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
-        if (
-            parameter.dim() < 2
-            or id(parameter) in for_adamw
-            or _NO_MATRIX_BY_NAME.search(name.rpartition(".")[2])
-        ):
+        is_vector = sum(size > 1 for size in parameter.shape) < 2
+        if is_vector or id(parameter) in for_adamw or _NO_MATRIX_BY_NAME.search(name.rpartition(".")[2]):
             rest.append((name, parameter))
-        else:
-            pattern = next((pattern for pattern in parts if re.search(pattern, name)), None)
-            by_kind.setdefault((pattern, id(parameter) in convolutions), []).append((name, parameter))
-    if by_kind and (unused := parts.keys() - {pattern for pattern, _ in by_kind}):
+            continue
+        options: dict[str, Any] = {"flatten": True} if id(parameter) in convolutions else {}
+        if (pattern := next((pattern for pattern in parts if re.search(pattern, name)), None)) is not None:
+            options |= {"parts": parts[pattern], **({"parts_dim": -1} if id(parameter) in transposed else {})}
+            unused.discard(pattern)
+        group = groups.setdefault(
+            repr(options), {"params": [], "optimizer_class": Muon, **(muon or {}), **options}
+        )
+        group["params"].append((name, parameter))
+    if groups and unused:
         raise ArgumentError(f"No matrix for Muon has a name that matches {sorted(unused)}. Correct parts.")
-    groups = [
-        {"params": named, "optimizer_class": Muon, **(muon or {})}
-        | ({"flatten": True} if is_flat else {})
-        | ({} if pattern is None else {"parts": parts[pattern]})
-        for (pattern, is_flat), named in by_kind.items()
+    return [
+        *groups.values(),
+        *[{"params": rest, "optimizer_class": FusedAdamW, **(adamw or {})}] * bool(rest),
     ]
-    return groups + [{"params": rest, "optimizer_class": FusedAdamW, **(adamw or {})}] * bool(rest)
 
 
 def _output_layers(modules: Mapping[str, nn.Module]) -> list[nn.Module]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -98,7 +99,10 @@ class MuonRule(Rule):
         steps, factor_of = steps_of(options), RATE_FACTORS[options["adjust_lr_fn"]]
 
         def orthogonalise(stack: Tensor) -> None:
-            torch.mul(orthogonalised(stack, steps, options["eps"]), factor_of(*stack.shape[1:]), out=stack)
+            with nullcontext() if stack.is_meta else torch.autocast(stack.device.type, enabled=False):
+                torch.mul(
+                    orthogonalised(stack, steps, options["eps"]), factor_of(*stack.shape[1:]), out=stack
+                )
 
         for members, exchange in self._exchanges_for(shards, options):
             positions = [used.get(shards[index]) for index in members]
