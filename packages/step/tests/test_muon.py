@@ -25,15 +25,23 @@ FP64 = torch.float64
 @pytest.mark.parametrize(("dtype", "tolerance"), [(FP64, 1e-12), (FP32, 1e-5), (BF16, 0.035)], ids=str)
 @pytest.mark.parametrize("shape", [(150, 150), (150, 200), (130, 520), (520, 130), (1, 9)], ids=str)
 @pytest.mark.parametrize("steps", [muon.USUAL, [(4.1, -6.9, 2.9), (3.9, -6.3, 2.6), (2.8, -3.1, 1.2)], []])
-def test_the_iteration_maps_the_singular_values_in_panels_too(monkeypatch, shape, dtype, tolerance, steps):
+@pytest.mark.parametrize("one_by_one", [set(), {"cpu"}], ids=["as a GPU does", "as a CPU does"])
+def test_the_iteration_maps_the_singular_values_in_panels_too(
+    monkeypatch, shape, dtype, tolerance, steps, one_by_one
+):
     monkeypatch.setitem(newton_schulz._PANEL_ROWS, "cpu", 40)
+    monkeypatch.setattr(newton_schulz, "_ONE_BY_ONE", one_by_one)
     stack = (
         torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
         * torch.tensor([1e-3, 1e4]).view(2, 1, 1)
     ).to(dtype)
     expected = torch.stack([muon.orthogonalised(each, steps) for each in stack])
-    found = newton_schulz.orthogonalised(stack, steps, 1e-7)
-    assert (found - expected).norm() / expected.norm() < tolerance * (4 if shape[0] == 1 else 1)
+    torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
+    try:
+        newton_schulz.orthogonalise_(stack, steps, 1e-7)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert (stack - expected).norm() / expected.norm() < tolerance * (4 if shape[0] == 1 else 1)
 
 
 def pair(**options):

@@ -35,7 +35,7 @@ def follows_fp64():
     for number, path in enumerate(paths()):
         with small_batches() if number % 2 == world_size() % 2 else contextlib.nullcontext():
             run = muon.Run(path).train([0, 1, 9], unused=[1, 6], poisoned=[9])
-        with mock.patch.object(rule, "orthogonalised", wraps=rule.orthogonalised) as spy:
+        with mock.patch.object(rule, "orthogonalise_", wraps=rule.orthogonalise_) as spy:
             run.train([2]).assert_follows(expected, 3e-5)
         dist.all_reduce(count := torch.tensor(sum(len(call.args[0]) for call in spy.call_args_list)))
         assert count == MATRICES, path

@@ -12,22 +12,30 @@ Coefficients = tuple[float, float, float]
 # Panels of a symmetric product are at least this tall, or their products would run slower than they save.
 _PANEL_ROWS = {"cpu": 256}
 _PANEL_ROWS_ON_A_DEVICE, _MOST_PANELS = 1024, 4
+# Here a batched product copies an operand that is a panel, and a plain product does not.
+_ONE_BY_ONE = {"cpu"}
 
 
-def orthogonalised(stack: Tensor, steps: Sequence[Coefficients], eps: float) -> Tensor:
-    """Each step is `X = (a + b R + c R R) X` with `R = X X'`. It overwrites the stack."""
-    is_tall = stack.shape[1] > stack.shape[2]
+def orthogonalise_(stack: Tensor, steps: Sequence[Coefficients], eps: float) -> None:
+    """Each step is `X = (a + b R + c R R) X` with `R = X X'`."""
     wide = torch.promote_types(stack.dtype, torch.float32)
     norms = torch.linalg.vector_norm(stack, dim=2, keepdim=True).to(wide).norm(dim=1, keepdim=True)
     stack.mul_(norms.clamp_(min=eps).reciprocal_())
-    matrices = stack.mT if is_tall else stack
-    for run in _runs(steps, matrices.shape[1], matrices.shape[2], stack.dtype):
-        multiple, rest = _product(_symmetric(matrices, matrices.mT), run)
-        if is_tall:
-            matrices = torch.baddbmm(matrices.mT, matrices.mT, rest, beta=multiple).mT
-        else:
-            matrices = torch.baddbmm(matrices, rest, matrices, beta=multiple)
-    return matrices.mT if is_tall else matrices
+    one_by_one = stack.device.type in _ONE_BY_ONE and _panels(min(stack.shape[1:]), stack.device) > 1
+    for matrices in stack if one_by_one else [stack]:
+        _iterate_(matrices, steps)
+
+
+def _iterate_(given: Tensor, steps: Sequence[Coefficients]) -> None:
+    (rows, columns), matrices, spare = given.shape[-2:], given, torch.empty_like(given)
+    is_tall = rows > columns
+    for run in _runs(steps, min(rows, columns), max(rows, columns), given.dtype):
+        gram = _symmetric(matrices.mT, matrices) if is_tall else _symmetric(matrices, matrices.mT)
+        multiple, rest = _product(gram, run)
+        _multiply(spare, *((matrices, rest) if is_tall else (rest, matrices)), matrices, multiple)
+        matrices, spare = spare, matrices
+    if matrices is not given:
+        given.copy_(matrices)
 
 
 def arithmetic(rows: int, columns: int, steps: int, dtype: torch.dtype) -> int:
@@ -65,7 +73,7 @@ def _product(gram: Tensor, run: Sequence[Coefficients]) -> tuple[float, Tensor]:
 
 def _factor(gram: Tensor, a: float, b: float, c: float) -> Tensor:
     factor = _symmetric(gram, gram, gram, b, c)
-    factor.diagonal(dim1=1, dim2=2).add_(a)
+    factor.diagonal(dim1=-2, dim2=-1).add_(a)
     return factor
 
 
@@ -73,23 +81,26 @@ def _symmetric(
     left: Tensor, right: Tensor, base: Tensor | None = None, beta: float = 0, alpha: float = 1
 ) -> Tensor:
     """`beta * base + alpha * left @ right`, where that is known to be symmetric."""
-    size = left.shape[1]
-    panels = min(size // _PANEL_ROWS.get(left.device.type, _PANEL_ROWS_ON_A_DEVICE), _MOST_PANELS)
-
-    def lower(start: int, stop: int) -> Tensor:
-        rows, columns = left[:, start:stop], right[:, :, :stop]
-        if base is None:
-            return rows @ columns
-        return torch.baddbmm(base[:, start:stop, :stop], rows, columns, beta=beta, alpha=alpha)
-
-    if panels < 2:
-        return lower(0, size)
-    result, height = left.new_empty(len(left), size, size), -(-size // (panels * 64)) * 64
+    size = left.shape[-2]
+    result, panels = left.new_empty(*left.shape[:-1], size), _panels(size, left.device)
+    height = -(-size // (panels * 64)) * 64
     for start in range(0, size, height):
-        stop = min(start + height, size)
-        result[:, start:stop, :stop] = panel = lower(start, stop)
-        result[:, :start, start:stop] = panel[:, :, :start].mT
+        rows, columns = slice(start, start + height), slice(start + height)
+        panel = result[..., rows, columns]
+        added = panel if base is None else base[..., rows, columns]
+        _multiply(panel, left[..., rows, :], right[..., columns], added, beta, alpha)
+        if start:
+            result[..., :start, rows] = panel[..., :start].mT
     return result
+
+
+def _panels(size: int, device: torch.device) -> int:
+    return max(1, min(size // _PANEL_ROWS.get(device.type, _PANEL_ROWS_ON_A_DEVICE), _MOST_PANELS))
+
+
+def _multiply(out: Tensor, left: Tensor, right: Tensor, base: Tensor, beta: float, alpha: float = 1) -> None:
+    """With a beta of 0, `base` is not read."""
+    (torch.addmm if out.dim() == 2 else torch.baddbmm)(base, left, right, beta=beta, alpha=alpha, out=out)
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:

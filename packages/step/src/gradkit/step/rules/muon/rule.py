@@ -17,7 +17,7 @@ from gradkit.step.rules.muon import schedule
 from gradkit.step.rules.muon.exchange import Exchange
 from gradkit.step.rules.muon.holdings import check_cuts, everyones_holdings, teams_of
 from gradkit.step.rules.muon.matrices import matrices_of
-from gradkit.step.rules.muon.newton_schulz import arithmetic, fastest_dtype, orthogonalised
+from gradkit.step.rules.muon.newton_schulz import arithmetic, fastest_dtype, orthogonalise_
 from gradkit.step.rules.muon.options import MATMUL_DTYPE, RATE_FACTORS, check_options, cutting_of, steps_of
 from gradkit.step.rules.muon.passes import MOMENTUM, STEP, Calls, Passes
 from gradkit.step.rules.rule import Decided, Options, Rule, Update, Work
@@ -100,9 +100,8 @@ class MuonRule(Rule):
 
         def orthogonalise(stack: Tensor) -> None:
             with nullcontext() if stack.is_meta else torch.autocast(stack.device.type, enabled=False):
-                torch.mul(
-                    orthogonalised(stack, steps, options["eps"]), factor_of(*stack.shape[1:]), out=stack
-                )
+                orthogonalise_(stack, steps, options["eps"])
+                stack.mul_(factor_of(*stack.shape[1:]))
 
         for members, exchange in self._exchanges_for(shards, options):
             positions = [used.get(shards[index]) for index in members]
