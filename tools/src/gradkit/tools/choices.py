@@ -1,9 +1,7 @@
 """The values that flags of several commands take."""
 
 from enum import Enum
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Option
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
@@ -63,7 +61,3 @@ class MomentName(str, Enum):
         import torch
 
         return {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}[self.value]
-
-
-MasterFlag = Annotated[MasterName, Option(help="What each bf16 weight keeps beside it.")]
-MomentFlag = Annotated[MomentName, Option(help="The format of AdamW's moments.")]

@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from typer import Option
 
-from gradkit.tools.choices import MasterFlag, MasterName, MomentFlag, MomentName
+from gradkit.tools.choices import MasterName, MomentName
 from gradkit.tools.errors import CommandError
+from gradkit.tools.format_flags import MasterFlag, MomentFlag
 from gradkit.tools.plan.model import local_layers, model_layers, with_frozen
 from gradkit.tools.plan.setting import data_parallel_per_node, parse_mesh
 

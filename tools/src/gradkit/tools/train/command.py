@@ -7,8 +7,9 @@ from typing import Annotated
 
 from typer import Option
 
-from gradkit.tools.choices import Device, MasterFlag, MomentFlag, OptimizerName, ReductionPath, WireName
+from gradkit.tools.choices import Device, OptimizerName, ReductionPath, WireName
 from gradkit.tools.errors import CommandError
+from gradkit.tools.format_flags import MasterFlag, MomentFlag
 from gradkit.tools.train.options import Options
 from gradkit.tools.train.text import read_text
 
