@@ -22,8 +22,10 @@ from testing.resumable import reloaded
 FP64 = torch.float64
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(FP64, 1e-12), (FP32, 1e-5), (BF16, 0.035)], ids=str)
-@pytest.mark.parametrize("shape", [(150, 150), (150, 200), (130, 520), (520, 130), (1, 9)], ids=str)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(FP64, 1e-12), (FP32, 1e-5), (BF16, 0.025)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(150, 150), (150, 200), (130, 520), (520, 130), (50, 201), (1, 9)], ids=str
+)
 @pytest.mark.parametrize("steps", [muon.USUAL, [(4.1, -6.9, 2.9), (3.9, -6.3, 2.6), (2.8, -3.1, 1.2)], []])
 @pytest.mark.parametrize("one_by_one", [set(), {"cpu"}], ids=["as a GPU does", "as a CPU does"])
 def test_the_iteration_maps_the_singular_values_in_panels_too(

@@ -26,7 +26,7 @@ Named = list[tuple[str, nn.Parameter]]
 
 LR, DECAY, MOMENTUM = 0.02, 0.5, 0.5  # each large enough for a mistake in it to show
 OPTIONS: dict[str, Any] = {"lr": LR, "weight_decay": DECAY, "momentum": MOMENTUM}
-TOLERANCE = 0.04  # of a matrix's change. A bf16 iteration is off by 1 to 3%.
+TOLERANCE = 0.04  # of a matrix's change. A bf16 iteration is off by 1 to 2%.
 CHECKED_STEPS = 2
 
 

@@ -1,6 +1,7 @@
 """The Newton-Schulz iteration on a stack of equally shaped matrices."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, cycle, islice, repeat, takewhile
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ _PANEL_ROWS = {"cpu": 256}
 _PANEL_ROWS_ON_A_DEVICE, _MOST_PANELS = 1024, 4
 # Here a batched product copies an operand that is a panel, and a plain product does not.
 _ONE_BY_ONE = {"cpu"}
+# The few diagonal elements of a smaller Gram matrix round too much alike, and it saves little.
+_SHORTEST_FOR_BF16_GRAM = 128
 
 
 def orthogonalise_(stack: Tensor, steps: Sequence[Coefficients], eps: float) -> None:
@@ -49,13 +52,13 @@ def _runs(
     steps: Sequence[Coefficients], short: int, long: int, dtype: torch.dtype
 ) -> list[Sequence[Coefficients]]:
     """The steps that share one Gram matrix. Its rounding errors grow with each, so it has to start anew."""
-    length = 1 if 2 * long <= 3 * short else 2 if dtype.itemsize == 2 else 3
-    first = min(length, 2)
-    return [
-        run
-        for run in (steps[:first], *(steps[at : at + length] for at in range(first, len(steps), length)))
-        if run
-    ]
+    lengths: Iterator[int] = chain([2], repeat(3))
+    if dtype.itemsize == 2:  # a single step in between halves bf16's error
+        lengths = cycle([2, 1] if short >= _SHORTEST_FOR_BF16_GRAM else [1])
+    if 2 * long <= 3 * short:
+        lengths = repeat(1)
+    remaining = iter(steps)
+    return list(takewhile(len, (list(islice(remaining, length)) for length in lengths)))
 
 
 def _product(gram: Tensor, run: Sequence[Coefficients]) -> tuple[float, Tensor]:
