@@ -187,6 +187,8 @@ def passes_of_a_warm_step():
             buffers.finish()
             buffers.zero()
         launches = Counter(kernel for kernel, *_ in spy.method_calls if kernel != "serves")
+        # Through shared memory, the way back also copies the peer's row, as gloo would.
+        assert launches.pop("copy_past_cache", 0) <= buckets * (name == "all-reduce"), name
         assert launches == {kernel: n * buckets for kernel, n in launches_a_bucket[name].items()}, name
         assert passes.counts == {"aten.copy_.default": 2 * len(model)}, name  # autograd's, of `gradients`
 

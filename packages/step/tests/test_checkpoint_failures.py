@@ -80,9 +80,9 @@ def test_damage_to_any_file_is_named_on_every_rank(ranks, tmp_path):
 
 def test_a_newer_format_is_neither_loaded_nor_overwritten(tmp_path):
     save(tmp_path)
-    (tmp_path / POINTER).write_text('{"format": 2}')
-    assert_refused(tmp_path, Run(), "newer format 2.*Upgrade")
-    with pytest.raises(CheckpointError, match="newer format 2"):
+    (tmp_path / POINTER).write_text('{"format": 3}')
+    assert_refused(tmp_path, Run(), "newer format 3.*Upgrade")
+    with pytest.raises(CheckpointError, match="newer format 3"):
         save(tmp_path)
     assert len(list(tmp_path.glob("*/index.json"))) == 1
 

@@ -41,9 +41,11 @@ class WeightEMA:
         self._weights: Weights | None = None
 
     def bind_weights(self, weights: Weights) -> None:
+        """The optimizer calls this once, and so lets `applied` reach its weights."""
         self._weights = weights
 
     def after_update(self, shards: list[ShardView]) -> None:
+        """Moves each average towards the new weight."""
         for shard in shards:
             shard.state["average"].lerp_(shard.new_weight, 1 - self.decay)
 
