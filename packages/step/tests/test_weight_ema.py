@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 import gradkit.step
 from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ComposedOptimizer, WeightEMA, gradients, load_checkpoint, save_checkpoint
+from gradkit.step import ComposedOptimizer, WeightEMA, load_checkpoint, running_step, save_checkpoint
 from testing.buffers import give, weights
 from testing.checkpoints import assert_identical
 from testing.collectives import record_collectives
@@ -164,11 +164,10 @@ def test_misuse_is_named():
 
 def test_a_large_model_without_zero_is_shown_to_stages_in_chunks(monkeypatch):
     expected = averages_of(averaged("no buffers")[0].train(range(2)))
-    monkeypatch.setattr(gradients, "DEVICE_BATCH_ELEMENTS", 400)
+    monkeypatch.setattr(running_step, "DEVICE_BATCH_ELEMENTS", 400)
     (run, ema), counts = averaged("no buffers"), []
-    run.optimizer._use_stages(
-        [ema, type("Count", (), {"after_update": lambda _, s: counts.append(len(s))})()]
-    )
+    count = type("Count", (), {"after_update": lambda _, shards: counts.append(len(shards))})()
+    run.optimizer._rebind([ema, count], None, None)
     assert_identical(averages_of(run.train(range(2))), expected)
     assert counts == [2, 3, 1] * 2
 

@@ -12,7 +12,7 @@ from torch.futures import Future
 from gradkit.comm_hooks.torch_private import GradBucket
 from gradkit.core import ArgumentError
 from gradkit.grad_buffers import GradBuffers
-from gradkit.grad_buffers.internal import intake_of
+from gradkit.grad_buffers.internal import serve_ddp, sync_in_place_of
 
 
 class Fp32AccumState:
@@ -25,8 +25,7 @@ class Fp32AccumState:
         self.buffers = list(buffers) if isinstance(buffers, Iterable) else [buffers]
         if not all(isinstance(each, GradBuffers) for each in self.buffers):
             raise ArgumentError(f"Fp32AccumState takes the model's GradBuffers, not {buffers!r}.")
-        for each in self.buffers:
-            intake_of(each).serve_ddp()
+        serve_ddp(self.buffers)
 
 
 def fp32_accum_hook(state: Fp32AccumState, bucket: GradBucket) -> Future[Tensor]:
@@ -35,15 +34,4 @@ def fp32_accum_hook(state: Fp32AccumState, bucket: GradBucket) -> Future[Tensor]
         raise ArgumentError(
             f"fp32_accum_hook's state is Fp32AccumState(buffers), not {type(state).__name__}."
         )
-    intakes = list(map(intake_of, state.buffers))
-    for parameter in bucket.parameters():
-        if not any(intake.serves(parameter) for intake in intakes):
-            raise ArgumentError(
-                f"DDP has a parameter of shape {tuple(parameter.shape)} that is in none of the hook's "
-                "buffers, so nothing would reduce it. Build the buffers from the whole model."
-            )
-    for intake in intakes:
-        intake.sync_this_backward()
-    untouched: Future[Tensor] = Future()
-    untouched.set_result(bucket.buffer())
-    return untouched
+    return sync_in_place_of(bucket, state.buffers)

@@ -5,6 +5,7 @@ from gradkit.core.errors import (
     NoCheckpointError,
     NonFiniteNormError,
     OutOfStepError,
+    ReplicaMismatchError,
     TooManySkipsError,
 )
 from gradkit.core.layout import set_layout
@@ -24,6 +25,7 @@ __all__ = [
     "NoCheckpointError",
     "NonFiniteNormError",
     "OutOfStepError",
+    "ReplicaMismatchError",
     "Residuals",
     "StateError",
     "TooManySkipsError",

@@ -16,6 +16,10 @@ class TooManySkipsError(GradkitError, RuntimeError):
     """The gradients were NaN or inf too many steps in a row. All ranks raise it after the same step."""
 
 
+class ReplicaMismatchError(GradkitError, RuntimeError):
+    """Ranks that should hold the same weights do not. All ranks raise it, before the step changes any."""
+
+
 class CheckpointError(GradkitError, RuntimeError):
     """A save or a load failed, on every rank. Checkpoint, model and optimizer are as they were."""
 

@@ -48,6 +48,7 @@ from gradkit.core.naming import named_modules, named_parameters, unwrapped_key
 from gradkit.core.partial_sums import sum_copies
 from gradkit.core.participants import Participants, Pipeline
 from gradkit.core.placements import placed_like, whole_tensor, wrapped_like
+from gradkit.core.profiling import profiled
 from gradkit.core.streams import check_whole_step_captured, is_capturing, streams_of
 from gradkit.core.team import CPU, Team, are_orthogonal, explaining_gloo, world_cache, world_rank
 from gradkit.core.torch_private import (

@@ -207,3 +207,7 @@ def recheck_parameters(modules: Iterable[nn.Module]) -> None:
 def leaves_of(value: object) -> list[Any]:
     """All that lists, tuples and dicts hold, however deep."""
     return _pytree.tree_leaves(value)
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core import ArgumentError, Residuals, Wire
-from gradkit.core.internal import CastWire, Gradient, Pending, Pool, attach_layout
+from gradkit.core.internal import CastWire, Gradient, Pending, Pool, attach_layout, profiled
+from gradkit.grad_buffers.contributions import Contributions
 from gradkit.grad_buffers.members import Member
 from gradkit.grad_buffers.plan import BucketPlan
 from gradkit.grad_buffers.settings import Settings
@@ -71,6 +72,8 @@ class Bucket:
         self.reduction: Pending[Tensor | None] | None = None  # the latest of this step
         self.held: dict[int, Tensor] = {}
         self.factor = 1.0  # a running pipeline schedule's, applied in passing
+        ranks = settings.reducing_team.size if settings.average else 1
+        self.contributions = Contributions(settings.scale / ranks, self.result.device)
         self._accumulated: set[int] = set()
         self._accumulator: tuple[Tensor, list[Tensor]] | None = None  # flat, and a view for each member
         self._borrowed: Tensor | None = None
@@ -86,11 +89,18 @@ class Bucket:
             self.accumulate()
         self.held[position] = gradient
 
-    @_blaming_members
     def accumulate(self) -> None:
         """Adds the held gradients to the accumulator, and lets them go."""
-        if not self.held:
-            return
+        if self.held:
+            with profiled("accumulate"):
+                self._add_held()
+
+    def count_round(self) -> None:
+        if self.contributions.are_measured:
+            self.contributions.rounds.update(self._accumulated.union(self.held))
+
+    @_blaming_members
+    def _add_held(self) -> None:
         views = self._take_accumulator()[1]
         # With no ranks to reduce over, nothing later would apply them.
         scale = 1.0 if self._settings.bucket_team.size > 1 else self._settings.scale * self.factor
@@ -119,16 +129,22 @@ class Bucket:
     @_blaming_members
     def pack(self, payload: Tensor, wire: Wire, scale: float, feeds_back: bool = True) -> None:
         """Moves everything unsent into `payload`. A parameter with no gradient sends zeros."""
-        scale *= self.factor
+        measures, with_factor = self.contributions.are_measured, scale * self.factor
         if not self.plan.numel:
             pass
         elif isinstance(wire, CastWire) and all(held.layout is torch.strided for held in self.held.values()):
-            self._pack_fused(payload.view(wire.dtype), scale)
+            self._pack_fused(flat := payload.view(wire.dtype), with_factor)
+            if measures:
+                self.contributions.note(kernels.sum_of_squares(flat), 1 / scale)
         else:
             self.accumulate()
             flat = self._take_accumulator()[0]
             self._zero_the_rest(flat)
-            wire.pack(payload, flat, scale, self.residuals.at("send", wire, flat) if feeds_back else None)
+            if measures:
+                self.contributions.note(kernels.sum_of_squares(flat), self.factor)
+            wire.pack(
+                payload, flat, with_factor, self.residuals.at("send", wire, flat) if feeds_back else None
+            )
         self._drop_unsent()
 
     def complete_alone(self) -> None:
@@ -156,6 +172,7 @@ class Bucket:
     def reset(self) -> None:
         self._drop_unsent()
         self.reduction = None
+        self.contributions.clear()
 
     def _pack_fused(self, flat: Tensor, scale: float) -> None:
         accumulated = self._accumulator[1] if self._accumulator else []

@@ -19,7 +19,6 @@ from gradkit.core.internal import (
     distinct_tensors,
 )
 from gradkit.grad_buffers.bucket import Slot
-from gradkit.grad_buffers.intake import Intake
 from gradkit.grad_buffers.members import Members, Model, Turn, named_tensors, turns_of
 from gradkit.grad_buffers.optimizer_watch import watch_optimizers
 from gradkit.grad_buffers.schedule_watch import watch_schedules
@@ -224,6 +223,5 @@ def store_behind(buffers: GradBuffers) -> Store:
     return buffers._store
 
 
-def intake_of(buffers: GradBuffers) -> Intake:
-    """What DDP's hook tells when to communicate."""
-    return store_behind(buffers).intake
+def is_closed(buffers: GradBuffers) -> bool:
+    return buffers._store is None

@@ -79,6 +79,7 @@ class Reduction:
     def send_next(self, feeds_back: bool = True) -> None:
         bucket = self._buckets[self._progress.next_bucket]
         self._order.note_send(is_first_of_round=not self._progress.next_bucket)
+        bucket.count_round()
         self._send(bucket, feeds_back)
         self._replicas.follow(bucket, feeds_back)
         self._progress.next_bucket += 1
@@ -141,12 +142,14 @@ class Reduction:
             bucket = self._buckets[slot.bucket]
             bucket.zero_member(bucket.result, bucket.row.start, slot.position)
             bucket.reduction = Finished(None)  # its sum of squares is stale
+            bucket.contributions.spoil()
             self._clear_residuals_of(bucket, slot.position)
 
     def scale_sent(self, factor: float) -> None:
         """Multiplies the results of the rounds so far, once they have arrived, without waiting for them."""
         for bucket in self._buckets if self._progress.phase is Phase.SENT else ():
             self._replicas.reopen(bucket)
+            bucket.contributions.scale(factor)
             job = functools.partial(kernels.scale_, bucket.result, factor)
             bucket.reduction = self.transport.channel.submit(job, [bucket.result])
 

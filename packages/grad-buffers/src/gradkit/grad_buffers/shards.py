@@ -2,12 +2,13 @@
 
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
-from gradkit.core.internal import Gradient, GradientStore, Team, store_of
+from gradkit.core.internal import Gradient, GradientStore, Team, Values, store_of
 from gradkit.grad_buffers.weights import ShardedWeights
 
 
@@ -22,6 +23,14 @@ class Place(NamedTuple):
     team: Team | None  # the ranks that share it out, if there are several
     whole: bool  # whether one of them has all of it
     number: int  # among the parameters of the buffers
+
+
+class AroundReduction(NamedTuple):
+    """For an L2 norm: what this rank put into the reduction, and its shards of the same gradients after."""
+
+    before: list[Values]
+    after: list[Values]
+    contributions: int  # how many all ranks made to one gradient
 
 
 class Buffers(GradientStore, Protocol):
@@ -43,6 +52,13 @@ class Buffers(GradientStore, Protocol):
 
     def begin_step(self) -> None:
         """Refuses, on all ranks, a step that would miss what was assigned since the buffers were finished."""
+
+    def no_sync(self) -> AbstractContextManager[None]: ...
+
+    def measure_contributions(self) -> None:
+        """From now on. Tied and partial gradients are left out, since no rank has all of its own."""
+
+    def around_reduction(self) -> AroundReduction: ...
 
     def forget_squares(self) -> None:
         """Drops the sums of squares that the reduction left, since the gradients may have been written."""

@@ -4,13 +4,24 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError, OutOfStepError, StateError
-from gradkit.core.internal import Cut, Gradient, KeptSquares, Layout, Pool, Values, local_tensor, write_count
+from gradkit.core.internal import (
+    Cut,
+    Gradient,
+    KeptSquares,
+    Layout,
+    Pool,
+    Values,
+    local_tensor,
+    profiled,
+    write_count,
+)
 from gradkit.grad_buffers.attachment import Attachment
 from gradkit.grad_buffers.bucket import Bucket, Slot
 from gradkit.grad_buffers.intake import Intake
@@ -19,7 +30,7 @@ from gradkit.grad_buffers.phase import Phase, Progress
 from gradkit.grad_buffers.plan import default_bucket_bytes, plan_buckets
 from gradkit.grad_buffers.reduction import Reduction
 from gradkit.grad_buffers.settings import Settings
-from gradkit.grad_buffers.shards import Buffers, Place
+from gradkit.grad_buffers.shards import AroundReduction, Buffers, Place
 from gradkit.grad_buffers.startup import (
     all_or_none,
     broadcast_module_buffers,
@@ -60,6 +71,7 @@ class Store(Buffers):
         }
         self._kept: dict[int, tuple[KeptSquares, int]] = {}  # by bucket, with its write count then
         self._last_asked: tuple[Sequence[Values], list[int]] = (), []  # gradients, and the buckets they fill
+        self._contributed: dict[int, Layout] = {}  # by measured bucket: that of what the ranks put in
         self.intake = Intake(self._slots, members, self.buckets, self.progress, self.reduction, settings)
         self.weights = ShardedWeights(self.buckets, self.reduction.transport, members, settings)
         self.optimizers = weakref.WeakSet()
@@ -112,7 +124,8 @@ class Store(Buffers):
         if unseen := self.intake.drain():
             self.intake.add(unseen)
         try:
-            self.reduction.complete()
+            with profiled("reduce"):
+                self.reduction.complete()
         except OutOfStepError:
             self._restart()
             raise
@@ -149,6 +162,34 @@ class Store(Buffers):
                 "it. Assign `.grad` before those, or write into buffers.local_grad(parameter)."
             )
         self.members.check_unchanged()
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return self.intake.no_sync()
+
+    def measure_contributions(self) -> None:
+        if self._contributed or not self.reduction.communicates:
+            return
+        layouts: dict[Layout, Layout] = {}
+        for index, bucket in enumerate(self.buckets):
+            if not (member := bucket.members[0]).shared_sums:
+                own = member.layout
+                cuts, meshes = (*own.cuts, Cut(self.reducing_team, None)), (*own.meshes, self.settings.mesh)
+                self._contributed[index] = layouts.setdefault(own, Layout(meshes, cuts))
+                bucket.contributions.are_measured = True
+                if bucket.reduction is not None:
+                    bucket.contributions.spoil()
+
+    def around_reduction(self) -> AroundReduction:
+        before: list[Values] = []
+        after: list[Values] = []
+        rounds = 1
+        for index, layout in self._contributed.items():
+            members, contributions = self.buckets[index].members, self.buckets[index].contributions
+            before += [KeptSquares(members[0].parameter, each, layout) for each in contributions.squares]
+            whole = self._as_one(index, 2.0)
+            after += [whole] if whole else [self.gradient(member.parameter) for member in members]
+            rounds = max([rounds, *contributions.rounds.values()])
+        return AroundReduction(before, after, rounds * self.reducing_team.size)
 
     def forget_squares(self) -> None:
         self._kept.clear()

@@ -14,6 +14,7 @@ from gradkit.core.internal import (
     is_capturing,
     local_tensor,
     local_tensors,
+    profiled,
     warn_caller,
 )
 from gradkit.grad_buffers.bucket import Bucket
@@ -66,7 +67,8 @@ class FlatWeights:
 
     def wait(self) -> None:
         if self._gather is not None:
-            self._gather.wait()
+            with profiled("gather"):
+                self._gather.wait()
             self._gather = None
             if self._tripwire is not None:
                 self._tripwire.disarm()

@@ -1,22 +1,27 @@
 """A composed, sharded optimizer step for PyTorch."""
 
-from gradkit.core import CheckpointError, TooManySkipsError
+from gradkit.core import CheckpointError, ReplicaMismatchError, TooManySkipsError
 from gradkit.step.checkpoint import async_save_checkpoint, load_checkpoint, save_checkpoint
 from gradkit.step.gradients import Gradients
+from gradkit.step.integrations.composing import compose
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.rules.adamw import FusedAdamW
 from gradkit.step.rules.muon.groups import muon_groups
 from gradkit.step.rules.muon.rule import Muon
+from gradkit.step.stages.check_replicas import CheckReplicas
 from gradkit.step.stages.clipping import ClipAdaptive, ClipNorm, ClipUnitwise, ClipValue
 from gradkit.step.stages.loss_scale import LossScale
+from gradkit.step.stages.noise_scale import NoiseScale
 from gradkit.step.stages.report_norms import ReportNorms
 from gradkit.step.stages.skip import SkipNonFinite
+from gradkit.step.stages.skip_spikes import SkipSpikes
 from gradkit.step.stages.token_mean import TokenMean
 from gradkit.step.stages.weight_ema import WeightEMA
 from gradkit.step.views import ShardView
 from gradkit.step.weights import Weights
 
 __all__ = [
+    "CheckReplicas",
     "CheckpointError",
     "ClipAdaptive",
     "ClipNorm",
@@ -27,14 +32,18 @@ __all__ = [
     "Gradients",
     "LossScale",
     "Muon",
+    "NoiseScale",
+    "ReplicaMismatchError",
     "ReportNorms",
     "ShardView",
     "SkipNonFinite",
+    "SkipSpikes",
     "TokenMean",
     "TooManySkipsError",
     "WeightEMA",
     "Weights",
     "async_save_checkpoint",
+    "compose",
     "load_checkpoint",
     "muon_groups",
     "save_checkpoint",

@@ -24,6 +24,7 @@ class Binding:
         self.rules: list[Rule] = []
         self.mode = ""  # "train" or "eval", if the rules are known to be in it
         self.are_weights_replaced = False
+        self.names: dict[int, str] = {}  # by the id of a parameter, for those that nothing else names
         self._extents: dict[int, list[int] | None] = {}  # by the id of a parameter: what its state is for
         self._places: dict[int, tuple[Buffers, Place]] = {}  # likewise, of those that ZeRO shards
         self._plan: Plan | None = None
@@ -97,12 +98,14 @@ class Binding:
         for options in optimizer.param_groups:  # torch's flat state dicts bring back only keys that are here
             options.pop(STAGES_OPTION, None)
             options.update({STAGES_OPTION: None} if stages.keep_state else {})
+        for buffers in buffers_among(shards) if stages.measures_contributions else ():
+            buffers.measure_contributions()
         return Plan(groups)
 
     def _groups(self, optimizer: Optimizer, stages: StageSequence) -> list[Group]:
         self._check_count(optimizer, len(self.rules))
         return [
-            Group(rule, shards_of(options, number, rule.has_masters), stages.entries)
+            Group(rule, shards_of(options, number, rule.has_masters, self.names), stages.entries)
             for number, (rule, options) in enumerate(zip(self.rules, optimizer.param_groups, strict=True))
         ]
 

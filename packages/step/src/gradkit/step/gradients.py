@@ -1,14 +1,13 @@
 """What a stage is given: the step's gradients, as one logical vector."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradkit.clip.internal import scale_gradients_
+from gradkit.core import StateError
 from gradkit.core.internal import (
     Axes,
     Gradient,
@@ -16,20 +15,18 @@ from gradkit.core.internal import (
     Parameters,
     Values,
     distinct_tensors,
-    is_dtensor,
-    streams_of,
 )
 from gradkit.norms.internal import DOUBLE, agreed_names, check_declared, checked_order, wire_order
-from gradkit.step.capture import refuse_capture
+from gradkit.step.backward_hooks import BackwardHooks
 from gradkit.step.decisions import Decisions
-from gradkit.step.masters import precise_weight, write_back
-from gradkit.step.plan import DEVICE_BATCH_ELEMENTS, Plan
+from gradkit.step.masters import precise_weight
+from gradkit.step.plan import Plan
+from gradkit.step.replicas import weights_by_replica
 from gradkit.step.requests import Requests
-from gradkit.step.rules.rule import Decided, Options
-from gradkit.step.shard import Shard
-from gradkit.step.state.description import State, wide
+from gradkit.step.rules.rule import Options
+from gradkit.step.state.description import State
 from gradkit.step.topology import Topology
-from gradkit.step.views import AfterUpdate, Declared, Loans, ShardView
+from gradkit.step.views import Declared, Loans, ShardView
 
 _ALL = "all"
 
@@ -57,6 +54,9 @@ class Gradients(Decisions):
         self._declared: Declared = {}  # the state of the running stage
         self._dtype = torch.float32 if plan.dtypes().isdisjoint(DOUBLE) else torch.float64
         self._factor_of_grad_norm: float | Tensor | None = None
+        # What `norms_around_reduction` lack of the factors, if a stage wants them, and whether that is final.
+        self._unscaling: float | Tensor | None = None
+        self._is_unscaled = False
         self._lent = False  # whether the running stage may write to the gradients
         self._is_foreign = False  # whether it is a user's, which may write to them without asking
         self._write_counts: list[int] | None = None  # from before such a stage, until they are compared
@@ -88,6 +88,35 @@ class Gradients(Decisions):
         norms = self._scaled_norms(key, self._factor if of is None else 1.0)
         self._requests.forget(key)  # asked again, the same mappings may hold something else
         return dict(zip(wire_order(names), norms.unbind(), strict=True))
+
+    def norms_around_reduction(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For a stage with `needs_norms_around_reduction = True`: `(before, after, count)`, in fp64.
+
+        The gradient is the sum of `count` contributions, one from each rank for each backward that
+        communicated. `before` is the L2 norm of all of them side by side, and `after` that of their sum. Both
+        are unscaled as far as the stages have come, and never clipped. They leave out what is tied, partial,
+        or not in buffers that reduce over all data-parallel ranks. They share the step's collective.
+        """
+        if self._unscaling is None:
+            raise StateError("Only a stage with needs_norms_around_reduction = True gets those norms.")
+        norms, counts = self._requests.measured()
+        factor = self._unscaling if self._is_unscaled else self._unscaling * self._factor
+        before, after = (norms * factor).abs().unbind()
+        return before, after, counts[0]
+
+    def watch_backward(self, hook: Callable[[str, Tensor], object]) -> object:
+        """Calls `hook(name, gradient)` on each gradient that autograd makes here, before any reduction.
+
+        That lasts from now until the result is dropped. The hook must not write to the gradient.
+        """
+        return BackwardHooks(self._plan.shards, hook)
+
+    def replicas(self) -> dict[str, list[tuple[str, Tensor]]]:
+        """The names and local values of the model's weights, to be read only, under labels.
+
+        Ranks that have the same label should have the same bits under it, in the same order.
+        """
+        return weights_by_replica(self._plan.shards, self._topology.participants)
 
     def all_names(self, names: Iterable[str]) -> list[str]:
         """The names of all ranks, where pipeline stages have different groups. The hosts exchange them."""
@@ -246,6 +275,8 @@ class Gradients(Decisions):
         factor, self._factor = self._factor, 1.0
         if not isinstance(factor, Tensor) and factor == 1:
             return
+        if self._unscaling is not None and not self._is_unscaled:
+            self._unscaling = self._unscaling * factor
         factor, in_place, widened = self._scalar(factor, torch.float64), [], {}
         for index, (shard, gradient) in enumerate(zip(self._plan.shards, self._gradients, strict=True)):
             local = gradient.local
@@ -263,121 +294,3 @@ class Gradients(Decisions):
         factor, self._factor_of_grad_norm = self._factor_of_grad_norm, None
         if factor is not None:
             self._report["grad_norm"] = self._scaled_norms(self._expect_norm(2.0), factor)
-
-
-class StepGradients(Gradients):
-    """The optimizer's side of what the stages record and write."""
-
-    share_left_by_clips: Tensor | None = None  # of the norm, if error feedback has to follow it
-
-    def run(self, stage: Callable[[Gradients], object], declared: Declared) -> None:
-        self._declared, direct = declared, self._plan.direct_writes
-        self._is_foreign = not getattr(stage, "__module__", "").startswith("gradkit.")  # ours would ask
-        if self._is_foreign:
-            self._write_counts, grads = self._write_counts or direct.counts(), direct.grads()
-            stage(self)
-            direct.check_same(grads)
-        else:
-            stage(self)
-        self._loans.end_stage()
-        self._forget_if_lent()
-        self._declared, self._lent = {}, False
-
-    def mark_grad_norm(self) -> None:
-        """The norm as scaled now is the one to report. It is taken when needed, to share a collective."""
-        self._forget_if_written()
-        self._factor_of_grad_norm = self._factor
-
-    def conclude(self, after_clips: bool) -> dict[str, Tensor]:
-        """The report, to which stages may still add."""
-        self._report_grad_norm()
-        if after_clips and any(buffers.has_residuals for buffers in self._plan.buffers):
-            # What the wire still owes of a spike must not reach the next step unclipped.
-            share = self.norm(dtype=torch.float64) / self._report["grad_norm"]
-            self.share_left_by_clips = share.nan_to_num(1.0).clamp_(max=1.0)
-        self._report["skipped"] = self.skipping
-        return self._report
-
-    def has_stale_residuals(self) -> Tensor:
-        """Whether error feedback must start afresh."""
-        return self._either(self._stale_residuals, self.skipping | ~self._report["grad_norm"].isfinite())
-
-    def update(self, hooks: Sequence[AfterUpdate]) -> None:
-        """Runs the plan, with the stages' `after_update` hooks on each batch."""
-        skip, plan = self._skip, self._plan
-        self._loans.revoke_if(skip)
-        if not plan.on_device:  # then the host has to look at the flag, and the factor costs a pass
-            if skip is not None:
-                refuse_capture(
-                    self.device, "A replay could not skip this optimizer's update. Use FusedAdamW."
-                )
-            if skip is not None and skip:
-                plan.update(self._param_groups, self._state, [None] * len(plan.shards), Decided(skip=skip))
-                return
-            self.run(Gradients._lend_gradients, {})
-        decided = Decided(self._factor, skip if plan.on_device else None)
-        plan.update(
-            self._param_groups,
-            self._state,
-            plan.locals_of(self._gradients),
-            decided,
-            functools.partial(self._watch, hooks, decided) if hooks else None,
-        )
-
-    @contextmanager
-    def _watch(self, hooks: Sequence[AfterUpdate], decided: Decided, indices: list[int]) -> Iterator[None]:
-        shards, state, gradients = self._plan.shards, self._state, cast(Any, self._gradients)
-        updated = set(self._updated(indices))
-        seen = [[i for i in indices if i in updated or self._is_seen_unused(i, hook)] for hook in hooks]
-        for hook, own in zip(hooks, seen, strict=True):
-            for key, entry in hook.declared.values():
-                for shard in (shards[i] for i in own if entry.starts_as_weight):
-                    shard.entry_in(state[shard.parameter], key, entry)
-        indices, old_weights = sorted(set[int]().union(*seen)), {}
-        for shard in (shards[i] for i in indices if any(hook.needs_old_weights for hook in hooks)):
-            old = precise_weight(shard, state[shard.parameter])
-            old_weights[shard] = old.to(wide(old.dtype), copy=True)
-        if not self._plan.on_device:  # torch's optimizers may overwrite a gradient, as SGD does for Nesterov
-            gradients = {i: gradients[i] for i in indices}
-            gradients |= {i: gradients[i]._replace(local=gradients[i].local.clone()) for i in updated}
-        yield
-        for chunk in _in_chunks(indices, shards):
-            loans = Loans(revocable=_may_be_set(decided.skip), after_update=True, factor=decided.factor)
-            loans.old_weights = old_weights
-            try:
-                for hook, own in zip(hooks, seen, strict=True):
-                    hook.hook(self._views(filter(chunk.__contains__, own), hook.declared, loans, gradients))
-                    loans.end_stage()
-            finally:
-                loans.revoke_if(decided.skip)
-                write_back(loans.weights, state)
-
-    def _is_seen_unused(self, index: int, hook: AfterUpdate) -> bool:
-        """A parameter that was always frozen gets no state."""
-        parameter = self._plan.parameters[index]
-        return hook.sees_unused and (parameter.requires_grad or bool(self._state.get(parameter)))
-
-    def take_back(self) -> None:
-        """Undoes what stages wrote to their state, after an error."""
-        self._loans.revoke_if(self._scalar(True, torch.bool))
-
-
-def _may_be_set(flag: Tensor | None) -> bool:
-    """A CPU can look without waiting, which saves copying all that a stage may write."""
-    if type(flag) is Tensor and flag.is_cpu and streams_of(flag.device) is None:
-        return bool(flag.tolist())
-    return flag is not None
-
-
-def _in_chunks(indices: list[int], shards: Sequence[Shard]) -> Iterator[set[int]]:
-    """Without ZeRO a batch is the whole model. Ranks with slices of the same tensors cut it alike."""
-    chunk, elements = set[int](), 0
-    for index in indices:
-        if elements >= DEVICE_BATCH_ELEMENTS:
-            yield chunk
-            chunk, elements = set(), 0
-        chunk.add(index)
-        shard = shards[index]
-        is_alike = shard.team is None and (is_dtensor(shard.parameter) or not shard.slice_coordinates)
-        elements += shard.parameter.numel() * is_alike
-    yield chunk

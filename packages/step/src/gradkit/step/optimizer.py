@@ -1,7 +1,8 @@
 """The composed step: finish the reduction, run the stages, update, and gather the weights."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import MeshLike, Participants, Pipeline, gradient_of, stores_of
-from gradkit.kernels.internal import untraced
+from gradkit.grad_buffers import GradBuffers
+from gradkit.kernels.internal import never_traced, untraced
 from gradkit.step.binding import Binding, check_turn
-from gradkit.step.gradients import StepGradients
 from gradkit.step.loose import discard_gradient
 from gradkit.step.modes import switch_mode
 from gradkit.step.momentum import OwnClassGroup, defaults_for_schedulers
@@ -20,6 +21,7 @@ from gradkit.step.rules.adamw import FusedAdamW
 from gradkit.step.rules.choice import OptimizerFactory, accepted_by, rule_for
 from gradkit.step.rules.rule import Group
 from gradkit.step.rules.standalone import run_closure
+from gradkit.step.running_step import StepGradients
 from gradkit.step.stages.sequence import Stage, StageSequence
 from gradkit.step.state.consolidation import consolidated_state, in_row_order
 from gradkit.step.state.description import State
@@ -62,6 +64,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     Attributes:
         report: "grad_norm" (L2, unscaled, before clipping), "skipped", and what stages add: 0-d tensors of
             the last step.
+        buffers: The `GradBuffers` that `compose` built for it, or None.
 
     >>> from gradkit.step import ClipNorm
     >>> weight = torch.zeros(2, requires_grad=True)
@@ -71,6 +74,8 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     >>> weight.detach(), optimizer.report["grad_norm"]
     (tensor([-0.6000, -0.8000]), tensor(5.))
     """
+
+    buffers: GradBuffers | None = None
 
     def __init__(
         self,
@@ -83,11 +88,10 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         elementwise: bool = False,
         **defaults: Any,
     ) -> None:
-        if mesh is not None:
-            Participants.find((), mesh, pipeline)
         self.report: dict[str, Tensor] = {}
-        self._mesh, self._pipeline = mesh, pipeline
-        self._use_stages(stages)
+        self._rebind(stages, mesh, pipeline)
+        self._wrappers_no_sync: Sequence[Callable[[], AbstractContextManager[object]]] = ()
+        self._is_due: Callable[[], bool] | None = None  # if a framework says when accumulation is over
         self._factory, self._arguments, self._elementwise = optimizer_class, defaults, elementwise
         self._binding, self._first_defaults = Binding(), dict[str, Any]()
         self._consolidated: dict[int, State] | None = None
@@ -146,6 +150,8 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     @optimizer_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Runs the stages, updates the weights and consumes the gradients. All ranks must call it."""
+        if self._is_due and not self._is_due():
+            return None
         self._binding.check_own_weights("a step")
         loss = run_closure(closure)
         self._placeholders.remove_unwritten(self.state)
@@ -185,6 +191,8 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         """
         if is_making_state():  # which means only the zeros that it has put in `.grad`
             return super().zero_grad()
+        if self._is_due and not self._is_due():
+            return None
         plan = self._plan()
         dropped = [buffers.zero(keeps_zeros=not set_to_none) for buffers in plan.buffers]
         # With none, what stages were told is for a backward that is still to come.
@@ -198,6 +206,18 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         for parameter in plan.loose:
             if set_to_none or parameter.grad is None:
                 discard_gradient(parameter)
+
+    @contextmanager
+    @never_traced
+    def no_sync(self) -> Iterator[None]:
+        """Forward and backward passes inside only accumulate. Run a step's last one outside.
+
+        It stands for the `no_sync` of its buffers, and for that of the DDP or FSDP2 that `compose` was given.
+        """
+        with ExitStack() as stack:
+            for no_sync in (*self._wrappers_no_sync, *(buffers.no_sync for buffers in self._plan().buffers)):
+                stack.enter_context(no_sync())
+            yield
 
     def train(self) -> None:
         """Calls `train()` of optimizers that have it, as schedule-free ones do. Call it on all ranks."""
@@ -272,8 +292,10 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
                 "instead, or bf16, which needs no scaling."
             )
 
-    def _use_stages(self, stages: Iterable[Stage]) -> None:
-        self._stages = StageSequence(stages)
+    def _rebind(self, stages: Iterable[Stage], mesh: MeshLike | None, pipeline: Pipeline | None) -> None:
+        if mesh is not None:
+            Participants.find((), mesh, pipeline)
+        self._stages, self._mesh, self._pipeline = StageSequence(stages), mesh, pipeline
         self._stages.bind(self)
 
     def _plan(self) -> Plan:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from gradkit.core import DtypeError
-from gradkit.core.internal import Gradient, local_tensors, stores_of
+from gradkit.core.internal import Gradient, local_tensors, profiled, stores_of
 from gradkit.grad_buffers.internal import Buffers
 from gradkit.kernels.internal import Views
 from gradkit.step.capture import BackwardWatch
@@ -162,7 +162,8 @@ class Plan:
                 if failure is None:
                     with watch([index for run in runs for index in run.indices]) if watch else nullcontext():
                         for run, each in zip(runs, works, strict=True):
-                            run.update(param_groups[run.group], each, decided)
+                            with profiled("update"):
+                                run.update(param_groups[run.group], each, decided)
             except Exception as error:  # the gathers go on, or ranks would hang or keep different weights
                 failure = error
             for buffers, bucket in buckets:

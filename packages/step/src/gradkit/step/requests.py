@@ -20,6 +20,8 @@ class Requests:
         self._wanted_sums: dict[int, Tensor] = {}
         self._norms: dict[Hashable, Tensor] = {}
         self._rows: dict[int, list[Tensor]] = {}  # by the id of a summand: its values along each team
+        self._wanted_measured: Sequence[Sums] = ()
+        self._measured: list[Tensor] = []
         self._kept_alive: list[object] = []  # whatever is known by its id
 
     @property
@@ -35,6 +37,15 @@ class Requests:
         if id(value) not in self._rows:
             self._wanted_sums[id(value)] = value
             self._kept_alive.append(value)
+
+    def expect_measured(self, local: Sequence[Sums]) -> None:
+        """Sums that are taken already, and so outlast a write to the gradients."""
+        self._wanted_measured = local
+
+    def measured(self) -> list[Tensor]:
+        if self._wanted_measured:
+            self._answer()
+        return self._measured
 
     def norms(self, key: Hashable) -> Tensor:
         if key not in self._norms:
@@ -75,10 +86,12 @@ class Requests:
             for p, groups in self._wanted_norms.values()
         ]
         summands = [self._wide(value).flatten() for value in self._wanted_sums.values()]
-        merged, rows = merge_across_ranks(local, participants, summands)
-        self._norms.update(zip(self._wanted_norms, (sums.norms() for sums in merged), strict=True))
+        merged, rows = merge_across_ranks([*local, *self._wanted_measured], participants, summands)
+        norms = [sums.norms() for sums in merged]
+        self._norms.update(zip(self._wanted_norms, norms, strict=False))
+        self._measured += norms[len(local) :]
         self._rows.update(zip(self._wanted_sums, rows, strict=True))
-        self._wanted_norms, self._wanted_sums = {}, {}
+        self._wanted_norms, self._wanted_sums, self._wanted_measured = {}, {}, ()
 
     def _wide(self, value: Tensor) -> Tensor:
         return value.detach().to(self._topology.device, torch.float64, non_blocking=value.is_cpu)

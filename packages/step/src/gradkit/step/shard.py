@@ -1,5 +1,6 @@
 """The share of one parameter that this rank updates."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -124,9 +125,13 @@ class Shard:
         return kept
 
 
-def shards_of(group: dict[str, Any], number: int, has_masters: bool = True) -> list[Shard]:
-    count = len(group["params"])
-    names = group.get("param_names") or [f"parameter {index} of group {number}" for index in range(count)]
+def shards_of(
+    group: dict[str, Any], number: int, has_masters: bool = True, known: Mapping[int, str] | None = None
+) -> list[Shard]:
+    names = group.get("param_names") or [
+        (known or {}).get(id(parameter)) or f"parameter {index} of group {number}"
+        for index, parameter in enumerate(group["params"])
+    ]
     return [Shard(parameter, names[index], has_masters) for index, parameter in enumerate(group["params"])]
 
 

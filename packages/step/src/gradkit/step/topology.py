@@ -20,7 +20,7 @@ from gradkit.core.internal import (
 from gradkit.grad_buffers.internal import Buffers
 
 
-def _has_one_data_axis(mesh: Mesh) -> bool:
+def has_one_data_axis(mesh: Mesh) -> bool:
     """Any other axis, such as "cp" or HSDP's second, may see different data too."""
     return all(name in (DATA_AXIS, PIPELINE_AXIS, "tp") or mesh.size(name) == 1 for name in mesh.axis_names)
 
@@ -36,6 +36,7 @@ class Topology:
         layouts = layouts_of(gradients)
         self.participants = Participants.find(layouts, mesh, pipeline)
         self.device = local_tensor(gradients[0].owner).device if gradients else self.participants.home()
+        self.has_parameters = bool(gradients)
         self._may_be_fsdp = any(layout.fills_mesh and layout.cuts for layout in layouts)
         self.buffers, self._mesh = buffers, None if mesh is None else as_mesh(mesh)
         self._meshes = [self._mesh] if self._mesh else [each for layout in layouts for each in layout.meshes]
@@ -59,7 +60,7 @@ class Topology:
             return max(
                 teams, key=lambda team: team.size
             )  # experts reduce over fewer, and their `scale` makes up for it
-        if self._mesh is not None and DATA_AXIS in self._mesh.axis_names and _has_one_data_axis(self._mesh):
+        if self._mesh is not None and DATA_AXIS in self._mesh.axis_names and has_one_data_axis(self._mesh):
             return self._mesh.team(DATA_AXIS)
         if as_mesh(self._mesh).size() == 1:
             return Team.alone()

@@ -6,13 +6,14 @@ import inspect
 import sys
 import traceback
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket as GradBucket
 from torch.utils import _python_dispatch, _pytree
 
 from gradkit.kernels.internal import never_traced
@@ -56,17 +57,31 @@ def copied_to(value: object, device: torch.device | None) -> Any:
 
 def drop_gathered_copies(parameters: Sequence[torch.Tensor]) -> None:
     """After a forward with no backward, FSDP2 may keep weights gathered, and would use those again."""
+    for module in dict.fromkeys(module for module, _ in _held_by_fsdp(parameters)):
+        module.reshard()
+
+
+def gathered_copies(parameters: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """By the id of a sharded parameter, the one that FSDP2 puts into autograd's graph in its place."""
+    return {
+        id(each.sharded_param): each._unsharded_param
+        for _, each in _held_by_fsdp(parameters)
+        if hasattr(each, "_unsharded_param")
+    }
+
+
+def _held_by_fsdp(parameters: Sequence[torch.Tensor]) -> Iterator[tuple[Any, Any]]:
+    """FSDP2's module and its record, for each of these parameters that it shards."""
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
         return
-    changed = set(map(id, parameters))
+    wanted = set(map(id, parameters))
     for module, state in list(
         sys.modules["torch.distributed._composable_state"]._module_state_mapping.items()
     ):
         if isinstance(module, fsdp.FSDPModule):
             own = state()
-            groups = getattr(own, "_fsdp_param_groups", None) or filter(None, [own._fsdp_param_group])
-            if any(id(each.sharded_param) in changed for group in groups for each in group.fsdp_params):
-                module.reshard()
+            for group in getattr(own, "_fsdp_param_groups", None) or filter(None, [own._fsdp_param_group]):
+                yield from ((module, each) for each in group.fsdp_params if id(each.sharded_param) in wanted)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
@@ -80,6 +95,17 @@ def inner_schedulers(scheduler: object) -> list[Any]:
 
 def ignored_by_ddp(model: torch.nn.Module) -> list[str]:
     return sorted(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def communication_hook_of(ddp: Any) -> str | None:
+    """Its name. Only the log knows of built-in ones."""
+    name: str | None = ddp._get_ddp_logging_data().get("comm_hook")
+    return name
+
+
+def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """A scheduler warns if it is stepped before its optimizer has been."""
+    vars(optimizer)["_opt_called"] = True
 
 
 def rejects_key(module: torch.nn.Module, key: str) -> bool:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from gradkit import kernels
+from gradkit.core.profiling import profiled
 from gradkit.core.team import Team
 from gradkit.core.transport.algorithms import ALGORITHMS, check_algorithm, default_algorithm
 from gradkit.core.transport.bounds import ROW_ALIGNMENT, Bounds, even_bounds, in_bytes
@@ -38,6 +40,8 @@ from gradkit.kernels.internal import (
     overlap,
     untraced,
 )
+
+T = TypeVar("T")
 
 
 class Transport:
@@ -116,8 +120,8 @@ class Transport:
         if bounds[-1] > len(tensor) and self._travels_as_is(tensor) and takes_uneven_rows:
             bounds = [min(bound, len(tensor)) for bound in bounds]  # a short last row saves a padded copy
         target = self._target(tensor, scale, squares)
-        return self.channel.submit(
-            lambda: self._all_reduce(self._pack([tensor], bounds, residuals), target), [tensor]
+        return self._start(
+            "reduce", lambda: self._all_reduce(self._pack([tensor], bounds, residuals), target), [tensor]
         )
 
     @untraced
@@ -149,8 +153,10 @@ class Transport:
         padding = -len(out) % self.wire.block
         runs = list(tensor.view(ranks, -1)) if padding else [tensor]
         bounds, target = even_bounds(len(out) + padding, ranks), self._target(out, scale, squares)
-        return self.channel.submit(
-            lambda: self._algorithm.reduce_scatter(self._pack(runs, bounds, residuals), target), [out, tensor]
+        return self._start(
+            "reduce",
+            lambda: self._algorithm.reduce_scatter(self._pack(runs, bounds, residuals), target),
+            [out, tensor],
         )
 
     @untraced
@@ -199,7 +205,7 @@ class Transport:
             self._check()
             if tensor.untyped_storage() is not storage or storage.nbytes() < nbytes:
                 raise StateError("This tensor's memory was replaced or freed. Prepare its gather again.")
-            return self.channel.submit(gather, [payload]) if gather else Finished(None)
+            return self._start("gather", gather, [payload]) if gather else Finished(None)
 
         return start
 
@@ -220,14 +226,16 @@ class Transport:
         That is `bounds[-1]` values times `factor`. It may first wait for an earlier payload's memory.
         """
         check_mode(out)  # or the payload would be fake, and pass the kernels' checks with fake gradients
-        channel, outbox = self.channel, self._algorithm.link.outbox
-        nbytes = payload_bytes(self.wire, bounds[-1])
-        memory = outbox.take(nbytes)
+        self._check()
+        outbox, nbytes = self._algorithm.link.outbox, payload_bytes(self.wire, bounds[-1])
+        with profiled("reduce"):
+            memory = outbox.take(nbytes)
         message = Message(memory[:nbytes], bounds, self.wire, residuals)
         target = self._target(out, scale, squares, overwrite)
-        pack(message.payload, self.wire, self._pack_scale)
+        with profiled("pack"):
+            pack(message.payload, self.wire, self._pack_scale)
         reduce = self._algorithm.reduce_scatter if scatter else self._all_reduce
-        pending = channel.submit(lambda: reduce(message, target), [message.payload, out])
+        pending = self._start("reduce", lambda: reduce(message, target), [message.payload, out])
         outbox.sent(memory, pending)
         return pending
 
@@ -235,6 +243,11 @@ class Transport:
         """Waits for all that `send` has sent, and takes its memory back. Call it at the end of a step."""
         if self._channel is not None:
             self._algorithm.link.outbox.reclaim()
+
+    def _start(self, name: str, job: Callable[[], T], tensors: list[Tensor]) -> Pending[T]:
+        """On a device, the range holds the job's launches. A CPU's job goes on in another thread."""
+        with profiled(name):
+            return self.channel.submit(job, tensors)
 
     def _check(self, *tensors: Tensor) -> None:
         if self._closed:

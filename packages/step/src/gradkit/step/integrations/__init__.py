@@ -1,1 +1,1 @@
-"""Adapters for training frameworks. Each needs its extra, so nothing here is imported unasked."""
+"""Fitting into a loop or a framework. An adapter needs its extra, so none is imported unasked."""

@@ -6,18 +6,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError
-from gradkit.core.internal import DATA_AXIS
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step.gradients import Gradients
-from gradkit.step.integrations.rebuilding import SUCCESSOR, composed_like, hand_over
+from gradkit.step.integrations.composing import check_zero_stage, compose
+from gradkit.step.integrations.rebuilding import own_formats, redirect, successor_of
+from gradkit.step.integrations.wrappers import fsdp_modules
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.sequence import Stage, StageSequence
-from gradkit.step.state.formats import MASTER_DTYPE, MOMENT_DTYPE, check_formats
-from gradkit.step.torch_private import ignored_by_ddp
 
 # The others would change what the framework's loss means, or let it save weights that are still travelling.
 BUFFER_OPTIONS = ("algorithm", "bucket_bytes", "dtype", "hosts", "overlap", "split", "wire")
@@ -49,15 +48,11 @@ class Adapter:
         master_dtype: torch.dtype | None,
         moment_dtype: torch.dtype,
     ) -> None:
-        check_formats(formats := {MASTER_DTYPE: master_dtype, MOMENT_DTYPE: moment_dtype})
-        self._own_options = {name: dtype for name, dtype in formats.items() if dtype != torch.float32}
+        self._formats = own_formats(master_dtype, moment_dtype)
         self._stages, self._options = _checked(stages), dict(buffer_options or {})
-        if zero_stage not in (0, 1, 2):
-            raise ArgumentError(f"zero_stage must be 0 (no sharding), 1 or 2, not {zero_stage!r}.")
+        check_zero_stage(zero_stage)
         if unknown := sorted(self._options.keys() - set(BUFFER_OPTIONS)):
             raise ArgumentError(f"buffer_options may hold {BUFFER_OPTIONS}. Remove {unknown}.")
-        if zero_stage:
-            self._options.update(shard=DATA_AXIS, zero_stage=zero_stage)
         self._zero_stage, self._clip = zero_stage, FrameworkClip(self._stages)
         self._buffers: GradBuffers | None = None
 
@@ -79,31 +74,22 @@ class Adapter:
         broadcast_buffers: bool,
     ) -> ComposedOptimizer:
         """Stands in for DDP with these two arguments. Returns the optimizer that the schedulers now drive."""
-        if ignored := ignored_by_ddp(model):
-            raise ArgumentError(
-                f"The model keeps {ignored} from DDP, and the adapter would reduce them. Write the loop "
-                "yourself, and give GradBuffers only the other parameters."
-            )
         self.end()
-        composed = getattr(optimizer, SUCCESSOR, optimizer)
-        if not isinstance(composed, ComposedOptimizer):
-            composed = composed_like(optimizer, self._own_options)
-        if unmet := [
-            k for k, v in self._own_options.items() if composed._arguments.get(k, torch.float32) != v
-        ]:
-            raise ArgumentError(
-                f"This ComposedOptimizer is built already. Give it the {unmet[0]}, not the adapter."
-            )
-        composed._use_stages([*_own_stages(composed), *self._stages, self._clip])
-        size = {} if bucket_cap_mb is None else {"bucket_bytes": int(bucket_cap_mb * 2**20)}
-        self._buffers = GradBuffers(
+        if isinstance(built := successor_of(optimizer), ComposedOptimizer):
+            built._rebind(_own_stages(built), built._mesh, built._pipeline)
+        as_ddp: dict[str, Any] = {} if fsdp_modules(model) else {"broadcast_buffers": broadcast_buffers}
+        if as_ddp and bucket_cap_mb is not None:
+            as_ddp["bucket_bytes"] = int(bucket_cap_mb * 2**20)
+        composed = compose(
             model,
-            **{**size, "split": _split_for(composed), **self._options},
-            broadcast_buffers=broadcast_buffers,
+            optimizer,
+            zero_stage=self._zero_stage,
+            stages=[*self._stages, self._clip],
+            **{**as_ddp, **self._options, **self._formats},
         )
-        composed.zero_grad()  # finds the buffers, and refuses a pairing that cannot work
-        if composed is not optimizer:
-            hand_over(optimizer, composed, schedulers)
+        self._buffers = composed.buffers
+        composed.zero_grad()
+        redirect(schedulers, composed)
         return composed
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
@@ -138,15 +124,5 @@ def _own_stages(optimizer: ComposedOptimizer) -> tuple[Stage, ...]:
     """Without those that an adapter added for an earlier run."""
     stages = _checked(optimizer.stages)
     last = stages[-1] if stages else None
-    return stages[: -1 - len(last.companions)] if isinstance(last, FrameworkClip) else stages
-
-
-def _split_for(optimizer: ComposedOptimizer) -> Callable[[Tensor], str]:
-    """Whole tensors for the optimizers that may need them."""
-    whole = {
-        id(s.parameter)
-        for rule, shards, _ in optimizer._groups_of_state()
-        if rule.needs_whole
-        for s in shards
-    }
-    return lambda parameter: "tensors" if id(parameter) in whole else "elements"
+    added = {id(last), *map(id, last.companions)} if isinstance(last, FrameworkClip) else set()
+    return tuple(stage for stage in stages if id(stage) not in added)

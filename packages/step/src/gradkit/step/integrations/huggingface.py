@@ -13,6 +13,7 @@ from transformers.training_args import ParallelMode
 
 from gradkit.core import ArgumentError, StateError
 from gradkit.step.integrations.adapter import Adapter, world_size
+from gradkit.step.integrations.wrappers import fsdp_modules
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.clipping import ClipNorm
 from gradkit.step.stages.sequence import Stage
@@ -23,8 +24,9 @@ _PREPARED = "_is_accelerate_prepared"
 class ComposedTrainer(Trainer):
     """`transformers.Trainer`, with `GradBuffers` in place of DDP, and its optimizer as a composed one.
 
-    It takes the Trainer's arguments and keeps their meaning. For another trainer class, list this one first:
-    `class Mine(ComposedTrainer, Seq2SeqTrainer)`.
+    It takes the Trainer's arguments and keeps their meaning. Under FSDP2 there are no buffers. The logs gain
+    what stages report, as "gradkit/skipped" and so on. For another trainer class, list this one first:
+    `class Mine(ComposedTrainer, SFTTrainer)`.
 
     Args:
         zero_stage: 0 shards nothing, 1 the optimizer state, and 2 the gradients too.
@@ -36,6 +38,7 @@ class ComposedTrainer(Trainer):
 
     optimizer: Any
     lr_scheduler: Any
+    _last_noted: object = None  # the report
 
     def __init__(
         self,
@@ -48,6 +51,8 @@ class ComposedTrainer(Trainer):
         **kwargs: Any,
     ) -> None:
         self._adapter = Adapter(zero_stage, stages, buffer_options, master_dtype, moment_dtype)
+        self._unlogged: dict[str, Tensor] = {}
+        self._awaits_sharding = False
         super().__init__(*args, **kwargs)
         self._refuse_what_cannot_work()
 
@@ -57,8 +62,16 @@ class ComposedTrainer(Trainer):
         with self._adapter.no_sync():
             return super().training_step(*args, **kwargs)
 
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """With the loss go the stages' latest reports, and the number of skips, since the last such log."""
+        if "loss" in logs:
+            unlogged, self._unlogged = self._unlogged, {}
+            logs.update({f"gradkit/{name}": float(v) for name, v in unlogged.items() if name != "grad_norm"})
+        super().log(logs, *args, **kwargs)
+
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._refuse_what_cannot_work()
+        self._unlogged, self._last_noted = {}, None
         was_prepared = getattr(self.model, _PREPARED, False)
         try:
             return super()._inner_training_loop(*args, **kwargs)
@@ -71,17 +84,20 @@ class ComposedTrainer(Trainer):
         model = super()._wrap_model(model, training, dataloader)
         if not training:
             return model
-        if model is self.model:  # autocast and torch.compile, but no DDP; a second prepare does nothing
-            model = self.accelerator.prepare_model(model, evaluation_mode=True)
-        assert self.model is not None
-        self.optimizer = self._adapter.begin(
-            self.model,
-            _unwrapped(self.optimizer),
-            [] if self.lr_scheduler is None else [self.lr_scheduler],
-            bucket_cap_mb=self.args.ddp_bucket_cap_mb,
-            broadcast_buffers=self.args.ddp_broadcast_buffers is not False,
-        )
+        if self.is_fsdp_enabled:
+            self._awaits_sharding = True
+            return model
+        # Autocast and torch.compile, but no DDP. A second prepare does nothing.
+        if model is self.model and not self.is_distributed_loading_by_transformers:
+            placement = False if fsdp_modules(model) else None
+            model = self.accelerator.prepare_model(model, device_placement=placement, evaluation_mode=True)
+        self.optimizer = self._begin()
         return model
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._begin_if_sharded()
+        return prepared
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
         self._adapter.clip_next_step(ClipNorm(self.args.max_grad_norm))
@@ -91,7 +107,11 @@ class ComposedTrainer(Trainer):
         self._composed()
 
     def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
-        super()._maybe_log_save_evaluate(tr_loss, self._composed().report.get("grad_norm"), *args, **kwargs)
+        report = self._composed().report
+        if report and report is not self._last_noted:  # the end of an epoch comes here once more
+            self._last_noted, skips = report, report["skipped"].long() + self._unlogged.get("skipped", 0)
+            self._unlogged |= {**report, "skipped": skips}
+        super()._maybe_log_save_evaluate(tr_loss, report.get("grad_norm"), *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self._adapter.is_sharded:  # all ranks come here, and only those that save call state_dict()
@@ -99,13 +119,29 @@ class ComposedTrainer(Trainer):
         super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        self._begin_if_sharded()
         files = [Path(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)] if checkpoint else []
-        if not (files and all(file.is_file() for file in files)):
+        if self.is_fsdp_enabled or not (files and all(file.is_file() for file in files)):
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         # The Trainer would put the whole state on every device, where under ZeRO it need not fit.
         self.optimizer.load_state_dict(torch.load(files[0], map_location="cpu", mmap=True, weights_only=True))
         self.lr_scheduler.load_state_dict(torch.load(files[1], weights_only=True))
+
+    def _begin(self) -> ComposedOptimizer:
+        assert self.model is not None
+        return self._adapter.begin(
+            self.model,
+            _unwrapped(self.optimizer),
+            [] if self.lr_scheduler is None else [self.lr_scheduler],
+            bucket_cap_mb=self.args.ddp_bucket_cap_mb,
+            broadcast_buffers=self.args.ddp_broadcast_buffers is not False,
+        )
+
+    def _begin_if_sharded(self) -> None:
+        """Accelerate shards the model late, and swaps the parameters of the optimizer that it has wrapped."""
+        if self._awaits_sharding:
+            self._awaits_sharding, self.optimizer.optimizer = False, self._begin()
 
     def _composed(self) -> ComposedOptimizer:
         optimizer = _unwrapped(self.optimizer)
@@ -118,12 +154,22 @@ class ComposedTrainer(Trainer):
 
     def _refuse_what_cannot_work(self) -> None:
         args, accelerator = self.args, self.accelerator
+        is_sharded = self.model is not None and bool(fsdp_modules(self.model))
         plain = "Turn it off (zero_stage=1 or 2 shards the optimizer state), or use the plain Trainer."
         refusals = {
             f"DeepSpeed reduces and steps on its own. {plain}": args.deepspeed or self.is_deepspeed_enabled,
-            f"FSDP reduces the gradients on its own. {plain}": args.fsdp or self.is_fsdp_enabled,
-            f"The adapter is for data parallelism alone, and this model is sharded. {plain}": (
-                accelerator.parallelism_config is not None or self.is_distributed_loading_by_transformers
+            f"FSDP is supported only as FSDP2 on GPUs: set version 2 in fsdp_config. {plain}": (
+                (args.fsdp or self.is_fsdp_enabled) and not accelerator.is_fsdp2
+            ),
+            f"The adapter is for data parallelism alone, and this model is sharded otherwise. {plain}": (
+                accelerator.parallelism_config is not None
+                or (self.is_distributed_loading_by_transformers and not is_sharded)
+            ),
+            "The Trainer cannot save a model that you sharded with fully_shard. Let it shard, with "
+            "fsdp=True, or pass save_strategy='no'.": (
+                is_sharded
+                and args.save_strategy != "no"
+                and not (self.is_fsdp_enabled or self.is_distributed_loading_by_transformers)
             ),
             "The scaling of fp16 and fp8 cannot reach gradient buffers. Pass bf16=True "
             "instead, or for fp16 write the loop yourself with gradkit.step.LossScale.": (
@@ -150,5 +196,5 @@ def _unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
-_OWN = {"_composed", "_refuse_what_cannot_work"}
+_OWN = {"_begin", "_begin_if_sharded", "_composed", "_refuse_what_cannot_work"}
 OVERRIDES = [name for name, value in vars(ComposedTrainer).items() if callable(value) and name not in _OWN]

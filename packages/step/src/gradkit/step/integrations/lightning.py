@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError, StateError
 from gradkit.step.integrations.adapter import Adapter
+from gradkit.step.integrations.wrappers import fsdp_modules
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.clipping import ClipNorm, ClipValue
 from gradkit.step.stages.sequence import Stage
@@ -136,6 +137,11 @@ class ComposedStrategy(DDPStrategy):
                 "ComposedStrategy needs automatic optimization: code that steps by hand reads and clears "
                 "`.grad`, which the buffers drain. Use strategy='ddp', where a ComposedOptimizer works "
                 "without buffers."
+            )
+        if fsdp_modules(module):
+            raise ArgumentError(
+                "ComposedStrategy would save one rank's slices of a model under FSDP2. Use Lightning's "
+                "ModelParallelStrategy, and return a ComposedOptimizer from configure_optimizers()."
             )
         if getattr(self.precision_plugin, "scaler", None) is not None:
             raise ArgumentError(

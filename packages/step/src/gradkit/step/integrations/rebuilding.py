@@ -1,4 +1,4 @@
-"""Making a composed optimizer of one that a framework has built, and putting it in that one's place."""
+"""Making a composed optimizer of one that is built already, and putting it in that one's place."""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -11,27 +11,46 @@ from gradkit.core import ArgumentError, StateError
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.rules.adamw import FusedAdamW
 from gradkit.step.rules.choice import OptimizerFactory, accepted_by
-from gradkit.step.state.formats import MOMENT_DTYPE
-from gradkit.step.torch_private import has_step_hooks, inner_schedulers
+from gradkit.step.rules.muon.rule import Muon
+from gradkit.step.state.formats import MASTER_DTYPE, MOMENT_DTYPE, check_formats
+from gradkit.step.torch_private import has_step_hooks, inner_schedulers, mark_as_stepped
 
 SUCCESSOR = "_gradkit_successor"
 
 # These keep settings as attributes, and nothing about their parameters. Of other classes that is not known.
 _COPYABLE = ("bitsandbytes.optim.", "torchao.optim.adam")
 
+_FORWARDED = ("train", "eval", "zero_grad", "state_dict", "load_state_dict")
+_OURS: dict[type, OptimizerFactory] = {torch.optim.AdamW: FusedAdamW, torch.optim.Muon: Muon}
+
+
+def own_formats(master_dtype: torch.dtype | None, moment_dtype: torch.dtype) -> dict[str, Any]:
+    """Those that differ from the defaults."""
+    check_formats(formats := {MASTER_DTYPE: master_dtype, MOMENT_DTYPE: moment_dtype})
+    return {name: dtype for name, dtype in formats.items() if dtype != torch.float32}
+
+
+def successor_of(optimizer: Optimizer) -> Optimizer:
+    """The composed one that has taken it over, or else itself."""
+    return getattr(optimizer, SUCCESSOR, optimizer)
+
 
 def composed_like(optimizer: Optimizer, own_options: Mapping[str, Any]) -> ComposedOptimizer:
     """The same rule on the same groups."""
+    if isinstance(built := successor_of(optimizer), ComposedOptimizer):
+        if unmet := [k for k, v in own_options.items() if built._arguments.get(k, torch.float32) != v]:
+            raise ArgumentError(f"This ComposedOptimizer is built already. Build it with that {unmet[0]}.")
+        return built
     kind = type(optimizer)
     hidden = [name for name in list(inspect.signature(kind).parameters)[1:] if name not in optimizer.defaults]
     is_copyable = kind.__module__.startswith(_COPYABLE)
     if has_step_hooks(optimizer) or (hidden and not is_copyable):
         lost = "its step hooks" if has_step_hooks(optimizer) else f"its settings {hidden}"
         raise ArgumentError(
-            f"Rebuilding this {kind.__name__} would lose {lost}. Give the framework a ComposedOptimizer "
+            f"Rebuilding this {kind.__name__} would lose {lost}. Pass a ComposedOptimizer "
             "that you built with them, or choose another optimizer."
         )
-    factory = _copier_of(optimizer) if is_copyable else FusedAdamW if kind is torch.optim.AdamW else kind
+    factory = _copier_of(optimizer) if is_copyable else _OURS.get(kind, kind)
     if MOMENT_DTYPE in own_options and not accepted_by(factory, {MOMENT_DTYPE: None}, by_name_only=True):
         raise ArgumentError(f"{kind.__name__} has no moment_dtype. Drop it, or train with AdamW.")
     inherited = {name: optimizer.defaults.get(name, ...) for name in own_options}
@@ -56,7 +75,10 @@ def _copier_of(optimizer: Optimizer) -> OptimizerFactory:
     return build
 
 
-def hand_over(old: Optimizer, new: ComposedOptimizer, schedulers: Iterable[Any]) -> None:
+def hand_over(old: Optimizer, new: ComposedOptimizer) -> None:
+    """A scheduler may stay with the old one, or come to it later."""
+    if successor_of(old) is new:
+        return
     # A scheduler marks its optimizer's step when it is built, and warns about one without the mark.
     groups = [dict(group) for group in new.param_groups]
     torch.optim.lr_scheduler.LambdaLR(new, lambda _: 1.0)
@@ -65,22 +87,25 @@ def hand_over(old: Optimizer, new: ComposedOptimizer, schedulers: Iterable[Any])
         group.update(before)
     if old.state:
         new.load_state_dict(old.state_dict())
-    pending = list(schedulers)
-    while pending:
-        scheduler = pending.pop()
-        scheduler.optimizer = new
-        pending += inner_schedulers(scheduler)
+    mark_as_stepped(old)
     # Whoever kept the old one, say to set a learning rate by hand, still reaches the groups in use.
     old.param_groups = new.param_groups
     new.register_load_state_dict_post_hook(lambda loaded: setattr(old, "param_groups", loaded.param_groups))
-    vars(old).update({mode: getattr(new, mode) for mode in ("train", "eval") if hasattr(old, mode)})
+    vars(old).update({name: getattr(new, name) for name in _FORWARDED if hasattr(old, name)})
     old.state.clear()
     setattr(old, SUCCESSOR, new)
     old.register_step_pre_hook(_refuse_step)
 
 
+def redirect(schedulers: Iterable[Any], optimizer: Optimizer) -> None:
+    """A framework may check that its schedulers drive its optimizer."""
+    for scheduler in schedulers:
+        scheduler.optimizer = optimizer
+        redirect(inner_schedulers(scheduler), optimizer)
+
+
 def _refuse_step(optimizer: Optimizer, *_: object) -> None:
     raise StateError(
         f"A ComposedOptimizer has taken over this {type(optimizer).__name__} and its state. Step the "
-        "trainer's optimizer, or build a new one."
+        "one that compose() returned or that the trainer has, or build a new one."
     )

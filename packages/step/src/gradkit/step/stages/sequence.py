@@ -1,5 +1,6 @@
 """The stage protocol, and running stages in order."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Protocol
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError
-from gradkit.step.gradients import Gradients, StepGradients
+from gradkit.core.internal import profiled
+from gradkit.step.gradients import Gradients
+from gradkit.step.running_step import StepGradients
 from gradkit.step.state.description import STAGE_PREFIX, Entry, Extent
 from gradkit.step.views import AfterUpdate, Declared, ShardView
 from gradkit.step.weights import Weights
@@ -29,8 +32,9 @@ Stage = Callable[[Gradients], object] | _AfterUpdate
 - `state_dict()` and `load_state_dict(state)`, with the same plain data on every rank;
 - `bind_weights(weights)`, run when an optimizer takes the stage;
 - `element_state`, a dict from names to dtypes, and `starts_as_weight`, some of those names;
-- `whole_matrices = True`, `needs_old_weights = True` or `sees_unused = True`;
-- `clips = True` or `unscales = True`, which place the reported norm between the two kinds.
+- `whole_matrices`, `needs_old_weights`, `sees_unused` or `needs_norms_around_reduction`, set to True;
+- `clips = True` or `unscales = True`, which place the reported norm between the two kinds;
+- `needs_true_norm = True`, which refuses any other place for the stage.
 """
 
 
@@ -42,39 +46,42 @@ class StageSequence:
                 raise ArgumentError(
                     f"{stage!r} is not a stage. Pass instances, such as ClipNorm(1.0), or functions."
                 )
-        clips = [index for index, stage in enumerate(self.stages) if getattr(stage, "clips", False)]
-        unscales = [index for index, stage in enumerate(self.stages) if getattr(stage, "unscales", False)]
-        if clips and unscales and unscales[-1] > clips[0]:
-            late, clip = (type(self.stages[index]).__name__ for index in (unscales[-1], clips[0]))
-            raise ArgumentError(
-                f"{clip} would clip gradients that {late} has not yet unscaled. Put {late} first."
-            )
+        clips, unscales, judges = map(self._places_of, ("clips", "unscales", "needs_true_norm"))
+        self._check_order(unscales, clips, "{0} would clip gradients that {1} has not yet unscaled.")
+        self._check_order(unscales, judges, "{0} would judge a norm that {1} has not yet unscaled.")
+        self._check_order(judges, clips, "{1} would judge a norm that {0} has already clipped.")
+        self.measures_contributions = bool(self._places_of("needs_norms_around_reduction"))
         self.clip = bool(clips)
         self._norm_before = clips[0] if clips else unscales[-1] + 1 if unscales else 0
+        self._labels = [f"stage/{getattr(s, '__name__', type(s).__name__)}" for s in self.stages]
         keys = {id(stage): key for key, stage in self._keyed("element_state").items()}
         self._declared = [_declared_by(stage, keys.get(id(stage))) for stage in self.stages]
         self.entries = dict(entry for declared in self._declared for entry in declared.values())
         self._after_update = [
             AfterUpdate(
-                stage.after_update,
+                functools.partial(_call_in_range, label, stage.after_update),
                 declared,
                 getattr(stage, "needs_old_weights", False),
                 getattr(stage, "sees_unused", False),
             )
-            for stage, declared in zip(self.stages, self._declared, strict=True)
+            for stage, declared, label in zip(self.stages, self._declared, self._labels, strict=True)
             if hasattr(stage, "after_update")
         ]
         self.keep_state = bool(self._keyed("state_dict"))
         self.needing_matrices = [type(s).__name__ for s in self.stages if getattr(s, "whole_matrices", False)]
 
     def run(self, grads: StepGradients) -> None:
-        for prepare, declared in self._hooks("prepare"):
-            grads.run(prepare, declared)
+        if self.measures_contributions:
+            grads.expect_norms_around_reduction()
+        for prepare, declared, label in self._hooks("prepare"):
+            with profiled(label):
+                grads.run(prepare, declared)
         for index, (stage, declared) in enumerate(zip(self.stages, self._declared, strict=True)):
             if index == self._norm_before:
                 grads.mark_grad_norm()
             if callable(stage):
-                grads.run(stage, declared)
+                with profiled(self._labels[index]):
+                    grads.run(stage, declared)
         if self._norm_before == len(self.stages):
             grads.mark_grad_norm()
 
@@ -82,17 +89,17 @@ class StageSequence:
         grads.update(self._after_update)
 
     def bind(self, optimizer: object) -> None:
-        for bind_weights, declared in self._hooks("bind_weights"):
+        for bind_weights, declared, _ in self._hooks("bind_weights"):
             bind_weights(Weights(optimizer, declared))
 
     def after_step(self, skipped: Tensor) -> None:
         """The step is done, so every stage hears of it even if one of them raises."""
         with ExitStack() as calls:
-            for after_step, _ in reversed(self._hooks("after_step")):
-                calls.callback(after_step, skipped)
+            for after_step, _, label in reversed(self._hooks("after_step")):
+                calls.callback(_call_in_range, label, after_step, skipped)
 
     def discard(self, had_gradients: bool = True) -> None:
-        for discard, _ in self._hooks("discard" if had_gradients else "nothing_to_discard"):
+        for discard, _, _ in self._hooks("discard" if had_gradients else "nothing_to_discard"):
             discard()
 
     def state_dict(self) -> dict[str, Any]:
@@ -117,9 +124,22 @@ class StageSequence:
                 keyed[f"{name}.{sum(type(other).__name__ == name for other in keyed.values())}"] = stage
         return keyed
 
-    def _hooks(self, method: str) -> list[tuple[Any, Declared]]:
-        pairs = zip(self.stages, self._declared, strict=True)
-        return [(getattr(stage, method), declared) for stage, declared in pairs if hasattr(stage, method)]
+    def _hooks(self, method: str) -> list[tuple[Any, Declared, str]]:
+        rows = zip(self.stages, self._declared, self._labels, strict=True)
+        return [(getattr(s, method), declared, label) for s, declared, label in rows if hasattr(s, method)]
+
+    def _places_of(self, flag: str) -> list[int]:
+        return [index for index, stage in enumerate(self.stages) if getattr(stage, flag, False)]
+
+    def _check_order(self, first: list[int], then: list[int], problem: str) -> None:
+        if first and then and first[-1] > then[0]:
+            early, late = (type(self.stages[index]).__name__ for index in (then[0], first[-1]))
+            raise ArgumentError(f"{problem.format(early, late)} Put {late} first.")
+
+
+def _call_in_range(label: str, hook: Callable[[Any], object], argument: object) -> None:
+    with profiled(label):
+        hook(argument)
 
 
 def _declared_by(stage: Stage, key: str | None) -> Declared:

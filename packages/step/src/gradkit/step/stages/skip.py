@@ -9,24 +9,36 @@ import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError, TooManySkipsError
-from gradkit.core.internal import is_capturing, streams_of
+from gradkit.core.internal import warn_caller
 from gradkit.step.gradients import Gradients
+from gradkit.step.stages.host_copy import HostCopy, arrives_at_once, can_be_read
+from gradkit.step.stages.nan_search import NanSearch, Watched
 
 
 class SkipNonFinite:
     """Skips the step on all ranks if any gradient is NaN or inf. Reports "skipped_in_a_row".
 
-    After `max_consecutive` such steps in a row it raises; None never does. The host follows the count from
-    copies that the device has finished, and waits only when the limit might have been reached.
+    The first skip warns, and each rank then watches its own gradients. At the next, a second warning names
+    the ranks and parameters where the fault began. The host follows the skips from copies that the device has
+    finished, and waits only when the limit might have been reached.
+
+    Args:
+        max_consecutive: After so many skips in a row it raises, with the same names. None never does.
+        watch_steps: After so many steps without a skip, the ranks stop watching, which costs a pass.
     """
 
-    def __init__(self, max_consecutive: int | None = 100) -> None:
+    def __init__(self, max_consecutive: int | None = 100, *, watch_steps: int = 100) -> None:
         if max_consecutive is not None and max_consecutive < 1:
             raise ArgumentError(f"max_consecutive must be 1 or more, or None, not {max_consecutive}.")
-        self._limit = max_consecutive
+        if not (isinstance(watch_steps, int) and watch_steps >= 1):
+            raise ArgumentError(f"watch_steps must be a whole number, 1 or more, not {watch_steps!r}.")
+        self._limit, self._watch_steps = max_consecutive or math.inf, watch_steps
         self._streak = torch.zeros((), dtype=torch.int64, device="cpu")
-        self._copies: deque[_HostCopy] = deque()  # of the streak after each step that the host has not seen
-        self._seen = 0
+        # For each step that the host has not seen: what was watched, and the streak after it.
+        self._unseen: deque[tuple[Watched | None, HostCopy]] = deque()
+        self._seen = self._steps_to_watch = 0
+        self._search, self._has_warned, self._has_explained = NanSearch(), False, False
+        self._grads: Gradients | None = None
 
     def __call__(self, grads: Gradients) -> None:
         bad = ~(grads.norm(dtype=torch.float64) < math.inf)  # isfinite() is four operations
@@ -35,45 +47,62 @@ class SkipNonFinite:
             self._streak = self._streak.to(bad.device, non_blocking=True)
         self._streak.add_(1).mul_(bad)
         grads.report("skipped_in_a_row", self._streak)
+        self._grads = grads
 
     def after_step(self, skipped: Tensor) -> None:
-        if self._limit is None or not _can_be_read(self._streak):
-            return
-        self._copies.append(_HostCopy(self._streak))
-        while self._copies and (self._copies[0].ready() or self._seen + len(self._copies) >= self._limit):
-            self._seen = self._copies.popleft().value()
+        grads, self._grads, unseen = self._grads, None, self._unseen
+        if grads is None or not can_be_read(self._streak):
+            return self._search.discard()
+        unseen.append((self._search.end_step(grads.device), HostCopy(self._streak)))
+        while unseen and (unseen[0][1].ready() or self._seen + len(unseen) >= self._limit):
+            watched, streak = unseen.popleft()
+            self._seen = streak.value()
+            if self._seen:
+                self._follow_skip(grads, watched)
+            elif self._steps_to_watch:
+                self._follow_healthy_step()
         if self._seen >= self._limit:
             raise TooManySkipsError(
                 f"The gradients were NaN or inf, and the step was skipped, {self._seen} times in a row. "
-                "Go back to a checkpoint or lower the learning rate. The limit is max_consecutive."
+                f"{self._search.in_words(grads)} Go back to a checkpoint or lower the learning rate. The "
+                "limit is max_consecutive."
             )
+
+    def discard(self) -> None:
+        self._grads = None
+        self._search.discard()
 
     def state_dict(self) -> dict[str, Any]:
         return {"streak": self._streak.clone()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._streak = state["streak"].clone()
-        self._seen = int(self._streak) if _can_be_read(self._streak) else 0
-        self._copies.clear()
+        self._seen = int(self._streak) if can_be_read(self._streak) else 0
+        self._unseen.clear()
+        self._search.forget()
 
+    def _follow_skip(self, grads: Gradients, watched: Watched | None) -> None:
+        self._steps_to_watch = self._watch_steps
+        self._search.start(grads)
+        if watched is not None:
+            self._search.look_at(watched)
+        if self._seen >= self._limit:
+            return
+        # Hosts learn of a device's skip in different steps, so they cannot meet. Each speaks for itself.
+        can_meet = arrives_at_once(self._streak)
+        if not self._has_warned:
+            self._has_warned = True
+            warn_caller(
+                "The gradients were NaN or inf, so a step was skipped. If it happens again within "
+                f"{self._watch_steps} steps, one more warning will name the ranks and parameters. "
+                'optimizer.report["skipped"] shows every skip.'
+            )
+        elif watched is not None and not self._has_explained and (can_meet or self._search.found):
+            self._has_explained = True
+            warn_caller(f"A step was skipped again. {self._search.in_words(grads if can_meet else None)}")
 
-class _HostCopy:
-    def __init__(self, value: Tensor) -> None:
-        self._copy = value.to("cpu", non_blocking=True, copy=True)
-        streams = streams_of(value.device)
-        self._done: Any = streams and streams.current().record_event()
-
-    def ready(self) -> bool:
-        return self._done is None or bool(self._done.query())
-
-    def value(self) -> int:
-        if not self.ready():
-            self._done.synchronize()
-        return int(self._copy[None].tolist()[0])
-
-
-def _can_be_read(value: Tensor) -> bool:
-    """Meta and fake tensors have no value, and a step that is being captured in a CUDA graph does not run."""
-    if value.is_meta or type(value) is not Tensor:
-        return False
-    return not is_capturing(value.device)
+    def _follow_healthy_step(self) -> None:
+        self._steps_to_watch = 0 if self._has_explained else self._steps_to_watch - 1
+        self._search.forget()
+        if not self._steps_to_watch:
+            self._search.stop()

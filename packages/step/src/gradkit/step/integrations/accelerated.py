@@ -1,0 +1,62 @@
+"""An optimizer that Accelerate has prepared."""
+
+import gc
+import sys
+from typing import Any
+
+from torch.optim import Optimizer
+
+from gradkit import clip
+from gradkit.core import ArgumentError
+from gradkit.step.optimizer import ComposedOptimizer
+
+
+class Accelerated:
+    """Accelerate steps, saves and loads through its wrapper, so the composed optimizer goes inside that."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper, self.inner = wrapper, wrapper.optimizer
+        self._accelerator = _accelerator_of(wrapper)
+        if wrapper.scaler is not None:
+            raise ArgumentError(
+                "The GradScaler of mixed_precision='fp16' cannot reach gradient buffers. Use 'bf16', or "
+                "write the loop yourself with gradkit.step.LossScale."
+            )
+        if self._accelerator.distributed_type in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
+            raise ArgumentError(
+                f"{self._accelerator.distributed_type.value} reduces and steps on its own. Turn it off: "
+                "zero_stage=1 or 2 shards the optimizer state."
+            )
+
+    @classmethod
+    def if_it_is(cls, optimizer: Optimizer) -> "Accelerated | None":
+        module = sys.modules.get("accelerate.optimizer")
+        return cls(optimizer) if module and isinstance(optimizer, module.AcceleratedOptimizer) else None
+
+    def attach(self, composed: ComposedOptimizer) -> None:
+        accelerator, state = self._accelerator, self._wrapper.gradient_state
+        self._wrapper.optimizer = composed
+        composed._is_due = lambda: bool(state.sync_gradients)
+        vars(accelerator).update(clip_grad_norm_=clip.clip_grad_norm_, clip_grad_value_=clip.clip_grad_value_)
+        to = None if accelerator.project_configuration.save_on_each_node else 0
+
+        def before_saving(*_: object) -> None:
+            """All ranks come here, and only those that save write their state dict."""
+            if any(shard.team for group in composed._groups_of_state() for shard in group.shards):
+                composed.consolidate_state_dict(to=to)
+
+        accelerator.register_save_state_pre_hook(before_saving)
+
+
+def _accelerator_of(wrapper: Any) -> Any:
+    """The wrapper does not know it, and Accelerate keeps no list, so this searches memory."""
+    classes = [sys.modules["accelerate"].Accelerator]
+    for kind in classes:
+        classes += kind.__subclasses__()
+    for found in gc.get_referrers(*classes):
+        if type(found) in classes and any(own is wrapper for own in vars(found).get("_optimizers", ())):
+            return found
+    raise ArgumentError(
+        "No Accelerator holds this prepared optimizer, so its clip and its save_state cannot be reached. "
+        "Call compose right after accelerator.prepare."
+    )

@@ -1,0 +1,135 @@
+"""Switching a training loop over in one call."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradkit.core import ArgumentError
+from gradkit.core.internal import DATA_AXIS, MeshLike, Pipeline, as_mesh, named_parameters
+from gradkit.grad_buffers import GradBuffers
+from gradkit.kernels.internal import untraced
+from gradkit.step.integrations.accelerated import Accelerated
+from gradkit.step.integrations.rebuilding import composed_like, hand_over, own_formats
+from gradkit.step.integrations.wrappers import Wrappers
+from gradkit.step.optimizer import ComposedOptimizer
+from gradkit.step.stages.sequence import Stage
+from gradkit.step.topology import has_one_data_axis
+
+_BUFFER_OPTIONS = frozenset(inspect.signature(GradBuffers).parameters) - {"model", "mesh", "zero_stage"}
+
+
+@untraced
+def compose(
+    model: nn.Module,
+    optimizer: Optimizer,
+    *,
+    zero_stage: int = 0,
+    stages: Iterable[Stage] = (),
+    mesh: MeshLike | None = None,
+    pipeline: Pipeline | None = None,
+    master_dtype: torch.dtype | None = torch.float32,
+    moment_dtype: torch.dtype = torch.float32,
+    **buffer_options: Any,
+) -> ComposedOptimizer:
+    """Returns the optimizer to step from now on, with the groups, settings and state of the one given.
+
+    A plain model gets `GradBuffers`, which average over the ranks as DDP would. Under DDP they take over its
+    reduction. FSDP2 goes on reducing, and gets none. Buffers drain `.grad`, so **replace torch's
+    `clip_grad_norm_`** by the stage `ClipNorm`. Schedulers work, whether built before or after. All ranks
+    must call it.
+
+    Args:
+        optimizer: A torch optimizer, a composed one, or one that Accelerate has prepared. torch's `AdamW`
+            and `Muon` become gradkit's.
+        zero_stage: 0 shards nothing, 1 the optimizer state, and 2 the gradients too.
+        stages: As for `ComposedOptimizer`.
+        mesh, pipeline: Likewise. The buffers reduce over the mesh's "dp", unless `replicate` or `shard` says.
+        master_dtype, moment_dtype: As for `FusedAdamW`. With `master_dtype=None`, any other optimizer gets
+            16-bit weights as they are.
+        buffer_options: For `GradBuffers`, such as `wire=torch.bfloat16`.
+
+    >>> from gradkit.step import ClipNorm
+    >>> model = nn.Linear(1, 1, bias=False)
+    >>> optimizer = compose(model, torch.optim.AdamW(model.parameters()), stages=[ClipNorm(1.0)])
+    >>> model(torch.tensor([3.0])).backward()
+    >>> optimizer.step()
+    >>> optimizer.report["grad_norm"]
+    tensor(3.)
+    """
+    if not (isinstance(model, nn.Module) and isinstance(optimizer, Optimizer)):
+        given = f"{type(model).__name__} and {type(optimizer).__name__}"
+        raise ArgumentError(f"compose takes a module and then its optimizer, not {given}.")
+    check_zero_stage(zero_stage)
+    if unknown := sorted(buffer_options.keys() - _BUFFER_OPTIONS):
+        raise ArgumentError(
+            f"compose has no option {unknown[0]!r}. Settings such as lr stay with the optimizer, and "
+            f"those of the buffers are {', '.join(sorted(_BUFFER_OPTIONS))}."
+        )
+    wrappers, accelerated = Wrappers(model), Accelerated.if_it_is(optimizer)
+    optimizer = accelerated.inner if accelerated else optimizer
+    names = {id(parameter): name for name, parameter in named_parameters(model).items()}
+    wrappers.check(optimizer, names.keys(), [*(["zero_stage"] if zero_stage else []), *buffer_options])
+
+    composed = composed_like(optimizer, own_formats(master_dtype, moment_dtype))
+    with contextlib.ExitStack() as undo:
+        undo.callback(composed._rebind, composed.stages, composed._mesh, composed._pipeline)
+        composed._rebind(
+            [*composed.stages, *(s for s in stages if not any(s is own for own in composed.stages))],
+            composed._mesh if mesh is None else mesh,
+            composed._pipeline if pipeline is None else pipeline,
+        )
+        composed._binding.names = names
+        buffers = None
+        if not wrappers.fsdp:
+            mesh = wrappers.process_group if composed._mesh is None else composed._mesh
+            defaults = {"split": _split_for(composed), "broadcast_buffers": not wrappers.ddp}
+            path = _path(mesh, zero_stage, buffer_options)
+            buffers = GradBuffers(model, mesh, **{**defaults, **path, **buffer_options})
+            undo.callback(buffers.close)
+        composed._plan()  # finds the buffers, and refuses a pairing that cannot work
+        if composed is not optimizer:
+            hand_over(optimizer, composed)
+        undo.pop_all()
+    composed.buffers, composed._wrappers_no_sync = buffers, wrappers.attach(buffers)
+    if accelerated:
+        accelerated.attach(composed)
+    return composed
+
+
+def check_zero_stage(zero_stage: int) -> None:
+    if zero_stage not in (0, 1, 2):
+        raise ArgumentError(f"zero_stage must be 0 (no sharding), 1 or 2, not {zero_stage!r}.")
+
+
+def _path(mesh: MeshLike | None, zero_stage: int, options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `GradBuffers` that say over which axes to reduce, and how."""
+    if options.get("shard") and not zero_stage:
+        raise ArgumentError("shard= needs zero_stage=1 or 2. For no sharding, name the axes as replicate=.")
+    path: dict[str, Any] = {"zero_stage": zero_stage} if zero_stage else {}
+    if options.get("shard" if zero_stage else "replicate") is not None:
+        return path
+    known = as_mesh(mesh)
+    if len(known.axis_names) == 1 and not zero_stage:
+        return path
+    if DATA_AXIS in known.axis_names and (has_one_data_axis(known) or "replicate" in options):
+        return path | {"shard" if zero_stage else "replicate": DATA_AXIS}
+    if len(known.axis_names) == 1 and known.axis_names[0] not in ("pp", "tp"):
+        return path | {"shard": known.axis_names[0]}
+    raise ArgumentError(f"Which axes of {known} see different data? Name them with shard= and replicate=.")
+
+
+def _split_for(optimizer: ComposedOptimizer) -> Callable[[Tensor], str]:
+    """Whole tensors for the optimizers that may need them, and whole matrices for such stages."""
+    for_stages = bool(optimizer._stages.needing_matrices)
+    whole = {
+        id(shard.parameter)
+        for rule, shards, _ in optimizer._groups_of_state()
+        for shard in shards
+        if rule.needs_whole or (for_stages and shard.parameter.dim() > 1)
+    }
+    return lambda parameter: "tensors" if id(parameter) in whole else "elements"

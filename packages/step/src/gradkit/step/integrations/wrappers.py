@@ -1,0 +1,113 @@
+"""The DDP or FSDP2 that a model may already be under."""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.futures import Future
+from torch.optim import Optimizer
+
+from gradkit.core import ArgumentError
+from gradkit.core.internal import is_dtensor
+from gradkit.grad_buffers import GradBuffers
+from gradkit.grad_buffers.internal import is_closed, serve_ddp, sync_in_place_of
+from gradkit.kernels.internal import never_traced
+from gradkit.step.torch_private import GradBucket, communication_hook_of, ignored_by_ddp
+
+
+@dataclass
+class _HookState:
+    buffers: GradBuffers
+    group: dist.ProcessGroup
+
+
+# DDP takes one hook for life, so a later `compose` puts its buffers into the same state.
+_states = weakref.WeakKeyDictionary[nn.Module, _HookState]()
+
+
+class Wrappers:
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self.fsdp = model, fsdp_modules(model)
+        self.ddp = _modules(model, nn.parallel.DistributedDataParallel)
+
+    @property
+    def process_group(self) -> dist.ProcessGroup | None:
+        return self.ddp[0].process_group if self.ddp else None
+
+    def check(self, optimizer: Optimizer, of_model: Collection[int], buffer_options: Sequence[str]) -> None:
+        """`of_model` are the ids of the model's parameters."""
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        if fsdp and _modules(self._model, fsdp.FullyShardedDataParallel):
+            raise ArgumentError("FullyShardedDataParallel is not supported. Use FSDP2's fully_shard.")
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        is_stale = self.fsdp and any(not is_dtensor(p) and id(p) not in of_model for p in parameters)
+        if parameters and (is_stale or not (self.fsdp or any(id(p) in of_model for p in parameters))):
+            raise ArgumentError(
+                "The optimizer's parameters are not those of this model. Build the optimizer after anything "
+                "that replaces them, such as fully_shard."
+            )
+        if self.fsdp and buffer_options:
+            raise ArgumentError(
+                f"FSDP2 already shards and reduces, so there are no buffers to take {buffer_options[0]}. "
+                "Leave it out. gradkit.comm_hooks.compress_fsdp gives FSDP2 a narrow wire."
+            )
+        if ignored := [
+            name for m in [self._model, *(d.module for d in self.ddp)] for name in ignored_by_ddp(m)
+        ]:
+            raise ArgumentError(
+                f"The model keeps {ignored} from DDP, and the buffers would reduce them. Build GradBuffers "
+                "yourself, from only the other parameters."
+            )
+        if len({ddp.process_group for ddp in self.ddp}) > 1:
+            raise ArgumentError("The model's DDPs have different process groups. Build GradBuffers for each.")
+        for ddp in self.ddp:
+            if ddp not in _states and (hook := communication_hook_of(ddp)):
+                raise ArgumentError(
+                    f"This DDP has the communication hook {hook}, and takes no second one. Drop the hook: "
+                    "wire=torch.bfloat16 or torch.int8 compresses the gradients."
+                )
+
+    def attach(self, buffers: GradBuffers | None) -> list[Callable[[], Any]]:
+        """Returns their `no_sync`s."""
+        if buffers is None:
+            return [lambda: _without_fsdp_sync(self.fsdp)]
+        for ddp in self.ddp:
+            serve_ddp([buffers])
+            if ddp not in _states:
+                ddp.register_comm_hook(_states.setdefault(ddp, _HookState(buffers, ddp.process_group)), _hook)
+            _states[ddp].buffers = buffers
+        return [ddp.no_sync for ddp in self.ddp]
+
+
+def fsdp_modules(model: nn.Module) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # which takes a second to import
+    return _modules(model, fsdp.FSDPModule) if fsdp else []
+
+
+def _modules(model: nn.Module, kind: type) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
+def _hook(state: _HookState, bucket: GradBucket) -> Future[Tensor]:
+    if is_closed(state.buffers):
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+        return allreduce_hook(state.group, bucket)
+    return sync_in_place_of(bucket, [state.buffers])
+
+
+@contextlib.contextmanager
+@never_traced
+def _without_fsdp_sync(modules: Sequence[Any]) -> Iterator[None]:
+    for module in modules:
+        module.set_requires_gradient_sync(False, recurse=False)
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.set_requires_gradient_sync(True, recurse=False)

@@ -1,0 +1,81 @@
+"""Skipping steps whose gradient norm is far above its recent values."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradkit.core import ArgumentError
+from gradkit.step.gradients import Gradients
+
+_LEAST_DEVIATION = 0.05  # of the mean, or after nearly equal norms any change would be a spike
+
+
+class SkipSpikes:
+    """Skips a step whose norm is more than `deviations` standard deviations above the running mean, or NaN.
+
+    It cannot lock up. A spike enters the statistics as if it lay on the threshold, so frequent ones raise
+    that. After `max_consecutive` in a row, the next is taken for a real shift: it passes, and the statistics
+    start afresh. Reports "spike_threshold". It stands after stages that unscale, and before any clip.
+
+    Args:
+        decay: Of the running mean and variance.
+        warmup: How many norms it only learns from, at the start and after a shift.
+
+    >>> from gradkit.step import ComposedOptimizer
+    >>> weight = torch.zeros(1, requires_grad=True)
+    >>> optimizer = ComposedOptimizer([weight], torch.optim.SGD, stages=[SkipSpikes(warmup=2)], lr=1.0)
+    >>> for gradient in (1.0, 2.0, 50.0, 1.0):
+    ...     (weight * gradient).backward()
+    ...     optimizer.step()
+    >>> weight.item()
+    -4.0
+    """
+
+    needs_true_norm = True
+
+    def __init__(
+        self, deviations: float = 6.0, *, decay: float = 0.98, warmup: int = 25, max_consecutive: int = 5
+    ) -> None:
+        if not (0 < deviations < math.inf and 0 < decay < 1 and warmup >= 1 and max_consecutive >= 1):
+            raise ArgumentError(
+                "SkipSpikes needs a finite deviations > 0, 0 < decay < 1, warmup >= 1 and "
+                "max_consecutive >= 1."
+            )
+        self._deviations, self._decay, self._warmup, self._limit = deviations, decay, warmup, max_consecutive
+        # The mean, the variance, how many norms they are of, and the spikes in a row.
+        self._state = self._next = torch.zeros(4, dtype=torch.float64, device="cpu")
+
+    def __call__(self, grads: Gradients) -> None:
+        state = self._state = self._state.to(grads.device, non_blocking=self._state.is_cpu)
+        norm, (mean, variance, count, streak) = grads.norm(dtype=torch.float64), state.unbind()
+        deviation = variance.sqrt().maximum(mean * _LEAST_DEVIATION)
+        threshold = mean.add(deviation, alpha=self._deviations)
+        threshold.masked_fill_((count < self._warmup) | (mean == 0), math.inf)
+        is_above, is_bad = norm > threshold, ~(norm < math.inf)
+        has_shifted = is_above & (streak >= self._limit)
+        is_spike = is_above ^ has_shifted
+
+        count = count.masked_fill(has_shifted, 0) + 1
+        weight = count.reciprocal().clamp_(min=1 - self._decay)  # a plain mean, until the decay weighs more
+        difference = threshold.where(is_spike, norm) - mean
+        change = weight * difference
+        variance = (1 - weight) * variance.addcmul(change, difference)
+        learned = torch.stack([mean + change, variance, count, (streak + 1) * is_spike])
+        self._next = state.where(is_bad | grads.skipping, learned)
+        grads.skip_if(is_spike | is_bad)
+        grads.report("spike_threshold", threshold)
+
+    def after_step(self, skipped: Tensor) -> None:
+        """A step that raised leaves no trace. In place, so that a captured step goes on learning."""
+        self._state.copy_(self._next)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The running statistics."""
+        return {"statistics": self._state.clone()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes what `state_dict` gave."""
+        self._state = state["statistics"].clone()
