@@ -12,7 +12,7 @@ from torch import nn
 
 from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ClipNorm, ComposedOptimizer
+from gradkit.step import ClipNorm, ComposedOptimizer, compose
 from testing.collectives import record_collectives
 
 needs_accelerate = pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs accelerate")
@@ -63,7 +63,7 @@ def with_buffers(accelerator):
     return model, optimizer, composed
 
 
-def train(accelerator, model, optimizer, indices=range(8), clips=False):
+def train(accelerator, model, optimizer, indices=range(8), clips=False, scheduler=None):
     norms, sent = [], []
     for index in indices:
         with accelerator.accumulate(model):
@@ -73,6 +73,8 @@ def train(accelerator, model, optimizer, indices=range(8), clips=False):
                 if clips and accelerator.sync_gradients:
                     norms.append(accelerator.clip_grad_norm_(model.parameters(), MAX_NORM))
                 optimizer.step()
+            if scheduler:
+                scheduler.step()
             sent.append(len(calls) > 0)
             optimizer.zero_grad()
     assert sent == [False, True] * (len(sent) // 2), sent
@@ -123,6 +125,46 @@ def saves_and_loads(folder):
 @needs_accelerate
 def test_accelerate_resumes_only_from_a_consolidated_state(ranks, tmp_path):
     ranks(2, saves_and_loads, tmp_path)
+
+
+def in_one_call(folder):
+    def prepared(accelerator, zero_stage=None):
+        model = network()
+        optimizer = torch.optim.AdamW(model.parameters(), **ADAM)
+        halving = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.8**step)
+        model, optimizer, scheduler = accelerator.prepare(model, optimizer, halving)
+        if zero_stage is None:
+            return model, optimizer, scheduler
+        composed = compose(model, optimizer, zero_stage=zero_stage)
+        return model, composed if zero_stage == 1 else optimizer, scheduler  # either may be stepped
+
+    def run(accelerator, model, optimizer, scheduler, indices):
+        return train(accelerator, model, optimizer, indices, clips=True, scheduler=scheduler)
+
+    with accelerator_of_this_rank() as accelerator:
+        weights, norms = run(accelerator, *prepared(accelerator), range(8))
+    for zero_stage in (0, 1):
+        with accelerator_of_this_rank() as accelerator:
+            parts = prepared(accelerator, zero_stage)
+            _, first_norms = run(accelerator, *parts, range(4))
+            accelerator.save_state(folder)
+            rest = run(accelerator, *parts, range(4, 8))
+            assert_close((rest[0], first_norms + rest[1]), (weights, norms))
+        for loading in (None, 0, 1):
+            with accelerator_of_this_rank() as accelerator:
+                parts = prepared(accelerator, loading)
+                accelerator.load_state(folder)
+                assert_close(run(accelerator, *parts, range(4, 8)), rest)
+    with accelerator_of_this_rank() as accelerator:
+        model, optimizer, _ = prepared(accelerator)
+        optimizer.scaler = torch.amp.GradScaler("cpu")
+        with pytest.raises(GradkitError, match="LossScale"):
+            compose(model, optimizer)
+
+
+@needs_accelerate
+def test_after_compose_accelerates_own_clip_scheduler_and_checkpoints_work(ranks, tmp_path):
+    ranks(2, in_one_call, tmp_path)
 
 
 def forgets_the_hook():

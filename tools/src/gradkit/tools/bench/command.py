@@ -123,6 +123,20 @@ def step(
 
 
 @app.command()
+def diagnostics(
+    model: Annotated[list[str], Option(help="The shapes of the parameters. May be repeated.")] = ["blocks"],
+    ranks: Ranks = None,
+    device: Where = Device.auto,
+    repeats: Repeats = 101,
+    threads: Threads = None,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """What the stages that watch a run add to the time of `bench step`."""
+    _run("diagnostics_suite", (model,), ranks, device, repeats, threads, None, json, plot)
+
+
+@app.command()
 def training(
     width: Annotated[list[int], Option(min=4, max=2**16, help="A multiple of 4. May be repeated.")] = [
         96,

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ClipNorm, ComposedOptimizer
+from gradkit.step import ClipNorm, ComposedOptimizer, Stage
 from gradkit.tools.bench.cache_runs import Widener
 from gradkit.tools.bench.handover_model import WEIGHT, handover_model
 from gradkit.tools.bench.torch_private import foreach_copy_
@@ -47,13 +47,16 @@ class Job:
 
 
 def gradkit(
-    job: Job, zero_stage: int = 1, wire: torch.dtype | None = torch.bfloat16, **formats: Any
+    job: Job,
+    zero_stage: int = 1,
+    wire: torch.dtype | None = torch.bfloat16,
+    before_clip: Sequence[Callable[[], Stage]] = (),
+    **formats: Any,
 ) -> Trainer:
     model = job.model()
     buffers = GradBuffers(model, shard="dp", zero_stage=zero_stage, wire=wire, broadcast=False)
-    optimizer = ComposedOptimizer(
-        model.parameters(), stages=[ClipNorm(job.recipe.max_norm)], **job.recipe.adamw, **formats
-    )
+    stages = [*(build() for build in before_clip), ClipNorm(job.recipe.max_norm)]
+    optimizer = ComposedOptimizer(model.parameters(), stages=stages, **job.recipe.adamw, **formats)
 
     def step() -> Tensor:
         job.backward(model, buffers.no_sync)

@@ -1,12 +1,13 @@
 """The whole step, from the first gradient to the updated weights on every rank."""
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 
+from gradkit.step import CheckReplicas, NoiseScale, SkipNonFinite, SkipSpikes, Stage
 from gradkit.tools.bench import step_contenders as contenders
 from gradkit.tools.bench.deepspeed_peer import deepspeed_zero1, has_shared_memory
 from gradkit.tools.bench.peak_memory import PeakMemory
@@ -43,6 +44,13 @@ PEERS: dict[str, Contender[Job]] = {
     ),
     "ddp": Contender("DDP wholly in bf16", contenders.ddp_bf16, Numerics("bf16", "all bf16")),
 }
+_WATCHERS: dict[str, list[Callable[[], Stage]]] = {
+    "nothing more, to show the noise": [],
+    "SkipNonFinite": [SkipNonFinite],
+    "SkipSpikes": [SkipSpikes],
+    "NoiseScale": [partial(NoiseScale, 1)],
+    "CheckReplicas in every step": [partial(CheckReplicas, 1)],
+}
 _ONLY_ON_A_CPU = ("tuned", "deepspeed-shm")
 
 
@@ -59,6 +67,20 @@ def whole_step(model: str, microbatches: int, peers: Sequence[str], device: torc
     others = chosen({peer: PEERS[peer] for peer in installed_peers(device)}, peers)
     if "deepspeed-shm" in peers and not has_shared_memory():
         others.remove(PEERS["deepspeed-shm"])
+    return _beside_gradkit(others, model, microbatches, device)
+
+
+def with_diagnostic_stages(model: str, device: torch.device) -> Workload:
+    others = [
+        Contender(f"{OURS}, with {name}", partial(contenders.gradkit, before_clip=stages), _NARROW)
+        for name, stages in _WATCHERS.items()
+    ]
+    return _beside_gradkit(others, model, 1, device)
+
+
+def _beside_gradkit(
+    others: Sequence[Contender[Job]], model: str, microbatches: int, device: torch.device
+) -> Workload:
     job = Job(layers_of(model), microbatches, device)
     numel, exact = job.recipe.numel, exact_steps(job)
     label = f"{model}: {numel / 1e6:.1f}M parameters, {microbatches} microbatch{'es' * (microbatches > 1)}"

@@ -86,9 +86,19 @@ def step_suite(
     from gradkit.tools.bench.step_workloads import installed_peers, whole_step
 
     for model in models:
-        _check_size(1, sum(math.prod(shape) for layer in layers_of(model) for shape in layer), device)
+        _check_model(model, device)
         for count in microbatches:
             yield whole_step(model, count, peers or installed_peers(device), device)
+
+
+def diagnostics_suite(models: Sequence[str], device: torch.device) -> Iterator[Workload]:
+    from gradkit.tools.bench.step_workloads import with_diagnostic_stages
+
+    if dist.get_world_size() == 1:
+        raise CommandError("NoiseScale and CheckReplicas compare ranks. Start two or more.")
+    for model in models:
+        _check_model(model, device)
+        yield with_diagnostic_stages(model, device)
 
 
 def training_suite(
@@ -161,9 +171,8 @@ def run_at_scale(model: str, ranks: int, settings: Settings) -> None:
 def shapes_of(size: str, device: torch.device = CPU) -> list[tuple[int, ...]]:
     """A model's name, or a size such as 64M, or a count of equal tensors such as 2000x1K."""
     if size in MODELS:
-        shapes = [shape for layer in layers_of(size) for shape in layer]
-        _check_size(1, sum(map(math.prod, shapes)), device)
-        return shapes
+        _check_model(size, device)
+        return [shape for layer in layers_of(size) for shape in layer]
     match = re.fullmatch(r"(?:([1-9]\d{0,17})x)?([1-9]\d{0,17})([KMG]?)", size)
     if match is None:
         raise CommandError(
@@ -173,6 +182,10 @@ def shapes_of(size: str, device: torch.device = CPU) -> list[tuple[int, ...]]:
     elements = int(length) * 1024 ** " KMG".index(unit or " ")
     _check_size(int(count or 1), elements, device)
     return [(elements,)] * int(count or 1)
+
+
+def _check_model(model: str, device: torch.device) -> None:
+    _check_size(1, sum(math.prod(shape) for layer in layers_of(model) for shape in layer), device)
 
 
 def _check_size(tensors: int, elements: int, device: torch.device) -> None:
