@@ -73,7 +73,7 @@ def step(model, optimizer, poisoned=False):
 
 def assert_names_the_fault(message, of_rank):
     assert f"NaN or inf on rank {of_rank} in " in message, message
-    assert message.count("on rank") == 1 and "3.weight" not in message and "5.weight" not in message, message
+    assert [message.count(words) for words in ("on rank", "3.weight", "5.weight")] == [1, 0, 0], message
     assert 0 < message.index("2.weight") < message.index("0.weight"), message
 
 
@@ -81,7 +81,8 @@ def warns_twice_and_then_raises():
     for model, optimizer in set_ups(lambda: [SkipNonFinite(3)]):
         assert step(model, optimizer) == []
         [first] = step(model, optimizer, rank() == 1)
-        assert "a step was skipped" in first and optimizer.report["skipped"]
+        assert "a step was skipped" in first
+        assert optimizer.report["skipped"]
         assert step(model, optimizer) == []
         [second] = step(model, optimizer, rank() == 2)
         assert_names_the_fault(second, 2)
@@ -99,10 +100,13 @@ def test_the_second_warning_and_the_error_name_the_rank_and_the_parameters(ranks
 def test_a_sum_that_overflows_is_told_from_a_bad_gradient():
     model = weights(3)
     optimizer = compose(model, torch.optim.SGD(model.parameters()), stages=[SkipNonFinite(2)])
-    with pytest.warns(match="skipped"), pytest.raises(TooManySkipsError, match="finite on rank 0"):  # noqa: PT012
-        for _ in range(2):
-            give(model, [3e38])
-            give(model, [3e38])
+    for outcome in (
+        pytest.warns(match="skipped"),
+        pytest.raises(TooManySkipsError, match="finite on rank 0"),
+    ):
+        give(model, [3e38])
+        give(model, [3e38])
+        with outcome:
             optimizer.step()
 
 
@@ -145,7 +149,8 @@ def on_a_device():
 
 def test_on_a_device_no_stage_makes_the_host_wait_and_the_faulty_rank_speaks(ranks):
     healthy, faulty = ranks(2, on_a_device)
-    assert len(healthy) == 1 and faulty[0] == healthy[0]
+    assert len(healthy) == 1
+    assert faulty[0] == healthy[0]
     assert_names_the_fault(faulty[1], 1)
 
 
@@ -183,12 +188,15 @@ def test_a_real_shift_does_not_lock_it_up_or_blind_it(level):
     norms = noisy(50) + noisy(150, level, 1)
     norms[190] *= 5
     *at_the_shift, later = skips_of(norms, SkipSpikes())[0]
-    assert 1 <= len(at_the_shift) <= 8 and at_the_shift[0] == 50 and later == 190
+    assert 1 <= len(at_the_shift) <= 8
+    assert at_the_shift[0] == 50
+    assert later == 190
 
 
 def test_norms_that_alternate_or_start_at_zero_do_not_lock_it_up():
     skipped, _ = skips_of(noisy(50) + [1.0, 20.0] * 100, SkipSpikes())
-    assert skipped and skipped[-1] < 150
+    assert skipped
+    assert skipped[-1] < 150
     assert skips_of([0.0] * 30 + noisy(3), SkipSpikes())[0][:1] != [30]
 
 
@@ -297,7 +305,8 @@ def test_these_stages_ask_the_step_only_for_what_is_public(stage):
         if isinstance(n, ast.Attribute)
     ]
     asked = {node.attr for node in nodes if ast.unparse(node.value) in ("grads", "self._grads")}
-    assert asked and asked <= {name for name in dir(Gradients) if not name.startswith("_")} | {"device"}
+    assert asked
+    assert asked <= {name for name in dir(Gradients) if not name.startswith("_")} | {"device"}
 
 
 def labels_in_a_profile():
