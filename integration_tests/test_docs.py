@@ -1,4 +1,4 @@
-"""Runs every Python example in the manual, the READMEs and the docstrings.
+"""Runs every Python example in the manual, the READMEs and the docstrings, and checks their links.
 
 The line before a block may be `<!-- ranks: N -->`, to run it on N ranks, or `<!-- no-run: reason -->`.
 """
@@ -10,6 +10,7 @@ import re
 import sys
 import types
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
@@ -75,8 +76,54 @@ def test_docstring_examples(source):
     assert not failed
 
 
+def outside_blocks(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """As GitHub makes them from headings: lower case, no punctuation, and a number on each repeat."""
+    found = set()
+    for heading in re.findall(r"^#{1,6} +(.+?) *$", outside_blocks(page), re.MULTILINE):
+        words = re.sub(r"\[([^\]]*)\]\([^)]*\)", r"\1", heading)
+        anchor = slug = re.sub(r"[^\w\- ]", "", words.lower()).replace(" ", "-")
+        repeats = 0
+        while anchor in found:
+            repeats += 1
+            anchor = f"{slug}-{repeats}"
+        found.add(anchor)
+    return found
+
+
+def broken_links(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)", re.sub(r"`[^`\n]*`", "", outside_blocks(page))):
+        name, _, anchor = unquote(link).partition("#")
+        target = page.parent / name if name else page
+        if anchor and target.is_dir():  # GitHub shows a folder's README
+            target /= "README.md"
+        if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
+            broken.append(link)
+    return broken
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert broken_links(page) == []
+
+
+def test_a_broken_link_would_be_noticed(tmp_path):
+    (tmp_path / "README.md").write_text(
+        "## `train()` and [`eval()`](x.md)\n## Unit-wise (AGC)\n"
+        "## no_sync\n## no_sync\n```sh\n# comment\n```\n"
+    )
+    good = [
+        "#here",
+        "README.md#train-and-eval",
+        "README.md#unit-wise-agc",
+        "README.md#no_sync-1",
+        ".#no_sync",
+    ]
+    bad = ["#no_sync", "README.md#no_sync-2", "README.md#comment", "README.md#here", ".#here", "gone.md"]
+    page = tmp_path / "page.md"
+    page.write_text("# Here\n" + " ".join(f"[`a`]({link})" for link in good + bad))
+    assert broken_links(page) == bad
