@@ -74,7 +74,8 @@ def test_the_reference_is_current():
 def test_everything_public_is_documented():
     entries = [entry for module in reference.MODULES for entry in reference.entries(module)]
     assert [entry.name for entry in entries if not entry.doc] == []
-    in_use, in_manual = "\n".join(flags()), (ROOT / "docs/command.md").read_text(encoding="utf-8")
+    pages = ROOT / "docs/command.md", ROOT / "docs/benchmarks.md"
+    in_use, in_manual = "\n".join(flags()), "\n".join(page.read_text(encoding="utf-8") for page in pages)
     assert set(re.findall(r"--[\w-]+", in_use)) - set(re.findall(r"--[\w-]+", in_manual)) == set()
 
 
