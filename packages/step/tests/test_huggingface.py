@@ -4,11 +4,13 @@ import os
 import sys
 from contextlib import contextmanager
 from itertools import pairwise
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
@@ -19,7 +21,10 @@ from gradkit.core import GradkitError  # noqa: E402
 from gradkit.kernels import use_backend  # noqa: E402
 from gradkit.step import ComposedOptimizer, FusedAdamW, LossScale, SkipNonFinite  # noqa: E402
 from gradkit.step.huggingface import ComposedTrainer  # noqa: E402
+from testing import checkpoints  # noqa: E402
 from testing.collectives import record_collectives  # noqa: E402
+from testing.language_models import tiny_llama  # noqa: E402
+from testing.resumable import device_mesh  # noqa: E402
 
 MAX_NORM = 0.5
 ARGUMENTS = {
@@ -63,20 +68,6 @@ def _launched():
         yield
 
 
-def tiny_llama(dtype=torch.float32):
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=31,
-        hidden_size=16,
-        intermediate_size=24,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        tie_word_embeddings=True,
-        initializer_range=0.2,
-    )
-    return transformers.LlamaForCausalLM(config).to(dtype)
-
-
 def texts():
     """Of unequal lengths, so that a mean of means differs from the mean over tokens."""
     tokens = torch.randint(31, (28, 8), generator=torch.Generator().manual_seed(1))
@@ -105,7 +96,7 @@ def outcome(trainer, resume=None):
     logs = {
         key: torch.tensor([step[key] for step in steps]) for key in ("grad_norm", "loss", "learning_rate")
     }
-    return {**logs, **{name: weight.clone() for name, weight in trainer.model.state_dict().items()}}
+    return logs | {name: checkpoints.whole(own).clone() for name, own in trainer.model.state_dict().items()}
 
 
 def assert_close(ours, theirs):
@@ -303,6 +294,81 @@ def test_a_stage_skips_the_step(tmp_path):
     trainer.model.lm_head.weight.register_hook(lambda gradient: gradient * torch.inf)
     trainer.train()
     assert_equal(trainer.model.state_dict(), tiny_llama().state_dict())
+
+
+def test_the_logs_hold_what_stages_report_and_count_the_skips(tmp_path):
+    steps = iter(range(1, 7))
+
+    def skips_some(grads):
+        grads.report("number", step := next(steps))
+        grads.skip_if(step in (1, 2, 5))
+
+    trainer = build(ComposedTrainer, tmp_path, {"logging_steps": 3}, stages=[skips_some])
+    trainer.train()
+    logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+    assert [(entry["gradkit/number"], entry["gradkit/skipped"]) for entry in logs] == [(3, 2), (6, 1)]
+
+
+@contextmanager
+def fsdp_on_cpus():
+    """Accelerate shards only on accelerators. All that follows that one test runs on CPUs too."""
+    kinds = accelerate.state.DistributedType
+    as_gpus = SimpleNamespace(**{**kinds.__members__, "MULTI_GPU": kinds.MULTI_CPU})
+    with launched(), mock.patch.object(accelerate.state, "DistributedType", as_gpus):
+        yield
+
+
+FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}}
+
+
+def over_fsdp2(folder):
+    with launched():
+        expected = run(Trainer, folder)
+    for state_dict_type in ("FULL_STATE_DICT", "SHARDED_STATE_DICT"):
+        arguments = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": state_dict_type}}
+        saved, stages = folder / state_dict_type, [SkipNonFinite()]
+        with fsdp_on_cpus():
+            trainer = build(ComposedTrainer, saved, arguments | SAVING, stages=stages)
+            assert_close(ours := outcome(trainer), expected)
+            assert type(trainer.optimizer.optimizer) is ComposedOptimizer
+            assert all(map(checkpoints.is_dtensor, trainer.model.parameters()))
+        with fsdp_on_cpus():
+            resumed = run(ComposedTrainer, folder, arguments, resume=saved / "checkpoint-3", stages=stages)
+            assert_equal(resumed, ours)
+
+    with launched():
+        model = fully_shard(tiny_llama(), mesh=device_mesh(dp=2))
+        assert_close(run(ComposedTrainer, folder, model=model), expected)
+        with pytest.raises(GradkitError, match="cannot save a model that you sharded"):
+            build(ComposedTrainer, folder, SAVING, model=model)
+        with pytest.raises(GradkitError, match="FSDP2 already shards"):
+            run(ComposedTrainer, folder, model=model, zero_stage=1)
+
+
+def test_over_fsdp2_it_follows_the_plain_trainer_and_resumes(ranks, tmp_path):
+    ranks(2, over_fsdp2, tmp_path)
+
+
+def with_lora(kind, folder, arguments=None, **options):
+    import peft
+
+    model = peft.get_peft_model(tiny_llama(), peft.LoraConfig(r=2, target_modules="all-linear"))
+    return run(kind, folder, {"max_grad_norm": 0.1, **(arguments or {})}, model=model, **options)
+
+
+def fine_tunes_with_lora(folder):
+    with launched():
+        expected = with_lora(Trainer, folder)
+        assert (expected["grad_norm"] > 0.1).all()
+        assert_close(ours := with_lora(ComposedTrainer, folder, SAVING, zero_stage=1), expected)
+        assert_equal(with_lora(ComposedTrainer, folder, zero_stage=1, resume=folder / "checkpoint-3"), ours)
+    with fsdp_on_cpus():
+        assert_close(with_lora(ComposedTrainer, folder, FSDP2), expected)
+
+
+def test_pefts_lora_follows_the_plain_trainer_under_zero_and_fsdp2(ranks, tmp_path):
+    pytest.importorskip("peft")
+    ranks(2, fine_tunes_with_lora, tmp_path)
 
 
 @pytest.mark.parametrize(
