@@ -17,6 +17,10 @@ from testing.command import started
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
+def names_in(script):
+    return runpy.run_path(str(EXAMPLES / script))
+
+
 def printed_by(script, ranks, *arguments):
     """A row of step, loss and norm for each line."""
     launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
@@ -72,7 +76,7 @@ def test_the_manual_shows_every_line_that_the_switch_changes():
 
 
 def test_fsdp2_with_tensor_parallelism_and_muon():
-    script = runpy.run_path(EXAMPLES / "fsdp2_tp_muon.py")
+    script = names_in("fsdp2_tp_muon.py")
     model = script["build"]()
     muon = torch.optim.Muon(model[1:3].parameters(), lr=0.02)
     adamw = torch.optim.AdamW([*model[0].parameters(), *model[3].parameters()], lr=0.01)
@@ -81,7 +85,7 @@ def test_fsdp2_with_tensor_parallelism_and_muon():
 
 
 def test_a_pipeline_with_zero_resumes_on_fewer_ranks(tmp_path):
-    script = runpy.run_path(EXAMPLES / "pipeline_zero.py")
+    script = names_in("pipeline_zero.py")
     model = script["build"]()
     adamw = torch.optim.AdamW(model.parameters(), lr=0.03)
     expected = alone(model, [adamw], 0.2, next_token_loss(model, script["batch"]), [2] * 15 + [1] * 5)
@@ -97,7 +101,7 @@ def test_lora_with_lean_state(tmp_path):
     tokenizer = letter_tokenizer()
     tokenizer.save_pretrained(tmp_path)
     tiny_llama(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
-    script = runpy.run_path(EXAMPLES / "lora.py")
+    script = names_in("lora.py")
 
     def base():
         return transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16).float()
@@ -111,7 +115,6 @@ def test_lora_with_lean_state(tmp_path):
     adamw = torch.optim.AdamW(model.parameters(), lr=3e-3)
     expected = alone(model, [adamw], 1.0, lambda *key: loss_of(*key, model), [2] * 20)
     found = printed_by("lora.py", 2, f"--model={tmp_path}", f"--out={tmp_path / 'adapter'}")
-    print(found, expected)
     torch.testing.assert_close(found[:, 1], expected[:, 1], rtol=1e-2, atol=0)  # bf16 against fp32
     saved = peft.PeftModel.from_pretrained(base(), tmp_path / "adapter")
     assert loss_of(0, 0, saved).item() == pytest.approx(loss_of(0, 0, model).item(), rel=1e-2)

@@ -14,15 +14,20 @@ from gpu_checks.set_ups import NO_BUFFERS, STATIC, SetUp, paths_for
 from gpu_checks.training import WARM_FROM, Training, trains
 from gpu_checks.trial import Check, Trial
 from gradkit.clip import AutoClip
+from gradkit.core import ReplicaMismatchError
 from gradkit.step import (
+    CheckReplicas,
     ClipAdaptive,
     ClipNorm,
     ClipUnitwise,
     ClipValue,
     LossScale,
+    NoiseScale,
     ReportNorms,
     SkipNonFinite,
+    SkipSpikes,
     TokenMean,
+    compose,
 )
 from gradkit.step.stages.sequence import Stage
 
@@ -108,6 +113,31 @@ def reports_norms(trial: Trial) -> None:
     training.close()
 
 
+def watches_a_run(trial: Trial) -> None:
+    """After `compose`, where rank r's gradient is r + 1 everywhere, and once a thousand times that."""
+    model, ranks, spike = nn.Linear(4096, 1, bias=False, device=trial.device), trial.ranks, 4
+    stages: list[Stage] = [SkipNonFinite(), SkipSpikes(warmup=2), NoiseScale(1), CheckReplicas(spike + 2)]
+    optimizer = compose(model, torch.optim.AdamW(model.parameters()), zero_stage=1, stages=stages)
+    mean, variance = (ranks + 1) / 2, ranks * (ranks + 1) / 12
+    for step in range(spike + 2):
+        with cuda.no_host_waits(trial, when=step >= WARM_FROM):
+            (model.weight.sum() * (trial.rank + 1) * (1000 if step == spike else 1)).backward()
+            optimizer.step()
+        trial.near(f"whether step {step} is skipped", optimizer.report["skipped"], step == spike, 0)
+    trial.near(
+        "the noise scale", optimizer.report["noise_scale"], variance / (mean**2 - variance / ranks), 1e-5
+    )
+    model.weight.data.view(torch.int32)[0, 7] ^= int(trial.rank == ranks - 1)
+    try:
+        optimizer.step()
+        is_caught = False
+    except ReplicaMismatchError:
+        is_caught = True
+    trial.near("whether a flipped bit is caught", torch.tensor(is_caught), True, 0)
+    assert optimizer.buffers is not None
+    optimizer.buffers.close()
+
+
 def checks(ranks: int) -> list[Check]:
     bf16, paths = torch.bfloat16, paths_for(ranks) if ranks > 1 else [NO_BUFFERS, "all-reduce"]
     set_ups = [SetUp(path) for path in paths]
@@ -134,4 +164,5 @@ def checks(ranks: int) -> list[Check]:
         Check("ClipUnitwise", partial(clips, by_unit)),
         Check("ClipAdaptive", partial(clips, by_history)),
         Check("ReportNorms", reports_norms),
+        *[Check("compose, with SkipSpikes, NoiseScale and CheckReplicas", watches_a_run)] * (ranks > 1),
     ]
