@@ -74,6 +74,12 @@ def test_the_peers_in_plain_torch_are_as_exact_as_gradkit(ranks, count):
     assert all(error < 0.01 for errors in ranks(count, errors_on_ragged_layers) for error in errors)
 
 
+def test_the_stages_that_watch_a_run_are_checked_and_timed(ranks, tmp_path):
+    ranks(2, run_quietly, functools.partial(suites.diagnostics_suite, ["tiny"]), tmp_path / "out")
+    names = " ".join(result["contender"] for result in json.loads((tmp_path / "out").read_text())["results"])
+    assert all(stage in names for stage in ("SkipNonFinite", "SkipSpikes", "NoiseScale", "CheckReplicas"))
+
+
 def test_training_is_checked_and_reported(ranks, tmp_path):
     ranks(2, run_quietly, functools.partial(suites.training_suite, [16], 2, 2, 8, []), tmp_path / "out")
     results = json.loads((tmp_path / "out").read_text())["results"]
@@ -87,6 +93,7 @@ def test_training_is_checked_and_reported(ranks, tmp_path):
         ("training --width=10", "multiple of 4"),
         ("training --width=65536 --layers=1024", "out of memory"),
         ("training --peer=flat", "Choose from static"),
+        ("diagnostics", "Start two or more"),
         ("step --peer=nobody", "Choose from default-wire"),
     ],
 )

@@ -2,4 +2,5 @@
 
 from gradkit.step.checkpoint.save import check_can_save
 from gradkit.step.rules.adamw import AdamW
+from gradkit.step.stages.sequence import Stage
 from gradkit.step.state.description import bytes_per_element

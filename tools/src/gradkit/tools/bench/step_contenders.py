@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ClipNorm, ComposedOptimizer, Stage
+from gradkit.step import ClipNorm, ComposedOptimizer
+from gradkit.step.internal import Stage
 from gradkit.tools.bench.cache_runs import Widener
 from gradkit.tools.bench.handover_model import WEIGHT, handover_model
 from gradkit.tools.bench.torch_private import foreach_copy_

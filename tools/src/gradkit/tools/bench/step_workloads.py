@@ -7,7 +7,8 @@ from functools import partial
 
 import torch
 
-from gradkit.step import CheckReplicas, NoiseScale, SkipNonFinite, SkipSpikes, Stage
+from gradkit.step import CheckReplicas, NoiseScale, SkipNonFinite, SkipSpikes
+from gradkit.step.internal import Stage
 from gradkit.tools.bench import step_contenders as contenders
 from gradkit.tools.bench.deepspeed_peer import deepspeed_zero1, has_shared_memory
 from gradkit.tools.bench.peak_memory import PeakMemory
