@@ -70,8 +70,6 @@ def form_check(tensors: Sequence[Tensor]) -> Callable[[Sequence[object]], bool]:
     It takes a sixth of the time that reading those attributes does. One tensor listed twice fails it.
     """
     guards: Any = torch._C._dynamo.guards
-    check, count = (
-        guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
-        len(tensors),
-    )
+    check = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    count = len(tensors)
     return lambda others: len(others) == count and check(*others)

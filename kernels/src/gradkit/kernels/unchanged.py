@@ -50,9 +50,8 @@ class Unchanged:
 
 
 def _addresses_of(tensors: Sequence[Tensor]) -> bytes | None:
+    """Bytes are quicker to compare than a list."""
     try:
-        return struct.pack(
-            f"{len(tensors)}Q", *map(Tensor.data_ptr, tensors)
-        )  # quicker to compare than a list
+        return struct.pack(f"{len(tensors)}Q", *map(Tensor.data_ptr, tensors))
     except (TypeError, RuntimeError):  # not a tensor, or one with no storage
         return None

@@ -63,9 +63,8 @@ def _join_launcher(main: RankMain, ranks: int | None, kind: str) -> None:
 
 
 def _start_ranks(main: RankMain, ranks: int, kind: str) -> None:
-    logging.getLogger("torch.multiprocessing.spawn").setLevel(
-        logging.ERROR
-    )  # it names each rank that it ends
+    # It would name each rank that it ends.
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     threads = max(1, torch.get_num_threads() // ranks)
     with tempfile.TemporaryDirectory(prefix="gradkit-") as folder:
         context = start_processes(_child, (main, ranks, kind, threads, folder), ranks, join=False)
@@ -108,9 +107,8 @@ def _run_rank(main: RankMain, store: dist.Store, rank: int, ranks: int, device: 
     except OSError as error:
         raise refusal_of(error) from error
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(
-            error
-        ):
+        says_so = "can't allocate memory" in str(error)
+        if not (says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)):
             raise
         raise CommandError(f"Rank {rank} ran out of memory on {device}. Ask for smaller sizes.") from error
     finally:

@@ -84,9 +84,8 @@ class PreparedAdamW:
         update, count = self._update.bind(lists), self._count.bind({"steps": tensors.steps})
         scaled = self._scales.bind(scales) if scales else _NOTHING
         if isinstance(tensors, LeanTensors) and not self._update.is_prepared:
-            with laid_out_alike(
-                lists, "exp_avgs", ["grads"]
-            ) as alike:  # or a launch might take a slice of a tensor
+            # Or a launch might take a slice of a tensor.
+            with laid_out_alike(lists, "exp_avgs", ["grads"]) as alike:
                 self._run(tensors, self._update.bind(alike), count, scaled, settings, scalars)
         else:
             self._run(tensors, update, count, scaled, settings, scalars)

@@ -78,10 +78,8 @@ def _composed(masters: Master, means: Moment, variances: Moment) -> Loop:
     @helper
     @over_span()
     def on_floats(at: Place, tensors: Any, peak: Any, scales: Any, numbers: Any, counters: Any) -> None:
-        (mean, spread, highest), random = (
-            new_moments(at, tensors, peak, scales, numbers),
-            random_words(counters, at.start),
-        )
+        mean, spread, highest = new_moments(at, tensors, peak, scales, numbers)
+        random = random_words(counters, at.start)
         move_weights(at, tensors, numbers, mean, highest, random)
         store_mean(tensors[3], at, mean, random)
         store_variance(tensors[4], at, spread, random)

@@ -105,14 +105,11 @@ class Bucket:
         # With no ranks to reduce over, nothing later would apply them.
         scale = 1.0 if self._settings.bucket_team.size > 1 else self._settings.scale * self.factor
         held = self.held
-        is_dense = set(map(_LAYOUT, held.values())) == {torch.strided}
-        for position in (
-            () if is_dense else [p for p, each in held.items() if each.layout is not torch.strided]
-        ):
-            _add_sparse(
-                views[position], held.pop(position), scale, overwrite=position not in self._accumulated
-            )
-            self._accumulated.add(position)
+        if set(map(_LAYOUT, held.values())) != {torch.strided}:
+            for position in [p for p, each in held.items() if each.layout is not torch.strided]:
+                is_first = position not in self._accumulated
+                _add_sparse(views[position], held.pop(position), scale, overwrite=is_first)
+                self._accumulated.add(position)
         for overwrite, chosen in (
             (True, held.keys() - self._accumulated),
             (False, held.keys() & self._accumulated),

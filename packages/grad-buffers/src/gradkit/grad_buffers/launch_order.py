@@ -7,7 +7,6 @@ whose streams may by then be waiting for it, while it waits for them in a collec
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
-import torch
 import torch.distributed as dist
 
 from gradkit.core import ArgumentError, StateError
@@ -79,14 +78,14 @@ class LaunchOrder:
         total = 0
         for group in all_groups():
             if group.group_name not in self._counters:
-                self._counters[group.group_name] = self._counter_of(group, self._device)
+                self._counters[group.group_name] = self._counter_of(group)
             total += counter() if (counter := self._counters[group.group_name]) else 0
         return total
 
-    def _counter_of(self, group: dist.ProcessGroup, device: torch.device) -> Callable[[], int] | None:
+    def _counter_of(self, group: dist.ProcessGroup) -> Callable[[], int] | None:
         team = Team.of(group)
         with suppress(ArgumentError):  # it does not serve the device
             is_other = group not in self._own and team.size > 1 and team not in self._harmless
-            if is_other and team.backend(device) == "nccl":
-                return launch_counter(group, device)
+            if is_other and team.backend(self._device) == "nccl":
+                return launch_counter(group, self._device)
         return None

@@ -42,12 +42,8 @@ class Reduction:
                 team, self._device, dtype=settings.dtype, wire=wire, algorithm=algorithm, hosts=settings.hosts
             )
 
-        self._buckets, self._progress, self._settings, self._device = (
-            buckets,
-            progress,
-            settings,
-            members.device,
-        )
+        self._buckets, self._progress, self._settings = buckets, progress, settings
+        self._device = members.device
         self.transport = transport(settings.bucket_team, narrow=True)
         across = transport(settings.replica_team if settings.sharded else Team.alone(), narrow=True)
         self._replicas = Replicas(across, self.transport, progress, settings)
@@ -95,9 +91,8 @@ class Reduction:
         progress = self._progress
         if self.communicates and progress.phase is Phase.ACCUMULATING:
             self._join_round()
-        late, progress.used, self.stepping = self._settle(
-            Purpose.STEPPING if self.stepping else Purpose.FINISHING
-        )
+        purpose = Purpose.STEPPING if self.stepping else Purpose.FINISHING
+        late, progress.used, self.stepping = self._settle(purpose)
         if self.communicates:
             for bucket in compress(self._buckets, late):
                 self._send(bucket)
@@ -165,9 +160,9 @@ class Reduction:
             clear_residuals_if(condition, self._residuals())
 
     def scale_residuals(self, factor: Tensor) -> None:
-        if self._settings.wire.error_feedback and (
-            owed := [t for r in self._residuals() for t in r.tensors()]
-        ):
+        if not self._settings.wire.error_feedback:
+            return
+        if owed := [tensor for residuals in self._residuals() for tensor in residuals.tensors()]:
             kernels.scale_(owed, factor.to(self._device))
 
     def close(self) -> None:

@@ -47,10 +47,8 @@ class Store(Buffers):
     def __init__(self, members: Members, settings: Settings) -> None:
         self.members, self.settings, self.device = members, settings, members.device
         self.reducing_team, self.averages = settings.reducing_team, settings.average
-        self.names_axes, self.has_residuals = (
-            bool(settings.replicate + settings.shard),
-            settings.wire.error_feedback,
-        )
+        self.names_axes = bool(settings.replicate + settings.shard)
+        self.has_residuals = settings.wire.error_feedback
         self._pool, self.progress = Pool(self.device), Progress(len(members.trainable), self.device)
         sharing = list(sharing_teams(members, settings.reducing_team))
         with all_or_none(settings.reducing_team, sharing):
@@ -99,10 +97,8 @@ class Store(Buffers):
     def place_of(self, parameter: Tensor) -> Place:
         member, number, bucket, _, gradient = self.slot(parameter)
         assert gradient.local is not None
-        name, team = (
-            member.name if self.members.modules else None,
-            self.settings.shard_team if self.settings.sharded else None,
-        )
+        name = member.name if self.members.modules else None
+        team = self.settings.shard_team if self.settings.sharded else None
         return Place(name, gradient, gradient.local.numel(), bucket, member.order, team, member.whole, number)
 
     def gradient(self, parameter: Tensor) -> Gradient:
@@ -132,9 +128,8 @@ class Store(Buffers):
         self._pool.trim()
         if self.settings.broadcast_buffers:
             broadcast_module_buffers(self.members, self.settings, self.reduction.agreement.are_equal)
-        for index, bucket in enumerate(
-            self.buckets if self.settings.dtype != torch.float64 else ()
-        ):  # whose squares can overflow
+        # The squares of fp64 values can overflow.
+        for index, bucket in enumerate(self.buckets if self.settings.dtype != torch.float64 else ()):
             if bucket.reduction is not None and (squares := bucket.reduction.wait()) is not None:
                 owner, _, layout, _ = self._whole[index]
                 self._kept[index] = KeptSquares(owner, squares, layout), write_count(bucket.result)
@@ -307,9 +302,8 @@ class Store(Buffers):
     def _make_slots(self) -> Iterator[Slot]:
         layouts: dict[Layout, Layout] = {}
         for index, bucket in enumerate(self.buckets):
-            for position, (number, member) in enumerate(
-                zip(bucket.plan.members, bucket.members, strict=True)
-            ):
+            for position, number in enumerate(bucket.plan.members):
+                member = bucket.members[position]
                 layout = layouts.setdefault(member.layout, _layout_of_shard(member.layout, self.settings))
                 local, start = bucket.own_shard(bucket.result, position)
                 yield Slot(member, number, index, position, Gradient(member.parameter, local, layout, start))

@@ -35,9 +35,8 @@ def merge_across_ranks(
     merged, gathered = list(local), [list[Tensor]() for _ in extras]
     for team in participants.teams:
         sent = [*(sums.values.flatten() for sums in merged), *extras]
-        columns = gather_values(team, torch.cat(sent) if len(sent) > 1 else sent[0]).split(
-            list(map(len, sent)), dim=1
-        )
+        arrived = gather_values(team, torch.cat(sent) if len(sent) > 1 else sent[0])
+        columns = arrived.split(list(map(len, sent)), dim=1)
         for by_team, rows in zip(gathered, columns[len(merged) :], strict=True):
             by_team.append(rows)
         merged = [

@@ -76,13 +76,9 @@ class Requests:
             buffers.forget_squares()
 
     def _answer(self) -> None:
-        participants, device, buffers = (
-            self._topology.participants,
-            self._topology.device,
-            self._topology.buffers,
-        )
+        topology, participants = self._topology, self._topology.participants
         local = [
-            Sums(local_power_sums(groups(), p, participants, device, buffers), p)
+            Sums(local_power_sums(groups(), p, participants, topology.device, topology.buffers), p)
             for p, groups in self._wanted_norms.values()
         ]
         summands = [self._wide(value).flatten() for value in self._wanted_sums.values()]

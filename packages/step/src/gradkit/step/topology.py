@@ -57,9 +57,8 @@ class Topology:
             return team_along(None, over)
         # Buffers that name no axis may only be accumulating what FSDP has reduced.
         if teams := [each.reducing_team for each in self.buffers if each.names_axes or not self._may_be_fsdp]:
-            return max(
-                teams, key=lambda team: team.size
-            )  # experts reduce over fewer, and their `scale` makes up for it
+            # Experts reduce over fewer, and their `scale` makes up for it.
+            return max(teams, key=lambda team: team.size)
         if self._mesh is not None and DATA_AXIS in self._mesh.axis_names and has_one_data_axis(self._mesh):
             return self._mesh.team(DATA_AXIS)
         if as_mesh(self._mesh).size() == 1:

@@ -105,13 +105,8 @@ class ShardView:
     ) -> None:
         self.parameter, self.name, self.start = shard.parameter, shard.name, shard.start
         self.layout, self.options = gradient.layout, MappingProxyType(options)
-        self._shard, self._local, self._state, self._declared, self._loans = (
-            shard,
-            gradient.local,
-            state,
-            declared,
-            loans,
-        )
+        self._shard, self._local, self._state = shard, gradient.local, state
+        self._declared, self._loans = declared, loans
 
     @property
     def grad(self) -> Any:

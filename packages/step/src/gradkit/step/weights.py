@@ -74,9 +74,8 @@ def changing_weights(shards: Sequence[Shard], gathers: bool = True) -> Iterator[
                     buffers.weights.gather(bucket)
                 buffers.weights.wait()
             for shard in shards if gathers else ():
-                if (
-                    shard.team is not None and shard.buffers is None
-                ):  # as when a framework evaluates at the end
+                # The buffers may have closed, as when a framework evaluates at the end.
+                if shard.team is not None and shard.buffers is None:
                     _gather_without_buffers(shard, shard.team)
             increment_version(parameters := [shard.parameter for shard in shards])
             drop_gathered_copies(parameters)

@@ -48,10 +48,8 @@ class _AdamW:
 
     def chunked(self) -> Run:
         """Widens, updates and narrows each run while it is in the cache."""
-        buffer, columns = (
-            torch.empty(RUN),
-            (self.weights, self.grads, self.masters, self.means, self.variances),
-        )
+        buffer = torch.empty(RUN)
+        columns = (self.weights, self.grads, self.masters, self.means, self.variances)
         pieces = [
             (step, buffer[: run[0].numel()], *run)
             for step, *tensors in zip(self.steps, *columns, strict=True)

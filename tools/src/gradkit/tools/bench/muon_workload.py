@@ -32,10 +32,8 @@ CHECKED_STEPS = 2
 
 def transformer(width: int, layers: int, device: torch.device) -> Workload:
     shapes = [*[(width, width)] * 4, (4 * width, width), (width, 4 * width)]
-    numel, mesh = (
-        layers * 12 * width**2,
-        init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("dp",)),
-    )
+    numel = layers * 12 * width**2
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("dp",))
 
     def random(*key: int) -> Tensor:
         """Layers repeat, so that one of them is the whole answer."""

@@ -45,10 +45,8 @@ def sum_rows(case: Case) -> Workload:
             relative_error([total], [expected]), relative_error([squares], [expected.square_().sum()])
         )
 
-    name, nbytes = (
-        f"sum {ROWS} {case.dtype_name} rows into fp32, with its norm",
-        4 + ROWS * case.dtype.itemsize,
-    )
+    name = f"sum {ROWS} {case.dtype_name} rows into fp32, with its norm"
+    nbytes = 4 + ROWS * case.dtype.itemsize
     return case.workload(
         name, contenders, on_fresh([total, rows], error_of), 1e-6, nbytes, case.norm_tolerance
     )

@@ -14,7 +14,7 @@ from gradkit.tools.choices import MasterName, MomentName
 from gradkit.tools.errors import CommandError
 from gradkit.tools.format_flags import MasterFlag, MomentFlag
 from gradkit.tools.plan.model import local_layers, model_layers, with_frozen
-from gradkit.tools.plan.setting import data_parallel_per_node, parse_mesh
+from gradkit.tools.plan.setting import data_parallel_per_node, nest, parse_mesh
 
 JSON_FORMAT = 3
 
@@ -55,16 +55,14 @@ def plan(
     sizes = parse_mesh(mesh)
     per_node = data_parallel_per_node(sizes, ranks_per_host)
     shards = shards or per_node
-    if sizes["dp"] % shards or max(shards, per_node) % min(shards, per_node):
+    if sizes["dp"] % shards or not nest(shards, per_node):
         raise CommandError(
             f"Groups of {shards} do not fit {sizes['dp']} ranks with {per_node} a node. Change --shards."
         )
     if device_memory is not None and not math.isfinite(device_memory):
         raise CommandError(f"No device has {device_memory} GiB. Pass a finite --device-memory.")
     layers = local_layers(with_frozen(model_layers(model), frozen, lora), sizes, expert_ranks)
-    if max(shards, expert_ranks) % min(shards, expert_ranks) or max(per_node, expert_ranks) % min(
-        per_node, expert_ranks
-    ):
+    if not (nest(shards, expert_ranks) and nest(per_node, expert_ranks)):
         raise CommandError(
             f"Groups of {expert_ranks} lie unevenly on nodes or shards. Change --expert-ranks."
         )
@@ -75,10 +73,8 @@ def plan(
     state = state_bytes(master_dtype, moment_dtype, ema)
     setting = Setting(Spread(sizes["dp"], per_node), shards, microbatches, backend.value, bucket_bytes, state)
     device_bytes = None if device_memory is None else int(device_memory * 2**30)
-    costs, held = (
-        list(rows(setting, layers, expert_ranks, device_bytes)),
-        [p for layer in layers for p in layer],
-    )
+    costs = list(rows(setting, layers, expert_ranks, device_bytes))
+    held = [p for layer in layers for p in layer]
     counts = {"parameters": sum(p.numel for p in held), "trained": sum(p.numel for p in held if p.is_trained)}
     if json:
         print(json_module.dumps({"format": JSON_FORMAT, **counts, "costs": costs}, indent=2))

@@ -29,8 +29,11 @@ def data_parallel_per_node(mesh: dict[str, int], ranks_per_node: int) -> int:
     stride = math.prod(list(mesh.values())[list(mesh).index("dp") + 1 :])
     per_node = min(mesh["dp"], max(1, ranks_per_node // stride))
     spans = (stride, stride * mesh["dp"])
-    if math.prod(mesh.values()) > ranks_per_node and any(
-        max(n, ranks_per_node) % min(n, ranks_per_node) for n in spans
-    ):
+    if math.prod(mesh.values()) > ranks_per_node and not all(nest(n, ranks_per_node) for n in spans):
         raise CommandError(f"That mesh lies unevenly on nodes of {ranks_per_node} ranks. Change one of them.")
     return per_node
+
+
+def nest(first: int, second: int) -> bool:
+    """Whether groups of so many consecutive ranks lie one inside the other."""
+    return not max(first, second) % min(first, second)

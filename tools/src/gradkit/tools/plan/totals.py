@@ -22,15 +22,11 @@ def rows(
         data_parallel=split(setting.data_parallel, expert_ranks)[1],
         shards=max(1, setting.shards // expert_ranks),
     )
-    kinds = [
-        (own_setting, own)
-        for own_setting, are_experts in ((setting, False), (among_experts, True))
-        if (
-            own := list(
-                filter(None, ([p for p in layer if bool(p.experts) == are_experts] for layer in layers))
-            )
-        )
-    ]
+    kinds = []
+    for each, are_experts in ((setting, False), (among_experts, True)):
+        by_layer = ([p for p in layer if bool(p.experts) == are_experts] for layer in layers)
+        if own := list(filter(None, by_layer)):
+            kinds.append((each, own))
     frozen = WEIGHT_BYTES * sum(p.numel for layer in layers for p in layer if not p.is_trained)
     trained = [(each, [p.numel for layer in own for p in layer if p.is_trained]) for each, own in kinds]
     for path in ReductionPath:

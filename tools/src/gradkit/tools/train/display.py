@@ -38,9 +38,8 @@ class Display:
         ):
             self.say(f"step {step}/{self._steps}  {status}")
         numbers = {"loss": loss, "grad_norm": grad_norm}
-        finite = {
-            name: value if math.isfinite(value) else None for name, value in numbers.items()
-        }  # JSON has no NaN
+        # JSON has no NaN.
+        finite = {name: value if math.isfinite(value) else None for name, value in numbers.items()}
         self._append(json.dumps({"step": step, **finite, "skipped": skipped}) + "\n")
 
     def _append(self, text: str) -> None:

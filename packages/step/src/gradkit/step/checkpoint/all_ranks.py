@@ -53,9 +53,8 @@ class AllRanks:
         result, peers = attempt(on_each), range(1, self.size)
         if self.rank == 0:
             results = [result, *map(self._receive, peers)]
-            answers = next((r for r in results if isinstance(r, _Failure)), None) or attempt(
-                on_first, results
-            )
+            failure = next((r for r in results if isinstance(r, _Failure)), None)
+            answers = failure or attempt(on_first, results)
             answers = [answers] * self.size if isinstance(answers, _Failure) else answers
             for peer in peers:
                 self._send(answers[peer], peer)

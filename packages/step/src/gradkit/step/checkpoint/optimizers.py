@@ -56,10 +56,8 @@ class OptimizerState:
         self.group_keys = [f"{key}/group" for trained in self._all for key in trained.keys]
 
     def save_into(self, contents: Contents) -> None:
-        for number, (group, members) in enumerate(
-            zip(self.optimizer.param_groups, self._groups, strict=True)
-        ):
-            rule = self._rules[number]
+        groups = zip(self.optimizer.param_groups, self._rules, self._groups, strict=True)
+        for number, (group, rule, members) in enumerate(groups):
             options = {key: _plain(value) for key, value in rule.saved_options(options_of(group)).items()}
             saved = {"rule": rule.name, "options": options}
             keys = [f"{key}/group" for trained in members for key in trained.keys]

@@ -47,10 +47,8 @@ def consolidated_state(
     to: int | None,
 ) -> dict[int, State] | None:
     """The state on the CPU, keyed as torch's state dict is. None on the ranks that do not keep it."""
-    shards, holdings = (
-        [shard for group in groups for shard in group.shards],
-        dict[Team, dict[int, _Holding]](),
-    )
+    shards = [shard for group in groups for shard in group.shards]
+    holdings = dict[Team, dict[int, _Holding]]()
     for number, (group, options, shard) in enumerate(members_of(groups, param_groups)):
         if shard.team is not None:
             live = state.get(shard.parameter, {})
@@ -76,9 +74,8 @@ def consolidated_state(
                 for name, value in sorted(own.items(), key=lambda item: str(item[0]))  # as on other ranks
             }
             for name in sliced:  # blocks of the slices are often blocks of the whole too
-                if (
-                    kept := blocks.for_each_block(whole[number][name + CODES], whole[number][name + SCALES])
-                ) is not None:
+                kept = blocks.for_each_block(whole[number][name + CODES], whole[number][name + SCALES])
+                if kept is not None:
                     whole[number][name + SCALES] = kept
     return whole if to in (None, world_rank()) else None
 
@@ -115,11 +112,8 @@ def _agreed(
     for number, of_all in by_number.items():
         cut = [holding.extents for holding in of_all if holding.is_cut and holding.extents]
         for name in itertools.chain.from_iterable(cut):
-            if {extents.get(name) for extents in cut} not in (
-                {Extent.ELEMENT},
-                {Extent.BLOCK},
-                {Extent.TENSOR},
-            ):
+            found = {extents.get(name) for extents in cut}
+            if found not in ({Extent.ELEMENT}, {Extent.BLOCK}, {Extent.TENSOR}):
                 raise ArgumentError(
                     f"Each rank's {name} of {shards[number].name} belongs to its own shard, so they cannot "
                     "be joined. Save each rank's state_dict(), or build the buffers with split='tensors'."

@@ -27,9 +27,7 @@ class Extent(Enum):
 
 class Entry(NamedTuple):
     extent: Extent
-    dtype: torch.dtype | None = (
-        None  # None: the one that it has, which follows the arithmetic if that changes
-    )
+    dtype: torch.dtype | None = None  # None keeps its own, which follows the arithmetic if that changes
     on_device: bool = True
     starts_as_weight: bool = False  # or as zero
 

@@ -20,6 +20,7 @@ from gradkit.step.state.shard_tensor import Position, ShardTensor, extent_of
 
 FORMAT = 2
 RECORD = "gradkit"
+_NAMES_IN_FORMAT_1 = {"FusedAdamW": "AdamW"}
 
 Record = Mapping[str, Any]
 
@@ -42,9 +43,7 @@ def check_record(record: Record, groups: Sequence[Group]) -> None:
         raise ArgumentError(
             f"This state has format {record['format']}, and this gradkit reads up to {FORMAT}. Upgrade it."
         )
-    theirs = [
-        {"FusedAdamW": "AdamW"}.get(name, name) for name in record["optimizers"]
-    ]  # as format 1 named it
+    theirs = [_NAMES_IN_FORMAT_1.get(name, name) for name in record["optimizers"]]
     if theirs != (ours := [group.rule.name for group in groups]):
         raise ArgumentError(f"The saved groups use {theirs}, and these {ours}. Build the same groups.")
 
@@ -117,10 +116,8 @@ def load_state_dict(
     old_groups = optimizer.param_groups
 
     def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-        theirs, ours = (
-            [len(each["params"]) for each in saved["param_groups"]],
-            [len(g.shards) for g in groups],
-        )
+        theirs = [len(each["params"]) for each in saved["param_groups"]]
+        ours = [len(g.shards) for g in groups]
         if theirs != ours:
             raise ArgumentError(
                 f"The saved groups have {theirs} parameters and these {ours}. Build the same groups."

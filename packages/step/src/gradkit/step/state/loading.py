@@ -63,10 +63,8 @@ def restored(group: Group, shard: Shard, options: Options, saved: Saved) -> Stat
 def _as_saved(group: Group, shard: Shard, options: Options, saved: Saved) -> dict[str, Entry]:
     """The entries to read. Those in another format than the group's are read as they are, to be converted."""
     dtype, values = shard.parameter.dtype, saved.values
-    entries, declared = (
-        dict(group.describe(shard, options, values, saved.shaped)),
-        group.rule.declare(options, dtype),
-    )
+    entries = dict(group.describe(shard, options, values, saved.shaped))
+    declared = group.rule.declare(options, dtype)
     for name in coded_moments(values):
         entries |= {name + CODES: Entry(Extent.ELEMENT, values[name + CODES].dtype), name + SCALES: _FP32}
     for name in coded_moments([*values, *declared]):
@@ -110,11 +108,8 @@ def _placed_like(parameter: Tensor, value: Any) -> Any:
         return value
     (chunk,) = parameter.__create_chunk_list__()
     for dim, (offset, size) in enumerate(zip(chunk.offsets, chunk.sizes, strict=True)):
-        value = (
-            value
-            if size == value.shape[dim]
-            else value[(slice(None),) * dim + (slice(offset, offset + size),)]
-        )
+        if size != value.shape[dim]:
+            value = value[(slice(None),) * dim + (slice(offset, offset + size),)]
     return wrapped_like(parameter, value)
 
 

@@ -30,10 +30,8 @@ class Placeholders:
             self._insert(options, found_options)
             for shard in own:
                 entries = {**state.get(shard.parameter, {}), **found.get(shard, {})}
-                for entry in {
-                    **rule.declare(options, shard.parameter.dtype),
-                    **(stage_entries or {}),
-                }.items():
+                declared = {**rule.declare(options, shard.parameter.dtype), **(stage_entries or {})}
+                for entry in declared.items():
                     shard.entry_in(entries, *entry)
                 if entries:
                     self._insert(state[shard.parameter], entries)

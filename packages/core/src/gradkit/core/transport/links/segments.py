@@ -91,12 +91,8 @@ def _name(token: int) -> str:
 
 @functools.cache
 def _libc() -> Any:
-    libc, pointer, size, integer = (
-        ctypes.CDLL(None, use_errno=True),
-        ctypes.c_void_p,
-        ctypes.c_size_t,
-        ctypes.c_int,
-    )
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     libc.mmap.argtypes, libc.mmap.restype = [pointer, size, integer, integer, integer, ctypes.c_long], pointer
     libc.munmap.argtypes, libc.madvise.argtypes = [pointer, size], [pointer, size, integer]
     return libc

@@ -96,10 +96,8 @@ class SharedLink(PeerLink):
             stage(region.memory)
         ours, self._count = _FAILED, self._count + 1
         if region is not None:
-            region.shown_in, ours = (
-                self._count,
-                (region.offset, len(region.memory), 0 if is_staged else start),
-            )
+            region.shown_in = self._count
+            ours = (region.offset, len(region.memory), 0 if is_staged else start)
         signals = self._signal(ours)
         if is_staged and region is not None:
             pool.give(region.memory)

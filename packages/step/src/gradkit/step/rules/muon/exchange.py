@@ -42,7 +42,8 @@ class Exchange:
     ) -> None:
         """`like` has the dtype and the device of the products."""
         self._parameters, self._rank = parameters, team.index
-        if any(batch.travel is not Travel.NONE for batch in batches):
+        travels = any(batch.travel is not Travel.NONE for batch in batches)
+        if travels:
             self._channel = _channel_of(team, like.device)
             self._group = self._channel.group_of(team)
         routes = [route_of(batch, parameters, team.index) for batch in batches]
@@ -56,7 +57,6 @@ class Exchange:
         self._shards, self._matrices = room(held), room(owned)
         # A holder's memory is in use from the batch before to the batch after. An owner's is free sooner.
         holders = [room(held) for _ in batches[:3]]
-        travels = any(batch.travel is not Travel.NONE for batch in batches)
         owners = [room(owned, lambda route: route.to_holders) if travels else like for _ in batches[:2]]
         self._bound = [
             self._bind(batch, route, holders[number % 3], owners[number % 2])

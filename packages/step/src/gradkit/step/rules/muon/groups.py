@@ -40,13 +40,10 @@ def muon_groups(
     [['1.weight'], ['0.weight', '1.bias', '2.weight']]
     """
     modules, parts = dict(model.named_modules()), parts or {}
-    kept = (
-        _output_layers(modules)
-        if output is None
-        else list(output)
-        if isinstance(output, Iterable)
-        else [output]
-    )
+    if output is None:
+        kept = _output_layers(modules)
+    else:
+        kept = list(output) if isinstance(output, Iterable) else [output]
     if not all(isinstance(module, nn.Module) for module in kept):
         raise ArgumentError(f"output must list modules, as [model.head] or () does, not {output!r}.")
 
@@ -75,10 +72,8 @@ def muon_groups(
         group["params"].append((name, parameter))
     if groups and unused:
         raise ArgumentError(f"No matrix for Muon has a name that matches {sorted(unused)}. Correct parts.")
-    return [
-        *groups.values(),
-        *[{"params": rest, "optimizer_class": FusedAdamW, **(adamw or {})}] * bool(rest),
-    ]
+    last = [{"params": rest, "optimizer_class": FusedAdamW, **(adamw or {})}] if rest else []
+    return [*groups.values(), *last]
 
 
 def _output_layers(modules: Mapping[str, nn.Module]) -> list[nn.Module]:

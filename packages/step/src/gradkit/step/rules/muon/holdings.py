@@ -108,10 +108,8 @@ def _plain_shard(shard: Shard) -> PlainShard:
 
 
 def _own_holding(shard: Shard, region: Region) -> Holding:
-    order, copy = (
-        memory_order(local_tensor(shard.parameter)),
-        shard.team.ranks[0] if shard.team else world_rank(),
-    )
+    order = memory_order(local_tensor(shard.parameter))
+    copy = shard.team.ranks[0] if shard.team else world_rank()
     return Holding(region, order, shard.start, shard.weight.numel(), copy)
 
 

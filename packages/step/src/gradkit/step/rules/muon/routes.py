@@ -54,22 +54,12 @@ def route_of(batch: Batch, parameters: Sequence[Parameter], rank: int) -> Route:
     route = Route._make(Message([[] for _ in range(ranks)]) for _ in range(4))
     for number, (index, matrix, owner) in enumerate(batch.matrices):
         holdings = parameters[index].holdings
-
-        def pieces(
-            holder: int,
-            number: int = number,
-            box: Ranges = matrix.box,
-            holdings: Sequence[Holding] = holdings,
-        ) -> list[Piece]:
-            found = (common(own, box) for own in ranges_of(holdings[holder]))
-            return [Piece(number, at, ranges) for at, ranges in enumerate(found) if ranges]
-
-        own = pieces(rank)
+        own = _pieces(number, matrix.box, holdings[rank])
         senders = _senders(holdings, owner) if own or owner == rank else set()
         route.to_owners.pieces[owner].extend(own if rank in senders else ())
         route.from_owners.pieces[owner].extend(own)
         for holder in range(ranks) if owner == rank else ():
-            theirs = pieces(holder)
+            theirs = _pieces(number, matrix.box, holdings[holder])
             route.from_holders.pieces[holder].extend(theirs if holder in senders else ())
             route.to_holders.pieces[holder].extend(theirs)
     if batch.travel is not Travel.BACK:
@@ -86,6 +76,11 @@ def within(values: Tensor, box: Ranges, piece: Piece) -> Tensor:
     return values[
         tuple(slice(r.start - b.start, r.stop - b.start) for r, b in zip(piece.ranges, box, strict=True))
     ]
+
+
+def _pieces(number: int, box: Ranges, holding: Holding) -> list[Piece]:
+    found = (common(own, box) for own in ranges_of(holding))
+    return [Piece(number, at, ranges) for at, ranges in enumerate(found) if ranges]
 
 
 def _senders(holdings: Sequence[Holding], owner: int) -> set[int]:

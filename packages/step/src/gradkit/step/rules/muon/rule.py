@@ -87,13 +87,8 @@ class MuonRule(Rule):
         check_options(options)
         used = {shard: at for at, shard in enumerate(work.shards)}
         for shard, state in zip(work.shards, work.states, strict=True):
-            check_state(
-                shard.name,
-                state,
-                self.declare(options, shard.parameter.dtype),
-                MOMENTUM,
-                shard.parameter.dtype,
-            )
+            dtype = shard.parameter.dtype
+            check_state(shard.name, state, self.declare(options, dtype), MOMENTUM, dtype)
         # Whatever ranks may disagree about stays in, and sends zeros if it has no gradient.
         shards = [s for s in shards if s.place is not None or s.parameter.requires_grad or s in used]
         steps, factor_of = steps_of(options), RATE_FACTORS[options["adjust_lr_fn"]]
@@ -119,12 +114,12 @@ class MuonRule(Rule):
             return self._exchanges
         self._calls.clear()
         self._exchanges, self._built_for, places = [], None, {shard: at for at, shard in enumerate(shards)}
-        for kind in dict.fromkeys(shard.weight.device for shard in shards):
-            refuse_capture(kind, "Muon has yet to lay out its work. Run one step first.")
-            like = torch.empty(0, dtype=chosen or fastest_dtype(kind), device=kind)
-            limit = schedule.CPU_OWNED_ELEMENTS if kind.type == "cpu" else schedule.DEVICE_OWNED_ELEMENTS
+        for device in dict.fromkeys(shard.weight.device for shard in shards):
+            refuse_capture(device, "Muon has yet to lay out its work. Run one step first.")
+            like = torch.empty(0, dtype=chosen or fastest_dtype(device), device=device)
+            limit = schedule.CPU_OWNED_ELEMENTS if device.type == "cpu" else schedule.DEVICE_OWNED_ELEMENTS
             cost = functools.partial(arithmetic, steps=max(1, options["ns_steps"]), dtype=like.dtype)
-            for team, members in teams_of([s for s in shards if s.weight.device == kind]).items():
+            for team, members in teams_of([s for s in shards if s.weight.device == device]).items():
                 holdings = everyones_holdings(team, members, (cutting, like.dtype, options["ns_steps"]))
                 parameters = [
                     schedule.Parameter(

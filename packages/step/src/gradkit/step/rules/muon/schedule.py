@@ -56,9 +56,8 @@ def batches_of(
         """Equal shapes are multiplied together. The copies of a tied weight must meet the same arithmetic."""
         counts = set(map(len, candidates[index]))
         travel = Travel.NONE if counts == {1} else Travel.BACK if counts == {ranks} else Travel.THERE_AND_BACK
-        if travel is Travel.NONE and sum(h.numel for h in parameters[index].holdings) > _numel(
-            parameters[index].matrices
-        ):
+        elements = sum(holding.numel for holding in parameters[index].holdings)
+        if travel is Travel.NONE and elements > _numel(parameters[index].matrices):
             travel = Travel.THERE_AND_BACK  # some rank has a copy of a piece
         return travel, index if parameters[index].is_tied else -1
 
@@ -77,9 +76,8 @@ def batches_of(
             batch.parameters.append(index)
             total += _numel(parameters[index].matrices)
             held += max(holding.numel for holding in parameters[index].holdings)
-            if (
-                total >= ranks * limit and not len(batch.matrices) % ranks
-            ) or held >= _HELD_OVER_OWNED * limit:
+            is_full = total >= ranks * limit and not len(batch.matrices) % ranks
+            if is_full or held >= _HELD_OVER_OWNED * limit:
                 yield batch
                 batch, total, held = Batch(travel, [], []), 0, 0
         if batch.parameters:
