@@ -1,6 +1,6 @@
 """What gradkit's other packages may import beyond the public names. It may change in any release."""
 
-from gradkit.kernels.adamw.api import PreparedAdamW, StepScalars
+from gradkit.kernels.adamw.api import PreparedAdamW
 from gradkit.kernels.adamw.tensors import LeanTensors
 from gradkit.kernels.backend import INT8_FRAME, INT8_FRAME_BYTES
 from gradkit.kernels.checks import FLOATS, FLOATS_AND_COMPLEX, check_dense, check_writable, tensor_list
@@ -16,5 +16,6 @@ from gradkit.kernels.muon.api import PreparedMuon
 from gradkit.kernels.muon.tensors import Descent, Momenta
 from gradkit.kernels.norms.pairs import merge_ragged_power_sums
 from gradkit.kernels.selection import check_mode
+from gradkit.kernels.step_scalars import StepScalars
 from gradkit.kernels.torch_private import holds_own_elements, is_fake, never_traced, untraced
 from gradkit.kernels.unchanged import Unchanged, Views

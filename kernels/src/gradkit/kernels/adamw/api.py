@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from gradkit.kernels.adamw.lean import checked_lean, checked_scales
+from gradkit.kernels.adamw.lean import checked_lean
 from gradkit.kernels.adamw.tensors import LeanTensors
 from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute_dtype
 from gradkit.kernels.checks import (
@@ -21,9 +21,10 @@ from gradkit.kernels.checks import (
 )
 from gradkit.kernels.column import Column
 from gradkit.kernels.errors import ArgumentError, DtypeError
-from gradkit.kernels.formats.launching import check_scales_fit, laid_out_alike
+from gradkit.kernels.formats.launching import check_scales_fit, checked_fp32, laid_out_alike
 from gradkit.kernels.prepared import Bound, Lists, Prepared
 from gradkit.kernels.selection import backend_of, built_in_kernel
+from gradkit.kernels.step_scalars import StepScalars
 from gradkit.kernels.torch_private import untraced
 
 T = TypeVar("T")
@@ -56,25 +57,13 @@ def adamw_(
     PreparedAdamW(once=True)(replace(tensors, weights=weights, grads=grads, steps=steps), settings, scalars)
 
 
-class StepScalars(NamedTuple):
-    """What all launches of one step on one device share. Tensors are as a `Backend` takes them."""
-
-    factor: Scalar
-    skip: Tensor | None
-    advance: Scalar  # what the step counts gain
-
-    @classmethod
-    def of(cls, factor: Scalar, skip: Tensor | None) -> "StepScalars":
-        return cls(factor, skip, 1.0 if skip is None else (~skip).float())
-
-
 class PreparedAdamW:
     """`adamw_` on the same weights and state step after step. With `lean`, it takes `LeanTensors`."""
 
     def __init__(self, *, once: bool = False, lean: bool = False) -> None:
         self._update = Prepared(checked_lean if lean else _checked, read=1, once=once)
         self._count = Prepared(_checked_steps, read=0, once=once)
-        self._scales = Prepared(checked_scales, read=0, once=once)
+        self._scales = Prepared(checked_fp32, read=0, once=once)
         self._ones = Column([])  # one for each step count, all the same tensor
         self._ones_for: object = None
         self._one: dict[object, Tensor] = {}

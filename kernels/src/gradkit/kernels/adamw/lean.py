@@ -2,13 +2,12 @@
 
 import torch
 
-from gradkit.kernels.checks import FLOATS, checked_columns, tensor_list
+from gradkit.kernels.checks import FLOATS, checked_columns
 from gradkit.kernels.column import Column
 from gradkit.kernels.errors import DtypeError
 from gradkit.kernels.formats.launching import STORED
 from gradkit.kernels.prepared import Lists
 
-_FP32 = frozenset({torch.float32})
 _MASTERS: dict[torch.dtype, set[torch.dtype | None]] = {
     torch.bfloat16: {None, torch.float32, torch.int16, torch.int8},
     torch.float16: {None, torch.float32, torch.int8},
@@ -31,7 +30,3 @@ def checked_lean(lists: Lists, written: int) -> list[Column]:
         dtypes = {name: sorted(map(str, column.dtypes)) for name, column in columns.items()}
         raise DtypeError(f"AdamW has no format with these dtypes: {dtypes}.")
     return list(columns.values())
-
-
-def checked_scales(lists: Lists, written: int) -> list[Column]:
-    return [tensor_list(name, scales, _FP32) for name, scales in lists.items()]

@@ -6,13 +6,19 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from gradkit.kernels.checks import FLOATS
+from gradkit.kernels.checks import FLOATS, tensor_list
 from gradkit.kernels.column import Column
 from gradkit.kernels.errors import ArgumentError
 from gradkit.kernels.formats.definition import BLOCK, CODES
 from gradkit.kernels.prepared import Lists
 
 STORED = FLOATS | {torch.int16, torch.int8, torch.uint8}
+_FP32 = frozenset({torch.float32})
+
+
+def checked_fp32(lists: Lists, written: int) -> list[Column]:
+    """The check of a `Prepared` for scales and step counts, whose lengths are not those of the weights."""
+    return [tensor_list(name, tensors, _FP32) for name, tensors in lists.items()]
 
 
 def check_scales_fit(codes: Column, scales: Column | None) -> None:

@@ -4,20 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from gradkit.kernels.adamw.api import StepScalars
 from gradkit.kernels.backend import Scalar
-from gradkit.kernels.checks import checked_columns, checked_scalar, tensor_list
+from gradkit.kernels.checks import checked_columns, checked_scalar
 from gradkit.kernels.column import Column
 from gradkit.kernels.errors import DtypeError
-from gradkit.kernels.formats.launching import STORED, check_scales_fit, laid_out_alike
+from gradkit.kernels.formats.launching import STORED, check_scales_fit, checked_fp32, laid_out_alike
 from gradkit.kernels.muon.tensors import Descent, Momenta
 from gradkit.kernels.prepared import Lists, Prepared
 from gradkit.kernels.selection import built_in_kernel
-
-_FP32 = frozenset({torch.float32})
+from gradkit.kernels.step_scalars import StepScalars
 
 
 class PreparedMuon:
@@ -42,7 +39,7 @@ class PreparedMuon:
 
 class _Pass:
     def __init__(self) -> None:
-        self._elements, self._others = Prepared(_checked, read=1), Prepared(_checked_others, read=0)
+        self._elements, self._others = Prepared(_checked, read=1), Prepared(checked_fp32, read=0)
 
     def launches(self, fields: Mapping[str, Any], names: Sequence[str]) -> Iterator[dict[str, Any]]:
         """`names` are the lists with a value for each element. Only the last is not written."""
@@ -67,7 +64,3 @@ def _checked(lists: Lists, written: int) -> list[Column]:
             "Muon's state has several dtypes for weights of one. Load it with load_state_dict()."
         )
     return columns
-
-
-def _checked_others(lists: Lists, written: int) -> list[Column]:
-    return [tensor_list(name, tensors, _FP32) for name, tensors in lists.items()]

@@ -22,7 +22,7 @@ from gradkit.kernels.triton.launch import (
     register_budget,
     warps_for,
 )
-from gradkit.kernels.triton.sums import THREADS, sum_of_powers
+from gradkit.kernels.triton.sums import MERGE_TILING, THREADS, sum_of_parts, sum_of_powers
 from gradkit.kernels.triton.tables import Table, address_of, locate
 from gradkit.kernels.triton.tiles import is_fast, is_finite, load, magnitude_bits
 
@@ -32,7 +32,7 @@ _ORDERS = {0.0: "0", 1.0: "1", 2.0: "2", math.inf: "inf", -math.inf: "-inf"}
 _TILE = 8192
 # (elements, warps)
 _WIDE_TILING = (1024, 4)
-MERGE_TILING = (4096, 16)
+
 
 _INF_BITS = tl.constexpr(float_bits(math.inf))
 # A NaN that is also the least of the magnitudes' bits, so that a minimum keeps it.
@@ -116,17 +116,6 @@ def measure_kernel(
         _measure_tile(part, address, count, p, DTYPE, WIDE, ORDER, SCALED, TILE, True)
     else:
         _measure_tile(part, address, count, p, DTYPE, WIDE, ORDER, SCALED, TILE, False)
-
-
-@device_function
-def sum_of_parts(parts: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    totals = tl.full((TILE,), 0, tl.float64)
-    done = count * 0
-    while done < count:
-        offsets = done + tl.arange(0, TILE)
-        totals += tl.load(parts + offsets, offsets < count, other=0.0)
-        done += TILE
-    return tl.sum(totals, 0)
 
 
 @device_function

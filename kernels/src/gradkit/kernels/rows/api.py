@@ -37,16 +37,6 @@ if TYPE_CHECKING:  # so that the API reference finds the definition with the doc
         *,
         own: Tensor | None = None,
         overwrite: bool = False,
-        squares: Literal[False],
-    ) -> None: ...
-    @overload
-    def sum_rows_(
-        dst: Tensor,
-        rows: Tensor,
-        scale: float = 1.0,
-        *,
-        own: Tensor | None = None,
-        overwrite: bool = False,
         squares: bool,
     ) -> Tensor | None: ...
 
@@ -85,16 +75,6 @@ if TYPE_CHECKING:
         overwrite: bool = False,
         squares: Literal[True] = True,
     ) -> Tensor: ...
-    @overload
-    def sum_int8_(
-        dst: Tensor,
-        rows: Tensor,
-        scale: float = 1.0,
-        *,
-        own: Tensor | None = None,
-        overwrite: bool = False,
-        squares: Literal[False],
-    ) -> None: ...
     @overload
     def sum_int8_(
         dst: Tensor,

@@ -5,7 +5,6 @@ import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES, compute_dtype
-from gradkit.kernels.norms.triton import MERGE_TILING, sum_of_parts
 from gradkit.kernels.triton.launch import (
     DTYPES,
     device_function,
@@ -15,7 +14,7 @@ from gradkit.kernels.triton.launch import (
     register_budget,
     warps_for,
 )
-from gradkit.kernels.triton.sums import THREADS, sum_of_powers
+from gradkit.kernels.triton.sums import MERGE_TILING, THREADS, sum_of_parts, sum_of_powers
 from gradkit.kernels.triton.tiles import (
     PIECES,
     is_fast,

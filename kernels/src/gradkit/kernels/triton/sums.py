@@ -1,4 +1,4 @@
-"""A tile's sum of magnitudes or squares, with no fp64 work on each element.
+"""A tile's sum of magnitudes or squares, with no fp64 work on each element, and the total of all tiles.
 
 Most GPUs are so slow in fp64 that such work would take longer than reading the memory. So a tile is scaled by
 a power of two, which is exact. Each thread adds its values in pairs in fp32, and widens only its sum.
@@ -15,6 +15,7 @@ from gradkit.kernels.triton.tiles import magnitude_bits
 # A program of this many threads has one partial sum in each.
 THREADS = 256
 _PARTIAL_SUMS = tl.constexpr(THREADS)
+MERGE_TILING = (4096, 16)  # the elements and the warps of the program that adds up the tiles' sums
 
 
 @device_function
@@ -48,3 +49,14 @@ def _add_in_pairs(terms: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     elif HALF >= _PARTIAL_SUMS:
         terms = _add_in_pairs(tl.sum(tl.reshape(terms, (HALF, 2)), 1), RUN)
     return terms
+
+
+@device_function
+def sum_of_parts(parts: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    totals = tl.full((TILE,), 0, tl.float64)
+    done = count * 0
+    while done < count:
+        offsets = done + tl.arange(0, TILE)
+        totals += tl.load(parts + offsets, offsets < count, other=0.0)
+        done += TILE
+    return tl.sum(totals, 0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradkit.core import CheckpointError
+from gradkit.kernels.internal import span_of
 from gradkit.step.torch_private import rejects_key
 
 
@@ -52,7 +53,7 @@ def check_entry(module: nn.Module, own_key: str, value: object) -> None:
         )
 
 
-def check_writable(tensor: Tensor, key: str) -> None:
+def check_not_expanded(tensor: Tensor, key: str) -> None:
     strides = tensor.stride()
     if (
         0 in strides
@@ -69,12 +70,8 @@ def _has_memory(tensor: Tensor) -> bool:
     if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False
     # A view keeps its shape and offset when its storage is freed, as FSDP does with resize_(0).
-    span = tensor.numel()
-    if span and not tensor.is_contiguous():
-        span = 1 + sum(
-            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-    return not span or tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + span) * tensor.itemsize
+    start = tensor.storage_offset() * tensor.itemsize
+    return not tensor.numel() or tensor.untyped_storage().nbytes() >= start + span_of(tensor)
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from gradkit.step.checkpoint.all_ranks import AllRanks
 from gradkit.step.checkpoint.contents import Contents, is_dense, on_host
 from gradkit.step.checkpoint.errors import listed
 from gradkit.step.checkpoint.index import SET_UP
-from gradkit.step.checkpoint.loadable import check_entry, check_writable
+from gradkit.step.checkpoint.loadable import check_entry, check_not_expanded
 from gradkit.step.checkpoint.reader import Reader
 from gradkit.step.state.regions import PlainShard, Region, plain_region, plain_shards, region_of
 from gradkit.step.torch_private import copied_to
@@ -80,7 +80,7 @@ class ModelState:
                 contents.add_object([key], value, key)
         for keys in self._keys_by_id.values():
             local = local_tensor(self.tensors[keys[0]])
-            check_writable(local, keys[0])
+            check_not_expanded(local, keys[0])
             for region in dict.fromkeys(self.regions[key] for key in keys):
                 contents.add_tensor([key for key in keys if self.regions[key] == region], local, region)
         set_up = {

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradkit.kernels.internal import formats
 from gradkit.step.state import blocks
-from gradkit.step.state.description import MASTER, MASTERS, Description, State
+from gradkit.step.state.description import MASTER, MASTERS, Description, State, wide
 from gradkit.step.state.formats import CODES, SCALES, coded_moments
 
 
@@ -18,7 +18,7 @@ def convert_moments(state: State, declared: Description, dtype: torch.dtype) -> 
         if name + CODES in declared and (kept := blocks.for_each_block(codes, scales)) is not None:
             state[name + CODES], state[name + SCALES] = codes, kept
         else:
-            state[name] = formats.decoded(codes, scales).to(torch.promote_types(dtype, torch.float32))
+            state[name] = formats.decoded(codes, scales).to(wide(dtype))
             if name + CODES not in declared:
                 state[name] = state[name].to(declared[name].dtype if name in declared else dtype)
     for name in coded_moments(declared):

@@ -13,7 +13,7 @@ from gradkit.kernels.internal import CODES as CODE_DTYPES
 from gradkit.step.state import blocks
 from gradkit.step.state.description import MASTERS, State
 from gradkit.step.state.formats import CODES, SCALES, coded_moments
-from gradkit.step.state.shard_tensor import COPIES, ShardTensor, cuts_in_a_row
+from gradkit.step.state.shard_tensor import COPIES, ShardTensor, call_unwrapped, cuts_in_a_row
 
 _REMAINDER = MASTERS[torch.int16]
 _ASK_TORCH_FOR_IT = (
@@ -43,17 +43,9 @@ class Codes(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        def call(on: Callable[[Codes], Tensor]) -> Any:
-            def plain(value: Any) -> Any:
-                if type(value) in (list, tuple):
-                    return type(value)(map(plain, value))
-                return on(value) if isinstance(value, cls) else value
-
-            return func(*plain(args), **{key: plain(value) for key, value in (kwargs or {}).items()})
-
-        result = call(lambda each: each.codes)
+        result = call_unwrapped(func, args, kwargs, cls, lambda each: each.codes)
         if isinstance(result, Tensor) and result.is_floating_point():
-            return call(Codes._values)
+            return call_unwrapped(func, args, kwargs, cls, Codes._values)
         if args and isinstance(args[0], cls) and func in COPIES:
             return cls(result, args[0].scales.to(local_tensor(result).device, copy=True))
         return result

@@ -83,7 +83,7 @@ class ShardTensor(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = func(*_plain(args), **{key: _plain(value) for key, value in (kwargs or {}).items()})
+        result = call_unwrapped(func, args, kwargs, ShardTensor, lambda each: each.local)
         first = args[0] if args else None
         if isinstance(first, cls) and (func in COPIES or result is first.local):
             return first if result is first.local else cls(result, first.position)
@@ -159,7 +159,14 @@ def extent_of(value: object) -> list[int] | None:
     return value.position.extent if isinstance(value, ShardTensor) else getattr(value, EXTENT, None)
 
 
-def _plain(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    return value.local if isinstance(value, ShardTensor) else value
+def call_unwrapped(
+    func: Callable[..., Any], args: Any, kwargs: Any, kind: type, unwrap: Callable[[Any], Tensor]
+) -> Any:
+    """For a `__torch_function__`: calls `func` with each tensor of that class unwrapped, also in lists."""
+
+    def plain(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(plain, value))
+        return unwrap(value) if isinstance(value, kind) else value
+
+    return func(*plain(args), **{key: plain(value) for key, value in (kwargs or {}).items()})
