@@ -1,14 +1,13 @@
 """Small, blocking exchanges between ranks."""
 
 import hashlib
-import pickle
 from collections.abc import Sequence
 from typing import TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradkit.core.group_exchange import GroupExchange
 from gradkit.core.scheduling import threads_that_wait_their_turn
 from gradkit.core.store_exchange import StoreExchange
 from gradkit.core.team import CPU, Team, world_cache
@@ -38,41 +37,6 @@ def sum_in_place_(team: Team, values: Tensor) -> None:
         dist.all_reduce(sent, group=team.group)
         if sent is not values:
             values.copy_(sent)
-
-
-class GroupExchange:
-    """Exchanges between hosts through a process group that takes CPU tensors."""
-
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = group
-
-    @property
-    def store(self) -> dist.Store:
-        return self._group.get_group_store()
-
-    def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
-        sent, size = torch.tensor(values, dtype=torch.int64, device=CPU), self._group.size()
-        gathered = sent.repeat(size)  # what a back end that moves nothing, such as "fake", leaves
-        all_gather_single(gathered, sent, self._group)
-        return gathered.view(size, len(values)).tolist()
-
-    def gather_objects(self, value: T, receiver: int | None = None) -> list[T]:
-        """torch's own need NumPy. With a `receiver`, only that member gets them."""
-        content, group = pickle.dumps(value), self._group
-        width = max(length for (length,) in self.gather_integers([len(content)]))
-        sent = torch.frombuffer(bytearray(content).ljust(width), dtype=torch.uint8)
-        files = [bytearray(width) for _ in range(group.size()) if receiver in (None, group.rank())]
-        rows = [torch.frombuffer(file, dtype=torch.uint8) for file in files]
-        if receiver is None:
-            dist.all_gather(rows, sent, group=group)
-        else:
-            dist.gather(sent, rows or None, group=group, group_dst=receiver)
-        return list(map(pickle.loads, files))  # which ignores the padding
-
-    def any_rank(self, flags: Sequence[bool]) -> list[bool]:
-        merged = torch.tensor(flags, dtype=torch.uint8, device=CPU)
-        dist.all_reduce(merged, dist.ReduceOp.MAX, self._group)
-        return merged.bool().tolist()
 
 
 def exchange_apart(team: Team, purpose: str) -> GroupExchange | StoreExchange:

@@ -18,12 +18,13 @@ from gradkit.core.internal import (
     attach_layout,
     distinct_tensors,
 )
+from gradkit.grad_buffers.broadcasts import warn_about_statistics
 from gradkit.grad_buffers.bucket import Slot
 from gradkit.grad_buffers.members import Members, Model, Turn, named_tensors, turns_of
 from gradkit.grad_buffers.optimizer_watch import watch_optimizers
 from gradkit.grad_buffers.schedule_watch import watch_schedules
 from gradkit.grad_buffers.settings import Settings, Split, reducing_axes
-from gradkit.grad_buffers.startup import all_or_none, warn_about_statistics
+from gradkit.grad_buffers.startup import all_or_none
 from gradkit.grad_buffers.store import Store
 from gradkit.grad_buffers.torch_private import NO_BACKWARD, backward_id
 from gradkit.kernels.internal import untraced

@@ -1,7 +1,7 @@
 """The parameters that one set of buffers serves, and the checks that they stay what they were."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress, repeat
 from typing import Any, NamedTuple
 
@@ -221,6 +221,28 @@ def turns_of(parameters: Iterable[Tensor], reducing: Team) -> list[Turn]:
     sums = (_shared_sums(layout, reducing) for layout in layouts)
     turns = {(number, shared.team) for each in sums for number, shared in enumerate(each)}
     return sorted(turns, key=lambda turn: (turn[0], turn[1].ranks))
+
+
+def sharing_teams(members: Members, reducing: Team) -> dict[Turn, list[Member]]:
+    """Who shares partial or tied parameters with this rank, in an order that cannot deadlock.
+
+    A parameter with several sums takes them in the same order on all ranks, or some would add a finished sum
+    to an unfinished one.
+    """
+    turns: dict[Turn, list[Member]] = {turn: [] for turn in turns_of(members.parameters, reducing)}
+    for member in members.trainable:
+        for number, shared in enumerate(member.shared_sums):
+            turns[number, shared.team].append(member)
+    return turns
+
+
+def copies_along(tensors: Mapping[str, Tensor], team: Team) -> dict[str, Tensor]:
+    """The local values of those dense tensors that the team's ranks each hold a copy of."""
+    return {
+        name: local_tensor(tensor)
+        for name, tensor in tensors.items()
+        if tensor.layout is torch.strided and not is_cut_along(layout_of(tensor), team)
+    }
 
 
 def named_tensors(model: Model) -> dict[str, Tensor]:

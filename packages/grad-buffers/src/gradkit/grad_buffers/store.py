@@ -23,21 +23,16 @@ from gradkit.core.internal import (
     write_count,
 )
 from gradkit.grad_buffers.attachment import Attachment
+from gradkit.grad_buffers.broadcasts import broadcast_module_buffers, broadcast_weights
 from gradkit.grad_buffers.bucket import Bucket, Slot
 from gradkit.grad_buffers.intake import Intake
-from gradkit.grad_buffers.members import Members, having_grads
+from gradkit.grad_buffers.members import Members, having_grads, sharing_teams
 from gradkit.grad_buffers.phase import Phase, Progress
 from gradkit.grad_buffers.plan import default_bucket_bytes, plan_buckets
 from gradkit.grad_buffers.reduction import Reduction
 from gradkit.grad_buffers.settings import Settings
 from gradkit.grad_buffers.shards import AroundReduction, Buffers, Place
-from gradkit.grad_buffers.startup import (
-    all_or_none,
-    broadcast_module_buffers,
-    broadcast_weights,
-    check_ranks_agree,
-    sharing_teams,
-)
+from gradkit.grad_buffers.startup import all_or_none, check_ranks_agree
 from gradkit.grad_buffers.weights import ShardedWeights
 from gradkit.grad_buffers.zeroed import Zeroed
 from gradkit.kernels.internal import check_mode, untraced

@@ -1,6 +1,5 @@
 """Tying a composed optimizer to its parameters and their buffers, again whenever those change."""
 
-import weakref
 from collections.abc import Sequence
 from itertools import compress
 
@@ -8,15 +7,14 @@ from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import any_rank, is_dtensor, layout_of
-from gradkit.grad_buffers.internal import Buffers, Place, buffers_of, sharing_memory
+from gradkit.grad_buffers.internal import Buffers, Place, sharing_memory
+from gradkit.step.claims import claim
 from gradkit.step.plan import Plan, buffers_among
 from gradkit.step.rules.rule import STAGES_OPTION, Group, Rule, members_of
 from gradkit.step.shard import Shard, shards_of
 from gradkit.step.stages.sequence import StageSequence
 from gradkit.step.state.loading import restored, saved_in_memory
 from gradkit.step.state.presenting import as_stored
-
-_LAST_TO_STEP = weakref.WeakKeyDictionary[Buffers, "weakref.ref[Optimizer]"]()
 
 
 class Binding:
@@ -37,7 +35,7 @@ class Binding:
         check_apart([Group(rule, shards)])
         rule.check(optimizer.param_groups[-1], optimizer.param_groups[-1]["params"])
         _check_whole(rule, stages, shards)
-        _claim(optimizer, buffers_among(shards))
+        claim(optimizer, buffers_among(shards))
         self._remember(shards)
         self.rules.append(rule)
 
@@ -82,7 +80,7 @@ class Binding:
         for group in groups:
             _check_whole(group.rule, stages, group.shards)
         self._check_state_fits(optimizer, shards)
-        _claim(optimizer, buffers_among(shards))
+        claim(optimizer, buffers_among(shards))
         optimizer.state.update(  # buffers that came late take their share of the state so far
             {
                 shard.parameter: restored(
@@ -173,33 +171,3 @@ def _check_whole(rule: Rule, stages: StageSequence, shards: Sequence[Shard]) -> 
                 f"{stages.needing_matrices[0]} needs whole matrices, and {shard.name} is cut between "
                 f"ranks. {way_out}."
             )
-
-
-def _claim(optimizer: Optimizer, found: Sequence[Buffers]) -> None:
-    def trained(by: Optimizer, buffers: Buffers) -> set[int]:
-        return {id(p) for group in by.param_groups for p in group["params"] if buffers_of(p) is buffers}
-
-    new = [buffers for buffers in found if optimizer not in buffers.optimizers]
-    if any(
-        trained(optimizer, each).isdisjoint(trained(other, each)) for each in new for other in each.optimizers
-    ):
-        raise ArgumentError(
-            "Another optimizer already steps other parameters of these buffers, and each step "
-            "consumes all their gradients. Use one optimizer with a group for each, or "
-            "give each its own GradBuffers."
-        )
-    for buffers in new:
-        buffers.weights.adopt()
-        buffers.optimizers.add(optimizer)
-
-
-def check_turn(optimizer: Optimizer, buffers: Buffers) -> None:
-    """Refuses a step on finished buffers that the step of another optimizer has just emptied."""
-    other = _LAST_TO_STEP.get(buffers, lambda: None)()
-    if any(buffers.used):
-        _LAST_TO_STEP[buffers] = weakref.ref(optimizer)
-    elif other is not None and other is not optimizer:
-        raise StateError(
-            "Another optimizer has just stepped these buffers, and a step consumes all their gradients. Use "
-            "one optimizer with a group for each set of parameters, or give each set its own GradBuffers."
-        )

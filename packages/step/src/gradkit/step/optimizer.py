@@ -12,7 +12,8 @@ from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import MeshLike, Participants, Pipeline, gradient_of, stores_of
 from gradkit.grad_buffers import GradBuffers
 from gradkit.kernels.internal import never_traced, untraced
-from gradkit.step.binding import Binding, check_turn
+from gradkit.step.binding import Binding
+from gradkit.step.claims import check_turn
 from gradkit.step.loose import discard_gradient
 from gradkit.step.modes import switch_mode
 from gradkit.step.momentum import OwnClassGroup, defaults_for_schedulers
