@@ -84,8 +84,8 @@ def slices(tensor: Tensor, limit: int = SLICE_ELEMENTS) -> Iterator[Tensor]:
     elif len(tensor) == 1:
         yield from slices(tensor[0], limit)
     else:
-        for part in tensor.split(max(1, limit // (tensor.numel() // len(tensor)))):
-            yield from slices(part, limit)
+        for piece in tensor.split(max(1, limit // (tensor.numel() // len(tensor)))):
+            yield from slices(piece, limit)
 
 
 def _uniform(columns: Sequence[Column]) -> bool:
@@ -114,12 +114,12 @@ def _launch_by_kind(columns: Columns, written: int, entries: Sequence[int]) -> I
 
 
 def _launch_on_copies(tensors: Sequence[Tensor], written: int, index: int) -> Iterator[Launch]:
-    for parts in zip(*map(slices, tensors), strict=True):
-        copies = [part.resolve_neg().contiguous() for part in parts]
+    for pieces in zip(*map(slices, tensors), strict=True):
+        copies = [piece.resolve_neg().contiguous() for piece in pieces]
         yield Launch([[copy] for copy in copies], [index])
-        for part, copy in zip(parts[:written], copies, strict=False):
-            if copy is not part:
-                part.copy_(copy)
+        for piece, copy in zip(pieces[:written], copies, strict=False):
+            if copy is not piece:
+                piece.copy_(copy)
 
 
 def _launch_alone(tensors: Sequence[Tensor], written: int, index: int) -> Iterator[Launch]:

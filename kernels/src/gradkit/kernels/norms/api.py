@@ -75,8 +75,8 @@ def _split_off_copied(tensors: list[Tensor], p: float) -> tuple[list[Tensor], li
 
 def _real_copies(tensors: list[Tensor]) -> Iterator[Tensor]:
     for tensor in tensors:
-        for part in slices(tensor.detach()):
-            yield (part.to(torch.complex128).abs() if part.is_complex() else part).contiguous()
+        for piece in slices(tensor.detach()):
+            yield (piece.to(torch.complex128).abs() if piece.is_complex() else piece).contiguous()
 
 
 def _merge_layers(

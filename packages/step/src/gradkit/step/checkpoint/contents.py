@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradkit.core import CheckpointError
 from gradkit.step.checkpoint.index import Chunk, dtype_name
 from gradkit.step.checkpoint.loadable import encoded, plain_values
-from gradkit.step.checkpoint.staging import staged_copies
+from gradkit.step.checkpoint.staging import snapshot_of
 from gradkit.step.state.regions import Region
 
 # By a hash of their content, so that equal ones are written once and different ones never merge.
@@ -92,9 +92,9 @@ class Contents:
             _Object(keys, value if later else encoded(value, what), what if later else None, holders, slice)
         )
 
-    def stage(self, owner: nn.Module | None) -> None:
+    def take_snapshot(self, owner: nn.Module | None) -> None:
         """From here on, nothing that training does changes the contents."""
-        self._values = staged_copies(self._values, [each.is_computed for each in self._tensors], owner)
+        self._values = snapshot_of(self._values, [each.is_computed for each in self._tensors], owner)
 
     def hashed(self) -> tuple[list[Claim], Blobs]:
         claims: list[Claim] = []

@@ -1,4 +1,4 @@
-"""Loading: read into staging, agree that all went well, and only then install."""
+"""Loading: read into copies, agree that all went well, and only then install."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from gradkit.step.checkpoint.reader import Reader
 _ATTEMPTS = 5  # against another job's saves, where no lock can keep them off the generation that is read
 
 
-class _Staged(NamedTuple):
+class _Loaded(NamedTuple):
     models: ModelState
     optimizers: list[OptimizerState]
     new: list[Any]  # for the models and for each optimizer
@@ -51,16 +51,16 @@ def load_checkpoint(path: str | os.PathLike[str], model: Models, optimizer: Opti
     ranks = AllRanks("load the checkpoint at", path)
     # Tensors made under inference_mode could not be updated by the steps that follow.
     with torch.inference_mode(False), torch.no_grad():
-        staged = _read_current(ranks, model, optimizer)
-        _install(ranks, [staged.models, *staged.optimizers], staged.new, staged.old)
+        loaded = _read_current(ranks, model, optimizer)
+        _install(ranks, [loaded.models, *loaded.optimizers], loaded.new, loaded.old)
         with ranks.together():
-            for each in staged.optimizers:
+            for each in loaded.optimizers:
                 each.optimizer.zero_grad()
-            staged.models.discard_gradients()
-    return staged.extra
+            loaded.models.discard_gradients()
+    return loaded.extra
 
 
-def _read_current(ranks: AllRanks, model: Models, optimizer: Optimizers | None) -> _Staged:
+def _read_current(ranks: AllRanks, model: Models, optimizer: Optimizers | None) -> _Loaded:
     def current() -> tuple[str, str]:
         generation, index_sha256 = folder.current_generation(ranks.path)
         held.enter_context(locked(ranks.path / generation / INDEX, shared=True))
@@ -83,7 +83,7 @@ def _read_current(ranks: AllRanks, model: Models, optimizer: Optimizers | None) 
 
 def _read(
     ranks: AllRanks, generation: str, index_sha256: str, model: Models, optimizer: Optimizers | None
-) -> _Staged:
+) -> _Loaded:
     models = located_models(ranks, model)
     with ranks.together():
         reader = Reader(ranks.path / generation, index_sha256, ranks.rank, ranks.size)
@@ -108,7 +108,7 @@ def _read(
                 stacklevel=4,
             )
         old = [models.snapshot(), *(each.snapshot() for each in optimizers)]
-    return _Staged(models, optimizers, new, old, extra)
+    return _Loaded(models, optimizers, new, old, extra)
 
 
 def _check_nothing_is_lost(reader: Reader, wishes: Sequence[tuple[set[str], set[str], set[str]]]) -> None:
@@ -139,11 +139,11 @@ def _of_labels_left_out(reader: Reader, taken: set[str], model_scopes: set[str])
     return set[str]().union(*left_out)
 
 
-def _install(ranks: AllRanks, targets: Sequence[Any], staged: Sequence[Any], before: Sequence[Any]) -> None:
+def _install(ranks: AllRanks, targets: Sequence[Any], loaded: Sequence[Any], before: Sequence[Any]) -> None:
     """A user's hook, stage or `set_extra_state` can still refuse. Then every rank puts back what it had."""
     touched = 0
     try:
-        for_all = list(zip(targets, staged, strict=True))
+        for_all = list(zip(targets, loaded, strict=True))
         for phase in (for_all[:1], for_all[1:]):  # the models first, so that their failure costs no residuals
             with ranks.together():
                 for target, values in phase:

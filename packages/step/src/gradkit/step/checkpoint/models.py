@@ -95,15 +95,15 @@ class ModelState:
             raise CheckpointError(
                 f"The checkpoint lacks {listed(missing)}. Load it into the model that saved it."
             )
-        staged = {key: self._read(reader, key) for key in self.values}
+        loaded = {key: self._read(reader, key) for key in self.values}
         for first, *others in self._keys_by_id.values():
             for other in others:
-                if not torch.equal(_bits(staged[first]), _bits(staged[other])):
+                if not torch.equal(_bits(loaded[first]), _bits(loaded[other])):
                     raise CheckpointError(
                         f"{first} and {other} are one tensor here, but differ in the checkpoint. Untie them."
                     )
-                staged[other] = staged[first]
-        return staged
+                loaded[other] = loaded[first]
+        return loaded
 
     def snapshot(self) -> dict[str, Any]:
         return {
@@ -113,14 +113,14 @@ class ModelState:
             for key, value in self.values.items()
         }
 
-    def install(self, staged: Mapping[str, Any]) -> None:
+    def install(self, loaded: Mapping[str, Any]) -> None:
         # A model that was built under inference_mode can only be written to there.
         is_for_inference = any(local_tensor(tensor).is_inference() for tensor in self.tensors.values())
         for member in self._members:
             state = copy.copy(member.state)  # keeps the module versions that torch attaches
             for own, key in member.keys.items():
                 state[own] = (
-                    wrapped_like(self.tensors[key], staged[key]) if key in self.tensors else staged[key]
+                    wrapped_like(self.tensors[key], loaded[key]) if key in self.tensors else loaded[key]
                 )
             with torch.inference_mode() if is_for_inference else contextlib.nullcontext():
                 member.module.load_state_dict(state)
@@ -142,9 +142,9 @@ class ModelState:
             _check_replicas(reader, key, value, version.ranks)
         if region is None:
             return reader.read_object(key, version)
-        staged = torch.empty(local_tensor(value).shape, dtype=value.dtype, device="cpu")
-        reader.read_into(key, version, region.boxes(staged))
-        return staged
+        loaded = torch.empty(local_tensor(value).shape, dtype=value.dtype, device="cpu")
+        reader.read_into(key, version, region.boxes(loaded))
+        return loaded
 
 
 def located_models(ranks: AllRanks, given: Models) -> ModelState:

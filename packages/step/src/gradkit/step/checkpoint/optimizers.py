@@ -29,7 +29,7 @@ Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")  # of this run, not of the saved one
 
 
-class Staged(NamedTuple):
+class Loaded(NamedTuple):
     settings: dict[str, Any]  # a state dict with no parameter's state
     state: dict[Any, Any]
 
@@ -74,7 +74,7 @@ class OptimizerState:
         for trained in self._all:
             save_state(contents, trained, self.optimizer.state.get(trained.shard.parameter, {}))
 
-    def read(self, reader: Reader) -> Staged:
+    def read(self, reader: Reader) -> Loaded:
         if missing := [t.weight_key for t in self._all if not reader.has(f"{t.keys[0]}/group")]:
             raise CheckpointError(
                 f"The checkpoint has no state in {self._scope} for {listed(missing)}. Train those that "
@@ -92,19 +92,19 @@ class OptimizerState:
                 _check_stages_agreed(reader, f"{self._all[0].keys[0]}/shared")
                 settings[RECORD] = {**self._record, "stages": shared["stages"]}
         state |= {t.shard.parameter: own for t in self._all if (own := read_state(reader, t))}
-        return Staged(settings, state)
+        return Loaded(settings, state)
 
     def convert_weights(self, reader: Reader, weights: Mapping[str, Tensor]) -> None:
         for trained in self._all:
             convert_weight(reader, trained, weights[trained.weight_key])
 
-    def snapshot(self) -> Staged:
-        return Staged(copy.deepcopy(self._settings), dict(self.optimizer.state))
+    def snapshot(self) -> Loaded:
+        return Loaded(copy.deepcopy(self._settings), dict(self.optimizer.state))
 
-    def install(self, staged: Staged) -> None:
+    def install(self, loaded: Loaded) -> None:
         # The state goes in afterwards, because load_state_dict would copy it, and torch's would cast it too.
-        self.optimizer.load_state_dict(staged.settings)
-        self.optimizer.state.update(staged.state)
+        self.optimizer.load_state_dict(loaded.settings)
+        self.optimizer.state.update(loaded.state)
 
     def _trained(self, group: Group, options: Options, shard: Shard) -> Trained:
         keys = self._models.keys_of(shard.parameter)

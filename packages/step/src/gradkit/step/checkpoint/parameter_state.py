@@ -137,7 +137,7 @@ def read_state(reader: Reader, trained: Trained) -> State:
 
 
 def convert_weight(reader: Reader, trained: Trained, weight: Tensor) -> None:
-    """A staged weight that was saved in another dtype is rounded from its master, which has more digits."""
+    """A loaded weight that was saved in another dtype is rounded from its master, which has more digits."""
     keys, region = [f"{trained.keys[0]}/state/{name}" for name in MASTERS.values()], trained.region
     key = next((key for key in keys if any(map(reader.is_own, reader.index.entries.get(key, ())))), None)
     version = reader.version(trained.weight_key, region)

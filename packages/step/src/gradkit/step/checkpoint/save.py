@@ -87,7 +87,7 @@ def _describe(
         for each in optimizer_states(optimizer, models)[0]:
             each.save_into(contents)
         if as_snapshot:
-            contents.stage(models.first_module)
+            contents.take_snapshot(models.first_module)
     return contents
 
 

@@ -15,7 +15,7 @@ _KERNEL_BYTES = 16 << 20  # less is not worth compiling a kernel for
 _kept: "weakref.WeakKeyDictionary[nn.Module, dict[_Form, list[Tensor]]]" = weakref.WeakKeyDictionary()
 
 
-def staged_copies(tensors: list[Tensor], are_computed: list[bool], owner: nn.Module | None) -> list[Tensor]:
+def snapshot_of(tensors: list[Tensor], are_computed: list[bool], owner: nn.Module | None) -> list[Tensor]:
     """Copies on the CPU. They are overwritten by the next ones for that `owner`, and freed with it."""
     copies = _memory_for(tensors, owner)
     # The kernel writes past the cache, which on an EPYC was 1.5 times as fast as `copy_`. It multiplies by 1,

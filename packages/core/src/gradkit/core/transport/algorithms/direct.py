@@ -37,12 +37,12 @@ class Direct(Algorithm):
         width = _window_width(message)
         if width is None:
             return target.store(wire, *self.link.exchange(message.payload, bounds, None))
-        parts = []
+        squares = []
         for start in range(0, max(row_lengths(message.bounds)), width):
             window = slice(payload_bytes(wire, start), payload_bytes(wire, start + width))
             rows, own = self.link.exchange(message.payload, bounds, window)
-            parts.append(target._replace(out=target.out[start : start + width]).store(wire, rows, own))
-        return functools.reduce(torch.add, cast("list[Tensor]", parts)) if target.squares else None
+            squares.append(target._replace(out=target.out[start : start + width]).store(wire, rows, own))
+        return functools.reduce(torch.add, cast("list[Tensor]", squares)) if target.squares else None
 
 
 def _window_width(message: Message) -> int | None:

@@ -53,11 +53,11 @@ class SharedLink(PeerLink):
         return self._room[:nbytes]
 
     def exchange(self, payload: Tensor, bounds: Bounds, window: slice | None) -> tuple[Tensor, Tensor | None]:
-        def stage(memory: Tensor) -> None:
+        def fill(memory: Tensor) -> None:
             for peer in self._peers:
                 row_of(memory, bounds, peer, window).copy_(row_of(payload, bounds, peer, window))
 
-        signals = self._show(payload, len(payload), stage, 0)
+        signals = self._show(payload, len(payload), fill, 0)
         if signals is None:
             return super().exchange(payload, bounds, window)
         places = tuple(enumerate(offset for offset, _, _ in signals))
@@ -81,25 +81,25 @@ class SharedLink(PeerLink):
         return gather
 
     def _show(
-        self, payload: Tensor, nbytes: int, stage: Callable[[Tensor], object], start: int
+        self, payload: Tensor, nbytes: int, fill: Callable[[Tensor], object], start: int
     ) -> list[_Signal] | None:
         """Tells the peers the offset and size of a region with this rank's rows, and where those `start`.
 
-        That is the payload's own, or else `nbytes` that `stage` fills. Returns what the peers told.
+        That is the payload's own, or else `nbytes` that `fill` writes. Returns what the peers told.
         """
         pool = self._pool
         if pool is None:
             return None
         region: Region | None = pool.region_at(payload)
-        is_staged = region is None
-        if is_staged and (region := pool.take_region(nbytes)) is not None:
-            stage(region.memory)
+        is_copied = region is None
+        if is_copied and (region := pool.take_region(nbytes)) is not None:
+            fill(region.memory)
         ours, self._count = _FAILED, self._count + 1
         if region is not None:
             region.shown_in = self._count
-            ours = (region.offset, len(region.memory), 0 if is_staged else start)
+            ours = (region.offset, len(region.memory), 0 if is_copied else start)
         signals = self._signal(ours)
-        if is_staged and region is not None:
+        if is_copied and region is not None:
             pool.give(region.memory)
         if _FAILED in (ours, *signals):
             self._pool, pool.failure = None, pool.failure or OSError()
