@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 from torch.distributed.fsdp import fully_shard
 
-from gradkit.clip import AutoClip, clip_grad_norm_, clip_grad_value_
+from gradkit.clip import AutoClip, ZClip, clip_grad_norm_, clip_grad_value_
 from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
 from gradkit.norms import grad_norm
@@ -108,6 +108,27 @@ def test_gradients_whose_norm_overflows_fp32_are_clipped(options, before):
         give(model, [3e38])
         optimizer.step()
         assert (model[0].abs() < 1e-5).all()
+
+
+@pytest.mark.parametrize("rule", [AutoClip, ZClip])
+def test_only_a_step_that_ends_enters_the_history_of_a_clip(rule):
+    def refuse_spikes(_):
+        if fails:
+            raise ZeroDivisionError
+
+    clip, expected = ClipAdaptive(rule()), rule()
+    model, _, optimizer = build(None, 1, stages=[clip, refuse_spikes])
+    for norm in (1000.0, 1.0, 1000.0, 2.0):
+        give(model, [norm])
+        if fails := norm == 1000:
+            with pytest.raises(ZeroDivisionError):
+                optimizer.step()
+        else:
+            optimizer.step()
+            expected.threshold(torch.tensor(norm))
+        give(model, [1.0])
+        optimizer.zero_grad()
+        assert_identical(clip.state_dict() | {"rule": 0}, expected.state_dict() | {"rule": 0})
 
 
 def after_a_spike():

@@ -1,5 +1,6 @@
 """The clipping rules of `gradkit.clip`, as stages."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -33,10 +34,11 @@ class ClipNorm:
 class ClipAdaptive:
     """As `ClipNorm`, with the threshold of an `AutoClip` or `ZClip`. Reports "clip_threshold".
 
-    A step that an earlier stage skips stays out of the history.
+    A step that raises, or that an earlier stage skips, stays out of the history.
     """
 
     clips = True
+    _before: HistoryRule | None = None  # the rule without the step that is under way
 
     def __init__(self, rule: HistoryRule, norm_type: float | str = 2.0) -> None:
         if not isinstance(rule, HistoryRule):
@@ -49,9 +51,18 @@ class ClipAdaptive:
     def __call__(self, grads: Gradients) -> None:
         refuse_capture(grads.device, "A replay would not advance the history of ClipAdaptive. Use ClipNorm.")
         norm = grads.norm(self.norm_type, dtype=torch.float64)
+        self._before = copy.copy(self.rule)  # enough, since `threshold` writes to none of its tensors
         threshold = self.rule.threshold(norm.masked_fill(grads.skipping, math.nan))
         grads.scale(clip_factor(norm, threshold))
         grads.report("clip_threshold", threshold)
+
+    def after_step(self, skipped: Tensor) -> None:
+        self._before = None
+
+    def discard(self) -> None:
+        before, self._before = self._before, None
+        if before is not None:
+            self.rule.load_state_dict(before.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         return self.rule.state_dict()
