@@ -1,6 +1,6 @@
 """A composed, sharded optimizer step for PyTorch."""
 
-from gradkit.core import CheckpointError, ReplicaMismatchError, TooManySkipsError
+from gradkit.core import CheckpointError, TooManySkipsError
 from gradkit.step.checkpoint import async_save_checkpoint, load_checkpoint, save_checkpoint
 from gradkit.step.gradients import Gradients
 from gradkit.step.integrations.composing import compose
@@ -33,7 +33,6 @@ __all__ = [
     "LossScale",
     "Muon",
     "NoiseScale",
-    "ReplicaMismatchError",
     "ReportNorms",
     "ShardView",
     "SkipNonFinite",
