@@ -135,6 +135,16 @@ def test_a_discarded_batch_is_not_blamed():
         optimizer.step()
 
 
+def test_a_step_that_raises_leaves_the_count_of_skips_alone():
+    model, fails = weights(1), iter([False, True, True, False])
+    optimizer = ComposedOptimizer(model, stages=[SkipNonFinite(), lambda _: 1 / (not next(fails))])
+    for gradient in (math.nan, 1.0, math.nan, math.nan):
+        give(model, [gradient])
+        with contextlib.suppress(ZeroDivisionError), warnings.catch_warnings(record=True):
+            optimizer.step()
+    assert optimizer.report["skipped_in_a_row"] == 2
+
+
 def on_a_device():
     with simulated_device(keeps_up=True) as device:
         model, stages = mlp(), [SkipNonFinite(), SkipSpikes(warmup=1), NoiseScale(4), CheckReplicas()]

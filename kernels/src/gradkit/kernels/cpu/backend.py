@@ -19,6 +19,7 @@ class CpuBackend:
     accumulate = staticmethod(elementwise.accumulate)
     add_cast = staticmethod(elementwise.add_cast)
     scale = staticmethod(elementwise.scale)
+    pack_with_squares = staticmethod(elementwise.pack_with_squares)
     copy_past_cache = staticmethod(elementwise.copy_past_cache)
     power_sums = staticmethod(norms.power_sums)
     sum_rows = staticmethod(rows.sum_rows)

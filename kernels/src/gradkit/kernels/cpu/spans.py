@@ -1,5 +1,7 @@
 """The share of one tensor that a thread takes at a time, and the order in which its vectors are visited."""
 
+import functools
+from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +19,11 @@ class Span(NamedTuple):
     number: int  # counted over all entries of the launch
     start: int
     stop: int
+
+
+@functools.lru_cache(maxsize=1024)
+def count_spans(length_words: bytes) -> int:
+    return -sum(-length // SPAN_ELEMENTS for length in array("q", length_words))
 
 
 def named_after(function: Loop) -> Callable[[Loop], Loop]:

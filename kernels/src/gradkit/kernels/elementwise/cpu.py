@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import TINY, Scalar, compute_dtype
+from gradkit.kernels.column import Column
 from gradkit.kernels.cpu.arguments import operand, outgrows_cache, read_scalar
+from gradkit.kernels.cpu.intrinsics import helper
 from gradkit.kernels.cpu.memory import load, store
 from gradkit.kernels.cpu.processor import FETCHING
-from gradkit.kernels.cpu.spans import over_span
+from gradkit.kernels.cpu.spans import Span, count_spans, over_span
 from gradkit.kernels.cpu.threads import run
 from gradkit.kernels.cpu.vectors import Place, lanes_like
 
@@ -27,6 +30,15 @@ def accumulate(dst: Sequence[Tensor], src: Sequence[Tensor], scale: Scalar, over
 
 def add_cast(dst: Sequence[Tensor], first: Sequence[Tensor], second: Sequence[Tensor], scale: Scalar) -> None:
     run(_add_cast, dst, [first, second], operand(scale, dst[0], first[0], second[0]), outgrows_cache(dst))
+
+
+def pack_with_squares(dst: Sequence[Tensor], sources: Sequence[Sequence[Tensor]], scale: float) -> Tensor:
+    """Writes one source, or the sum of two, times `scale`. Returns the sum of squares of what it wrote."""
+    dst, (first, second, *_) = Column.of(dst), (*sources, None)
+    sums, factor = np.empty(count_spans(dst.length_words)), operand(scale, dst[0], *(s[0] for s in sources))
+    run(_pack_span, dst, [first, second], factor, outgrows_cache(dst), sums)
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(np.asarray(sums.sum()))
 
 
 def scale(tensors: Sequence[Tensor], factor: Scalar) -> None:
@@ -62,6 +74,19 @@ def _cast(at: Place, dst: Any, src: Any, scale: float, streaming: bool) -> None:
 @over_span(FETCHING.casting_streams, _TURN)
 def _add_cast(at: Place, dst: Any, first: Any, second: Any, scale: float, streaming: bool) -> None:
     store(dst, at, (lanes_like(scale, load(first, at)) + load(second, at)) * scale, streaming)
+
+
+def _pack_span(
+    span: Span, dst: Any, first: Any, second: Any, scale: float, streaming: bool, sums: Any
+) -> None:
+    sums[span.number] = _pack(span, dst, first, second, scale, streaming)
+
+
+@helper
+@over_span(FETCHING.casting_streams, _TURN)
+def _pack(at: Place, dst: Any, first: Any, second: Any, scale: float, streaming: bool) -> Any:
+    total = lanes_like(scale, load(first, at))
+    return store(dst, at, (total if second is None else total + load(second, at)) * scale, streaming)
 
 
 @over_span(FETCHING.updating_streams, _TURN)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import repeat
 from operator import add
+from typing import Any
 
 from torch import Tensor
 
@@ -29,10 +30,12 @@ class PreparedPack:
         views: Callable[[], list[Tensor]],
         sources: Sequence[Sequence[Tensor]],
         scale: float,
+        squares: list[Tensor] | None = None,
     ) -> None:
+        """To `squares` it appends sums that add up to the sum of squares of what it wrote."""
         key = key, flat.dtype, len(flat), len(sources)
         if columns := key == self._key and self._rebound(flat, sources):
-            return _launch(columns, scale)
+            return _launch(columns, scale, squares)
         lists = {"dst": views(), **dict(zip(("src", "second"), sources, strict=False))}
         columns, self._key = checked_columns(lists, written=1), None
         if is_one_launch(columns):
@@ -41,7 +44,7 @@ class PreparedPack:
             self._known = [column.holding(()) for column in columns]
             self._key, self._have_same_form = key, list(map(form_check, columns[1:]))
         for launch in launches(columns, written=1):
-            _launch(launch.columns, scale)
+            _launch(launch.columns, scale, squares)
 
     def _rebound(self, flat: Tensor, sources: Sequence[Sequence[Tensor]]) -> list[Column] | None:
         if not uses_only_addresses(backend_of(flat)):
@@ -55,8 +58,15 @@ class PreparedPack:
         return columns if all(map(has_memory, columns[1:])) else None
 
 
-def _launch(columns: Sequence[Sequence[Tensor]], scale: float) -> None:
-    backend = backend_of(columns[0][0])
+def packs_with_squares(flat: Tensor) -> bool:
+    """Whether `PreparedPack` takes `squares` there. A CPU's does, which saves reading the payload back."""
+    return hasattr(backend_of(flat), "pack_with_squares")
+
+
+def _launch(columns: Sequence[Sequence[Tensor]], scale: float, squares: list[Tensor] | None) -> None:
+    backend: Any = backend_of(columns[0][0])
+    if squares is not None:
+        return squares.append(backend.pack_with_squares(columns[0], columns[1:], scale))
     if len(columns) == 2:
         backend.accumulate(columns[0], columns[1], scale, True)
     else:

@@ -1,9 +1,7 @@
 """Power sums on the CPU. Each order has a loop that writes the power sum `(scale, total)` of its span."""
 
-import functools
 import itertools
 import math
-from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +13,7 @@ from gradkit.kernels.column import Column
 from gradkit.kernels.cpu.intrinsics import add_in_any_order, from_bits, helper, magnitude_bits, polynomial
 from gradkit.kernels.cpu.memory import load
 from gradkit.kernels.cpu.processor import FETCHING
-from gradkit.kernels.cpu.spans import SPAN_ELEMENTS, Loop, Span, over_span
+from gradkit.kernels.cpu.spans import Loop, Span, count_spans, over_span
 from gradkit.kernels.cpu.threads import run
 from gradkit.kernels.cpu.vectors import Place
 
@@ -29,17 +27,12 @@ _EXP2_SERIES = tuple(math.log(2) ** k / math.factorial(k) for k in range(12))
 
 def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
     tensors = groups[0] if len(groups) == 1 else list(itertools.chain.from_iterable(groups))
-    spans = [_count_spans(Column.of(group).length_words) for group in groups]
+    spans = [count_spans(Column.of(group).length_words) for group in groups]
     sums = np.empty((sum(spans), 2))
     run(loop := _loop_for(p, tensors[0].dtype == torch.float64), tensors, [], float(p), sums)
     if loop is _low_powers and len(groups) == 1:  # the usual case, whose scales are 1 and cannot overflow
         return torch.from_numpy(np.array([[1.0, np.add.reduce(sums[:, 1])]]))
     return torch.from_numpy(sums if len(sums) == len(groups) else _merge_spans(sums, spans, p))
-
-
-@functools.lru_cache(maxsize=1024)
-def _count_spans(length_words: bytes) -> int:
-    return -sum(-length // SPAN_ELEMENTS for length in array("q", length_words))
 
 
 def _merge_spans(sums: Any, spans: list[int], p: float) -> Any:

@@ -15,7 +15,7 @@ from gradkit.grad_buffers.contributions import Contributions
 from gradkit.grad_buffers.members import Member
 from gradkit.grad_buffers.plan import BucketPlan
 from gradkit.grad_buffers.settings import Settings
-from gradkit.kernels.internal import PreparedAccumulate, PreparedPack, Views
+from gradkit.kernels.internal import PreparedAccumulate, PreparedPack, Views, packs_with_squares
 
 P = ParamSpec("P")
 
@@ -130,9 +130,12 @@ class Bucket:
         if not self.plan.numel:
             pass
         elif isinstance(wire, CastWire) and all(held.layout is torch.strided for held in self.held.values()):
-            self._pack_fused(flat := payload.view(wire.dtype), with_factor)
+            flat = payload.view(wire.dtype)
+            squares = list[Tensor]() if measures and packs_with_squares(flat) else None
+            self._pack_fused(flat, with_factor, squares)
             if measures:
-                self.contributions.note(kernels.sum_of_squares(flat), 1 / scale)
+                for each in squares or [kernels.sum_of_squares(flat)]:
+                    self.contributions.note(each, 1 / scale)
         else:
             self.accumulate()
             flat = self._take_accumulator()[0]
@@ -171,7 +174,7 @@ class Bucket:
         self.reduction = None
         self.contributions.clear()
 
-    def _pack_fused(self, flat: Tensor, scale: float) -> None:
+    def _pack_fused(self, flat: Tensor, scale: float, squares: list[Tensor] | None) -> None:
         accumulated = self._accumulator[1] if self._accumulator else []
         held, earlier = self.held.keys(), self._accumulated
         kinds: list[tuple[set[int], list[Any]]] = [
@@ -182,7 +185,7 @@ class Bucket:
         for pack, (positions, origins) in zip(self._packs, kinds, strict=True):
             if chosen := sorted(positions):
                 sources = [list(map(origin.__getitem__, chosen)) for origin in origins]
-                pack(chosen, flat, functools.partial(self._views, flat, chosen), sources, scale)
+                pack(chosen, flat, functools.partial(self._views, flat, chosen), sources, scale, squares)
         self._zero_the_rest(flat)
 
     def _zero_the_rest(self, flat: Tensor) -> None:

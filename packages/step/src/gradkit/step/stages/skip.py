@@ -33,7 +33,7 @@ class SkipNonFinite:
         if not (isinstance(watch_steps, int) and watch_steps >= 1):
             raise ArgumentError(f"watch_steps must be a whole number, 1 or more, not {watch_steps!r}.")
         self._limit, self._watch_steps = max_consecutive or math.inf, watch_steps
-        self._streak = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._streak = self._next = torch.zeros((), dtype=torch.int64, device="cpu")
         # For each step that the host has not seen: what was watched, and the streak after it.
         self._unseen: deque[tuple[Watched | None, HostCopy]] = deque()
         self._seen = self._steps_to_watch = 0
@@ -45,12 +45,14 @@ class SkipNonFinite:
         grads.skip_if(bad)
         if self._streak.device != bad.device:
             self._streak = self._streak.to(bad.device, non_blocking=True)
-        self._streak.add_(1).mul_(bad)
-        grads.report("skipped_in_a_row", self._streak)
+        self._next = self._streak.add(1).mul_(bad)
+        grads.report("skipped_in_a_row", self._next)
         self._grads = grads
 
     def after_step(self, skipped: Tensor) -> None:
         grads, self._grads, unseen = self._grads, None, self._unseen
+        if grads is not None:  # only now, since a step that raises must leave no trace
+            self._streak.copy_(self._next)
         if grads is None or not can_be_read(self._streak):
             return self._search.discard()
         unseen.append((self._search.end_step(grads.device), HostCopy(self._streak)))
