@@ -37,11 +37,11 @@ def named_after(function: Loop) -> Callable[[Loop], Loop]:
     return rename
 
 
-def over_span(streams: int = 1, turn: int = LANES) -> Callable[[Callable[..., Any]], Loop]:
+def over_span(streams: int = 1, turn: int = LANES, zero: Any = 0.0) -> Callable[[Callable[..., Any]], Loop]:
     """Turns `function(at, *operands)` into `loop(span, *operands)`, which calls it at every place.
 
     A full span is visited as `streams` equal parts, `turn` elements from each in turn. If the function
-    returns vectors, the loop returns the sum of their squares in fp64.
+    returns vectors, the loop returns the sum of their squares, in the type of `zero`.
     """
     stride = SPAN_ELEMENTS // streams
 
@@ -50,7 +50,7 @@ def over_span(streams: int = 1, turn: int = LANES) -> Callable[[Callable[..., An
 
         @named_after(function)
         def loop(span: Span, *operands: Any) -> Any:
-            totals, length = lanes_like(0.0, 0.0), span.stop - span.start
+            totals, length = lanes_like(zero, 0.0), span.stop - span.start
             left_over = length % LANES
             if streams > 1 and length == SPAN_ELEMENTS:
                 for first in range(span.start, span.start + stride, turn):

@@ -158,7 +158,7 @@ def largest_magnitude(_: Any, magnitudes: Any) -> Emitter:
 
 @intrinsic
 def add_squares(_: Any, totals: Any, value: Any) -> Emitter:
-    """The fp64 `totals + value * value`, in one instruction where there is one. None adds nothing."""
+    """`totals + value * value` in the type of `totals`, fused where it can be. None adds nothing."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         if value == types.none:

@@ -33,7 +33,10 @@ def add_cast(dst: Sequence[Tensor], first: Sequence[Tensor], second: Sequence[Te
 
 
 def pack_with_squares(dst: Sequence[Tensor], sources: Sequence[Sequence[Tensor]], scale: float) -> Tensor:
-    """Writes one source, or the sum of two, times `scale`. Returns the sum of squares of what it wrote."""
+    """Writes one source, or the sum of two, times `scale`. Returns the sum of squares before rounding.
+
+    Each span is summed in fp32, which is enough for a statistic, of values from 1e-19 to 1e17.
+    """
     dst, (first, second, *_) = Column.of(dst), (*sources, None)
     sums, factor = np.empty(count_spans(dst.length_words)), operand(scale, dst[0], *(s[0] for s in sources))
     run(_pack_span, dst, [first, second], factor, outgrows_cache(dst), sums)
@@ -83,10 +86,12 @@ def _pack_span(
 
 
 @helper
-@over_span(FETCHING.casting_streams, _TURN)
+@over_span(FETCHING.casting_streams, _TURN, np.float32(0))  # fp64 squares would add half to its time
 def _pack(at: Place, dst: Any, first: Any, second: Any, scale: float, streaming: bool) -> Any:
     total = lanes_like(scale, load(first, at))
-    return store(dst, at, (total if second is None else total + load(second, at)) * scale, streaming)
+    value = (total if second is None else total + load(second, at)) * scale
+    store(dst, at, value, streaming)
+    return value
 
 
 @over_span(FETCHING.updating_streams, _TURN)

@@ -32,7 +32,7 @@ class PreparedPack:
         scale: float,
         squares: list[Tensor] | None = None,
     ) -> None:
-        """To `squares` it appends sums that add up to the sum of squares of what it wrote."""
+        """To `squares` it appends sums that add up to the sum of squares of the values."""
         key = key, flat.dtype, len(flat), len(sources)
         if columns := key == self._key and self._rebound(flat, sources):
             return _launch(columns, scale, squares)
@@ -60,7 +60,7 @@ class PreparedPack:
 
 def packs_with_squares(flat: Tensor) -> bool:
     """Whether `PreparedPack` takes `squares` there. A CPU's does, which saves reading the payload back."""
-    return hasattr(backend_of(flat), "pack_with_squares")
+    return flat.element_size() < 8 and hasattr(backend_of(flat), "pack_with_squares")
 
 
 def _launch(columns: Sequence[Sequence[Tensor]], scale: float, squares: list[Tensor] | None) -> None:
