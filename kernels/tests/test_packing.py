@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gradkit.kernels import GradkitError
-from gradkit.kernels.internal import PreparedPack, copy_bytes_
+from gradkit.kernels.internal import PreparedPack, copy_bytes_, packs_with_squares
 
 from .cases import BF16, FP32
 
@@ -31,6 +31,21 @@ def test_each_call_fills_its_own_memory_from_its_own_sources(device, count):
     sources[0][2].untyped_storage().resize_(0)
     with pytest.raises(GradkitError, match="no memory"):
         pack("key", flat, lambda: views_of(flat), sources, 0.5)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_the_squares_are_those_of_the_values_before_rounding(dtype, count):
+    pack, lengths = PreparedPack(), [300_007, 0, 5, 4096]
+    for _ in range(2):  # the second call is a prepared one
+        flat, plain = torch.zeros(2, sum(lengths), dtype=dtype)
+        sources, squares = [[torch.randn(n, dtype=BF16) for n in lengths] for _ in range(count)], []
+        assert packs_with_squares(flat)
+        pack("key", flat, lambda flat=flat: flat.split(lengths), sources, 0.3, squares)
+        PreparedPack()("key", plain, lambda plain=plain: plain.split(lengths), sources, 0.3)
+        exact = sum(torch.cat(source).double() for source in sources) * 0.3
+        assert sum(squares).item() == pytest.approx(exact.square().sum().item(), rel=1e-6)
+        assert torch.equal(flat, plain)
 
 
 @pytest.mark.parametrize(("start", "length"), [(0, 5 << 20), (4, (5 << 20) + 36), (2, 5 << 20), (0, 99)])

@@ -22,7 +22,7 @@ from gradkit.step.state.description import NARROW, Entry, Extent, State, wide
 
 
 class Shard:
-    """All of the local weight, or under ZeRO a flat run of it, which may be empty.
+    """All of the local weight, or a flat run of it where ZeRO cuts it. The run may be empty.
 
     State for each element is shaped like the shard. For all of a DTensor it is a DTensor too, so that torch's
     own checkpoint tools see how it is sharded.

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradkit.core import ArgumentError, ReplicaMismatchError
 from gradkit.step.capture import refuse_capture
 from gradkit.step.gradients import Gradients
-from gradkit.step.stages.wording import first_few, ranks_in_words
+from gradkit.step.wording import first_few, ranks_in_words
 
 _LANES = 1021  # a prime, so that the rows of a matrix do not share their lanes
 

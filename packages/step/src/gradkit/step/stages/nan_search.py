@@ -11,7 +11,7 @@ from torch import Tensor
 from gradkit.core.internal import world_rank
 from gradkit.step.gradients import Gradients
 from gradkit.step.stages.host_copy import HostCopy
-from gradkit.step.stages.wording import first_few, ranks_in_words
+from gradkit.step.wording import first_few, ranks_in_words
 
 
 class Watched(NamedTuple):
