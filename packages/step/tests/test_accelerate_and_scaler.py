@@ -136,6 +136,7 @@ def in_one_call(folder):
         if zero_stage is None:
             return model, optimizer, scheduler
         composed = compose(model, optimizer, zero_stage=zero_stage)
+        assert composed.step_was_skipped is optimizer.step_was_skipped
         return model, composed if zero_stage == 1 else optimizer, scheduler  # either may be stepped
 
     def run(accelerator, model, optimizer, scheduler, indices):

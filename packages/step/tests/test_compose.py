@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
+from torch.optim.lr_scheduler import LambdaLR, LinearLR, OneCycleLR
 
 from gradkit.core import ArgumentError, GradkitError, StateError
 from gradkit.step import ClipNorm, ComposedOptimizer, SkipNonFinite, compose
@@ -120,6 +121,20 @@ def test_one_process_goes_on_where_torch_stopped(kind, after):
 def test_a_scheduler_that_cycles_momentum_works_built_before_or_after(kind, schedules_first):
     moves = composed_run("plain", kind, schedule=one_cycle, schedules_first=schedules_first)
     assert_near(moves, in_one_process(kind, one_cycle), 2e-5)
+
+
+@pytest.mark.parametrize("after", [0, 2])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_a_rate_that_is_a_tensor_keeps_its_value_and_stays_the_users(kind, after):
+    model, rates = mlp(), []
+    optimizer = kind(model.parameters(), lr=torch.tensor(0.5))
+    scheduler, rate = LinearLR(optimizer, 0.2, total_iters=4), optimizer.param_groups[0]["lr"]
+    for step in range(STEPS):
+        optimizer = compose(model, optimizer) if step == after else optimizer
+        rates.append(float(optimizer.param_groups[0]["lr"]))
+        train(model, optimizer, scheduler, [step])
+    assert rates == pytest.approx([0.1, 0.2, 0.3, 0.4, 0.5])
+    assert optimizer.param_groups[0]["lr"] is rate
 
 
 def every_wrapper():
@@ -233,6 +248,27 @@ def test_narrow_state_is_narrow_and_keeps_the_moments_that_it_was_given():
     optimizer.step()
     dtypes = {value.dtype for value in optimizer.state[model[0].weight].values() if value.dim()}
     assert dtypes == {torch.int16, torch.bfloat16}
+
+
+def warns_of_what_would_be_silent():
+    model, temperature = mlp(), nn.Parameter(torch.ones(()))
+    with pytest.warns(match="parameter 0 of group 0 outside the model"):
+        compose(model, torch.optim.AdamW([temperature, *model.parameters()]))
+
+    model = mlp()
+    optimizer = compose(model, OPTIMIZERS["adamw"](model), zero_stage=1)
+    train(model, optimizer, halving(optimizer), range(1))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        optimizer.state_dict()
+        get_optimizer_state_dict(model, optimizer)
+        optimizer.consolidate_state_dict(to=0)
+        optimizer.state_dict()
+    assert ["only rank 0's shard" in str(each.message) for each in caught] == [True] * (rank() == 0)
+
+
+def test_a_parameter_outside_the_model_and_a_save_of_one_shard_warn(ranks):
+    ranks(2, warns_of_what_would_be_silent)
 
 
 def with_a_step_hook(model):

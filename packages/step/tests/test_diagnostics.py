@@ -14,7 +14,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from gradkit.core import ArgumentError, ReplicaMismatchError, TooManySkipsError
+from gradkit import clip
+from gradkit.core import ArgumentError, ReplicaMismatchError, StateError, TooManySkipsError
 from gradkit.step import (
     CheckReplicas,
     ClipNorm,
@@ -122,6 +123,15 @@ def test_healthy_steps_look_at_no_gradient_and_the_watch_ends(monkeypatch):
     assert counts == [0, 0, 0, 8, 16, 16]
 
 
+def test_after_a_healthy_stretch_the_next_fault_is_reported_too():
+    model = mlp()
+    optimizer = compose(model, torch.optim.AdamW(model.parameters()), stages=[SkipNonFinite(watch_steps=3)])
+    for _ in range(2):
+        said = [step(model, optimizer, poisoned) for poisoned in (1, 1, 0, 0, 1, 0, 0, 0)]
+        assert list(map(len, said)) == [1, 1, 0, 0, 0, 0, 0, 0]
+        assert_names_the_fault(said[1][0], 0)
+
+
 def test_a_discarded_batch_is_not_blamed():
     model = weights(2, 2)
     optimizer = ComposedOptimizer(model, stages=[SkipNonFinite()])
@@ -203,6 +213,12 @@ def test_a_real_shift_does_not_lock_it_up_or_blind_it(level):
     assert later == 190
 
 
+@pytest.mark.parametrize("start", [[1.0, 1.0, 1e6], [*noisy(60), *[1e6] * 6], noisy(60, 1e3)])
+def test_an_outlier_that_it_has_learned_or_a_fall_does_not_blind_it(start):
+    skipped, _ = skips_of([*start, *noisy(40), 3.0], SkipSpikes())
+    assert [index - len(start) for index in skipped if index >= len(start)] == [40]
+
+
 def test_norms_that_alternate_or_start_at_zero_do_not_lock_it_up():
     skipped, _ = skips_of(noisy(50) + [1.0, 20.0] * 100, SkipSpikes())
     assert skipped
@@ -222,6 +238,33 @@ def test_spike_statistics_resume_and_ignore_a_step_that_another_stage_skipped():
 def test_spikes_are_judged_only_on_the_true_norm(stages):
     with pytest.raises(ArgumentError, match="SkipSpikes would judge"):
         ComposedOptimizer(mlp(), stages=stages)
+
+
+@pytest.mark.parametrize("has_buffers", [False, True])
+@pytest.mark.parametrize(
+    "clip_",
+    [
+        lambda model: clip.clip_grad_norm_(model, 1.0),
+        lambda model: clip.clip_grads_with_norm_(model, 1.0, 2.0),
+        lambda model: clip.clip_grad_norms_({"all": model}, 1.0),
+        lambda model: clip.clip_grad_value_(model, 1.0),
+        clip.clip_grad_unitwise_,
+    ],
+)
+def test_a_clip_that_is_called_before_the_step_cannot_hide_a_spike(clip_, has_buffers):
+    model, other = weights(2), weights(2)
+    optimizer = ComposedOptimizer(model, stages=[SkipSpikes(), lambda _: clip_(model)])
+    optimizer = compose(model, optimizer) if has_buffers else optimizer
+    give(model, [5.0])
+    clip_(model)
+    with pytest.raises(StateError, match="a stage, such as ClipNorm, after SkipSpikes"):
+        optimizer.step()
+    for _ in range(2):  # a clip of others, one to inf, and one in a later stage are no fault
+        give(model, [5.0])
+        give(other, [5.0])
+        clip_(other)
+        clip.clip_grad_norm_(model, math.inf)
+        optimizer.step()
 
 
 def flip(weight, element, bit):

@@ -6,7 +6,9 @@ import math
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
+from gradkit.clip import clip_grad_norm_, clip_grad_value_
 from gradkit.core import ArgumentError
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import (
@@ -39,13 +41,14 @@ class Run:
         self.buffers = GradBuffers(self.model, bucket_bytes=2048, **path, **options)
         self.optimizer = ComposedOptimizer(self.model, stages=stages)
 
-    def train(self, steps, factor=1.0, no_sync=True):
+    def train(self, steps, factor=1.0, unsynced=0, before_step=lambda model: None):
         for step in steps:
             for microbatch in range(MICROBATCHES):
                 flat = gradient(step, microbatch, rank(), self.noise_scale) * (factor / MICROBATCHES)
                 pieces = flat.split([math.prod(shape) for shape in SHAPES])
-                with self.buffers.no_sync() if no_sync and not microbatch else contextlib.nullcontext():
+                with self.buffers.no_sync() if microbatch == unsynced else contextlib.nullcontext():
                     give(self.model, [piece.view(shape) for piece, shape in zip(pieces, SHAPES, strict=True)])
+            before_step(self.model)
             self.optimizer.step()
         return float(self.optimizer.report["noise_scale"])
 
@@ -87,8 +90,12 @@ def follows_the_formula():
         for options in ({"average": False}, {"split": "tensors"}, {"static_graph": True}):
             found = Run(path, [ClipValue(0.1), ClipNorm(0.1), NoiseScale(BATCH)], **options).train(steps)
             assert found == pytest.approx(expected, rel=1e-4), (name, options)
-        found = Run(path, [NoiseScale(BATCH)]).train(steps, no_sync=False)
-        assert found == pytest.approx(by_the_paper(steps, per_microbatch=True), rel=1e-4), name
+        for clip in (clip_grad_norm_, clip_grad_value_):
+            found = Run(path, [NoiseScale(BATCH)]).train(steps, before_step=lambda m, c=clip: c(m, 0.1))
+            assert found == pytest.approx(expected, rel=1e-4), (name, clip)
+        for unsynced in (None, 1):
+            found = Run(path, [NoiseScale(BATCH)]).train(steps, unsynced=unsynced)
+            assert found == pytest.approx(by_the_paper(steps, True), rel=1e-4), (name, unsynced)
 
 
 @pytest.mark.parametrize("size", [3, 4])
@@ -143,6 +150,26 @@ def under_ddp():
 
 def test_it_works_under_ddp(ranks):
     ranks(2, under_ddp)
+
+
+def with_a_layer_in_two_checkpoints():
+    def measured(use_reentrant, **options):
+        model = torch.nn.Linear(NUMEL, 1, bias=False)
+        optimizer = compose(model, torch.optim.SGD(model.parameters()), stages=[NoiseScale(BATCH)], **options)
+        halves = [gradient(0, half, rank(), 200.0).requires_grad_() for half in range(MICROBATCHES)]
+        sum(checkpoint(model, half, use_reentrant=use_reentrant) for half in halves).backward()
+        optimizer.step()
+        return float(optimizer.report["noise_scale"])
+
+    expected = pytest.approx(by_the_paper([0], per_microbatch=False), rel=1e-4)
+    assert measured(False) == expected
+    assert measured(True, overlap=False) == expected
+    with pytest.warns(match="weight got a second gradient .* use_reentrant=False"):
+        assert math.isnan(measured(True))
+
+
+def test_a_gradient_that_leaves_in_two_pieces_gives_a_warning_and_no_number(ranks):
+    ranks(2, with_a_layer_in_two_checkpoints)
 
 
 def test_one_process_is_refused_with_the_reason():

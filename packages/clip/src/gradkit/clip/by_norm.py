@@ -1,11 +1,13 @@
 """Clipping by a global norm (Pascanu et al., 2013)."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from gradkit.clip.scaling import checked_limit, clip_factor, clip_residuals_, scale_gradients_, scale_locals_
+from gradkit.clip.witness import note_clip
 from gradkit.clip.writing import distinct_locals, parameters_to_clip, separated_gradients
 from gradkit.core import ArgumentError
 from gradkit.core.internal import (
@@ -64,8 +66,10 @@ def clip_to_threshold_(
         measured.check_finite()
     # Checked first, so that a refused step does not enter a rule's history.
     norm, tensors = measured.exact[TOTAL], distinct_locals(measured.gradients[TOTAL])
-    scale_locals_(tensors, factor := clip_factor(norm, threshold(norm)))
+    scale_locals_(tensors, factor := clip_factor(norm, limit := threshold(norm)))
     clip_residuals_(measured.gradients[TOTAL], factor)
+    if isinstance(limit, Tensor) or limit < math.inf:  # with inf, people only ask for the norm
+        note_clip(measured.gradients[TOTAL])
     return measured.norms()[TOTAL]
 
 
@@ -90,6 +94,7 @@ def clip_grads_with_norm_(
     check_floating(gradients)
     scale_gradients_(gradients, factor := clip_factor(whole_tensor(norm), limit))
     clip_residuals_(gradients, factor)
+    note_clip(gradients)
 
 
 @untraced
@@ -118,6 +123,7 @@ def clip_grad_norms_(
     for name, gradients in measured.gradients.items():
         scale_gradients_(gradients, factor := clip_factor(measured.exact[name], limits[name]))
         clip_residuals_(gradients, factor)
+        note_clip(gradients)
     return measured.norms()
 
 

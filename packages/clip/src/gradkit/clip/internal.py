@@ -4,3 +4,4 @@ from gradkit.clip.by_value import check_real, clamp_
 from gradkit.clip.history import HistoryRule
 from gradkit.clip.scaling import checked_limit, clip_factor, scale_gradients_
 from gradkit.clip.unitwise import clip_units_
+from gradkit.clip.witness import ClipWitness

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core import StateError
-from gradkit.core.internal import streams_of
+from gradkit.core.internal import streams_of, warn_caller
 from gradkit.grad_buffers.bucket import Bucket, Slot
 from gradkit.grad_buffers.ddp import Ddp
 from gradkit.grad_buffers.members import Member, Members, having_grads
@@ -101,6 +101,8 @@ class Intake:
         self._follow_stream()
         bucket.hold(position, member.local_gradient(gradient))
         self._progress.used[number] = True
+        if bucket.contributions.are_measured and not (position in awaited or position in self._absent[index]):
+            self._spoil_if_sent(index, member)
         self._absent[index].discard(position)
         if position in awaited:
             awaited.remove(position)
@@ -110,6 +112,16 @@ class Intake:
                     bucket.accumulate()
         if self._is_large(member) and self._progress.phase is not Phase.SENDING:
             bucket.accumulate()
+
+    def _spoil_if_sent(self, index: int, member: Member) -> None:
+        """The squares of two pieces of one gradient do not add up to those of their sum."""
+        if self._progress.phase is Phase.SENDING and index < self._progress.next_bucket:
+            self._buckets[index].contributions.spoil()
+            warn_caller(
+                f"{member.name} got a second gradient after its bucket had left, as under reentrant "
+                "checkpoints. So a stage such as NoiseScale cannot measure this step. Pass "
+                "use_reentrant=False, or give the buffers overlap=False."
+            )
 
     def _is_large(self, member: Member) -> bool:
         is_cached = member.device.type == "cpu" and not self._settings.shards_accumulator

@@ -105,7 +105,8 @@ class Member:
     def _check_usable(self, reducing: Team) -> None:
         if store_of(self.parameter) is not None:
             raise ArgumentError(
-                f"{self.name} already has gradient buffers. close() those first, or leave it out."
+                f"{self.name} already has gradient buffers. close() those first, or leave it out. Those of "
+                "an earlier compose() are its optimizer's `buffers`."
             )
         if not self.parameter.is_leaf:
             raise ArgumentError(

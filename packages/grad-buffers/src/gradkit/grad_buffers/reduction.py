@@ -95,6 +95,7 @@ class Reduction:
         late, progress.used, self.stepping = self._settle(purpose)
         if self.communicates:
             for bucket in compress(self._buckets, late):
+                bucket.count_round()
                 self._send(bucket)
             self._replicas.complete(self._buckets, any(late))
             self._wait()

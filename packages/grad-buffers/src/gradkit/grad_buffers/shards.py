@@ -26,7 +26,7 @@ class Place(NamedTuple):
 
 
 class AroundReduction(NamedTuple):
-    """For an L2 norm: what this rank put into the reduction, and its shards of the same gradients after."""
+    """For an L2 norm: what this rank put into the reduction, and its shards of what came out."""
 
     before: list[Values]
     after: list[Values]

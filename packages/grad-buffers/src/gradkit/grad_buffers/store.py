@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gradkit import kernels
 from gradkit.core import ArgumentError, OutOfStepError, StateError
 from gradkit.core.internal import (
     Cut,
@@ -65,6 +66,7 @@ class Store(Buffers):
         self._kept: dict[int, tuple[KeptSquares, int]] = {}  # by bucket, with its write count then
         self._last_asked: tuple[Sequence[Values], list[int]] = (), []  # gradients, and the buckets they fill
         self._contributed: dict[int, Layout] = {}  # by measured bucket: that of what the ranks put in
+        self._reduced: list[Values] = []  # and the squares of what came out
         self.intake = Intake(self._slots, members, self.buckets, self.progress, self.reduction, settings)
         self.weights = ShardedWeights(self.buckets, self.reduction.transport, members, settings)
         self.optimizers = weakref.WeakSet()
@@ -131,6 +133,8 @@ class Store(Buffers):
         for _, number, _, _, gradient in self._slots.values() if self.has_residuals else ():
             if not self.progress.used[number] and gradient.local is not None:
                 gradient.local.zero_()  # what arrived is a residual, not a gradient
+        # Taken now, since a clip may write to the result before the step asks.
+        self._reduced = [self._squares_of(index) for index in self._contributed]
         self._reopen_if_empty()
 
     def begin_step(self) -> None:
@@ -171,15 +175,12 @@ class Store(Buffers):
 
     def around_reduction(self) -> AroundReduction:
         before: list[Values] = []
-        after: list[Values] = []
         rounds = 1
         for index, layout in self._contributed.items():
             members, contributions = self.buckets[index].members, self.buckets[index].contributions
             before += [KeptSquares(members[0].parameter, each, layout) for each in contributions.squares]
-            whole = self._as_one(index, 2.0)
-            after += [whole] if whole else [self.gradient(member.parameter) for member in members]
             rounds = max([rounds, *contributions.rounds.values()])
-        return AroundReduction(before, after, rounds * self.reducing_team.size)
+        return AroundReduction(before, self._reduced, rounds * self.reducing_team.size)
 
     def forget_squares(self) -> None:
         self._kept.clear()
@@ -273,6 +274,12 @@ class Store(Buffers):
         used = self.progress.used
         all_used = all(map(used.__getitem__, bucket.plan.members))
         return self._whole[index] if all_used and p != -math.inf else None
+
+    def _squares_of(self, index: int) -> KeptSquares:
+        if isinstance(kept := self._as_one(index, 2.0), KeptSquares):
+            return kept
+        owner, _, layout, _ = self._whole[index]
+        return KeptSquares(owner, kernels.sum_of_squares(self.buckets[index].result), layout)
 
     def _is_result(self, parameter: Tensor) -> bool:
         """Whether `.grad` is a view of the result, as after `p.grad = buffers.local_grad(p)`."""

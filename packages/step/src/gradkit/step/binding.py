@@ -98,6 +98,7 @@ class Binding:
             options.update({STAGES_OPTION: None} if stages.keep_state else {})
         for buffers in buffers_among(shards) if stages.measures_contributions else ():
             buffers.measure_contributions()
+        stages.watch_for_clips(shard.parameter for shard in shards)
         return Plan(groups)
 
     def _groups(self, optimizer: Optimizer, stages: StageSequence) -> list[Group]:

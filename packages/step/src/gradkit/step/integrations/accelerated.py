@@ -36,6 +36,7 @@ class Accelerated:
     def attach(self, composed: ComposedOptimizer) -> None:
         accelerator, state = self._accelerator, self._wrapper.gradient_state
         self._wrapper.optimizer = composed
+        vars(composed)["step_was_skipped"] = False  # the wrapper's, which speaks of a GradScaler alone
         composed._is_due = lambda: bool(state.sync_gradients)
         vars(accelerator).update(clip_grad_norm_=clip.clip_grad_norm_, clip_grad_value_=clip.clip_grad_value_)
         to = None if accelerator.project_configuration.save_on_each_node else 0

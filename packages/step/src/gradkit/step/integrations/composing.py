@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError
-from gradkit.core.internal import DATA_AXIS, MeshLike, Pipeline, as_mesh, named_parameters
+from gradkit.core.internal import DATA_AXIS, MeshLike, Pipeline, as_mesh, named_parameters, warn_caller
 from gradkit.grad_buffers import GradBuffers
 from gradkit.kernels.internal import untraced
 from gradkit.step.integrations.accelerated import Accelerated
@@ -18,7 +18,9 @@ from gradkit.step.integrations.rebuilding import composed_like, hand_over, own_f
 from gradkit.step.integrations.wrappers import Wrappers
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.sequence import Stage
+from gradkit.step.state.dicts import RECORD
 from gradkit.step.topology import has_one_data_axis
+from gradkit.step.wording import first_few
 
 _BUFFER_OPTIONS = frozenset(inspect.signature(GradBuffers).parameters) - {"model", "mesh", "zero_stage"}
 
@@ -98,7 +100,30 @@ def compose(
     composed.buffers, composed._wrappers_no_sync = buffers, wrappers.attach(buffers)
     if accelerated:
         accelerated.attach(composed)
+    if buffers is not None:
+        _warn_of_unreduced(composed)
+    if zero_stage and composed is not optimizer:
+        composed.register_state_dict_post_hook(_warn_of_shard)
     return composed
+
+
+def _warn_of_unreduced(optimizer: ComposedOptimizer) -> None:
+    plan = optimizer._plan()
+    outside = [shard.name for shard in plan.shards if not shard.buffers and shard.parameter.requires_grad]
+    if outside and any(buffers.reducing_team.size > 1 for buffers in plan.buffers):
+        warn_caller(
+            f"The optimizer trains {first_few(outside)} outside the model, so nothing averages its gradient. "
+            "Unless you do, the ranks' norms and clips will differ. Register it in the model."
+        )
+
+
+def _warn_of_shard(_: Optimizer, saved: dict[str, Any]) -> None:
+    """A DDP script saves only on rank 0, and would find out when the other shards are lost."""
+    if (record := saved.get(RECORD)) and record["rank"] == 0 and any(record["extents"]):
+        warn_caller(
+            "Under ZeRO this state dict is only rank 0's shard. Unless every rank saves its own, call "
+            "optimizer.consolidate_state_dict(to=0) on all ranks first, or use save_checkpoint."
+        )
 
 
 def check_zero_stage(zero_stage: int) -> None:

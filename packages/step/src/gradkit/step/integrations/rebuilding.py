@@ -79,14 +79,16 @@ def hand_over(old: Optimizer, new: ComposedOptimizer) -> None:
     """A scheduler may stay with the old one, or come to it later."""
     if successor_of(old) is new:
         return
+    groups = [dict(group) for group in new.param_groups]  # with the very tensors that a user may fill
+    if old.state:
+        new.load_state_dict(old.state_dict())
     # A scheduler marks its optimizer's step when it is built, and warns about one without the mark.
-    groups = [dict(group) for group in new.param_groups]
+    for group in new.param_groups:
+        group.update(lr=0.0, initial_lr=0.0)  # it would write into a tensor
     torch.optim.lr_scheduler.LambdaLR(new, lambda _: 1.0)
     for group, before in zip(new.param_groups, groups, strict=True):
         group.clear()
         group.update(before)
-    if old.state:
-        new.load_state_dict(old.state_dict())
     mark_as_stepped(old)
     # Whoever kept the old one, say to set a learning rate by hand, still reaches the groups in use.
     old.param_groups = new.param_groups

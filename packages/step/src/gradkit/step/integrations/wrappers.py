@@ -49,7 +49,7 @@ class Wrappers:
         if parameters and (is_stale or not (self.fsdp or any(id(p) in of_model for p in parameters))):
             raise ArgumentError(
                 "The optimizer's parameters are not those of this model. Build the optimizer after anything "
-                "that replaces them, such as fully_shard."
+                "that replaces them, such as fully_shard, and register any other one in the model."
             )
         if self.fsdp and buffer_options:
             raise ArgumentError(

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gradkit.core import ArgumentError
+from gradkit.clip.internal import ClipWitness
+from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import profiled
 from gradkit.step.gradients import Gradients
 from gradkit.step.running_step import StepGradients
@@ -34,7 +35,7 @@ Stage = Callable[[Gradients], object] | _AfterUpdate
 - `element_state`, a dict from names to dtypes, and `starts_as_weight`, some of those names;
 - `whole_matrices`, `needs_old_weights`, `sees_unused` or `needs_norms_around_reduction`, set to True;
 - `clips = True` or `unscales = True`, which place the reported norm between the two kinds;
-- `needs_true_norm = True`, which refuses any other place for the stage.
+- `needs_true_norm = True`, which refuses any other place for the stage, and a clip before the step.
 """
 
 
@@ -50,6 +51,8 @@ class StageSequence:
         self._check_order(unscales, clips, "{0} would clip gradients that {1} has not yet unscaled.")
         self._check_order(unscales, judges, "{0} would judge a norm that {1} has not yet unscaled.")
         self._check_order(judges, clips, "{1} would judge a norm that {0} has already clipped.")
+        self._judges = [type(self.stages[index]).__name__ for index in judges]
+        self._witness: ClipWitness | None = None
         self.measures_contributions = bool(self._places_of("needs_norms_around_reduction"))
         self.clip = bool(clips)
         self._norm_before = clips[0] if clips else unscales[-1] + 1 if unscales else 0
@@ -70,7 +73,16 @@ class StageSequence:
         self.keep_state = bool(self._keyed("state_dict"))
         self.needing_matrices = [type(s).__name__ for s in self.stages if getattr(s, "whole_matrices", False)]
 
+    def watch_for_clips(self, parameters: Iterable[Tensor]) -> None:
+        if self._judges:
+            self._witness = ClipWitness(parameters)
+
     def run(self, grads: StepGradients) -> None:
+        if self._witness and self._witness.has_seen:
+            raise StateError(
+                f"{self._judges[0]} would judge a norm that a clipping function has already clipped. Replace "
+                f"that call by a stage, such as ClipNorm, after {self._judges[0]}."
+            )
         if self.measures_contributions:
             grads.expect_norms_around_reduction()
         for prepare, declared, label in self._hooks("prepare"):
@@ -94,11 +106,13 @@ class StageSequence:
 
     def after_step(self, skipped: Tensor) -> None:
         """The step is done, so every stage hears of it even if one of them raises."""
+        self._forget_clips()
         with ExitStack() as calls:
             for after_step, _, label in reversed(self._hooks("after_step")):
                 calls.callback(_call_in_range, label, after_step, skipped)
 
     def discard(self, had_gradients: bool = True) -> None:
+        self._forget_clips()
         for discard, _, _ in self._hooks("discard" if had_gradients else "nothing_to_discard"):
             discard()
 
@@ -114,6 +128,10 @@ class StageSequence:
             )
         for key, state in saved.items():
             stateful[key].load_state_dict(state)
+
+    def _forget_clips(self) -> None:
+        if self._witness:
+            self._witness.has_seen = False
 
     def _keyed(self, having: str) -> dict[str, Any]:
         """Keyed by class, not by position, so that stages can be added and moved between runs."""

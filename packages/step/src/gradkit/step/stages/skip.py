@@ -24,7 +24,8 @@ class SkipNonFinite:
 
     Args:
         max_consecutive: After so many skips in a row it raises, with the same names. None never does.
-        watch_steps: After so many steps without a skip, the ranks stop watching, which costs a pass.
+        watch_steps: After so many steps without a skip, the ranks stop watching, which costs a pass, and a
+            later skip warns anew.
     """
 
     def __init__(self, max_consecutive: int | None = 100, *, watch_steps: int = 100) -> None:
@@ -104,7 +105,9 @@ class SkipNonFinite:
             warn_caller(f"A step was skipped again. {self._search.in_words(grads if can_meet else None)}")
 
     def _follow_healthy_step(self) -> None:
-        self._steps_to_watch = 0 if self._has_explained else self._steps_to_watch - 1
+        self._steps_to_watch -= 1
         self._search.forget()
-        if not self._steps_to_watch:
+        if self._has_explained or not self._steps_to_watch:
             self._search.stop()
+        if not self._steps_to_watch:
+            self._has_warned = self._has_explained = False

@@ -11,6 +11,7 @@ from gradkit.core import ArgumentError
 from gradkit.step.gradients import Gradients
 
 _LEAST_DEVIATION = 0.05  # of the mean, or after nearly equal norms any change would be a spike
+_FAR_BELOW = 0.25  # of the mean. After an outlier the deviation is too wide to tell
 
 
 class SkipSpikes:
@@ -18,7 +19,8 @@ class SkipSpikes:
 
     It cannot lock up. A spike enters the statistics as if it lay on the threshold, so frequent ones raise
     that. After `max_consecutive` in a row, the next is taken for a real shift: it passes, and the statistics
-    start afresh. Reports "spike_threshold". It stands after stages that unscale, and before any clip.
+    start afresh. So they do after as many norms below a quarter of the mean. Reports "spike_threshold". It
+    stands after stages that unscale, and before any clip.
 
     Args:
         decay: Of the running mean and variance.
@@ -45,25 +47,27 @@ class SkipSpikes:
                 "max_consecutive >= 1."
             )
         self._deviations, self._decay, self._warmup, self._limit = deviations, decay, warmup, max_consecutive
-        # The mean, the variance, how many norms they are of, and the spikes in a row.
-        self._state = self._next = torch.zeros(4, dtype=torch.float64, device="cpu")
+        # The mean, the variance, how many norms they are of, and the spikes and the low norms in a row.
+        self._state = self._next = torch.zeros(5, dtype=torch.float64, device="cpu")
 
     def __call__(self, grads: Gradients) -> None:
         state = self._state = self._state.to(grads.device, non_blocking=self._state.is_cpu)
-        norm, (mean, variance, count, streak) = grads.norm(dtype=torch.float64), state.unbind()
+        norm, (mean, variance, count, streak, lows) = grads.norm(dtype=torch.float64), state.unbind()
         deviation = variance.sqrt().maximum(mean * _LEAST_DEVIATION)
         threshold = mean.add(deviation, alpha=self._deviations)
         threshold.masked_fill_((count < self._warmup) | (mean == 0), math.inf)
         is_above, is_bad = norm > threshold, ~(norm < math.inf)
-        has_shifted = is_above & (streak >= self._limit)
-        is_spike = is_above ^ has_shifted
+        is_spike = is_above & (streak < self._limit)
+        is_below = norm < mean * _FAR_BELOW
+        is_low = is_below & (lows < self._limit)
+        has_shifted = (is_above ^ is_spike) | (is_below ^ is_low)
 
         count = count.masked_fill(has_shifted, 0) + 1
         weight = count.reciprocal().clamp_(min=1 - self._decay)  # a plain mean, until the decay weighs more
         difference = threshold.where(is_spike, norm) - mean
         change = weight * difference
         variance = (1 - weight) * variance.addcmul(change, difference)
-        learned = torch.stack([mean + change, variance, count, (streak + 1) * is_spike])
+        learned = torch.stack([mean + change, variance, count, (streak + 1) * is_spike, (lows + 1) * is_low])
         self._next = state.where(is_bad | grads.skipping, learned)
         grads.skip_if(is_spike | is_bad)
         grads.report("spike_threshold", threshold)
