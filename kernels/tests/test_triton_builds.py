@@ -186,7 +186,7 @@ CALLS = {
     descend: (1, [(FP32, BF16)], [(FP32, torch.int16, torch.int8, None), (BF16, FP32)]),
     lean_adamw: (
         2,
-        [(BF16, torch.int8, torch.int8), (BF16, torch.int16, BF16)],
+        [(BF16, torch.int8, torch.int8), (BF16, torch.int16, BF16), (BF16, None, torch.int8)],
         [(BF16, FP16), (FP32, torch.int8, None), (FP32, BF16, torch.int8)],
     ),
 }

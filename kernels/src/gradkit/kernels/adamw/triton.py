@@ -25,6 +25,7 @@ from gradkit.kernels.triton.launch import (
     float_bits,
     kernel,
     launch,
+    register_budget,
     scalar_arguments,
 )
 from gradkit.kernels.triton.tables import Table, address_of, locate
@@ -41,6 +42,7 @@ from gradkit.kernels.triton.tiles import (
 # state gets 64-bit accesses, since 16 values a thread would take 200 registers.
 _TILE = 1024
 _ENTRIES_A_PROGRAM = 128
+_REGISTERS_FOR_CODES = 128  # left alone, ptxas stops at 64 on sm_80, and spills
 
 _WEIGHTS, _GRADS, _MEANS, _VARIANCES, _MASTERS, _PEAKS, _STEPS, _SCALES = map(tl.constexpr, range(8))
 _ORIGINS = tl.constexpr(10)
@@ -236,6 +238,7 @@ def adamw(tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip: 
         WIDE=DTYPES[wide],
         TILE=_ENTRIES_A_PROGRAM,
     )
+    has_two_codes = means[0].dtype is torch.int8 and tensors.max_exp_avg_sqs is None  # a third needs more
     launch(
         adamw_kernel,
         table.device,
@@ -252,4 +255,5 @@ def adamw(tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip: 
         VARIANCE=STORED_DTYPES[variances[0].dtype],
         AMSGRAD=tensors.max_exp_avg_sqs is not None,
         TILE=_TILE,
+        **(register_budget(_REGISTERS_FOR_CODES) if has_two_codes else {}),
     )

@@ -58,10 +58,10 @@ def scalar_arguments(scalar: Scalar) -> tuple[Tensor | int, int]:
 
 
 @functools.cache
-def register_budget() -> dict[str, int]:
-    """Launch options for kernels heavy in fp64, which ptxas otherwise spills to fit in more programs."""
+def register_budget(registers: int = 168) -> dict[str, int]:
+    """Launch options for heavy kernels, which ptxas otherwise spills to fit in more programs."""
     nvidia = not INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "cuda"
-    return {"maxnreg": 168} if nvidia else {}
+    return {"maxnreg": registers} if nvidia else {}
 
 
 @functools.cache
