@@ -45,7 +45,7 @@ class Ddp:
         if suspects:
             name = next(member.name for member in self._members if member.parameter is suspects[0])
             raise StateError(
-                f"Something besides the buffers handles the `.grad` of {name}. If it is "
+                f"Something besides the buffers handles the `.grad` of {name}. Under "
                 "DistributedDataParallel, give compose() the wrapped model, or without compose() call "
                 "ddp.register_comm_hook(Fp32AccumState(buffers), fp32_accum_hook) from gradkit.comm_hooks. "
                 "Or drop DDP: the buffers reduce on their own."
