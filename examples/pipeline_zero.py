@@ -62,7 +62,7 @@ def main() -> None:
     for step in range(done, options.steps):
         tokens, losses = batch(step, replica).to(device), list[Tensor]()
         if place == 0:
-            schedule.step(tokens[:, :-1])
+            schedule.step(tokens[:, :-1].contiguous())  # or torch 2.11 refuses its strides
         else:
             schedule.step(target=tokens[:, 1:], losses=losses)
         optimizer.step()

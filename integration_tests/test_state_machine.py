@@ -64,7 +64,9 @@ def on_the_simulated_device(seed, set_up, folder):
         return run_on_rank(seed, set_up, folder)[-1].action
 
 
-@pytest.mark.parametrize(("size", "seed"), itertools.product([2, 4], range(12)) if LONG else [(2, 1), (2, 2)])
+@pytest.mark.parametrize(
+    ("size", "seed"), [*itertools.product([2, 4], range(12))] if LONG else [(2, 1), (2, 2)]
+)
 def test_random_sequences_have_no_race_on_the_simulated_device(ranks, tmp_path, size, seed):
     set_up = set_up_of(seed, size)
     assert ranks(size, on_the_simulated_device, seed, set_up, tmp_path, timeout=600)[0] == "consolidate"
