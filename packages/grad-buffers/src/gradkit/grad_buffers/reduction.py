@@ -75,7 +75,6 @@ class Reduction:
     def send_next(self, feeds_back: bool = True) -> None:
         bucket = self._buckets[self._progress.next_bucket]
         self._order.note_send(is_first_of_round=not self._progress.next_bucket)
-        bucket.count_round()
         self._send(bucket, feeds_back)
         self._replicas.follow(bucket, feeds_back)
         self._progress.next_bucket += 1
@@ -95,7 +94,6 @@ class Reduction:
         late, progress.used, self.stepping = self._settle(purpose)
         if self.communicates:
             for bucket in compress(self._buckets, late):
-                bucket.count_round()
                 self._send(bucket)
             self._replicas.complete(self._buckets, any(late))
             self._wait()
@@ -220,6 +218,7 @@ class Reduction:
 
     def _send(self, bucket: Bucket, feeds_back: bool = True) -> None:
         settings = self._settings
+        bucket.count_round()
         self._replicas.reopen(bucket)
         bucket.reduction = self.transport.send(
             bucket.pack if feeds_back else functools.partial(bucket.pack, feeds_back=False),
