@@ -19,6 +19,7 @@ from gradkit.step import (
     FusedAdamW,
     LossScale,
     SkipNonFinite,
+    SkipSpikes,
     TokenMean,
     load_checkpoint,
     save_checkpoint,
@@ -129,6 +130,33 @@ def test_only_a_step_that_ends_enters_the_history_of_a_clip(rule):
         give(model, [1.0])
         optimizer.zero_grad()
         assert_identical(clip.state_dict() | {"rule": 0}, expected.state_dict() | {"rule": 0})
+
+
+@pytest.mark.parametrize(
+    ("make", "reported"),
+    [
+        (lambda: ClipAdaptive(AutoClip(90)), "clip_threshold"),
+        (lambda: ClipAdaptive(AutoClip(90, window=3)), "clip_threshold"),
+        (lambda: ClipAdaptive(ZClip(warmup_steps=2)), "clip_threshold"),
+        (lambda: SkipSpikes(warmup=2), "spike_threshold"),
+    ],
+)
+@pytest.mark.parametrize("skips_first", [True, False])
+def test_a_step_that_another_stage_skips_enters_no_history(make, reported, skips_first):
+    def thresholds(steps):
+        def skip(grads):
+            grads.skip_if(not counts)
+
+        model, _, optimizer = build(None, 1, stages=[skip, make()] if skips_first else [make(), skip])
+        for norm, counts in steps:
+            give(model, [norm])
+            optimizer.step()
+            if counts:
+                yield optimizer.report[reported].item()
+
+    norms = [7.0, 1.0, 2.0, 2.5, 1.5, 3.0, 0.1, 0.2, 1.0, 9.0, 2.0]
+    steps = [(norm, index not in (0, 3, 6, 7)) for index, norm in enumerate(norms)]
+    assert list(thresholds(steps)) == list(thresholds([step for step in steps if step[1]]))
 
 
 def after_a_spike():

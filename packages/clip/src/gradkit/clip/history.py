@@ -63,6 +63,15 @@ class HistoryRule(ABC):
         self._state = {name: state[name].to(torch.float64, copy=True) for name in self._state}
 
 
+def take_back_if(condition: Tensor, rule: HistoryRule, before: HistoryRule) -> None:
+    """Gives `rule` the history of `before`, an earlier copy of it, without reading the condition."""
+    for name, new in rule._state.items():
+        old = before._state[name].to(new.device)
+        if new.dim():  # a list of norms, which has grown. An inf at its start does not count
+            old = torch.nn.functional.pad(old, (len(new) - len(old), 0), value=math.inf)
+        rule._state[name] = torch.where(condition, old, new)
+
+
 class AutoClip(HistoryRule):
     """Clips to a percentile of all norms so far, this step's included (Seetharaman et al., 2020).
 

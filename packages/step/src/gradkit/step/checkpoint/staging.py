@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gradkit import kernels
+from gradkit.core.internal import streams_of
 
 _Form = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
@@ -31,8 +32,8 @@ def snapshot_of(tensors: list[Tensor], are_computed: list[bool], owner: nn.Modul
     for copy, tensor, is_streamed in zip(copies, tensors, streamed, strict=True):
         if not (is_streamed and is_worth_it):
             copy.copy_(tensor, non_blocking=tensor.is_cuda)
-    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-        torch.cuda.synchronize(device)
+    for streams in filter(None, map(streams_of, {tensor.device for tensor in tensors if tensor.is_cuda})):
+        streams.current().record_event().synchronize()
     return copies
 
 

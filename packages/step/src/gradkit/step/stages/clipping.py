@@ -8,7 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.clip.internal import HistoryRule, check_real, checked_limit, clamp_, clip_factor, clip_units_
+from gradkit.clip.internal import (
+    HistoryRule,
+    check_real,
+    checked_limit,
+    clamp_,
+    clip_factor,
+    clip_units_,
+    take_back_if,
+)
 from gradkit.core import ArgumentError
 from gradkit.core.internal import Gradient
 from gradkit.norms.internal import checked_order
@@ -34,7 +42,7 @@ class ClipNorm:
 class ClipAdaptive:
     """As `ClipNorm`, with the threshold of an `AutoClip` or `ZClip`. Reports "clip_threshold".
 
-    A step that raises, or that an earlier stage skips, stays out of the history.
+    A step that raises or is skipped stays out of the history.
     """
 
     clips = True
@@ -57,7 +65,9 @@ class ClipAdaptive:
         grads.report("clip_threshold", threshold)
 
     def after_step(self, skipped: Tensor) -> None:
-        self._before = None
+        before, self._before = self._before, None
+        if before is not None:
+            take_back_if(skipped, self.rule, before)
 
     def discard(self) -> None:
         before, self._before = self._before, None

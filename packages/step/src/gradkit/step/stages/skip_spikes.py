@@ -49,6 +49,7 @@ class SkipSpikes:
         self._deviations, self._decay, self._warmup, self._limit = deviations, decay, warmup, max_consecutive
         # The mean, the variance, how many norms they are of, and the spikes and the low norms in a row.
         self._state = self._next = torch.zeros(5, dtype=torch.float64, device="cpu")
+        self._is_spike = torch.tensor(False, device="cpu")
 
     def __call__(self, grads: Gradients) -> None:
         state = self._state = self._state.to(grads.device, non_blocking=self._state.is_cpu)
@@ -68,13 +69,14 @@ class SkipSpikes:
         change = weight * difference
         variance = (1 - weight) * variance.addcmul(change, difference)
         learned = torch.stack([mean + change, variance, count, (streak + 1) * is_spike, (lows + 1) * is_low])
-        self._next = state.where(is_bad | grads.skipping, learned)
+        self._next, self._is_spike = state.where(is_bad | grads.skipping, learned), is_spike
         grads.skip_if(is_spike | is_bad)
         grads.report("spike_threshold", threshold)
 
     def after_step(self, skipped: Tensor) -> None:
-        """A step that raised leaves no trace. In place, so that a captured step goes on learning."""
-        self._state.copy_(self._next)
+        """Learns from the step, unless only another stage has skipped it."""
+        # In place, so that a captured step goes on learning.
+        torch.where(skipped & ~self._is_spike, self._state, self._next, out=self._state)
 
     def state_dict(self) -> dict[str, Any]:
         """The running statistics."""
