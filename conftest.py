@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from gradkit.core.scheduling import threads_that_wait_their_turn
+from testing.memory import freeze_heap
 from testing.ranks import RankPools
 
 if not torch.cuda.is_available():
@@ -23,6 +24,11 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    freeze_heap()
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,18 @@
-"""How much memory this process's tensors take."""
+"""What this process holds in memory."""
 
 import gc
 
 import torch
 
 
+def freeze_heap() -> None:
+    """Hides all that lives now from later collections and searches, which torch's objects make slow."""
+    gc.collect()
+    gc.freeze()
+
+
 def live_bytes():
-    """The bytes under all dense tensors that Python can reach, with overlapping storages counted once."""
+    """The bytes under all dense tensors since `freeze_heap`, with overlapping storages counted once."""
     gc.collect()
     tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
     storages = [t.untyped_storage() for t in tensors if t.layout is torch.strided and not t.is_meta]

@@ -21,6 +21,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from testing.memory import freeze_heap
+
 T = TypeVar("T")
 
 Join = Callable[[int, int, str], None]  # starts the process group, given the rank, the size and a store's URL
@@ -183,4 +185,5 @@ def _load(name: str, source: str) -> ModuleType:
         assert spec.loader is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
+        freeze_heap()
     return sys.modules[name]

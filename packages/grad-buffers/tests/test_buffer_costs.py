@@ -15,6 +15,7 @@ from gradkit.core.transport import memory
 from gradkit.grad_buffers import GradBuffers
 from testing.buffers import assert_gradients, every_path, give, weights, world_size
 from testing.collectives import over_sockets, record_collectives
+from testing.memory import freeze_heap
 
 SIZE = 1024
 
@@ -109,17 +110,13 @@ class Allocations(TorchDispatchMode):
 def memory_use(stage):
     count, ranks = 8, world_size()
     model, bucket = weights(*[SIZE] * 2 * count, dtype=torch.bfloat16), 8 * SIZE
-    gc.collect()
-    gc.freeze()  # hides all earlier tensors, and makes counting quick
-    try:
-        buffers = GradBuffers(model, shard="dp", zero_stage=stage, bucket_bytes=bucket)
-        sizes = []
-        for steps in (3, 197):
-            for _ in range(steps):
-                step(buffers, model)
-            sizes.append(live_bytes())
-    finally:
-        gc.unfreeze()
+    freeze_heap()  # hides all earlier tensors
+    buffers = GradBuffers(model, shard="dp", zero_stage=stage, bucket_bytes=bucket)
+    sizes = []
+    for steps in (3, 197):
+        for _ in range(steps):
+            step(buffers, model)
+        sizes.append(live_bytes())
     with Allocations() as allocations:
         step(buffers, model)
     kept = bucket * count * (1 / ranks + (stage == 1))
