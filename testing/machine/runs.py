@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch.distributed as dist
 
+from gradkit.core.transport import memory
 from gradkit.step import plan
 from testing.machine import actions
 from testing.machine.machine import Machine
@@ -35,6 +36,7 @@ def random_actions(machine, seed):
     yield from ["step", "consolidate"]
 
 
+@mock.patch.object(memory, "PATIENCE_SECONDS", 0.5)  # waited out whenever one rank fails before its backward
 def run_on_rank(seed, set_up, folder, script=None, oracle_class=Oracle):
     # A file, since a rank that hangs or dies can tell nothing.
     batches = mock.patch.object(plan, "CPU_BATCH_ELEMENTS", AXES["batch_elements"][set_up["batch_elements"]])
