@@ -128,6 +128,11 @@ def test_exceptions_and_discards_leave_no_trace_on_any_wire(ranks, wire):
         assert events[-1].action == "consolidate"
 
 
+def test_the_oracle_clips_units_by_the_weights_of_a_step_that_it_has_not_watched(ranks):
+    script = ["backward", "step_unwatched", "spike_is_dropped", "consolidate"]
+    assert run(ranks, 1, 1, script, clip="unitwise", dtype="fp32", wire="full")[-1].action == "consolidate"
+
+
 def test_a_failure_tells_the_seed_the_set_up_and_the_history(ranks):
     with pytest.raises(RankFailure, match=r"(?s)Mismatch.*Seed 5 on 1 ranks.*'zero-1'") as failure:
         run(ranks, 1, 5, ["backward", "zero_grad", "backward", "step", "consolidate"], OmitsTheClip, **PLAIN)

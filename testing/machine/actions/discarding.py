@@ -68,6 +68,7 @@ def spike_is_dropped(m, ending=None):
     _spike(m, m.trainable())
     ending(m)
     backward(m)
+    m.compare_weights()  # after an unwatched step, the oracle's unit-wise clip has yet to see them
     step(m)
 
 
