@@ -61,7 +61,7 @@ def test_many_more_seeds_follow_the_oracle(ranks, size, first):
 
 def on_the_simulated_device(seed, set_up, folder):
     with simulated_device():
-        return run_on_rank(seed, set_up, folder)[-1].action
+        return run_on_rank(seed, set_up, folder, sends_block=True)[-1].action
 
 
 @pytest.mark.parametrize(

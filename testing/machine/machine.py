@@ -24,6 +24,10 @@ class Mismatch(AssertionError):
 class Machine:
     """Every rank draws the same random numbers, so each knows the gradients of all."""
 
+    # So they do on the simulated device. A rank that has sent then never comes to a `zero_grad()` or
+    # `discard()`, where one that has sent nothing would learn of it. So either all send, or none.
+    sends_block = False
+
     def __init__(self, seed, set_up, folder, journal, oracle_class):
         self.rank, self.ranks, self.folder = dist.get_rank(), dist.get_world_size(), folder
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)

@@ -37,11 +37,12 @@ def random_actions(machine, seed):
 
 
 @mock.patch.object(memory, "PATIENCE_SECONDS", 0.5)  # waited out whenever one rank fails before its backward
-def run_on_rank(seed, set_up, folder, script=None, oracle_class=Oracle):
+def run_on_rank(seed, set_up, folder, script=None, oracle_class=Oracle, sends_block=False):
     # A file, since a rank that hangs or dies can tell nothing.
     batches = mock.patch.object(plan, "CPU_BATCH_ELEMENTS", AXES["batch_elements"][set_up["batch_elements"]])
     with batches, open(folder / f"history-{dist.get_rank()}", "w") as journal:
         machine, events = Machine(seed, set_up, folder, journal, oracle_class), []
+        machine.sends_block = sends_block
         try:
             machine.compare_weights()
             for number, name in enumerate(script or random_actions(machine, seed)):

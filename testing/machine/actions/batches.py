@@ -25,12 +25,15 @@ def _backward(m, names_by_rank, sync=True, poison=None):
     m.backwards += 1
 
 
-def _uneven(m):
+def _uneven(m, is_cut_short=False):
     """Some are unused on all ranks and some on a few. A rank may use none."""
     used = m.some(m.trainable(), 0.7)
     names_by_rank = [m.some(used, m.random.choice([0, 0.6, 0.6, 1])) for _ in range(m.ranks)]
     if len(m.trainer.buffers) > 1 and m.trainer["overlap"]:
         # Ranks that send the buckets of two buffers in different orders hold each other up for seconds.
+        names_by_rank = [used] * m.ranks
+    blocks_reached = {frozenset(name.split(".")[0] for name in names) for names in names_by_rank}
+    if m.sends_block and (is_cut_short or len(blocks_reached) > 1):
         names_by_rank = [used] * m.ranks
     m.uneven |= any(names != used for names in names_by_rank)
     m.note("ranks use", names_by_rank)
@@ -61,7 +64,7 @@ def backward_not_finite(m):
 def backward_raises(m):
     name = m.random.choice(m.trainable())
     m.note("at", name)
-    gradients = m.gradients([sorted({*names, name}) for names in _uneven(m)])
+    gradients = m.gradients([sorted({*names, name}) for names in _uneven(m, is_cut_short=True)])
     with pytest.raises(Planned):
         m.trainer.backward(gradients[m.rank], fails_at=name)
     zero_grad(m)

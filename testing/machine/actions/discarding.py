@@ -82,7 +82,8 @@ def spikes_are_dropped_in_every_way(m):
 @action(1, idle)
 def one_rank_fails_before_backward(m):
     gradients, failing = m.gradients([m.trainable()] * m.ranks), m.random.randrange(m.ranks)
-    if m.rank != failing and len(m.trainer.buffers) < 2:  # with two, the ranks would hold each other up
+    # With two buffers, the ranks would hold each other up.
+    if m.rank != failing and len(m.trainer.buffers) < 2 and not m.sends_block:
         m.trainer.backward({name: SPIKE * gradient for name, gradient in gradients[m.rank].items()})
     zero_grad(m)
 
