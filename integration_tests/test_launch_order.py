@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gradkit.core import StateError
+from gradkit.core import StateError, Transport
 from gradkit.grad_buffers import GradBuffers
-from testing.buffers import assert_gradients, give, mesh_of, weights
+from testing.buffers import assert_gradients, every_path, give, mesh_of, weights
 from testing.checkpoints import rank
 from testing.device import DeviceFault, simulated_device
 
@@ -83,6 +83,22 @@ def test_a_model_at_risk_is_warned_in_its_first_step(ranks):
     assert ranks(4, warnings_of_equal_ranks) == [[[True], [], []]] * 4
 
 
+def with_a_transport_in_backward():
+    with simulated_device():
+        model, transport = weights(128, 128), Transport(None, "cpu")
+        buffers = GradBuffers(model, bucket_bytes=512)
+        pending = []
+        model[0].register_hook(lambda _: pending.append(transport.all_reduce(torch.ones(1))))
+        give(model, [1.0, 1.0])
+        with pytest.warns(UserWarning, match="static_graph=True"):
+            buffers.finish()
+        pending[0].wait()
+
+
+def test_gradkits_own_collectives_count_as_others_too(ranks):
+    ranks(2, with_a_transport_in_backward)
+
+
 def two_buffers_reached_in_different_orders():
     with simulated_device():
         models = [weights(128), weights(128)]
@@ -94,3 +110,23 @@ def two_buffers_reached_in_different_orders():
 
 def test_several_buffers_end_a_pass_in_one_order(ranks):
     ranks(2, two_buffers_reached_in_different_orders)
+
+
+def two_buffers_with_empty_shards(path, options):
+    with simulated_device(), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        models = [weights(128), weights(128)]
+        buffers = [GradBuffers(model, split="tensors", **every_path()[path], **options) for model in models]
+        for _ in range(2):
+            give([model[0] for model in models], [1.0, 1.0])
+            for each, model in zip(buffers, models, strict=True):
+                assert_gradients(each, model, [1.0])
+            for each in buffers:
+                each.zero()
+
+
+@pytest.mark.parametrize(
+    ("path", "options"), [("hsdp-2", {}), ("zero-2", {"hosts": 2, "algorithm": "two_level"})]
+)
+def test_collectives_that_only_ranks_with_a_shard_launch_are_no_difference(ranks, path, options):
+    ranks(4, two_buffers_with_empty_shards, path, options)

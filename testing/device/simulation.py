@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from gradkit import kernels
 from gradkit.core import streams, team
-from gradkit.core.transport.channel import Channel
+from gradkit.core.transport.channel import all_channels
 from gradkit.core.transport.lanes import lane_for
 from testing.collectives import OPERATORS
 from testing.device.faults import DeviceFault, place
@@ -196,10 +196,9 @@ def simulated_device(*, keeps_up=False):
 
 def _renew_lanes():
     """Channels are reused, and on the stream of an earlier simulation nothing would be judged."""
-    for kept in team.world_cache().values() if dist.is_initialized() else ():
-        for channel in kept if isinstance(kept, list) else ():
-            if isinstance(channel, Channel) and channel.backend == "nccl":
-                channel._lane, channel._last = lane_for(channel.device), None
+    for channel in all_channels() if dist.is_initialized() else ():
+        if channel.backend == "nccl":
+            channel._lane, channel._last = lane_for(channel.device), None
 
 
 def _judge(device):

@@ -25,10 +25,12 @@ def open_and_drop():
         transport.all_reduce(torch.ones(100)).wait()
         return transport
 
-    with over_sockets():  # whose second group the next owner of that channel does not use
-        use(Transport(None, "cpu"))
     kept = [use(Transport(None, "cpu")) for _ in range(2)]
-    assert len(kept[0].groups | kept[1].groups | {dist.group.WORLD}) == 3
+    first, second = (transport.channel.groups for transport in kept)
+    assert first
+    assert second
+    assert not first & second
+    assert dist.group.WORLD not in first | second
     kept.clear()
     before = threading.active_count(), len(os.listdir("/dev/fd"))
     for _ in range(20):

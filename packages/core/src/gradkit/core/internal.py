@@ -75,7 +75,7 @@ from gradkit.core.torch_private import (
 )
 from gradkit.core.transport.algorithms import ALGORITHMS, check_algorithm, default_algorithm
 from gradkit.core.transport.bounds import ROW_ALIGNMENT, Bounds, even_bounds
-from gradkit.core.transport.channel import open_channel
+from gradkit.core.transport.channel import Channel, all_channels, open_channel
 from gradkit.core.transport.lanes import Finished, Pending
 from gradkit.core.transport.memory import BUCKETS_IN_FLIGHT, Pool
 from gradkit.core.transport.nodes import Hosts

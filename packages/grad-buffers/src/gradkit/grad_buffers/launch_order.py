@@ -12,7 +12,9 @@ import torch.distributed as dist
 from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import (
     PIPELINE_AXIS,
+    Channel,
     Team,
+    all_channels,
     all_groups,
     launch_counter,
     warn_caller,
@@ -32,7 +34,7 @@ _WAY_OUT = (
 class LaunchOrder:
     """Counts the other collectives since each send. It does nothing where the order cannot matter."""
 
-    def __init__(self, members: Members, settings: Settings, own: Collection[dist.ProcessGroup]) -> None:
+    def __init__(self, members: Members, settings: Settings, own: Collection[Channel]) -> None:
         team, self._device, self._own = settings.bucket_team, members.device, own
         sends = settings.sends_in_backward and team.size > 1 and not settings.static_graph
         self._matters = sends and team.backend(self._device) == "nccl"
@@ -75,7 +77,8 @@ class LaunchOrder:
         self._at_sends.clear()
 
     def _count(self) -> int:
-        total = 0
+        others = (c for c in all_channels() if c not in self._own and c.device.type == self._device.type)
+        total = sum(c.operations for c in others if c.backend == "nccl" and c.team not in self._harmless)
         for group in all_groups():
             if group.group_name not in self._counters:
                 self._counters[group.group_name] = self._counter_of(group)
@@ -85,7 +88,8 @@ class LaunchOrder:
     def _counter_of(self, group: dist.ProcessGroup) -> Callable[[], int] | None:
         team = Team.of(group)
         with suppress(ArgumentError):  # it does not serve the device
-            is_other = group not in self._own and team.size > 1 and team not in self._harmless
+            is_gradkits = any(group in channel.groups for channel in all_channels())
+            is_other = not is_gradkits and team.size > 1 and team not in self._harmless
             if is_other and team.backend(self._device) == "nccl":
                 return launch_counter(group, self._device)
         return None

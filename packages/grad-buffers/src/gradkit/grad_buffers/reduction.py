@@ -48,7 +48,7 @@ class Reduction:
         across = transport(settings.replica_team if settings.sharded else Team.alone(), narrow=True)
         self._replicas = Replicas(across, self.transport, progress, settings)
         self.shared = SharedSums(buckets, {turn: transport(turn[1], narrow=False) for turn in sharing})
-        self._order = LaunchOrder(members, settings, self.transport.groups | across.groups)
+        self._order = LaunchOrder(members, settings, self.transport.channels | across.channels)
         self.communicates = settings.bucket_team.size > 1
         self._sends_in_backward = self.communicates and settings.sends_in_backward
         self.agreement = Agreement(buckets, progress)

@@ -16,6 +16,7 @@ from gradkit.core.transport.lanes import Pending, lane_for
 T = TypeVar("T")
 
 _UNAVAILABLE = -1
+_CHANNELS = "channels"
 
 
 class Channel:
@@ -23,12 +24,14 @@ class Channel:
 
     def __init__(self, team: Team, device: torch.device, name: str) -> None:
         self.device, self.backend, self.timeout = device, team.backend(device), team.timeout
-        self.name = name
+        self.team, self.name = team, name
         self._lane = lane_for(device)
         self._owner: Callable[[], object] = lambda: None
         self._jobs = 0
         self._last: Pending[Any] | None = None
-        self.groups: set[dist.ProcessGroup] = set()  # those that its owner's links have asked for
+        self.groups: set[dist.ProcessGroup] = set()  # those that its owners have asked for
+        # Each counts once on every rank, though the number of its collectives depends on the rank's rows.
+        self.operations = 0
 
     def group_of(self, team: Team, suffix: str = "") -> dist.ProcessGroup:
         """The channel's own process group for some of its ranks. Each suffix gives another."""
@@ -41,6 +44,11 @@ class Channel:
         self._last = pending = self._lane.submit(job, tensors)
         return pending
 
+    def communicate(self, job: Callable[[], T], tensors: Sequence[Tensor]) -> Pending[T]:
+        """Submits a job that launches collectives."""
+        self.operations += 1
+        return self.submit(job, tensors)
+
     def after_jobs(self, action: Callable[[], object]) -> None:
         """Runs `action` once the host has issued all jobs so far, whether they failed or not."""
         if isinstance(self._last, Future):
@@ -49,7 +57,7 @@ class Channel:
             action()
 
     def lend_to(self, owner: object) -> None:
-        self._owner, self.groups = weakref.ref(owner), set()
+        self._owner = weakref.ref(owner)
 
     def release(self) -> None:
         self._owner = lambda: None
@@ -68,6 +76,10 @@ class Channel:
         return self._jobs
 
 
+def all_channels() -> list[Channel]:
+    return [channel for alike in world_cache().get(_CHANNELS, {}).values() for channel in alike]
+
+
 def open_channel(team: Team, device: torch.device, owner: object) -> Channel:
     """A channel for as long as `owner` lives. All ranks of the team must call it.
 
@@ -75,7 +87,7 @@ def open_channel(team: Team, device: torch.device, owner: object) -> Channel:
     communicator is itself a collective.
     """
     kind = (team.ranks, device.type, team.backend(device))
-    channels: list[Channel] = world_cache().setdefault(("channels", kind), [])
+    channels: list[Channel] = world_cache().setdefault(_CHANNELS, {}).setdefault(kind, [])
     wanted = device, team.timeout
     ours = [c.reuse_token() if (c.device, c.timeout) == wanted else _UNAVAILABLE for c in channels]
     tokens = zip(*gather_integers(team, ours), strict=True)

@@ -112,7 +112,7 @@ class Transport:
         check_reducible(tensor, self._dtype)
         check_residuals(residuals)
         if self._ranks == 1 or not len(tensor):
-            return InlineLane().submit(lambda: kernels.scale_(tensor, scale))
+            return self._without_peers(lambda: kernels.scale_(tensor, scale))
         quantum, ranks = math.lcm(self.wire.block, ROW_ALIGNMENT), self._ranks
         row_length = -(-len(tensor) // (quantum * ranks)) * quantum
         bounds = even_bounds(row_length, ranks)
@@ -147,7 +147,7 @@ class Transport:
                 f"tensor has {len(tensor)} elements, but must have {ranks} times out's {len(out)}."
             )
         if ranks == 1 or not len(out):
-            return InlineLane().submit(
+            return self._without_peers(
                 lambda: kernels.cast_scale_accumulate_(out, tensor, scale, overwrite=True)
             )
         padding = -len(out) % self.wire.block
@@ -184,8 +184,8 @@ class Transport:
         return self._channel
 
     @property
-    def groups(self) -> set[dist.ProcessGroup]:
-        return self._channel.groups if self._channel else set()
+    def channels(self) -> set[Channel]:
+        return {self._channel} if self._channel else set()
 
     def prepare_gather(self, tensor: Tensor, bounds: Bounds | None = None) -> Callable[[], Pending[None]]:
         """`all_gather` for a tensor that is gathered again and again: it is checked and cut only here."""
@@ -247,7 +247,13 @@ class Transport:
     def _start(self, name: str, job: Callable[[], T], tensors: list[Tensor]) -> Pending[T]:
         """On a device, the range holds the job's launches. A CPU's job goes on in another thread."""
         with profiled(name):
-            return self.channel.submit(job, tensors)
+            return self.channel.communicate(job, tensors)
+
+    def _without_peers(self, job: Callable[[], T]) -> Pending[T]:
+        """An empty tensor counts too, since the ranks of another shard may have values in theirs."""
+        for channel in self.channels:
+            channel.operations += 1
+        return InlineLane().submit(job)
 
     def _check(self, *tensors: Tensor) -> None:
         if self._closed:

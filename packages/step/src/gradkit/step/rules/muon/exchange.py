@@ -89,7 +89,7 @@ class Exchange:
 
     def _start(self, leg: _Leg) -> Pending[Any]:
         copy_each_(*leg.pack)
-        return Finished(None) if leg.job is None else self._channel.submit(*leg.job)
+        return Finished(None) if leg.job is None else self._channel.communicate(*leg.job)
 
     def _bind(self, batch: Batch, route: Route, holder: Tensor, owner: Tensor) -> _Bound:
         directions, boxes, used = {}, {}, 0
