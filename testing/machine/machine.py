@@ -95,6 +95,12 @@ class Machine:
         if not self.trainer.buffers and torch.bfloat16 in self.trainer["dtype"]:
             self.tolerance = max(self.tolerance, 4 * BF16_ROUNDING)
 
+    def allow_third_rounding(self):
+        """A wire's tolerance is for an all-reduce, which rounds twice. HSDP has rounded once before it."""
+        wire = self.trainer["wire"]
+        if wire.wire is torch.int8 and "replicate" in (self.trainer["path"] or {}):
+            self.tolerance = max(self.tolerance, wire.tolerance * 3 / 2)
+
     def allow_last_bit(self, name, share):
         """For a weight beside an old remainder, or one that has been rounded stochastically."""
         if self.master_dtype != torch.float32 and self.trainer.parameters[name].dtype == torch.bfloat16:

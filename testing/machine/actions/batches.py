@@ -145,6 +145,7 @@ def clip_by_unit(m):
 def step(m):
     if m.trainer["clip"].rounds_gradients:
         m.allow_bf16_gradients()
+    m.allow_third_rounding()
     m.trainer.optimizer.step()
     report, (norm, skipped) = m.trainer.optimizer.report, m.oracle.step()
     if bool(report["skipped"]) != skipped:
