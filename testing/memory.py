@@ -11,7 +11,7 @@ def freeze_heap() -> None:
     gc.freeze()
 
 
-def live_bytes():
+def live_bytes() -> int:
     """The bytes under all dense tensors since `freeze_heap`, with overlapping storages counted once."""
     gc.collect()
     tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
