@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from gradkit.clip.scaling import checked_limit, clip_factor, clip_residuals_, scale_gradients_, scale_locals_
-from gradkit.clip.witness import note_clip
+from gradkit.clip.scaling import checked_limit, clip_factor, end_clip_, scale_gradients_, scale_locals_
 from gradkit.clip.writing import distinct_locals, parameters_to_clip, separated_gradients
 from gradkit.core import ArgumentError
 from gradkit.core.internal import (
@@ -67,9 +66,8 @@ def clip_to_threshold_(
     # Checked first, so that a refused step does not enter a rule's history.
     norm, tensors = measured.exact[TOTAL], distinct_locals(measured.gradients[TOTAL])
     scale_locals_(tensors, factor := clip_factor(norm, limit := threshold(norm)))
-    clip_residuals_(measured.gradients[TOTAL], factor)
     if isinstance(limit, Tensor) or limit < math.inf:  # with inf, people only ask for the norm
-        note_clip(measured.gradients[TOTAL])
+        end_clip_(measured.gradients[TOTAL], factor)
     return measured.norms()[TOTAL]
 
 
@@ -93,8 +91,7 @@ def clip_grads_with_norm_(
     gradients = finished_gradients(parameters_to_clip(parameters))
     check_floating(gradients)
     scale_gradients_(gradients, factor := clip_factor(whole_tensor(norm), limit))
-    clip_residuals_(gradients, factor)
-    note_clip(gradients)
+    end_clip_(gradients, factor)
 
 
 @untraced
@@ -122,8 +119,7 @@ def clip_grad_norms_(
         measured.check_finite()
     for name, gradients in measured.gradients.items():
         scale_gradients_(gradients, factor := clip_factor(measured.exact[name], limits[name]))
-        clip_residuals_(gradients, factor)
-        note_clip(gradients)
+        end_clip_(gradients, factor)
     return measured.norms()
 
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradkit.clip.scaling import checked_limit, clip_residuals_
+from gradkit.clip.scaling import checked_limit, end_clip_
 from gradkit.clip.torch_private import clamp_each_, stored_values
-from gradkit.clip.witness import note_clip
 from gradkit.clip.writing import parameters_to_clip, writable_locals
 from gradkit.core import DtypeError
 from gradkit.core.internal import (
@@ -41,8 +40,7 @@ def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | 
     writable_locals(gradients)
     summed = sum_copies(gradients, find_missing=True)
     clamp_([gradient.local for gradient in summed if gradient.local is not None], bound)
-    clip_residuals_(gradients)
-    note_clip(gradients)
+    end_clip_(gradients)
     for original, total in zip(gradients, summed, strict=True):
         if original.layout.partial and total.local is not None:
             _store_as_partial(original, total.local)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gradkit import kernels
+from gradkit.clip.witness import note_clip
 from gradkit.clip.writing import distinct_locals
 from gradkit.core import ArgumentError
 from gradkit.core.internal import CPU, Gradient, PlainGradients, stores_of
@@ -37,11 +38,12 @@ def scale_locals_(tensors: Column, factor: Tensor) -> None:
         kernels.scale_([tensor for tensor in tensors if tensor.device == device], factor.to(device))
 
 
-def clip_residuals_(gradients: Sequence[Gradient], factor: Tensor | None = None) -> None:
-    """What an int8 wire still owes of a spike must not reach the next step unclipped.
+def end_clip_(gradients: Sequence[Gradient], factor: Tensor | None = None) -> None:
+    """Tells the step of the clip, and clips what an int8 wire still owes, or a spike would come back.
 
-    A clip that has no one factor drops it.
+    A clip that has no one factor drops what is owed.
     """
+    note_clip(gradients)
     if not isinstance(gradients, PlainGradients):
         for store in stores_of(gradient.owner for gradient in gradients):
             if store.has_residuals:

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradkit.clip.scaling import checked_limit, clip_residuals_
+from gradkit.clip.scaling import checked_limit, end_clip_
 from gradkit.clip.torch_private import stored_indices, stored_values
-from gradkit.clip.witness import note_clip
 from gradkit.clip.writing import check_apart, parameters_to_clip, separated_gradients
 from gradkit.core import ArgumentError, DtypeError
 from gradkit.core.internal import (
@@ -44,8 +43,7 @@ def clip_grad_unitwise_(parameters: Parameters, clipping: float = 0.01, eps: flo
     """
     limits = checked_limit("clipping", clipping), checked_limit("eps", eps)
     clip_units_(gradients := separated_gradients(parameters_to_clip(parameters)), *limits)
-    clip_residuals_(gradients)
-    note_clip(gradients)
+    end_clip_(gradients)
 
 
 @torch.no_grad()
