@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack
 
@@ -16,6 +17,7 @@ def pytest_configure(config):
     # Processes that tests start must find the source tree too, when nothing is installed.
     paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    config.add_cleanup(gc.unfreeze)  # or Triton reports leaks at exit
     if hasattr(config, "workerinput"):  # then ranks far outnumber the cores, and gloo would mostly spin
         config.add_cleanup((stack := ExitStack()).close)
         stack.enter_context(threads_that_wait_their_turn())
