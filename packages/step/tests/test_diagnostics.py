@@ -132,6 +132,20 @@ def test_after_a_healthy_stretch_the_next_fault_is_reported_too():
         assert_names_the_fault(said[1][0], 0)
 
 
+def test_pythons_default_filter_shows_every_fault_at_the_users_line():
+    model = weights(1)
+    optimizer = ComposedOptimizer(model, stages=[SkipNonFinite(watch_steps=2)])
+    give(model, [1.0])
+    optimizer.step()  # what it imports may change the filters, and Python then forgets what it has shown
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for gradient in [math.nan, math.nan, 1.0, 1.0] * 3:
+            give(model, [gradient])
+            optimizer.step()
+    assert [each.filename for each in caught] == [__file__] * 6
+    assert "(skip 6 of this run)" in str(caught[-1].message)
+
+
 def test_a_discarded_batch_is_not_blamed():
     model = weights(2, 2)
     optimizer = ComposedOptimizer(model, stages=[SkipNonFinite()])

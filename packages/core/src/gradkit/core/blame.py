@@ -45,7 +45,8 @@ def names_blamed_parameters(function: Callable[P, T]) -> Callable[P, T]:
 def warn_caller(message: str) -> None:
     """Warns at the first line outside gradkit and torch, since Python shows one warning a line."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(("gradkit.", "torch.")):
+    between = ("gradkit.", "torch.", "contextlib")
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(between):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 

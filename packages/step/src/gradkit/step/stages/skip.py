@@ -37,7 +37,7 @@ class SkipNonFinite:
         self._streak = self._next = torch.zeros((), dtype=torch.int64, device="cpu")
         # For each step that the host has not seen: what was watched, and the streak after it.
         self._unseen: deque[tuple[Watched | None, HostCopy]] = deque()
-        self._seen = self._steps_to_watch = 0
+        self._seen = self._skips = self._steps_to_watch = 0
         self._search, self._has_warned, self._has_explained = NanSearch(), False, False
         self._grads: Gradients | None = None
 
@@ -85,7 +85,7 @@ class SkipNonFinite:
         self._search.forget()
 
     def _follow_skip(self, grads: Gradients, watched: Watched | None) -> None:
-        self._steps_to_watch = self._watch_steps
+        self._skips, self._steps_to_watch = self._skips + 1, self._watch_steps
         self._search.start(grads)
         if watched is not None:
             self._search.look_at(watched)
@@ -93,16 +93,18 @@ class SkipNonFinite:
             return
         # Hosts learn of a device's skip in different steps, so they cannot meet. Each speaks for itself.
         can_meet = arrives_at_once(self._streak)
+        which = f"(skip {self._skips} of this run)"  # Python hides a warning whose text it has shown before
         if not self._has_warned:
             self._has_warned = True
             warn_caller(
-                "The gradients were NaN or inf, so a step was skipped. If it happens again within "
+                f"The gradients were NaN or inf, so a step was skipped {which}. If it happens again within "
                 f"{self._watch_steps} steps, one more warning will name the ranks and parameters. "
                 'optimizer.report["skipped"] shows every skip.'
             )
         elif watched is not None and not self._has_explained and (can_meet or self._search.found):
             self._has_explained = True
-            warn_caller(f"A step was skipped again. {self._search.in_words(grads if can_meet else None)}")
+            found = self._search.in_words(grads if can_meet else None)
+            warn_caller(f"A step was skipped again {which}. {found}")
 
     def _follow_healthy_step(self) -> None:
         self._steps_to_watch -= 1
