@@ -13,6 +13,7 @@ from gradkit.core import GradkitError, Mesh
 from gradkit.grad_buffers import GradBuffers
 from testing.collectives import over_sockets, record_collectives
 from testing.hooked_models import Branches, Weights, assert_gradients, exact_sums, images_of
+from testing.memory import freeze_heap
 from testing.ranks import RankFailure
 
 PATHS = [{"replicate": "dp"}, {"shard": "dp"}, {"shard": "dp", "zero_stage": 2}]
@@ -155,6 +156,20 @@ def misuse():
 
 def test_misuse_raises(ranks):
     ranks(2, misuse)
+
+
+def without_the_hook_on_a_frozen_heap(option):
+    model = Weights(5)
+    buffers, ddp = GradBuffers(model), DistributedDataParallel(model, **{option: True})
+    freeze_heap()
+    for _ in range(3):
+        ddp(1.0 + dist.get_rank()).backward()
+    return buffers.full_grad(model.weights[0]).tolist()
+
+
+@pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph"])
+def test_a_ddp_that_cannot_be_noticed_leaves_the_gradients_right(ranks, option):
+    assert ranks(2, without_the_hook_on_a_frozen_heap, option) == [[4.5] * 5] * 2
 
 
 def lose_a_peer():

@@ -14,6 +14,7 @@ from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, compose
 from testing.collectives import record_collectives
+from testing.memory import freeze_heap
 
 needs_accelerate = pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs accelerate")
 
@@ -160,6 +161,11 @@ def in_one_call(folder):
         model, optimizer, _ = prepared(accelerator)
         optimizer.scaler = torch.amp.GradScaler("cpu")
         with pytest.raises(GradkitError, match="LossScale"):
+            compose(model, optimizer)
+    with accelerator_of_this_rank() as accelerator:
+        model, optimizer, _ = prepared(accelerator)
+        freeze_heap()
+        with pytest.raises(GradkitError, match=r"before any gc\.freeze"):
             compose(model, optimizer)
 
 

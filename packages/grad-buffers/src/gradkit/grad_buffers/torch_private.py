@@ -23,7 +23,10 @@ def pickled_attributes(tensor: Tensor) -> Any:
 
 
 def parameters_of_tolerant_ddp() -> list[Tensor]:
-    """Those of each running DDP that allows unused ones. torch keeps no list, so this searches memory."""
+    """Those of each running DDP that allows unused ones. torch keeps no list, so this searches memory.
+
+    It misses one that `gc.freeze()` hides. That DDP then wastes its traffic, and the gradients stay right.
+    """
     classes = [nn.parallel.DistributedDataParallel, *nn.parallel.DistributedDataParallel.__subclasses__()]
     wrappers = [vars(found) for found in gc.get_referrers(*classes) if type(found) in classes]
     tolerant = (ddp for ddp in wrappers if ddp.get("find_unused_parameters") or ddp.get("static_graph"))

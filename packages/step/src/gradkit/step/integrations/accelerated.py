@@ -59,5 +59,5 @@ def _accelerator_of(wrapper: Any) -> Any:
             return found
     raise ArgumentError(
         "No Accelerator holds this prepared optimizer, so its clip and its save_state cannot be reached. "
-        "Call compose right after accelerator.prepare."
+        "Call compose right after accelerator.prepare, and before any gc.freeze(), which hides it."
     )
