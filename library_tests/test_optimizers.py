@@ -199,6 +199,7 @@ def test_torchao_compiles_its_update_inside_the_step():
 
     model, twin = (torch.nn.Linear(128, 64, bias=False) for _ in range(2))
     twin.load_state_dict(model.state_dict())
+    torch.compiler.reset()  # the long form has compiled it already
     counters.clear()
     found = train(model, ComposedOptimizer(model, ao.AdamW8bit), range(2))
     assert counters["stats"]["unique_graphs"] == 1
