@@ -58,6 +58,13 @@ def test_thresholds_are_the_papers(rule, formula, settings):
 
 
 @RULES
+def test_steps_without_gradients_leave_no_trace(rule, formula, settings):
+    found = thresholds(rule(**settings), [0.0] * 30 + NORMS)
+    assert min(found) > 0
+    assert found[30:] == pytest.approx(formula(NORMS, **settings))
+
+
+@RULES
 def test_non_finite_steps_leave_no_trace(rule, formula, settings):
     mixed = [value for step, norm in enumerate(NORMS) for value in ([math.nan, math.inf][step % 2], norm)]
     assert thresholds(rule(**settings), mixed)[1::2] == pytest.approx(formula(NORMS, **settings), rel=1e-12)

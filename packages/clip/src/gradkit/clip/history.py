@@ -18,7 +18,7 @@ _FORMAT = 1
 
 
 class HistoryRule(ABC):
-    """The history stays on the norm's device, and a NaN or inf never enters it."""
+    """The history stays on the norm's device, and a norm of 0, NaN or inf never enters it."""
 
     _state: dict[str, Tensor]
 
@@ -40,7 +40,8 @@ class HistoryRule(ABC):
     def threshold(self, norm: Tensor) -> Tensor:
         """Records one step's norm, and returns what that step is to be clipped to."""
         self._state = {name: value.to(norm.device) for name, value in self._state.items()}
-        return self._observe(norm.double().reshape(()))
+        norm = norm.double().reshape(())
+        return self._observe(norm.masked_fill(norm == 0, math.nan))  # a threshold of 0 would stop training
 
     @abstractmethod
     def _observe(self, norm: Tensor) -> Tensor: ...
@@ -75,7 +76,7 @@ def take_back_if(condition: Tensor, rule: HistoryRule, before: HistoryRule) -> N
 class AutoClip(HistoryRule):
     """Clips to a percentile of all norms so far, this step's included (Seetharaman et al., 2020).
 
-    With `window`, only that many of the latest finite norms count.
+    With `window`, only that many of the latest norms in the history count.
 
     >>> rule = AutoClip(percentile=50)
     >>> [rule.threshold(torch.tensor(norm)).item() for norm in (1.0, 3.0, 100.0)]
