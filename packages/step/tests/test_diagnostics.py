@@ -4,6 +4,7 @@ import ast
 import contextlib
 import copy
 import inspect
+import itertools
 import math
 import warnings
 
@@ -25,6 +26,7 @@ from gradkit.step import (
     NoiseScale,
     SkipNonFinite,
     SkipSpikes,
+    TokenMean,
     compose,
 )
 from gradkit.step.stages import nan_search
@@ -134,16 +136,23 @@ def test_after_a_healthy_stretch_the_next_fault_is_reported_too():
 
 def test_pythons_default_filter_shows_every_fault_at_the_users_line():
     model = weights(1)
-    optimizer = ComposedOptimizer(model, stages=[SkipNonFinite(watch_steps=2)])
+    optimizers = [ComposedOptimizer(model, stages=[SkipNonFinite(watch_steps=2)]) for _ in range(2)]
     give(model, [1.0])
-    optimizer.step()  # what it imports may change the filters, and Python then forgets what it has shown
+    optimizers[0].step()  # what it imports may change the filters, and Python then forgets what it has shown
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
-        for gradient in [math.nan, math.nan, 1.0, 1.0] * 3:
+        for optimizer, gradient in itertools.product(optimizers, [math.nan, math.nan, 1.0, 1.0] * 3):
             give(model, [gradient])
             optimizer.step()
-    assert [each.filename for each in caught] == [__file__] * 6
-    assert "(skip 6 of this run)" in str(caught[-1].message)
+    assert [each.filename for each in caught] == [__file__] * 12
+
+
+def test_nans_that_keep_coming_warn_again():
+    model = mlp()
+    optimizer = compose(model, torch.optim.AdamW(model.parameters()), stages=[SkipNonFinite(watch_steps=3)])
+    said = [step(model, optimizer, poisoned) for poisoned in (1, 0) * 6]
+    assert [index for index, messages in enumerate(said) if messages] == [0, 2, 8, 10]
+    assert_names_the_fault(said[10][0], 0)
 
 
 def test_a_discarded_batch_is_not_blamed():
@@ -254,8 +263,7 @@ def test_spikes_are_judged_only_on_the_true_norm(stages):
         ComposedOptimizer(mlp(), stages=stages)
 
 
-@pytest.mark.parametrize("has_buffers", [False, True])
-@pytest.mark.parametrize(
+CLIP_FUNCTIONS = pytest.mark.parametrize(
     "clip_",
     [
         lambda model: clip.clip_grad_norm_(model, 1.0),
@@ -265,6 +273,10 @@ def test_spikes_are_judged_only_on_the_true_norm(stages):
         clip.clip_grad_unitwise_,
     ],
 )
+
+
+@CLIP_FUNCTIONS
+@pytest.mark.parametrize("has_buffers", [False, True])
 def test_a_clip_that_is_called_before_the_step_cannot_hide_a_spike(clip_, has_buffers):
     model, other = weights(2), weights(2)
     optimizer = ComposedOptimizer(model, stages=[SkipSpikes(), lambda _: clip_(model)])
@@ -279,6 +291,25 @@ def test_a_clip_that_is_called_before_the_step_cannot_hide_a_spike(clip_, has_bu
         clip_(other)
         clip.clip_grad_norm_(model, math.inf)
         optimizer.step()
+
+
+@CLIP_FUNCTIONS
+@pytest.mark.parametrize("kind", [LossScale, TokenMean])
+def test_a_clip_of_gradients_that_are_still_scaled_warns(clip_, kind):
+    model, stage = weights(2), kind()
+    optimizer = compose(model, torch.optim.SGD(model.parameters()), stages=[stage])
+
+    def warned_after(call):
+        give(model, [5.0])
+        stage.add(10) if kind is TokenMean else stage.scale(torch.ones(()))
+        call(model)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            optimizer.step()
+        return [f"ClipNorm, after {kind.__name__}" in str(each.message) for each in caught]
+
+    assert warned_after(clip_) == [True]
+    assert warned_after(lambda model: clip.clip_grad_norm_(model, math.inf)) == []
 
 
 def flip(weight, element, bit):

@@ -42,7 +42,7 @@ class ClipNorm:
 class ClipAdaptive:
     """As `ClipNorm`, with the threshold of an `AutoClip` or `ZClip`. Reports "clip_threshold".
 
-    A step that raises or is skipped stays out of the history.
+    A step that is skipped, or raises before its end, stays out of the history.
     """
 
     clips = True

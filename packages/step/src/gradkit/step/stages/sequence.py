@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradkit.clip.internal import ClipWitness
 from gradkit.core import ArgumentError, StateError
-from gradkit.core.internal import profiled
+from gradkit.core.internal import profiled, warn_caller
 from gradkit.step.gradients import Gradients
 from gradkit.step.running_step import StepGradients
 from gradkit.step.state.description import STAGE_PREFIX, Entry, Extent
@@ -52,6 +52,7 @@ class StageSequence:
         self._check_order(unscales, judges, "{0} would judge a norm that {1} has not yet unscaled.")
         self._check_order(judges, clips, "{1} would judge a norm that {0} has already clipped.")
         self._judges = [type(self.stages[index]).__name__ for index in judges]
+        self._unscalers = [type(self.stages[index]).__name__ for index in unscales]
         self._witness: ClipWitness | None = None
         self.measures_contributions = bool(self._places_of("needs_norms_around_reduction"))
         self.clip = bool(clips)
@@ -74,15 +75,12 @@ class StageSequence:
         self.needing_matrices = [type(s).__name__ for s in self.stages if getattr(s, "whole_matrices", False)]
 
     def watch_for_clips(self, parameters: Iterable[Tensor]) -> None:
-        if self._judges:
+        if self._judges or self._unscalers:
             self._witness = ClipWitness(parameters)
 
     def run(self, grads: StepGradients) -> None:
         if self._witness and self._witness.has_seen:
-            raise StateError(
-                f"{self._judges[0]} would judge a norm that a clipping function has already clipped. Replace "
-                f"that call by a stage, such as ClipNorm, after {self._judges[0]}."
-            )
+            self._object_to_early_clip()
         if self.measures_contributions:
             grads.expect_norms_around_reduction()
         for prepare, declared, label in self._hooks("prepare"):
@@ -128,6 +126,19 @@ class StageSequence:
             )
         for key, state in saved.items():
             stateful[key].load_state_dict(state)
+
+    def _object_to_early_clip(self) -> None:
+        if self._judges:
+            raise StateError(
+                f"{self._judges[0]} would judge a norm that a clipping function has already clipped. Replace "
+                f"that call by a stage, such as ClipNorm, after {self._judges[0]}. To only read the norm, "
+                "call gradkit.norms.grad_norm."
+            )
+        warn_caller(  # no refusal, since the caller may have scaled its limit to match
+            f"A clipping function has clipped gradients that {self._unscalers[-1]} has not yet unscaled. So "
+            "the update is far too small, unless you scaled the limit too. Replace that call by a stage, "
+            f"such as ClipNorm, after {self._unscalers[-1]}."
+        )
 
     def _forget_clips(self) -> None:
         if self._witness:

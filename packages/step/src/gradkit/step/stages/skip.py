@@ -1,5 +1,6 @@
 """Skipping steps whose gradients are not finite."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Mapping
@@ -14,6 +15,9 @@ from gradkit.step.gradients import Gradients
 from gradkit.step.stages.host_copy import HostCopy, arrives_at_once, can_be_read
 from gradkit.step.stages.nan_search import NanSearch, Watched
 
+# Python hides a warning whose text it has shown before, even for another optimizer.
+_skip_numbers = itertools.count(1)
+
 
 class SkipNonFinite:
     """Skips the step on all ranks if any gradient is NaN or inf. Reports "skipped_in_a_row".
@@ -24,8 +28,8 @@ class SkipNonFinite:
 
     Args:
         max_consecutive: After so many skips in a row it raises, with the same names. None never does.
-        watch_steps: After so many steps without a skip, the ranks stop watching, which costs a pass, and a
-            later skip warns anew.
+        watch_steps: So many healthy steps after a warning, the ranks stop watching, which costs a pass, and
+            a later skip warns anew.
     """
 
     def __init__(self, max_consecutive: int | None = 100, *, watch_steps: int = 100) -> None:
@@ -37,7 +41,7 @@ class SkipNonFinite:
         self._streak = self._next = torch.zeros((), dtype=torch.int64, device="cpu")
         # For each step that the host has not seen: what was watched, and the streak after it.
         self._unseen: deque[tuple[Watched | None, HostCopy]] = deque()
-        self._seen = self._skips = self._steps_to_watch = 0
+        self._seen = self._steps_to_watch = 0
         self._search, self._has_warned, self._has_explained = NanSearch(), False, False
         self._grads: Gradients | None = None
 
@@ -85,7 +89,9 @@ class SkipNonFinite:
         self._search.forget()
 
     def _follow_skip(self, grads: Gradients, watched: Watched | None) -> None:
-        self._skips, self._steps_to_watch = self._skips + 1, self._watch_steps
+        which = f"(skip {next(_skip_numbers)} in this process)"
+        if not self._has_explained:  # or NaNs that keep coming would never warn again
+            self._steps_to_watch = self._watch_steps
         self._search.start(grads)
         if watched is not None:
             self._search.look_at(watched)
@@ -93,7 +99,6 @@ class SkipNonFinite:
             return
         # Hosts learn of a device's skip in different steps, so they cannot meet. Each speaks for itself.
         can_meet = arrives_at_once(self._streak)
-        which = f"(skip {self._skips} of this run)"  # Python hides a warning whose text it has shown before
         if not self._has_warned:
             self._has_warned = True
             warn_caller(

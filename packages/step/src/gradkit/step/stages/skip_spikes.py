@@ -74,7 +74,7 @@ class SkipSpikes:
         grads.report("spike_threshold", threshold)
 
     def after_step(self, skipped: Tensor) -> None:
-        """Learns from the step, unless only another stage has skipped it."""
+        """Learns from the step, unless another stage has skipped it. A later one cannot hide a spike."""
         # In place, so that a captured step goes on learning.
         torch.where(skipped & ~self._is_spike, self._state, self._next, out=self._state)
 
