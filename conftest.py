@@ -7,7 +7,7 @@ import torch
 
 from gradkit.core.scheduling import threads_that_wait_their_turn
 from testing.memory import freeze_heap
-from testing.ranks import RankPools
+from testing.ranks import PRELOAD, RankPools
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -17,6 +17,7 @@ def pytest_configure(config):
     # Processes that tests start must find the source tree too, when nothing is installed.
     paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    PRELOAD.append("testing.warm_ranks")
     config.add_cleanup(gc.unfreeze)  # or Triton reports leaks at exit
     if hasattr(config, "workerinput"):  # then ranks far outnumber the cores, and gloo would mostly spin
         config.add_cleanup((stack := ExitStack()).close)
