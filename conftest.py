@@ -1,4 +1,3 @@
-import gc
 import os
 from contextlib import ExitStack
 
@@ -18,7 +17,6 @@ def pytest_configure(config):
     paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     PRELOAD.append("testing.warm_ranks")
-    config.add_cleanup(gc.unfreeze)  # or Triton reports leaks at exit
     if hasattr(config, "workerinput"):  # then ranks far outnumber the cores, and gloo would mostly spin
         config.add_cleanup((stack := ExitStack()).close)
         stack.enter_context(threads_that_wait_their_turn())

@@ -1,8 +1,11 @@
 """What this process holds in memory."""
 
+import atexit
 import gc
 
 import torch
+
+atexit.register(gc.unfreeze)  # or Triton reports leaks
 
 
 def freeze_heap() -> None:
