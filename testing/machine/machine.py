@@ -24,11 +24,10 @@ class Mismatch(AssertionError):
 class Machine:
     """Every rank draws the same random numbers, so each knows the gradients of all."""
 
-    # So they do on the simulated device. A rank that has sent then never comes to a `zero_grad()` or
-    # `discard()`, where one that has sent nothing would learn of it. So either all send, or none.
-    sends_block = False
-
-    def __init__(self, seed, set_up, folder, journal, oracle_class):
+    def __init__(self, seed, set_up, folder, journal, oracle_class, sends_block):
+        # On the simulated device a send blocks the host. It then never comes to the `zero_grad()` or
+        # `discard()` where a rank that has sent nothing would learn of it. So either all send, or none.
+        self.sends_block = sends_block
         self.rank, self.ranks, self.folder = dist.get_rank(), dist.get_world_size(), folder
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.trainer = trainer = Trainer(set_up)

@@ -66,8 +66,8 @@ class Oracle:
             weight.grad *= (clipping * size.clamp(min=eps) / length).clamp(max=1)
 
     def clip_to_quantile(self, quantile):
-        if self.norm():
-            self.norms.append(self.norm())
+        if norm := self.norm():
+            self.norms.append(norm)
             self.clip_norm(torch.tensor(self.norms, dtype=torch.float64).quantile(quantile).item())
 
     def discard(self, names):

@@ -29,11 +29,11 @@ def _uneven(m, is_cut_short=False):
     """Some are unused on all ranks and some on a few. A rank may use none."""
     used = m.some(m.trainable(), 0.7)
     names_by_rank = [m.some(used, m.random.choice([0, 0.6, 0.6, 1])) for _ in range(m.ranks)]
-    if len(m.trainer.buffers) > 1 and m.trainer["overlap"]:
-        # Ranks that send the buckets of two buffers in different orders hold each other up for seconds.
-        names_by_rank = [used] * m.ranks
+    # Ranks that send the buckets of two buffers in different orders hold each other up for seconds.
+    may_cross = len(m.trainer.buffers) > 1 and m.trainer["overlap"]
     blocks_reached = {frozenset(name.split(".")[0] for name in names) for names in names_by_rank}
-    if m.sends_block and (is_cut_short or len(blocks_reached) > 1):
+    may_send_alone = is_cut_short or len(blocks_reached) > 1
+    if may_cross or (m.sends_block and may_send_alone):
         names_by_rank = [used] * m.ranks
     m.uneven |= any(names != used for names in names_by_rank)
     m.note("ranks use", names_by_rank)
