@@ -68,4 +68,3 @@ def assert_near(actual, expected, tolerance=2e-6, note=None):
 def assert_gradients(buffers, parameters, expected, tolerance=2e-6, note=None):
     for index, (parameter, gradient) in enumerate(zip(parameters, expected, strict=True)):
         assert_near(buffers.full_grad(parameter), gradient, tolerance, (index, note))
-        assert parameter.grad is None

@@ -9,7 +9,7 @@ from gradkit import kernels
 from gradkit.clip.witness import note_clip
 from gradkit.clip.writing import distinct_locals
 from gradkit.core import ArgumentError
-from gradkit.core.internal import CPU, Gradient, PlainGradients, stores_of
+from gradkit.core.internal import Gradient, PlainGradients, stores_of
 from gradkit.kernels.internal import Column
 
 
@@ -39,12 +39,8 @@ def scale_locals_(tensors: Column, factor: Tensor) -> None:
 
 
 def end_clip_(gradients: Sequence[Gradient], factor: Tensor | None = None) -> None:
-    """Tells the step of the clip, and clips what an int8 wire still owes, or a spike would come back.
-
-    A clip that has no one factor drops what is owed.
-    """
+    """Tells the step and the buffers of the clip, and of its factor if it has just one."""
     note_clip(gradients)
     if not isinstance(gradients, PlainGradients):
         for store in stores_of(gradient.owner for gradient in gradients):
-            if store.has_residuals:
-                store.scale_residuals(torch.zeros((), device=CPU) if factor is None else factor.nan_to_num(0))
+            store.end_clip(factor)

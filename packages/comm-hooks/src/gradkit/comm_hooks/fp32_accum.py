@@ -18,7 +18,7 @@ from gradkit.grad_buffers.internal import serve_ddp, sync_in_place_of
 class Fp32AccumState:
     """Puts buffers (one, or several that share the model) under DDP's `no_sync`.
 
-    The buffers alone reduce, with their own mesh, path and wire. `.grad` stays None.
+    The buffers alone reduce, with their own mesh, path and wire.
     """
 
     def __init__(self, buffers: GradBuffers | Iterable[GradBuffers]) -> None:

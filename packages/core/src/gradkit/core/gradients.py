@@ -106,10 +106,16 @@ class GradientStore(Protocol):
     def by_bucket(self, values: Sequence[Values], p: float) -> Sequence[Values]:
         """Values with the same p-norm, with one entry for each bucket whose gradients are all among them."""
 
-    has_residuals: bool
+    def end_clip(self, factor: Tensor | None) -> None:
+        """A clip has written to the finished gradients, with this one factor or with none."""
 
-    def scale_residuals(self, factor: Tensor) -> None:
-        """Multiplies what error feedback still owes by a 0-d tensor, which the host does not read."""
+
+class StandsForGradient(Tensor):
+    """A `.grad` whose values lie in gradient buffers."""
+
+    def whole(self) -> Tensor:
+        """Its values, to be read only, and as precise as the buffers have them."""
+        raise TypeError("Only the buffers' own subclass has values.")
 
 
 @dataclass
@@ -200,7 +206,10 @@ def gradient_of(parameter: Tensor) -> Gradient:
 
 def values_of(tensor: Tensor) -> Values:
     """A tensor that is to be measured itself."""
-    return Values(tensor, local_tensor(tensor), layout_of_values(tensor))
+    local = local_tensor(tensor)
+    return Values(
+        tensor, local.whole() if isinstance(local, StandsForGradient) else local, layout_of_values(tensor)
+    )
 
 
 def values_of_each(tensors: Sequence[Tensor]) -> list[Values]:

@@ -18,6 +18,7 @@ from gradkit.core.gradients import (
     KeptSquares,
     Parameters,
     PlainGradients,
+    StandsForGradient,
     V,
     Values,
     check_each,

@@ -13,10 +13,11 @@ from gradkit.core.team import Team, are_orthogonal
 from gradkit.core.torch_private import (
     has_accumulation_hook,
     is_dtensor,
+    local_tensor,
     mesh_and_placements,
     sharded_dimension,
 )
-from gradkit.kernels.internal import ArgumentError, DtypeError, never_traced, untraced
+from gradkit.kernels.internal import ArgumentError, DtypeError, holds_own_elements, never_traced, untraced
 
 LAYOUT_ATTRIBUTE = "_gradkit_layout"
 
@@ -177,8 +178,10 @@ def _mark_gradients_of(parameter: Tensor) -> None:
 
 @never_traced
 def _mark_gradient(parameter: Tensor) -> None:
-    if parameter.grad is not None and (layout := declared_layout(parameter)) is not None:
-        attach_layout(parameter.grad, layout)
+    grad, layout = parameter.grad, declared_layout(parameter)
+    # Buffers mark what stands for their gradients, which they will have summed.
+    if grad is not None and layout is not None and holds_own_elements(type(local_tensor(grad))):
+        attach_layout(grad, layout)
 
 
 @functools.lru_cache(maxsize=256)

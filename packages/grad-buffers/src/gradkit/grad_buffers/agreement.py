@@ -1,22 +1,35 @@
 """How the ranks learn what the others did in a step: their rounds, late buckets and used parameters."""
 
+import time
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, auto
+from itertools import islice
 from typing import Any, NamedTuple
 
-from gradkit.core import OutOfStepError
-from gradkit.core.internal import CPU, Pending, Team, any_rank, exchange_apart, open_channel
+from gradkit.core import OutOfStepError, StateError
+from gradkit.core.internal import CPU, Pending, Team, any_rank, exchange_apart, open_channel, warn_caller
 from gradkit.grad_buffers import digests
-from gradkit.grad_buffers.after_step import AfterStep
 from gradkit.grad_buffers.bucket import Bucket
 from gradkit.grad_buffers.launch_order import LaunchOrder
 from gradkit.grad_buffers.phase import Phase, Progress
 from gradkit.grad_buffers.settings import Settings
+from gradkit.grad_buffers.usage import Usage
+
+POLL_SECONDS = 0.1
+LONE_READ_SECONDS = 10.0
+_FACT_BITS, _PASS_BITS = 24, 8
+
+READ_ON_ALL_RANKS = (
+    "Under ZeRO each rank keeps only a shard of `.grad`, so reading it is a collective. Make the same reads "
+    "on every rank, and log on one."
+)
 
 
 class Purpose(Enum):
     FINISHING = auto()
     STEPPING = auto()  # finishing from inside an optimizer's step
+    READING = auto()  # other ranks' shards of `.grad`
     DISCARDING = auto()
     DISCARDING_SOME = auto()
 
@@ -29,28 +42,31 @@ class Settled(NamedTuple):
     """What holds on any rank."""
 
     late: list[bool]  # by bucket
-    used: list[bool]  # by member
+    used: list[bool]  # by member. Unless it finishes, only the reduced ones.
     stepping: bool
+    facts_differ: bool = False
 
 
 class Agreement:
     """That of a rank with no others to reduce over."""
 
+    usage: Usage | None = None  # without it, what this rank has used stands for all
+
     def __init__(self, buckets: Sequence[Bucket], progress: Progress) -> None:
         self._buckets, self._progress = buckets, progress
 
-    def settle(self, purpose: Purpose, join_round: Callable[[], None]) -> Settled:
-        """Brings the ranks to the same place. It has this one join the rounds that only others have begun."""
-        late = [bucket.has_unsent for bucket in self._buckets]
-        return Settled(late, self._progress.used, purpose is Purpose.STEPPING)
+    def settle(self, purpose: Purpose, facts: object, join_round: Callable[[], None]) -> Settled:
+        """Brings the ranks to the same place. It has this one join the rounds that only others have begun.
 
-    def on_any_rank(self, flags: list[bool]) -> list[bool]:
-        """For reasons to refuse, among ranks that are known to be in step."""
-        return flags
+        `facts` are what must be the same on all of them.
+        """
+        late = [bucket.has_unsent for bucket in self._buckets]
+        used = self._progress.used if purpose.finishes else self._progress.reduced
+        return Settled(late, list(used), purpose is Purpose.STEPPING)
 
     def are_equal(self, value: object) -> bool:
-        """Whether all those ranks give the same."""
-        return not digests.differ(self.on_any_rank(digests.flags_of(value)))
+        """Whether ranks that have just settled all give the same."""
+        return True
 
     def among_sharers(self, occasion: Hashable, team: Team, flags: list[bool]) -> list[bool]:
         """For each flag, whether any of the ranks that share a tied or partial parameter has it set."""
@@ -65,9 +81,6 @@ class Agreement:
     def announce_round(self) -> None:
         """Tells the others of a round after the first, without waiting."""
 
-    def note_step(self) -> None:
-        """An optimizer has consumed the gradients."""
-
     def close(self) -> None:
         """Needs no other rank."""
 
@@ -79,95 +92,134 @@ class _Status(NamedTuple):
     another_round: bool = False
     finishing: bool = False
     stepping: bool = False
+    reading: bool = False
     discarding: bool = False
     discarding_some: bool = False
-    skipped_zero: bool = False  # see `AfterStep`
-    did_not_skip: bool = False
+    looked: bool = False
+    owes: bool = False
 
 
 class HostAgreement(Agreement):
     """Ranks may have any gradients.
 
-    A step always has a first round, and any further one is announced, so a rank whose backward never reached
-    these parameters learns of it when it settles, and joins with zeros. Discarding a step must be settled
-    too, or a rank that sent nothing would meet the others' discarded round in its next step.
+    The first round after a settlement is taken for granted, and any further one is announced. So a rank whose
+    backward never reached these parameters learns of it when it settles, and joins with zeros.
     """
 
     def __init__(
         self, buckets: Sequence[Bucket], progress: Progress, settings: Settings, order: LaunchOrder
     ) -> None:
         super().__init__(buckets, progress)
-        team, self._order = settings.reducing_team, order
+        team, self._order, self._sends_in_backward = settings.reducing_team, order, settings.sends_in_backward
         self._channel = open_channel(team, CPU, owner=self)
         self._hosts = exchange_apart(team, self._channel.name)
-        self._after_step = None
-        if settings.sends_in_backward and self._channel.backend != "fake":
-            self._after_step = AfterStep(team, self._hosts.store)
-        self._announcements: list[Pending[Any]] = []
-        self._flag_count = len(_Status._fields) + len(buckets) + len(progress.used) + len(order.flags())
+        if self._channel.backend != "fake":
+            self.usage = Usage(team, self._hosts.store)
+        self._announcements: deque[Pending[Any]] = deque()
+        self._lengths = list(map(len, self._message(_Status(), Purpose.FINISHING, None)))
 
-    def settle(self, purpose: Purpose, join_round: Callable[[], None]) -> Settled:
-        skipped = self._after_step is not None and self._after_step.skipped
+    def settle(self, purpose: Purpose, facts: object, join_round: Callable[[], None]) -> Settled:
         ours = _Status(
             finishing=purpose.finishes,
             stepping=purpose is Purpose.STEPPING,
+            reading=purpose is Purpose.READING,
             discarding=purpose is Purpose.DISCARDING,
             discarding_some=purpose is Purpose.DISCARDING_SOME,
-            skipped_zero=skipped,
-            did_not_skip=not skipped,
+            looked=self._progress.has_looked,
+            owes=self._progress.owes,
         )
-        status, flags = self._catch_up(ours, join_round)
+        flags, late, used, all_facts, passes, launches = self._catch_up(ours, purpose, facts, join_round)
         while self._announcements:
             self._announcements.pop().wait()
-        if self._after_step is not None:
-            self._after_step.end()
-        purposes = status.finishing + status.discarding + status.discarding_some
-        if purposes > 1 or (status.skipped_zero and status.did_not_skip):
-            calls = "discard()" if status.discarding_some else "zero() or zero_grad()"
+        if self.usage is not None:
+            self.usage.note_settled()
+        status = _Status(*flags)
+        _check_purposes(status)
+        if purpose is Purpose.DISCARDING:
+            return Settled(late, used, False)
+        if status.looked and (digests.differ(passes) or (status.owes and self._sends_in_backward)):
             raise OutOfStepError(
-                f"Some ranks called {calls} while others went on with the step, so all have discarded it. "
-                "Agree on what to skip, and make the same calls on every rank."
+                "A rank used `.grad` while others had gradients still to send, because the ranks did not run "
+                "the same backward passes. So all have discarded the step. Let each backward reach a "
+                "parameter on every rank, or call buffers.finish() on all of them before using `.grad`."
             )
-        buckets, members = len(self._buckets), len(self._progress.used)
         if purpose.finishes:
-            self._order.check(flags[buckets + members :])
-        return Settled(flags[:buckets], flags[buckets : buckets + members], status.stepping)
+            self._order.check(launches)
+        return Settled(late, used, status.stepping, digests.differ(all_facts))
 
-    def on_any_rank(self, flags: list[bool]) -> list[bool]:
-        return self._in_background(flags).wait()
-
-    def may_send(self) -> bool:
-        return self._after_step is None or self._after_step.may_send()
-
-    def may_discard_alone(self) -> bool:
-        return self._after_step is not None and self._after_step.skips_agreement(not any(self._progress.used))
+    def are_equal(self, value: object) -> bool:
+        return not digests.differ(self._in_background(digests.flags_of(value)).wait())
 
     def announce_round(self) -> None:
-        self._announcements.append(self._exchange([*_Status(began=True, another_round=True)]))
-
-    def note_step(self) -> None:
-        if self._after_step is not None:
-            self._after_step.begin()
+        # A script with only torch's optimizers never settles.
+        while self._announcements and self._announcements[0].ends_within(0):
+            self._announcements.popleft().wait()
+        flags = [*_Status(began=True, another_round=True)]
+        self._announcements.append(self._in_background(flags + [False] * sum(self._lengths[1:])))
 
     def close(self) -> None:
         self._channel.release()
 
-    def _catch_up(self, ours: _Status, join_round: Callable[[], None]) -> tuple[_Status, list[bool]]:
-        count, progress = len(_Status._fields), self._progress
+    def _message(self, status: _Status, purpose: Purpose, facts: object) -> list[Sequence[bool]]:
+        progress = self._progress
+        return [
+            status._replace(began=progress.phase is Phase.SENT),
+            [bucket.has_unsent for bucket in self._buckets],
+            progress.used if purpose.finishes else progress.reduced,
+            digests.flags_of((facts, progress.edits()), _FACT_BITS),
+            digests.flags_of_number(progress.passes, _PASS_BITS),
+            self._order.flags(),
+        ]
+
+    def _catch_up(
+        self, ours: _Status, purpose: Purpose, facts: object, join_round: Callable[[], None]
+    ) -> list[list[bool]]:
         while True:
-            ours = ours._replace(began=progress.phase is Phase.SENT)
-            late = [bucket.has_unsent for bucket in self._buckets]
-            flags = self._exchange([*ours, *late, *progress.used, *self._order.flags()]).wait()
-            status = _Status(*flags[:count])
-            if status.began and not ours.began:
+            sent = [flag for part in self._message(ours, purpose, facts) for flag in part]
+            merged = iter(self._await(self._in_background(sent), purpose, join_round))
+            parts = [list(islice(merged, length)) for length in self._lengths]
+            status = _Status(*parts[0])
+            if status.began and self._progress.phase is not Phase.SENT:
                 join_round()
             if not status.another_round:
-                return status, flags[count:]
+                return parts
             join_round()
 
-    def _exchange(self, flags: list[bool]) -> Pending[list[bool]]:
-        return self._in_background(flags + [False] * (self._flag_count - len(flags)))
+    def _await(
+        self, exchange: Pending[list[bool]], purpose: Purpose, join_round: Callable[[], None]
+    ) -> list[bool]:
+        """The others may not get here before they have this rank's share of a backward that it never ran."""
+        warn_at = time.monotonic() + LONE_READ_SECONDS if purpose is Purpose.READING else None
+        while not exchange.ends_within(POLL_SECONDS):
+            if self.usage is not None and self._progress.phase is not Phase.SENT and self.usage.is_behind():
+                if self._sends_in_backward:
+                    join_round()
+                else:
+                    self.usage.post(self._progress.used)
+            if warn_at is not None and time.monotonic() > warn_at:
+                warn_at = None
+                warn_caller(f"This rank is still waiting for the others to read `.grad`. {READ_ON_ALL_RANKS}")
+        try:
+            return exchange.wait()
+        except RuntimeError as error:
+            if purpose is not Purpose.READING:
+                raise
+            raise StateError(f"Not all ranks came to read `.grad`. {READ_ON_ALL_RANKS} ({error})") from error
 
     def _in_background(self, flags: list[bool]) -> Pending[list[bool]]:
         hosts = self._hosts
         return self._channel.submit(lambda: hosts.any_rank(flags))
+
+
+def _check_purposes(status: _Status) -> None:
+    if status.finishing + status.reading + status.discarding + status.discarding_some < 2:
+        return
+    if status.reading:
+        raise OutOfStepError(
+            f"Only some ranks read `.grad`, so all have discarded the step. {READ_ON_ALL_RANKS}"
+        )
+    call = "discard()" if status.discarding_some else "zero()"
+    raise OutOfStepError(
+        f"Some ranks called {call} while others went on with the step, so all have discarded it. Agree on "
+        "what to skip, and make the same calls on every rank."
+    )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core import ArgumentError, Residuals, Wire
-from gradkit.core.internal import CastWire, Gradient, Pending, Pool, attach_layout, profiled
+from gradkit.core.internal import CastWire, Gradient, Pending, Pool, attach_layout, profiled, write_count
 from gradkit.grad_buffers.contributions import Contributions
 from gradkit.grad_buffers.members import Member
 from gradkit.grad_buffers.plan import BucketPlan
@@ -36,6 +36,12 @@ class Slot(NamedTuple):
         assert self.gradient.local is not None
         attach_layout(view := self.gradient.local.detach(), self.gradient.layout)
         return view
+
+    def own_part_of(self, whole: Tensor) -> Tensor:
+        """What belongs to this rank's shard, of a tensor that is shaped like the parameter."""
+        _, shard, _, start = self.gradient
+        assert shard is not None
+        return whole if start is None else whole.permute(self.member.order).reshape(-1)[start:][: len(shard)]
 
 
 def _blaming_members(
@@ -69,9 +75,12 @@ class Bucket:
         self.row = range(*plan.bounds[rank : rank + 2]) if settings.sharded else range(plan.numel)
         self.result = self._zeros(len(self.row))
         self.residuals, self.replica_residuals = Residuals(), Residuals()
-        self.reduction: Pending[Tensor | None] | None = None  # the latest of this step
+        self.reduction: Pending[Tensor | None] | None = None  # the latest, until it is waited for
+        self.has_result = False  # if not, the next reduction overwrites
+        self.dropped: set[int] = set()  # positions whose elements of the result count for nothing
+        self.is_summed = False  # over HSDP's replicas
         self.held: dict[int, Tensor] = {}
-        self.factor = 1.0  # a running pipeline schedule's, applied in passing
+        self._squares: tuple[Tensor, int] | None = None  # of the result, with its write count then
         ranks = settings.reducing_team.size if settings.average else 1
         self.contributions = Contributions(settings.scale / ranks, self.result.device)
         self._accumulated: set[int] = set()
@@ -83,6 +92,35 @@ class Bucket:
     @property
     def has_unsent(self) -> bool:
         return bool(self.held or self._accumulated)
+
+    @property
+    def has_values(self) -> bool:
+        """Whether `result` holds any gradient."""
+        return self.has_result if self._settings.bucket_team.size > 1 else bool(self._accumulated)
+
+    def wait(self) -> None:
+        if self.reduction is not None:
+            squares, self.reduction, self._squares = self.reduction.wait(), None, None
+            if squares is not None and self.result.dtype != torch.float64:  # whose squares can overflow
+                self._squares = squares, write_count(self.result)
+
+    def kept_squares(self) -> Tensor | None:
+        """The sum that the reduction left, if the result has not been written since."""
+        kept = self._squares
+        return kept[0] if kept is not None and kept[1] == write_count(self.result) else None
+
+    def forget_squares(self) -> None:
+        self._squares = None
+
+    def note_write(self) -> None:
+        """To the result. Below autograd, where `.grad` is answered, torch does not count writes."""
+        torch.autograd.graph.increment_version(self.result)
+
+    def unsent(self, position: int) -> Tensor | None:
+        """A view of what one member has not sent."""
+        if position in self.held:
+            self.accumulate()
+        return self._take_accumulator()[1][position] if position in self._accumulated else None
 
     def hold(self, position: int, gradient: Tensor) -> None:
         if position in self.held:
@@ -103,7 +141,7 @@ class Bucket:
     def _add_held(self) -> None:
         views = self._take_accumulator()[1]
         # With no ranks to reduce over, nothing later would apply them.
-        scale = 1.0 if self._settings.bucket_team.size > 1 else self._settings.scale * self.factor
+        scale = 1.0 if self._settings.bucket_team.size > 1 else self._settings.scale
         held = self.held
         if set(map(_LAYOUT, held.values())) != {torch.strided}:
             for position in [p for p, each in held.items() if each.layout is not torch.strided]:
@@ -126,13 +164,13 @@ class Bucket:
     @_blaming_members
     def pack(self, payload: Tensor, wire: Wire, scale: float, feeds_back: bool = True) -> None:
         """Moves everything unsent into `payload`. A parameter with no gradient sends zeros."""
-        measures, with_factor = self.contributions.are_measured, scale * self.factor
+        measures = self.contributions.are_measured
         if not self.plan.numel:
             pass
         elif isinstance(wire, CastWire) and all(held.layout is torch.strided for held in self.held.values()):
             flat = payload.view(wire.dtype)
             squares = list[Tensor]() if measures and packs_with_squares(flat) else None
-            self._pack_fused(flat, with_factor, squares)
+            self._pack_fused(flat, scale, squares)
             if measures:
                 for each in squares or [kernels.sum_of_squares(flat)]:
                     self.contributions.note(each, 1 / scale)
@@ -141,27 +179,42 @@ class Bucket:
             flat = self._take_accumulator()[0]
             self._zero_the_rest(flat)
             if measures:
-                self.contributions.note(kernels.sum_of_squares(flat), self.factor)
-            wire.pack(
-                payload, flat, with_factor, self.residuals.at("send", wire, flat) if feeds_back else None
-            )
+                self.contributions.note(kernels.sum_of_squares(flat), 1.0)
+            wire.pack(payload, flat, scale, self.residuals.at("send", wire, flat) if feeds_back else None)
         self._drop_unsent()
 
-    def complete_alone(self) -> None:
-        """With no ranks to reduce over, the accumulator is the result."""
-        self.accumulate()
-        self._zero_the_rest(self.result)
-        self._drop_unsent()
-
-    def scale_unsent(self, factor: float) -> None:
-        self.accumulate()
-        if self._accumulator is not None and self._accumulated:
-            kernels.scale_([self._accumulator[1][position] for position in self._accumulated], factor)
+    def complete(self) -> None:
+        """Leaves zeros in the result for the members that have no gradient."""
+        if self._settings.bucket_team.size == 1:  # then the accumulator is the result
+            self.accumulate()
+            self._zero_the_rest(self._take_accumulator()[0])
+            self._accumulated.update(range(len(self.members)))
+        elif self.has_result:
+            self.zero_dropped()
+        else:
+            self.wait()
+            self._drop_unsent()
+            self.result.zero_()
+            self.forget_squares()
+            self.has_result = self.is_summed = True
 
     def forget(self, position: int) -> None:
         """Drops what one member has not sent."""
         self.held.pop(position, None)
         self._accumulated.discard(position)
+        self.forget_squares()
+
+    def forget_result(self) -> None:
+        self.has_result = False
+        self.dropped.clear()
+        self.contributions.clear()
+        self.forget_squares()
+
+    def zero_dropped(self) -> None:
+        while self.dropped:
+            self.wait()
+            self.zero_member(self.result, self.row.start, self.dropped.pop())
+            self.forget_squares()
 
     def zero_member(self, flat: Tensor, start: int, position: int) -> None:
         """Zeroes a member's elements in `flat`, which stands for the bucket's elements from `start` on."""
@@ -171,8 +224,7 @@ class Bucket:
 
     def reset(self) -> None:
         self._drop_unsent()
-        self.reduction = None
-        self.contributions.clear()
+        self.forget_result()
 
     def _pack_fused(self, flat: Tensor, scale: float, squares: list[Tensor] | None) -> None:
         accumulated = self._accumulator[1] if self._accumulator else []
@@ -215,12 +267,14 @@ class Bucket:
         if self._accumulator is None:
             settings = self._settings
             # Unsharded, the accumulator is also the result, and so is taken once a reduction has begun.
-            taken = not settings.sharded and self.reduction is not None
+            taken = not settings.sharded and self.has_result
             if taken or settings.shards_accumulator:
                 nbytes = self.plan.numel * settings.dtype.itemsize
                 self._borrowed = self._pool.take(nbytes)
                 self._accumulator = self._with_views(self._borrowed[:nbytes].view(settings.dtype))
             else:
+                if not settings.sharded:
+                    self.wait()  # for a reduction that was dropped on its way
                 self._accumulator = self._own_accumulator
         return self._accumulator
 
@@ -264,8 +318,7 @@ class Bucket:
 
 def wait_for(buckets: Sequence[Bucket]) -> None:
     for bucket in buckets:
-        if bucket.reduction is not None:
-            bucket.reduction.wait()
+        bucket.wait()
 
 
 @torch.no_grad()

@@ -1,8 +1,9 @@
 """The public face of the gradient buffers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -18,11 +19,8 @@ from gradkit.core.internal import (
     attach_layout,
     distinct_tensors,
 )
-from gradkit.grad_buffers.broadcasts import warn_about_statistics
 from gradkit.grad_buffers.bucket import Slot
 from gradkit.grad_buffers.members import Members, Model, Turn, named_tensors, turns_of
-from gradkit.grad_buffers.optimizer_watch import watch_optimizers
-from gradkit.grad_buffers.schedule_watch import watch_schedules
 from gradkit.grad_buffers.settings import Settings, Split, reducing_axes
 from gradkit.grad_buffers.startup import all_or_none
 from gradkit.grad_buffers.store import Store
@@ -33,9 +31,9 @@ from gradkit.kernels.internal import untraced
 class GradBuffers:
     """Accumulates a model's gradients in flat buffers, and reduces them while backward still runs.
 
-    The result is the sum over microbatches, averaged over the reducing ranks, times `scale`. The buffers
-    drain `.grad`, so use gradkit's norms, clipping and optimizer with them: torch's clip would see
-    nothing, and its optimizers raise. They live as long as their parameters, or until `close()`.
+    The result is the sum over microbatches, averaged over the reducing ranks, times `scale`. `.grad`
+    stands for it, and means what it does under DDP. The buffers live as long as their parameters, or until
+    `close()`.
 
     Args:
         model: A module, or its parameters (with names or without). Frozen ones cost nothing.
@@ -54,8 +52,8 @@ class GradBuffers:
         overlap_gather: Let the next forward start while updated weights are still being gathered. A torch
             operation on a weight waits for it. Before any other reader, call `wait_for_weights()`.
         algorithm, hosts: As for `gradkit.core.Transport`.
-        broadcast_buffers: True gives every rank the first one's module buffers, such as running statistics,
-            in each `finish()`. False leaves them. So does None, but it warns if there are such statistics.
+        broadcast_buffers: True starts a forward from the first rank's module buffers, as DDP does. False
+            leaves them alone, at set-up too. None is True, but under a DDP its own flag counts.
         static_graph: Promises that every rank runs the same backward passes, and that every step uses the
             same parameters. The hosts then exchange nothing in a step, and a broken promise is an error.
 
@@ -66,6 +64,10 @@ class GradBuffers:
     >>> buffers.full_grad(model.weight)
     tensor([[1000.]])
     """
+
+    # For `compose`: what it trains outside the model, and the tables whose gradients stay sparse.
+    _outside: Mapping[str, Tensor] = MappingProxyType({})
+    _sparse: Sequence[Tensor] = ()
 
     def __init__(
         self,
@@ -94,7 +96,7 @@ class GradBuffers:
         reducing, root = mesh.team(replicate + shard), model if isinstance(model, torch.nn.Module) else None
         sharing: list[Turn] = []  # filled inside, since even listing the parameters can fail
         with all_or_none(reducing, sharing):
-            named = named_tensors(model)
+            named = {**named_tensors(model), **self._outside}
             sharing += turns_of(named.values(), reducing)
             if root is None and (overlap_gather or broadcast_buffers):
                 needs = (
@@ -122,11 +124,8 @@ class GradBuffers:
                 broadcast_buffers=broadcast_buffers,
                 static_graph=bool(static_graph),
             )
-            members = Members(root, named, settings)
-            warn_about_statistics(members, settings)  # a filter may turn it into an error
+            members = Members(root, named, settings, self._sparse)
         self._store: Store | None = Store(members, settings)
-        watch_optimizers(self._store)
-        watch_schedules()
 
     @untraced
     def no_sync(self) -> AbstractContextManager[None]:
@@ -145,7 +144,7 @@ class GradBuffers:
                 f"Got {len(owners)} parameters and {len(values)} gradients. Pass one for each."
             )
         store = store_behind(self)
-        store.intake.add([(store.slot(p), g) for p, g in zip(owners, values, strict=True) if g is not None])
+        store.add([(store.slot(p), g) for p, g in zip(owners, values, strict=True) if g is not None])
 
     @untraced
     def finish(self) -> None:
@@ -154,7 +153,7 @@ class GradBuffers:
 
     @untraced
     def zero(self) -> None:
-        """Discards all gradients. All ranks must call it. No memory is cleared: the next step overwrites."""
+        """Discards all gradients, even if some ranks have failed in this batch. All ranks must call it."""
         store_behind(self).zero()
 
     @untraced
@@ -176,9 +175,7 @@ class GradBuffers:
         It has the parameter's shape where it is all of it. Otherwise it is a flat, possibly empty, run of
         the parameter's elements in memory order. A parameter that no rank used has zeros.
         """
-        slot = self._finished(parameter)
-        store_behind(self).has_lent = True
-        return slot.lent()
+        return self._finished(parameter).lent()
 
     @untraced
     @torch.no_grad()
@@ -187,16 +184,14 @@ class GradBuffers:
 
         Of a tensor-parallel parameter, it is the gradient of this rank's slice.
         """
-        store, (member, _, index, position, own) = store_behind(self), self._finished(parameter)
-        assert own.local is not None
-        plan, numel = store.buckets[index].plan, member.shape.numel()
-        flat = own.local.new_empty(numel)
-        full = member.view_in(flat, 0)
-        (full if own.start is None else flat[own.start : own.start + len(own.local)]).copy_(own.local)
+        store, slot = store_behind(self), self._finished(parameter)
+        assert slot.gradient.local is not None
         if store.settings.sharded:
-            bounds = [min(max(bound - plan.offsets[position], 0), numel) for bound in plan.bounds]
-            store.reduction.transport.all_gather(flat, bounds).wait()
-        attach_layout(full, replace(own.layout, cuts=member.layout.cuts))
+            full, gathering = store.reduction.gather(slot, slot.gradient.local)
+            gathering.wait()
+        else:
+            full = slot.gradient.local.clone()
+        attach_layout(full, replace(slot.gradient.layout, cuts=slot.member.layout.cuts))
         return full
 
     @untraced
@@ -214,7 +209,7 @@ class GradBuffers:
     def _finished(self, parameter: Tensor) -> Slot:
         store = store_behind(self)
         slot = store.slot(parameter)
-        store.finish()
+        store.finish(only_for=slot)
         return slot
 
 

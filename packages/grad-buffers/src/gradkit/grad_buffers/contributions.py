@@ -20,9 +20,6 @@ class Contributions:
         """Of values that are still to be multiplied by `factor`."""
         self.squares.append(squares * (self._weight * factor) ** 2)
 
-    def scale(self, factor: float) -> None:
-        self.squares = [squares * factor**2 for squares in self.squares]
-
     def spoil(self) -> None:
         """They no longer add up to the result, so nothing may be concluded from this step's."""
         if self.are_measured:

@@ -5,15 +5,16 @@ from itertools import compress
 
 from gradkit.core.internal import fingerprint
 
-_BITS = 48
 
-
-def flags_of(value: object) -> list[bool]:
+def flags_of(value: object, bits: int = 48) -> list[bool]:
     """A digest and its complement. Merged with any other digest's, some place is set in both."""
-    digest = fingerprint(value)
-    bits = [bool(digest >> place & 1) for place in range(_BITS)]
-    return [*bits, *(not bit for bit in bits)]
+    return flags_of_number(fingerprint(value), bits)
+
+
+def flags_of_number(number: int, bits: int) -> list[bool]:
+    lowest = [bool(number >> place & 1) for place in range(bits)]
+    return [*lowest, *(not bit for bit in lowest)]
 
 
 def differ(merged: Sequence[bool]) -> bool:
-    return any(compress(merged, merged[_BITS:]))
+    return any(compress(merged, merged[len(merged) // 2 :]))

@@ -37,7 +37,7 @@ class ForwardOverlap:
         self._needs: dict[tuple[nn.Module, bool | None], list[Tensor]] = {}  # None: compiled
         self._handles: dict[nn.Module, list[RemovableHandle]] = {}
         self._is_first_call = True  # since the step
-        self._before_use, self._before_all = _Hook(self._wait_for_use), _Hook(self._wait_for_all)
+        self._before_use, self._before_all = Hook(self._wait_for_use), Hook(self._wait_for_all)
         self._hook_modules()
         self._handles[root].append(root.register_forward_hook(self._before_all))
 
@@ -97,7 +97,7 @@ class ForwardOverlap:
                 yield from self._used_directly(child)
 
 
-class _Hook:
+class Hook:
     def __init__(self, action: Callable[[nn.Module, bool], None] | None = None) -> None:
         self._action = action
 
@@ -107,4 +107,7 @@ class _Hook:
             self._action(module, compiler_callback() is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()  # a copied or pickled model has no buffers to wait for
+        return Hook, ()  # a copied or pickled model has no buffers to wait for
+
+
+_Hook = Hook  # the name in models that were pickled under `overlap_gather`

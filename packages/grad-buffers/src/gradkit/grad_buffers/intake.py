@@ -1,28 +1,30 @@
 """Taking each gradient from autograd, and following the pass: which buckets are full, and when it ends."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
-from typing import cast
 
 import torch
 from torch import Tensor
 
 from gradkit.core import StateError
-from gradkit.core.internal import streams_of, warn_caller
+from gradkit.core.internal import declared_layout, streams_of, warn_caller
 from gradkit.grad_buffers.bucket import Bucket, Slot
-from gradkit.grad_buffers.ddp import Ddp
-from gradkit.grad_buffers.members import Member, Members, having_grads
+from gradkit.grad_buffers.grad.grads import Grads
+from gradkit.grad_buffers.members import Member, Members
 from gradkit.grad_buffers.phase import Phase, Progress
 from gradkit.grad_buffers.reduction import Reduction
 from gradkit.grad_buffers.settings import Settings
 from gradkit.grad_buffers.torch_private import (
     NO_BACKWARD,
+    accumulating_parameter,
+    accumulation_hooks,
     after_outermost_backward,
     after_this_backward,
     backward_id,
     backward_reaches,
+    is_between_nodes,
 )
 from gradkit.kernels.internal import check_mode, never_traced, untraced
 
@@ -35,7 +37,7 @@ _intakes: "weakref.WeakKeyDictionary[Intake, None]" = weakref.WeakKeyDictionary(
 
 
 class Intake:
-    """Drains `.grad`, and sends or accumulates each bucket as soon as all its members have had a gradient.
+    """Sends or accumulates each bucket as soon as all its members have had a gradient.
 
     That is a guess, since a parameter in several reentrant checkpoints gets several. A wrong guess costs
     traffic, never correctness: the late gradient is sent afterwards.
@@ -43,64 +45,88 @@ class Intake:
 
     def __init__(
         self,
-        slots: Mapping[int, Slot],
+        slots: Sequence[Slot],
         members: Members,
         buckets: Sequence[Bucket],
         progress: Progress,
         reduction: Reduction,
         settings: Settings,
+        grads: Grads,
     ) -> None:
         self._slots, self._members, self._buckets, self._progress = slots, members, buckets, progress
-        self._reduction, self._settings, self._ddp = reduction, settings, Ddp(members.trainable)
-        self._syncing = True  # False under no_sync
+        self._reduction, self._settings, self._grads = reduction, settings, grads
+        self._numbers = {id(slot.member.parameter): slot.number for slot in slots}
+        self.syncing = True  # False under no_sync
+        self.is_under_ddp = False  # whose forward, and not `no_sync`, says which pass syncs
+        self.is_hooked_into_ddp = False  # whose reducer may still be running
+        self._ddp_syncs = self._ddp_reduces = False  # for the next pass
+        self._pass_syncs, self._hooks_were_in_order = False, True
         self._is_scheduled = False  # whether a pipeline schedule, and not each pass, says when to send
         self._reachable: Sequence[set[int]] | None = None  # by bucket, the running pipeline stage's positions
         self._watched: set[int] = set()  # ids of the running pass and its inner ones
+        self._endings = weakref.WeakSet[Callable[[], None]]()  # which autograd drops if the pass raises
         self._trusted: int | None = None  # that of a pass whose plain gradients may take the short way
         self._awaited: list[set[int]] = []  # by bucket, the positions that have had no gradient in this pass
         self._absent: list[set[int]] = [set() for _ in buckets]  # and those that had none in the last
         self._streams, self._stream = streams_of(members.device), None
+        self._small: dict[int, tuple[int, int, int]] = {}  # the places of those that may take the short way
         _intakes[self], hook = None, self._hook()
-        self._handles = [
-            parameter.register_post_accumulate_grad_hook(hook) for parameter in members.parameters
-        ]
+        parameters = [slot.member.parameter for slot in slots] + list(members.sparse.values())
+        self._handles = [parameter.register_post_accumulate_grad_hook(hook) for parameter in parameters]
+        self._hook_tables, self._hook_count = list(map(accumulation_hooks, parameters[: len(slots)])), -1
+        self._hooked: set[int] = set()  # members that the script has hooks on
 
     def _hook(self) -> Callable[[Tensor], None]:
         # A hook that held its owner would form a cycle through autograd's C++ side, which is never collected.
-        owner = weakref.ref(self)
-        small = {key: slot[1:4] for key, slot in self._slots.items() if not self._is_large(slot.member)}
+        owner, small = weakref.ref(self), self._small
+        stand_ins, expected = self._grads.stand_ins, self._grads.expected
 
         def on_gradient(parameter: Tensor) -> None:
             """The short way, for a gradient that only has to wait in its bucket. `_take` does the rest."""
-            intake, gradient, place = owner(), parameter.grad, small.get(id(parameter))
-            if intake is None or gradient is None:
+            intake, place = owner(), small.get(id(parameter))
+            if intake is None:
                 return
-            if place is None or intake._trusted != backward_id() or type(gradient) is not Tensor:
-                return intake._take(parameter, gradient)
+            if place is None or intake._trusted != backward_id():
+                return intake._take(parameter)
             number, index, position = place
-            awaited, held = intake._awaited[index], intake._buckets[index].held
-            if len(awaited) < 2 or position not in awaited or position in held:
-                return intake._take(parameter, gradient)
-            parameter.grad, held[position], intake._progress.used[number] = None, gradient, True
+            gradient, awaited, held = parameter.grad, intake._awaited[index], intake._buckets[index].held
+            if (
+                type(gradient) is not Tensor
+                or len(awaited) < 2
+                or position not in awaited
+                or position in held
+            ):
+                return intake._take(parameter)
+            try:
+                parameter.grad = expected[number] = stand_ins[number]
+            except RuntimeError:  # the parameter has changed, which the long way explains
+                return intake._take(parameter)
+            held[position], intake._progress.used[number] = gradient, True
             awaited.remove(position)
             if intake._streams is not None:
                 intake._follow_stream()
 
         return never_traced(on_gradient)
 
-    def _take(self, parameter: Tensor, gradient: Tensor) -> None:
-        if self._ddp.is_served:
-            self._ddp.taken.add(id(parameter))
-        else:
-            parameter.grad = None
-        member, number, index, position, _ = slot = self._slots[id(parameter)]
-        if backward_id() == NO_BACKWARD:
-            return self.add([(slot, gradient)])
-        self._enter(member.name)
-        bucket, awaited = self._buckets[index], self._awaited[index]
+    def _take(self, parameter: Tensor) -> None:
+        number, grads = self._numbers.get(id(parameter)), self._grads
+        if backward_id() == NO_BACKWARD:  # FSDP2 calls the hooks itself
+            with torch.no_grad():
+                return grads.notice_for([] if number is None else [number])
+        if not self._enter(number) or number is None:
+            return
+        if not self._hooks_were_in_order:
+            return  # the script's hooks have yet to see it, so the end of the pass takes it
+        gradient, (member, _, index, position, _) = parameter.grad, self._slots[number]
         self._follow_stream()
-        bucket.hold(position, member.local_gradient(gradient))
-        self._progress.used[number] = True
+        if gradient is not grads.stand_ins[number]:
+            if grads.expected[number] is not None:  # a hook has dropped or replaced the sum so far
+                grads.drop([number], spares=number)
+            if gradient is None:
+                return
+            self._hold(number, gradient)
+            grads.put_stand_in(number)
+        bucket, awaited = self._buckets[index], self._awaited[index]
         if bucket.contributions.are_measured and not (position in awaited or position in self._absent[index]):
             self._spoil_if_sent(index, member)
         self._absent[index].discard(position)
@@ -112,6 +138,43 @@ class Intake:
                     bucket.accumulate()
         if self._is_large(member) and self._progress.phase is not Phase.SENDING:
             bucket.accumulate()
+
+    def arrives(self, number: int, gradient: Tensor, is_in_place: bool) -> bool:
+        """Whether it has taken what a backward adds to a stand-in. With `create_graph`, the hook will."""
+        member, _, index, _, _ = self._slots[number]
+        is_autograds = accumulating_parameter() is member.parameter
+        if not (is_in_place or (is_autograds and number not in self._hooked)):
+            return False
+        with torch.set_grad_enabled(not is_in_place):
+            if gradient.shape != member.shape or not self._enter(number, has_run_hooks=False):
+                return False
+        if not is_in_place:
+            self._grads.expected[number] = None
+            return True
+        self._follow_stream()
+        self._buckets[index].hold(self._slots[number].position, gradient)
+        self._progress.used[number] = True
+        is_dense = gradient.layout is torch.strided and gradient.stride() == member.strides
+        if not (is_autograds and is_dense) or number in self._hooked:  # its owner may go on to change it
+            self._buckets[index].accumulate()
+        return True
+
+    def is_ddps_access(self, number: int) -> bool:
+        """Whether a copy from or to a stand-in is that of a DDP's reducer, whose buckets are never sent."""
+        member, _, index, position, _ = self._slots[number]
+        if is_between_nodes():
+            return self._ddp_reduces
+        is_scripts = number in self._hooked and (not self._watched or position in self._awaited[index])
+        if is_scripts or accumulating_parameter() is None:
+            return False
+        if not self.is_hooked_into_ddp and accumulating_parameter() is member.parameter:
+            raise StateError(
+                f"A DistributedDataParallel that the buffers were not told of also reduces {member.name}. "
+                "Give compose() the wrapped model, or without compose() call "
+                "ddp.register_comm_hook(Fp32AccumState(buffers), fp32_accum_hook) from gradkit.comm_hooks. "
+                "Or drop DDP: the buffers reduce on their own."
+            )
+        return self.is_hooked_into_ddp
 
     def _spoil_if_sent(self, index: int, member: Member) -> None:
         """The squares of two pieces of one gradient do not add up to those of their sum."""
@@ -127,43 +190,30 @@ class Intake:
         is_cached = member.device.type == "cpu" and not self._settings.shards_accumulator
         return is_cached and member.shape.numel() >= STILL_IN_CACHE_ELEMENTS
 
-    @untraced
-    @torch.inference_mode(False)  # staging memory outlives the call
-    @torch.no_grad()
-    def add(self, pairs: Sequence[tuple[Slot, Tensor]]) -> None:
-        """Accumulates gradients that arrive outside a backward pass."""
-        self._hold(pairs)
-        for index in dict.fromkeys(slot.bucket for slot, _ in pairs):
-            self._buckets[index].accumulate()
-
-    def drain(self) -> list[tuple[Slot, Tensor]]:
-        """Empties every `.grad`, and returns those that no hook has seen, such as ones set by hand.
-
-        It also drops the traces of a pass that an exception cut short.
-        """
-        unseen = self._take_unseen()
-        for parameter in having_grads(self._members.parameters) if self._ddp.taken else ():
-            parameter.grad = None
-        self._ddp.taken.clear()
-        self._watched.clear()
-        self._trusted = None
-        return unseen
+    def recover(self, is_zeroing: bool = False) -> None:
+        """Ends a pass that an exception has cut short."""
+        if self._watched and not (self._endings and backward_id() != NO_BACKWARD):
+            self._watched.clear()
+            self._trusted, self._stream, self._ddp_reduces = None, None, False
+            with torch.inference_mode(False), torch.no_grad():
+                self._reduction.end_round()
+                self._grads.abort_pass(is_zeroing)
+                self._note_pass()
 
     @contextmanager
     @never_traced
     def no_sync(self) -> Iterator[None]:
-        syncing, self._syncing = self._syncing, False
+        syncing, self.syncing = self.syncing, False
         try:
             yield
         finally:
-            self._syncing = syncing
+            self.syncing = syncing
 
     def serves(self, parameter: Tensor) -> bool:
-        return id(parameter) in self._slots
+        return id(parameter) in self._numbers or id(parameter) in self._members.sparse
 
-    def serve_ddp(self) -> None:
-        """From now on, only a backward pass that calls `sync_this_backward` communicates."""
-        self._handles += self._ddp.serve()
+    def sync_next_backward(self) -> None:
+        self._ddp_syncs = True
 
     @untraced
     @torch.no_grad()
@@ -172,7 +222,8 @@ class Intake:
             raise StateError(
                 "Gradient buffers cannot follow DDP's join(). Give all ranks equally many batches."
             )
-        self._enter("The model")
+        self._enter(None)
+        self._pass_syncs = self._ddp_reduces = True
         if not self._is_scheduled and self._open_round():
             self._send_full_buckets()
 
@@ -188,61 +239,71 @@ class Intake:
         `early`, those may leave before it is over.
         """
         progress, end = self._progress, len(self._buckets) if self._settings.shards_accumulator else complete
-        if end and (self._syncing or self._settings.shards_accumulator):
-            self._open_round()
+        with torch.no_grad():
+            self._grads.notice()
+            self._grads.drop_spent()
+            syncs = self.syncing or self._settings.shards_accumulator
+            if end and syncs:
+                self._open_round()
         progress.end_bucket, self._reachable = end if early else 0, reachable
         try:
             yield
         finally:
             progress.end_bucket, self._reachable = 0, None
-        self._end_scheduled_pass(end)
+        self._end_scheduled_pass(end, syncs)
 
     def close(self) -> None:
-        self.drain()
         for handle in self._handles:
             handle.remove()
 
-    def _hold(self, pairs: Sequence[tuple[Slot, Tensor]]) -> None:
-        for slot, _ in pairs[:1]:
-            self._progress.check_open(slot.member.name)
-            self._progress.follow_capture()
-        for slot, local in [(slot, slot.member.local_gradient(gradient)) for slot, gradient in pairs]:
-            self._progress.used[slot.number] = True
-            self._buckets[slot.bucket].hold(slot.position, local)
-
-    def _take_unseen(self) -> list[tuple[Slot, Tensor]]:
-        unseen = []
-        for parameter in having_grads(self._members.parameters):
-            if id(parameter) not in self._ddp.taken:
-                unseen.append((self._slots[id(parameter)], cast(Tensor, parameter.grad)))
-                parameter.grad = None
-        return unseen
+    def _hold(self, number: int, gradient: Tensor) -> None:
+        member, _, index, position, _ = self._slots[number]
+        self._buckets[index].hold(position, member.local_gradient(gradient))
+        self._progress.used[number] = True
 
     @untraced
     @torch.no_grad()
-    def _end_scheduled_pass(self, end: int) -> None:
+    def _end_scheduled_pass(self, end: int, syncs: bool) -> None:
         progress = self._progress
-        self._hold(self._take_unseen())
+        self._grads.notice()
         while progress.phase is Phase.SENDING and progress.next_bucket < end:
             self._reduction.send_next()
-        if end == len(self._buckets):
+        self._pass_syncs = syncs and end == len(self._buckets)
+        if self._pass_syncs:
             self._reduction.end_round()
         for bucket in self._buckets:
             bucket.accumulate()
+        self._note_pass()
 
-    def _enter(self, receiver: str) -> None:
-        """Notes a backward pass, or an inner one of it."""
+    def _enter(self, firing: int | None, has_run_hooks: bool = True) -> bool:
+        """Notes a backward pass, or an inner one of it. Returns whether the buffers take its gradients."""
+        self._hooks_were_in_order = True
         if backward_id() in self._watched:
-            return
-        self._progress.check_open(receiver)
-        check_mode(self._buckets[0].result)
-        if not self._watched:
-            self._begin()
+            return True
+        self.recover()
+        for bucket in self._buckets[:1]:
+            check_mode(bucket.result)
+        keeps_graph = torch.is_grad_enabled()
+        with torch.no_grad():
+            if keeps_graph and not (self._watched or self._reduction.communicates or self.is_under_ddp):
+                # With create_graph and nothing to reduce, `.grad` stays autograd's, with its graph.
+                if self._grads.contents.spent:
+                    self._grads.notice(firing)
+                    self._grads.drop_spent(spares=() if firing is None else (firing,))
+                return False
+            if not self._watched:
+                self._begin(firing, has_run_hooks)
+                # With create_graph, gradients need detaching.
+                self._trusted = None if keeps_graph else backward_id()
         self._watched.add(backward_id())
-        after_outermost_backward(self._end)
+        self._endings.add(ending := lambda: self._end())
+        after_outermost_backward(ending)
+        return True
 
-    def _begin(self) -> None:
-        self._progress.follow_capture()
+    def _begin(self, firing: int | None, has_run_hooks: bool) -> None:
+        self._hooks_were_in_order = firing not in self._follow_hooks() or not has_run_hooks
+        is_reducer_running = self.is_hooked_into_ddp and not self.is_under_ddp
+        self._grads.begin_pass(firing, None if is_reducer_running else self._hooked)
         # A parameter that is always unused would hold back its bucket and all later ones. Reentrant
         # checkpoints hide theirs from the engine, so it must also have had no gradient last time.
         reachable = self._reachable or [set(range(len(bucket.members))) for bucket in self._buckets]
@@ -250,17 +311,33 @@ class Intake:
             if absent:
                 absent -= {p for p in absent & positions if backward_reaches(bucket.members[p].parameter)}
         self._awaited = list(map(set.difference, reachable, self._absent))
-        # With create_graph, gradients need detaching.
-        self._trusted = None if self._ddp.is_served or torch.is_grad_enabled() else backward_id()
-        if self._ddp.is_served:
-            self._hold(self._take_unseen())  # set by hand, and DDP is about to overwrite them
-        syncs = self._syncing and not self._ddp.is_served
-        if not self._is_scheduled and (syncs or self._settings.shards_accumulator):
-            self._open_round()
+        syncs = self._ddp_syncs if self.is_under_ddp or is_reducer_running else self.syncing
+        self._pass_syncs = not self._is_scheduled and (syncs or self._settings.shards_accumulator)
+        self._ddp_syncs = False
+        if self._pass_syncs:
+            self._open_round(may_be_last=syncs)
 
-    def _open_round(self) -> bool:
+    def _follow_hooks(self) -> list[int]:
+        """Puts this one's after the script's, which must see a gradient before it leaves. Returns whose."""
+        if (count := sum(map(len, self._hook_tables))) == self._hook_count:
+            return []
+        self._hook_count, moved = count, []
+        self._hooked.clear()
+        self._small.clear()
+        for slot, table, handle in zip(self._slots, self._hook_tables, self._handles, strict=False):
+            parameter = slot.member.parameter
+            if len(table) > 1 + (declared_layout(parameter) is not None):  # `set_layout` has one too
+                self._hooked.add(slot.number)
+                if next(reversed(table)) != handle.id:
+                    table[handle.id] = table.pop(handle.id)
+                    moved.append(slot.number)
+            elif not self._is_large(slot.member):
+                self._small[id(parameter)] = slot.number, slot.bucket, slot.position
+        return moved
+
+    def _open_round(self, may_be_last: bool = True) -> bool:
         if opens := self._progress.phase is not Phase.SENDING and self._reduction.may_send_in_backward():
-            self._reduction.begin_round(may_be_last=self._syncing)
+            self._reduction.begin_round(may_be_last=may_be_last and self.syncing)
         return opens
 
     def _may_await_its_turn(self, index: int) -> bool:
@@ -291,15 +368,39 @@ class Intake:
         self._follow_stream()
         # Autograd orders the next pass after this stream, for which a capture may not wait.
         self._stream = None
+        if not self.is_hooked_into_ddp or self.is_under_ddp:
+            for number, gradient in self._grads.take_assigned():
+                self._hold(number, gradient)
         if not self._is_scheduled:
             self._reduction.end_round()
-        for bucket in self._buckets if self._reachable is None else ():  # or the scheduled pass goes on
-            bucket.accumulate()
-        after_this_backward(lambda: self._ddp.after_backward(self._had_gradient))
+        self._grads.end_pass()
+        if self._reachable is None:  # or the scheduled pass goes on
+            for bucket in self._buckets:
+                bucket.accumulate()
+            self._note_pass()
+        if self._ddp_reduces:
+            after_this_backward(self._after_ddp)
 
-    def _had_gradient(self, parameter: Tensor) -> bool:
-        slot = self._slots[id(parameter)]
-        return slot.position not in self._absent[slot.bucket]
+    def _after_ddp(self) -> None:
+        self._ddp_reduces = False
+        self._grads.restore()
+        with torch.no_grad():
+            self._grads.after_pass()
+
+    def _note_pass(self) -> None:
+        progress, reduction, grads = self._progress, self._reduction, self._grads
+        if self._pass_syncs:
+            progress.passes += 1
+            reduction.shared.are_due = bool(reduction.shared.buckets)
+            if reduction.communicates and not reduction.sends_in_backward:
+                progress.owes = True
+                reduction.post_usage()
+                grads.note_unused()
+            elif reduction.communicates:
+                progress.owes = any(bucket.has_unsent for bucket in self._buckets)
+        grads.contents.after_pass(is_local=not self._pass_syncs)
+        if not self._ddp_reduces:
+            grads.after_pass()
 
     def _follow_stream(self) -> None:
         """Autograd makes each gradient on the stream of its forward, and one launch takes several."""

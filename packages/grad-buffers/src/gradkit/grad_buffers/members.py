@@ -1,8 +1,7 @@
 """The parameters that one set of buffers serves, and the checks that they stay what they were."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import compress, repeat
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +23,6 @@ from gradkit.core.internal import (
     named_parameters,
     placed_like,
     store_of,
-    without_subclass_functions,
 )
 from gradkit.grad_buffers.aliases import sharing_memory
 from gradkit.grad_buffers.plan import Entry
@@ -43,6 +41,11 @@ class SharedSum(NamedTuple):
     team: Team
     scale: float
 
+    @property
+    def gain(self) -> float:
+        """What the sum makes of a value that all its ranks have."""
+        return self.team.size * self.scale
+
 
 class Member:
     """One trainable parameter."""
@@ -51,6 +54,9 @@ class Member:
         local = local_tensor(parameter)
         self.name, self.parameter = name, parameter
         self.shape, self.dtype, self.device = local.shape, local.dtype, local.device
+        self.grad_dtype = (
+            getattr(parameter, "grad_dtype", None) or local.dtype if parameter.is_leaf else local.dtype
+        )
         self.order = memory_order(local)  # gradients are stored as the weight is, so both cut alike
         self.strides = _dense_strides(self.shape, self.order)
         self.layout = layout_of(parameter)
@@ -132,11 +138,14 @@ class Member:
 class Members:
     """The trainable parameters of a model, and what else must be watched or broadcast."""
 
-    def __init__(self, root: nn.Module | None, named: dict[str, Tensor], settings: Settings) -> None:
+    def __init__(
+        self, root: nn.Module | None, named: dict[str, Tensor], settings: Settings, sparse: Iterable[Tensor]
+    ) -> None:
         self._root, self._moves_weights = root, settings.sharded
         self.modules = [] if self._root is None else list(named_modules(self._root))
-        self.trainable = [Member(name, p, settings) for name, p in named.items() if p.requires_grad]
-        self.frozen = {name: p for name, p in named.items() if not p.requires_grad}
+        self.sparse = {id(parameter): parameter for parameter in sparse}  # which stay out of the buckets
+        self.trainable = [Member(name, p, settings) for name, p in named.items() if self._needs_buffers(p)]
+        self.frozen = {name: p for name, p in named.items() if not self._needs_buffers(p)}
         self.parameters = [member.parameter for member in self.trainable]
         self._is_unchanged = Unchanged(local_tensors(self.parameters))
         self._layout_changes = layout_changes()
@@ -171,11 +180,14 @@ class Members:
         if len(contents) != len(self._contents) or not all(map(operator.is_, contents, self._contents)):
             self._follow_changed_model()
         for name, parameter in self.frozen.items():
-            if parameter.requires_grad and store_of(parameter) is None:
+            if self._needs_buffers(parameter) and store_of(parameter) is None:
                 raise StateError(
                     f"{name} was frozen when the buffers were built, so nothing reduces its gradient. "
                     "Give it buffers of its own, or close() these and build new ones."
                 )
+
+    def _needs_buffers(self, parameter: Tensor) -> bool:
+        return parameter.requires_grad and id(parameter) not in self.sparse
 
     def _check_separate(self) -> None:
         """Each of two parameters on one memory would get its own shard and master, and so lose an update."""
@@ -196,7 +208,7 @@ class Members:
         assert self._root is not None
         named = named_parameters(self._root)
         for name, parameter in named.items():
-            if parameter.requires_grad and store_of(parameter) is None:
+            if self._needs_buffers(parameter) and store_of(parameter) is None:
                 raise StateError(
                     f"{name} was replaced or added after the buffers were built, so nothing reduces its "
                     "gradient. Finish changing the model first, or close() the buffers and build new ones."
@@ -204,12 +216,6 @@ class Members:
         self.modules = list(named_modules(self._root))
         self.frozen = {name: p for name, p in named.items() if store_of(p) is None}
         self._contents = self._current_contents()
-
-
-def having_grads(parameters: Sequence[Tensor]) -> list[Tensor]:
-    grads = map(operator.attrgetter("grad"), parameters)
-    with without_subclass_functions():  # a weight that is being gathered would answer in Python
-        return list(compress(parameters, map(operator.is_not, grads, repeat(None))))
 
 
 def is_cut_along(layout: Layout, team: Team) -> bool:

@@ -1,41 +1,65 @@
-"""How far a step has come: the one piece of state that intake, reduction and store share."""
+"""How far a step has come: the state that intake, reduction and `.grad` share."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from enum import Enum, auto
 
 import torch
 
-from gradkit.core import StateError
-from gradkit.core.internal import check_whole_step_captured, is_capturing
+from gradkit.core.internal import check_whole_step_captured, fingerprint, is_capturing
 
 
 class Phase(Enum):
-    """A step goes down this list. Each further round goes back to SENDING, and discarding it to the top."""
+    """A step goes down this list. A further round goes back to SENDING, and a later gradient to the top."""
 
-    ACCUMULATING = auto()  # nothing has left this rank
+    ACCUMULATING = auto()  # no round has begun since the ranks last settled
     SENDING = auto()  # a round is under way, and `next_bucket` leaves next
     SENT = auto()  # every bucket has left, and more gradients may come
-    FINISHED = auto()  # the results are final
+    FINISHED = auto()  # the ranks have settled, and no gradient has come since
     CLOSED = auto()
 
 
 class Progress:
     def __init__(self, members: int, device: torch.device) -> None:
         self.phase, self.next_bucket, self._device = Phase.ACCUMULATING, 0, device
-        self.rounds = 0  # begun in this step
-        self.is_captured: bool | None = None  # whether the step goes into a CUDA graph, once it has begun
         self.end_bucket = 0  # the first that may not leave yet: a pipeline's round can span several passes
-        self.used = [False] * members  # who has had a gradient: on this rank, or once FINISHED on any
+        self.is_captured: bool | None = None  # whether the step goes into a CUDA graph, once it has begun
+        self.used = [False] * members  # who has a gradient, as far as this rank knows
+        self.reduced = [False] * members  # and who has some of it in the results
+        self.owes = False  # whether a backward that syncs has left gradients to be sent in `finish()`
+        # The rest is since the ranks last settled.
+        self.rounds = 0
+        self.passes = 0  # this rank's own that synced
+        self.has_looked = False  # at a reduced gradient, since its last pass
+        self._edits: defaultdict[str, set[int]] = defaultdict(set)
+        self._earlier_edits = 0
 
-    def restart(self) -> None:
-        self.phase, self.used = Phase.ACCUMULATING, [False] * len(self.used)
-        self.rounds, self.is_captured = 0, None
+    def begin_round(self, buckets: int) -> None:
+        self._earlier_edits = self.edits()
+        self._edits.clear()
+        self.phase, self.next_bucket, self.end_bucket = Phase.SENDING, 0, buckets
+        self.rounds += 1
 
-    def check_open(self, receiver: str) -> None:
+    def note_edit(self, kind: str, numbers: Iterable[int]) -> None:
+        """For a change to reduced gradients that is right only if every rank makes it."""
+        if chosen := set(numbers):
+            self._edits[kind] |= chosen
+
+    def edits(self) -> int:
+        """A digest of those, and of the rounds that they came after."""
+        if not self._edits:
+            return self._earlier_edits
+        latest = sorted((kind, sorted(numbers)) for kind, numbers in self._edits.items())
+        return fingerprint((self._earlier_edits, self.rounds, latest))
+
+    def note_settled(self) -> None:
+        self.phase, self.rounds, self.passes, self.has_looked = Phase.ACCUMULATING, 0, 0, False
+        self._earlier_edits = 0
+        self._edits.clear()
+
+    def reopen(self) -> None:
         if self.phase is Phase.FINISHED:
-            raise StateError(
-                f"{receiver} got a gradient after the buffers were finished, by finish() or by a norm or "
-                "clip. Call optimizer.step() or buffers.zero() before the next backward."
-            )
+            self.phase = Phase.ACCUMULATING
 
     def follow_capture(self) -> None:
         if self.is_captured is None:

@@ -1,4 +1,4 @@
-"""Following a schedule of `torch.distributed.pipelining`: its divisor, and which backward is the last."""
+"""Following a schedule of `torch.distributed.pipelining`, to know which backward is the last."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -7,16 +7,14 @@ from typing import Any, cast
 
 import torch
 
-from gradkit.core import ArgumentError, StateError
-from gradkit.core.internal import stores_of, warn_caller
-from gradkit.grad_buffers.schedule_watch import attached, divided_by, watch_schedules
+from gradkit.core import ArgumentError
+from gradkit.core.internal import store_of, stores_of
 from gradkit.grad_buffers.store import Store
 from gradkit.grad_buffers.torch_private import (
     RUNS_MICROBATCHES,
-    gradient_divisor,
+    is_schedule,
     local_stages,
     microbatches,
-    pipeline_classes,
     runs_backward,
 )
 
@@ -24,21 +22,17 @@ from gradkit.grad_buffers.torch_private import (
 def attach_schedule(schedule: Any) -> None:
     """Makes the gradient buffers of a pipeline schedule's stages follow it. Call it once, on every rank.
 
-    The buffers then divide by the microbatches if the schedule has `scale_grads`, and reduce once a
-    `schedule.step()`, during each stage's last backward. They also take the weight gradients that zero-bubble
-    schedules add to `.grad` by hand, so that those too accumulate in fp32.
+    The buffers then reduce once a `schedule.step()`, during each stage's last backward, and not in every one.
 
     Args:
         schedule: Any schedule of `torch.distributed.pipelining`. Its stages may have buffers of their own,
             share some, or have none.
     """
-    if not isinstance(schedule, pipeline_classes()[0]):
+    if not is_schedule(schedule):
         raise ArgumentError(
             f"attach_schedule takes a schedule of torch.distributed.pipelining, not {schedule!r}."
         )
-    watch_schedules()
-    if schedule not in attached:
-        attached.add(schedule)
+    if not isinstance(getattr(schedule, RUNS_MICROBATCHES), _Run):
         setattr(schedule, RUNS_MICROBATCHES, _Run(schedule))
     for stage in local_stages(schedule):
         for store in _stores(stage):
@@ -87,65 +81,43 @@ class _Run:
         stores = list(dict.fromkeys(store for stage in stages for store in _stores(stage)))
         if not (stores and runs_backward(schedule)):
             return self._run(*args, **kwargs)
-        divisor = gradient_divisor(schedule)
-        for store in stores:
-            store.progress.check_open("The pipeline's model")
-        if divisor != 1 and any(any(store.used) for store in stores):
-            warn_caller(
-                f"The buffers already hold gradients, and this schedule divides those by {divisor} too, as "
-                "it does `.grad` in torch. To accumulate over several steps of a schedule, give it "
-                f"scale_grads=False and the buffers scale=1/{divisor}."
-            )
         ids = [set(map(id, stage.submod.parameters())) for stage in stages]
         followers = [_Follower(store, ids, microbatches(schedule)) for store in stores]
+        divisors: dict[int, int] = {}  # by stage, once the schedule has asked to divide
         with ExitStack() as stack:
             for store in stores:
-                stack.enter_context(_dividing(store, divisor))
+                store.intake.serve_schedule()
             for index, stage in enumerate(stages):
                 own = [follower for follower in followers if index in follower.remaining]
-                stack.enter_context(_following(stage, index, own, divisor))
+                stack.enter_context(_following(stage, index, own, divisors))
                 if own and isinstance(stage.submod, torch.nn.parallel.DistributedDataParallel):
                     # Or the forward that infers the shapes arms DDP for the first backward, which breaks it.
                     stack.enter_context(stage.submod.no_sync())
-            return self._run(*args, **kwargs)
+            result = self._run(*args, **kwargs)
+        for store in stores:
+            _divide(store, ids, divisors)
+        return result
 
 
 def _stores(stage: Any) -> list[Store]:
     return cast("list[Store]", stores_of(stage.submod.parameters()))
 
 
-@contextmanager
-def _dividing(store: Store, divisor: int) -> Iterator[None]:
-    """Divides all that the buffers hold by the end of the block. The usual step pays no pass for it."""
-    store.intake.serve_schedule()
-    if divisor == 1:
-        yield
-        return
-    # The factor is applied in packing, or with nothing to pack in accumulating. The rest takes a pass.
-    packs, factor = store.reduction.communicates, 1 / divisor
-    store.intake.add(store.intake.drain())
-    store.reduction.scale_sent(factor)
-    if not packs:
-        _scale_unsent(store, factor)
-    for bucket in store.buckets:
-        bucket.factor = factor
-    try:
-        yield
-        if packs:
-            _scale_unsent(store, factor)
-    finally:
-        for bucket in store.buckets:
-            bucket.factor = 1.0
-
-
 @torch.no_grad()
-def _scale_unsent(store: Store, factor: float) -> None:
-    for bucket in store.buckets:
-        bucket.scale_unsent(factor)
+def _divide(store: Store, ids: Sequence[set[int]], divisors: dict[int, int]) -> None:
+    """When all stages have sent theirs. One that several stages share is divided once, as is a loss's own."""
+    by_parameter = {key: divisor for stage, divisor in divisors.items() for key in ids[stage]}
+    of_stages, of_strays = set[int]().union(*ids), max(divisors.values(), default=1)
+    for parameter in store.members.parameters:
+        divisor = by_parameter.get(id(parameter), 1) if id(parameter) in of_stages else of_strays
+        if divisor != 1 and parameter.grad is not None:
+            parameter.grad.div_(divisor)
 
 
 @contextmanager
-def _following(stage: Any, index: int, followers: Sequence[_Follower], divisor: int) -> Iterator[None]:
+def _following(
+    stage: Any, index: int, followers: Sequence[_Follower], divisors: dict[int, int]
+) -> Iterator[None]:
     """Surrounds each backward of the stage that yields weight gradients. Other schedules may share it."""
     whole_or_inputs, weights = stage.backward_one_chunk, stage.backward_weight_one_chunk
 
@@ -162,23 +134,22 @@ def _following(stage: Any, index: int, followers: Sequence[_Follower], divisor: 
         backward = functools.partial(whole_or_inputs, bwd_chunk_id, loss, full_backward, *args, **kwargs)
         return followed(backward) if full_backward else backward()
 
+    def scale_grads(grad_scale_factor: int) -> None:
+        divisors[index] = divisors.get(index, 1) * grad_scale_factor
+        for parameter in stage.submod.parameters() if grad_scale_factor != 1 else ():
+            if store_of(parameter) is None and parameter.grad is not None:
+                parameter.grad.div_(grad_scale_factor)
+
     ours = {
+        "scale_grads": scale_grads,
         "backward_one_chunk": backward_one_chunk,
         "backward_weight_one_chunk": functools.partial(followed, weights),
     }
     theirs = {name: vars(stage)[name] for name in ours.keys() & vars(stage).keys()}
     vars(stage).update(ours)
-    divided_by[id(stage)] = 1
     try:
         yield
     finally:
-        actual = divided_by.pop(id(stage))
         for name in ours:
             delattr(stage, name)
         vars(stage).update(theirs)
-    if followers and actual != divisor:
-        raise StateError(
-            f"This schedule divided the `.grad` of stage {stage.stage_index} by {actual}, but the buffers "
-            f"expected {divisor} and divided by that. Discard this step, give the schedule "
-            "scale_grads=False, and scale with the buffers' scale=."
-        )

@@ -21,49 +21,43 @@ class Replicas:
     ) -> None:
         self.transport, self._shards, self._progress = transport, shards, progress
         self._ranks = settings.replica_team.size if settings.sharded else 1
-        self._scale = 1 / self._ranks if settings.average else 1.0
+        self.scale = 1 / self._ranks if settings.average else 1.0
         self._share, self._last_round = 1.0 if settings.average else 1 / self._ranks, 0
         self.exist = self._ranks > 1
-        self._summed: set[Bucket] = set()
-
-    @property
-    def have_begun(self) -> bool:
-        return 0 < self._last_round <= self._progress.rounds
 
     def follow(self, bucket: Bucket, feeds_back: bool) -> None:
         """After a round has sent the bucket to the shards."""
         if self._progress.rounds == self._last_round:
             self.sum(bucket, feeds_back)
 
+    def have_summed(self, bucket: Bucket) -> bool:
+        return bucket.is_summed or not self.exist
+
     def sum(self, bucket: Bucket, feeds_back: bool = True) -> None:
         if self.exist:
-            assert bucket.reduction is not None
-            self.transport.channel.submit(bucket.reduction.wait)
+            if bucket.reduction is not None:
+                self.transport.channel.submit(bucket.reduction.wait)
             residuals = bucket.replica_residuals if feeds_back else None
-            bucket.reduction = self.transport.all_reduce(
-                bucket.result, scale=self._scale, residuals=residuals
-            )
-            self._summed.add(bucket)
+            bucket.reduction = self.transport.all_reduce(bucket.result, scale=self.scale, residuals=residuals)
+            bucket.is_summed = True
 
     def reopen(self, bucket: Bucket) -> None:
         """Before more is added to a bucket. Each replica keeps an equal share of the sum so far."""
-        if bucket in self._summed:
-            self._summed.remove(bucket)
-            summing, result, share = bucket.reduction, bucket.result, self._share
-            assert summing is not None
+        was_summed, bucket.is_summed = bucket.is_summed and self.exist, False
+        summing, result, share = bucket.reduction, bucket.result, self._share if bucket.has_result else 1.0
 
-            def share_out() -> None:
+        def share_out() -> None:
+            if summing is not None:
                 summing.wait()
+            if share != 1:
                 kernels.scale_(result, share)
 
+        if was_summed and (summing is not None or share != 1):
             bucket.reduction = self._shards.channel.submit(share_out, [result])
 
-    def complete(self, buckets: Sequence[Bucket], had_late: bool) -> None:
+    def complete(self, buckets: Sequence[Bucket], rounds: int) -> None:
         if self.exist and any(self._progress.used):
-            self._last_round = max(self._last_round, self._progress.rounds + had_late)
+            self._last_round = max(self._last_round, rounds)
             for bucket in buckets:
-                if bucket not in self._summed:
+                if bucket.has_result and not bucket.is_summed:
                     self.sum(bucket)
-
-    def restart(self) -> None:
-        self._summed.clear()

@@ -88,6 +88,11 @@ class Settings:
         """The ranks to which buckets go during backward."""
         return self.shard_team if self.sharded else self.replica_team
 
+    @property
+    def gain(self) -> float:
+        """What the reduction makes of a gradient that all ranks have."""
+        return self.scale * (1 if self.average else self.reducing_team.size)
+
     def goes_whole(self, name: str, parameter: Tensor) -> bool:
         split = self.split(parameter) if callable(self.split) else self.split
         if split not in SPLITS:
@@ -109,7 +114,7 @@ class Settings:
         )
         wire = identity_of(self.wire)
         sizes = {"shard": self.shard_team.size, "replicate": self.replica_team.size}
-        others = {"wire": wire, "hosts": self.hosts, "broadcast_buffers": bool(self.broadcast_buffers)}
+        others = {"wire": wire, "hosts": self.hosts, "broadcast_buffers": self.broadcast_buffers is not False}
         return {**{name: getattr(self, name) for name in plain}, **others, **sizes}
 
 

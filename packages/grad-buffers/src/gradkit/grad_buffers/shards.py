@@ -1,7 +1,6 @@
 """All that an optimizer sees of the buffers."""
 
-import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, cast
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core.internal import Gradient, GradientStore, Team, Values, store_of
+from gradkit.grad_buffers.grad.factors import Factor
 from gradkit.grad_buffers.weights import ShardedWeights
 
 
@@ -31,14 +31,15 @@ class AroundReduction(NamedTuple):
     before: list[Values]
     after: list[Values]
     contributions: int  # how many all ranks made to one gradient
+    factor: Factor  # by which the script has since unscaled the gradients
 
 
 class Buffers(GradientStore, Protocol):
     device: torch.device
     weights: ShardedWeights
-    optimizers: "weakref.WeakSet[torch.optim.Optimizer]"  # that consume the gradients
     reducing_team: Team
     averages: bool  # over that team, rather than summing
+    has_residuals: bool
     names_axes: bool  # False if they were told to reduce over none
 
     @property
@@ -50,8 +51,29 @@ class Buffers(GradientStore, Protocol):
 
     def place_of(self, parameter: Tensor) -> Place: ...
 
-    def begin_step(self) -> None:
-        """Refuses, on all ranks, a step that would miss what was assigned since the buffers were finished."""
+    @property
+    def was_clipped(self) -> bool:
+        """By the script, through `.grad`."""
+
+    def bind(self) -> None:
+        """To a composed optimizer."""
+
+    def begin_step(self, optimizer: object, numbers: Collection[int]) -> None:
+        """Completes the reduction. What this optimizer's last step has spent is no gradient."""
+
+    def waiting_factors(self, numbers: Collection[int]) -> list[Factor]:
+        """The distinct ones by which the script has scaled these gradients, and their memory has not been."""
+
+    def lend_to_step(self, numbers: Collection[int], applies_factors: bool) -> None:
+        """Until `end_step`, writes to `.grad` reach the memory at once. Otherwise the step applies them."""
+
+    def was_reassigned(self) -> bool: ...
+
+    def end_step(self, optimizer: object, numbers: Collection[int], factor: Factor) -> None:
+        """`.grad` goes on showing these gradients, times `factor`, until the next backward."""
+
+    def zero_grad(self, numbers: Collection[int], set_to_none: bool) -> bool:
+        """It involves no other rank. Returns whether there was a gradient that no step had applied."""
 
     def no_sync(self) -> AbstractContextManager[None]: ...
 
@@ -65,14 +87,8 @@ class Buffers(GradientStore, Protocol):
 
     def clear_residuals_if(self, condition: Tensor | bool) -> None: ...
 
-    def consume(self) -> None:
-        """Ends a step whose gradients were applied. Unlike `zero`, it keeps the residuals for the next."""
-
-    def zero(self, keeps_zeros: bool = False) -> bool:
-        """Returns whether there was a gradient to discard, here or on a rank that this one heard from.
-
-        With `keeps_zeros`, a parameter that has had a gradient has one of zeros until it gets another.
-        """
+    def scale_residuals(self, factor: Tensor) -> None:
+        """Multiplies what error feedback still owes by a 0-d tensor, which the host does not read."""
 
 
 def buffers_of(parameter: Tensor) -> Buffers | None:

@@ -41,8 +41,9 @@ def check_ranks_agree(members: Members, settings: Settings) -> None:
     common.append(("the device", members.device.type))
     facts = common + [_facts_of(member) for member in members.trainable]
     untrained = members.frozen if settings.broadcast else {}
-    if settings.broadcast or settings.broadcast_buffers:
-        untrained = copies_along({**untrained, **members.module_buffers()}, settings.reducing_team)
+    if settings.broadcast_buffers is not False:
+        untrained = {**untrained, **members.module_buffers()}
+    untrained = copies_along(untrained, settings.reducing_team)
     facts += [(name, f"untrained {t.dtype} {tuple(t.shape)}") for name, t in untrained.items()]
     differences = [first_difference(settings.reducing_team, facts)]
     # It goes on after a difference, since the next team's other ranks have not seen that.

@@ -14,7 +14,7 @@ from gradkit.grad_buffers.phase import Progress
 _WAY_OUT = "Close the buffers, and build them without static_graph=True."
 _RANKS_DIFFER = (
     "With static_graph=True, the ranks differed in their backward passes, in the parameters that got "
-    f"gradients, in their calls of zero_grad(), or in the shapes of their module buffers. {_WAY_OUT}"
+    f"gradients, in what they did with `.grad`, or in the shapes of their module buffers. {_WAY_OUT}"
 )
 
 
@@ -40,17 +40,20 @@ class StaticGraph(Agreement):
         self._among_sharers: dict[Hashable, list[bool]] = {}
         self._is_broken, self._discards = False, 0
 
-    def settle(self, purpose: Purpose, join_round: Callable[[], None]) -> Settled:
-        settled, rounds = super().settle(purpose, join_round), self._progress.rounds
-        if not purpose.finishes:
-            self._compare({self._reducing: (purpose.name, rounds, self._discards)})
+    def settle(self, purpose: Purpose, facts: object, join_round: Callable[[], None]) -> Settled:
+        settled, progress = super().settle(purpose, facts, join_round), self._progress
+        history = purpose.name, progress.rounds, self._discards
+        if purpose is Purpose.DISCARDING:
+            self._compare({self._reducing: history})
             return settled
         if self._is_broken:
             raise StateError(f"These buffers have broken the promise of static_graph=True. {_WAY_OUT}")
-        used, has_gradients = settled.used, any(settled.used)  # a norm just after a step finds none
-        is_kept = not has_gradients or self._used in (None, used)
-        facts = purpose.name, rounds, self._discards, bytes(settled.late), bytes(used)
-        self._compare({self._reducing: facts} | dict.fromkeys(self._sharers, has_gradients), is_kept)
+        used, has_gradients = settled.used, any(settled.used)  # a norm just after zero() finds none
+        is_new = has_gradients and (progress.passes > 0 or self._used is None)
+        is_kept = not is_new or self._used in (None, used)
+        ours = history, facts, progress.edits(), bytes(settled.late), bytes(used)
+        sharers = self._sharers if purpose.finishes else ()
+        self._compare({self._reducing: ours} | dict.fromkeys(sharers, has_gradients), is_kept)
         if not is_kept:
             assert self._used is not None
             index = next(index for index, was_used in enumerate(self._used) if used[index] != was_used)
@@ -58,17 +61,9 @@ class StaticGraph(Agreement):
                 f"{self._names[index]} got {'a' if used[index] else 'no'} gradient, unlike in the first "
                 f"step, which breaks the promise of static_graph=True. {_WAY_OUT}"
             )
-        if has_gradients and self._used is None:
+        if is_new:
             self._used = list(used)
         return settled
-
-    def on_any_rank(self, flags: list[bool]) -> list[bool]:
-        self._compare({self._reducing: "no refusal"}, is_kept=not any(flags))
-        return flags
-
-    def are_equal(self, value: object) -> bool:
-        self._compare({self._reducing: value})
-        return True
 
     def among_sharers(self, occasion: Hashable, team: Team, flags: list[bool]) -> list[bool]:
         key = occasion, team, *flags

@@ -1,9 +1,8 @@
 """Where gradients are kept from the autograd hook to the step. Norms, clipping and the step ask here."""
 
 import math
-import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -12,30 +11,27 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core import ArgumentError, OutOfStepError, StateError
-from gradkit.core.internal import (
-    Cut,
-    Gradient,
-    KeptSquares,
-    Layout,
-    Pool,
-    Values,
-    local_tensor,
-    profiled,
-    write_count,
-)
+from gradkit.core.internal import CPU, Cut, Gradient, KeptSquares, Layout, Pool, Values, profiled
+from gradkit.grad_buffers.agreement import READ_ON_ALL_RANKS, Purpose, Settled
 from gradkit.grad_buffers.attachment import Attachment
-from gradkit.grad_buffers.broadcasts import broadcast_module_buffers, broadcast_weights
+from gradkit.grad_buffers.before_forward import BeforeForward, ddps_in
+from gradkit.grad_buffers.broadcasts import broadcast_weights
 from gradkit.grad_buffers.bucket import Bucket, Slot
+from gradkit.grad_buffers.ddp import give_back
+from gradkit.grad_buffers.grad.contents import Contents
+from gradkit.grad_buffers.grad.factors import Factor
+from gradkit.grad_buffers.grad.grads import Grads
 from gradkit.grad_buffers.intake import Intake
-from gradkit.grad_buffers.members import Members, having_grads, sharing_teams
+from gradkit.grad_buffers.members import Members, sharing_teams
+from gradkit.grad_buffers.module_buffers import ModuleBuffers
 from gradkit.grad_buffers.phase import Phase, Progress
 from gradkit.grad_buffers.plan import default_bucket_bytes, plan_buckets
 from gradkit.grad_buffers.reduction import Reduction
 from gradkit.grad_buffers.settings import Settings
 from gradkit.grad_buffers.shards import AroundReduction, Buffers, Place
+from gradkit.grad_buffers.sparse import SparseTables
 from gradkit.grad_buffers.startup import all_or_none, check_ranks_agree
 from gradkit.grad_buffers.weights import ShardedWeights
-from gradkit.grad_buffers.zeroed import Zeroed
 from gradkit.kernels.internal import check_mode, untraced
 
 
@@ -50,11 +46,16 @@ class Store(Buffers):
         with all_or_none(settings.reducing_team, sharing):
             check_ranks_agree(members, settings)
             self.buckets = _make_buckets(members, settings, self._pool)
-        self.reduction = Reduction(self.buckets, self.progress, settings, members, sharing)
+        self.reduction = reduction = Reduction(self.buckets, self.progress, settings, members, sharing)
+        reduction.listener = self
+        self._sparse = SparseTables(list(members.sparse.values()), self.reducing_team, self.device)
         if settings.broadcast:
             broadcast_weights(members, settings)
-        self._slots = {id(slot.member.parameter): slot for slot in self._make_slots()}
-        slots = self._slots.values()
+        root = members.modules[0][1] if members.modules else None
+        is_under_ddp = root is not None and bool(ddps_in(root))
+        self.module_buffers = ModuleBuffers(members, settings, reduction.broadcast, is_under_ddp)
+        slots = sorted(self._make_slots(), key=lambda slot: slot.number)
+        self._slots = {id(slot.member.parameter): slot for slot in slots}
         self._absent = {key: slot.gradient._replace(local=None) for key, slot in self._slots.items()}
         self._bucket_of = {
             id(each): s.bucket for s in slots for each in (s.gradient, self._absent[id(s.gradient.owner)])
@@ -63,15 +64,16 @@ class Store(Buffers):
             s.bucket: Gradient(s.gradient.owner, self.buckets[s.bucket].result, s.gradient.layout)
             for s in slots
         }
-        self._kept: dict[int, tuple[KeptSquares, int]] = {}  # by bucket, with its write count then
         self._last_asked: tuple[Sequence[Values], list[int]] = (), []  # gradients, and the buckets they fill
         self._contributed: dict[int, Layout] = {}  # by measured bucket: that of what the ranks put in
         self._reduced: list[Values] = []  # and the squares of what came out
-        self.intake = Intake(self._slots, members, self.buckets, self.progress, self.reduction, settings)
-        self.weights = ShardedWeights(self.buckets, self.reduction.transport, members, settings)
-        self.optimizers = weakref.WeakSet()
-        self._zeroed = Zeroed()
-        self.has_lent = False  # whether `local_grad` has been called in this step
+        self._others_are_stepping = False  # they met this rank's `finish()` from inside their step
+        self.contents = Contents(slots, self.buckets, self.progress, reduction, settings, self._settle)
+        self.grads = Grads(slots, self.contents, self.progress, reduction)
+        self.intake = Intake(slots, members, self.buckets, self.progress, reduction, settings, self.grads)
+        self.grads.passes = self.intake
+        self.before_forward = BeforeForward(root, self.intake, self.module_buffers)
+        self.weights = ShardedWeights(self.buckets, reduction.transport, members, settings)
         self._attachments = [
             Attachment(s.gradient.owner, self, s.lent() if s.gradient.start is None else None) for s in slots
         ]
@@ -100,62 +102,102 @@ class Store(Buffers):
 
     def gradient(self, parameter: Tensor) -> Gradient:
         slot = self._slots[id(parameter)]
-        exists = self.progress.used[slot.number] or slot.number in self._zeroed
-        return slot.gradient if exists else self._absent[id(parameter)]
+        return slot.gradient if self.progress.used[slot.number] else self._absent[id(parameter)]
 
     @untraced
     @torch.inference_mode(False)  # staging memory outlives the call
     @torch.no_grad()
-    def finish(self) -> None:
+    def finish(self, only_for: Slot | None = None) -> None:
         for bucket in self.buckets[:1]:
             check_mode(bucket.result)
-        if self.progress.phase is Phase.FINISHED:
-            self._kept.clear()  # the user has had control since, and writes through `.data` leave no trace
-            return
-        self.progress.follow_capture()
-        self.members.check_unchanged()
-        if unseen := self.intake.drain():
-            self.intake.add(unseen)
-        try:
-            with profiled("reduce"):
-                self.reduction.complete()
-        except OutOfStepError:
-            self._restart()
-            raise
-        self._pool.trim()
-        if self.settings.broadcast_buffers:
-            broadcast_module_buffers(self.members, self.settings, self.reduction.agreement.are_equal)
-        # The squares of fp64 values can overflow.
-        for index, bucket in enumerate(self.buckets if self.settings.dtype != torch.float64 else ()):
-            if bucket.reduction is not None and (squares := bucket.reduction.wait()) is not None:
-                owner, _, layout, _ = self._whole[index]
-                self._kept[index] = KeptSquares(owner, squares, layout), write_count(bucket.result)
-        for _, number, _, _, gradient in self._slots.values() if self.has_residuals else ():
-            if not self.progress.used[number] and gradient.local is not None:
-                gradient.local.zero_()  # what arrived is a residual, not a gradient
-        # Taken now, since a clip may write to the result before the step asks.
-        self._reduced = [self._squares_of(index) for index in self._contributed]
-        self._reopen_if_empty()
+        if only_for is None or self.progress.phase is not Phase.FINISHED:
+            self.grads.notice()
+        else:  # a loop over all parameters must take linear time
+            self.grads.notice_for([only_for.number])
+        if self.progress.phase is Phase.FINISHED or self.contents.in_step:
+            self.contents.after_finishing(has_news=False)
+        else:
+            self._settle(Purpose.FINISHING)
+        self.contents.expose()
 
-    def begin_step(self) -> None:
-        if self.progress.phase is not Phase.FINISHED:
-            self.reduction.stepping = True
-            return
-        self.progress.follow_capture()
-        missed = [False] * len(self.progress.used)
-        for parameter in having_grads(self.members.parameters):
-            missed[self.slot(parameter).number] = not self._is_result(parameter)
-        for attachment, slot in zip(self._attachments, self._slots.values(), strict=True):
-            missed[slot.number] |= attachment.lost_main_grad
-        if not self.reduction.stepping:  # or a rank finished inside its own step, and is past this point
-            missed = self.reduction.agreement.on_any_rank(missed)
-        if any(missed):
+    @untraced
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def add(self, pairs: Sequence[tuple[Slot, Tensor]]) -> None:
+        numbers = [slot.number for slot, _ in pairs]
+        gradients = [slot.member.local_gradient(gradient) for slot, gradient in pairs]
+        self.grads.notice_for(numbers)
+        self.contents.add(list(zip(numbers, gradients, strict=True)), is_raw=True)
+        self.grads.after_write(numbers)
+
+    def bind(self) -> None:
+        self.contents.has_optimizer = True
+        self.weights.adopt()
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def begin_step(self, optimizer: object, numbers: Collection[int]) -> None:
+        for bucket in self.buckets[:1]:
+            check_mode(bucket.result)
+        self.grads.notice()
+        if spent := self.contents.spent:
+            self.grads.drop_spent([number for number in numbers if id(optimizer) in spent.get(number, ())])
+        lost = self._lost_main_grads() if self.progress.phase is Phase.FINISHED else []
+        self.progress.note_edit("main_grad", lost)
+        has_met, self._others_are_stepping = self._others_are_stepping, False
+        if not has_met:
+            self._settle(Purpose.STEPPING)
+        elif self.progress.edits() or any(bucket.has_unsent for bucket in self.buckets):
             raise StateError(
-                f"The `.grad` or `main_grad` of {self.members.trainable[missed.index(True)].name} was "
-                "assigned after finish(), a norm or a clip had finished the buffers, so the step would miss "
-                "it. Assign `.grad` before those, or write into buffers.local_grad(parameter)."
+                "This rank alone finished the buffers and then changed `.grad`, while the others had begun "
+                "their step. Make the same calls on every rank."
             )
-        self.members.check_unchanged()
+        if lost:
+            raise StateError(
+                f"The `main_grad` of {self.members.trainable[lost[0]].name} was assigned after finish(), a "
+                "norm or a clip, so the step would miss it. Write into it, or assign `.grad`."
+            )
+
+    def waiting_factors(self, numbers: Collection[int]) -> list[Factor]:
+        if not self.contents.factors:
+            return [1.0]
+        used = filter(self.progress.used.__getitem__, numbers)
+        return [factor for factor, _ in self.contents.factors.grouped(used)]
+
+    def lend_to_step(self, numbers: Collection[int], applies_factors: bool) -> None:
+        if applies_factors:
+            self.contents.apply_factors(numbers)
+        self.contents.in_step = True
+
+    def was_reassigned(self) -> bool:
+        return bool(self.grads.changed())
+
+    def end_step(self, optimizer: object, numbers: Collection[int], factor: Factor) -> None:
+        self.contents.spend(id(optimizer), numbers, factor)
+
+    @untraced
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def zero_grad(self, numbers: Collection[int], set_to_none: bool) -> bool:
+        self.intake.recover()
+        had_gradients = len(self.contents.spent) < len(self._slots) and self.contents.has_pending(numbers)
+        if set_to_none:
+            self.grads.drop(numbers)
+        else:
+            self.grads.notice()
+            self.grads.decide()
+            self.contents.zero(shown := [number for number in numbers if self.progress.used[number]])
+            self.grads.after_write(shown)
+        return had_gradients
+
+    @property
+    def was_clipped(self) -> bool:
+        return self.contents.was_clipped
+
+    def end_clip(self, factor: Tensor | None) -> None:
+        if self.has_residuals:  # what the wire still owes of a spike must not come back unclipped
+            self.scale_residuals(torch.zeros((), device=CPU) if factor is None else factor.nan_to_num(0))
+        self.grads.refresh_loans()
 
     def no_sync(self) -> AbstractContextManager[None]:
         return self.intake.no_sync()
@@ -170,7 +212,7 @@ class Store(Buffers):
                 cuts, meshes = (*own.cuts, Cut(self.reducing_team, None)), (*own.meshes, self.settings.mesh)
                 self._contributed[index] = layouts.setdefault(own, Layout(meshes, cuts))
                 bucket.contributions.are_measured = True
-                if bucket.reduction is not None:
+                if bucket.has_result:
                     bucket.contributions.spoil()
 
     def around_reduction(self) -> AroundReduction:
@@ -180,10 +222,12 @@ class Store(Buffers):
             members, contributions = self.buckets[index].members, self.buckets[index].contributions
             before += [KeptSquares(members[0].parameter, each, layout) for each in contributions.squares]
             rounds = max([rounds, *contributions.rounds.values()])
-        return AroundReduction(before, self._reduced, rounds * self.reducing_team.size)
+        factor = next(iter(self.contents.unscaling.values()), 1.0)
+        return AroundReduction(before, self._reduced, rounds * self.reducing_team.size, factor)
 
     def forget_squares(self) -> None:
-        self._kept.clear()
+        for bucket in self.buckets:
+            bucket.forget_squares()
 
     def by_bucket(self, values: Sequence[Values], p: float) -> Sequence[Values]:
         if values is not self._last_asked[0]:  # every step asks about the same list
@@ -203,47 +247,40 @@ class Store(Buffers):
     @untraced
     @torch.inference_mode(False)
     @torch.no_grad()
-    def zero(self, keeps_zeros: bool = False) -> bool:
-        used: Sequence[bool] = ()
+    def zero(self) -> None:
+        progress, reduction = self.progress, self.reduction
+        self.intake.recover()
         try:
-            if self.progress.phase is Phase.FINISHED:
-                used = self.progress.used
-                if self.optimizers:  # without one, the user's own update may have applied the gradients
-                    self.clear_residuals_if(True)
-            elif self.reduction.abandon():
-                used = self.progress.used
-            if self.progress.is_captured:
-                self.progress.follow_capture()
-            return any(self.progress.used)
+            is_open = progress.phase is not Phase.FINISHED
+            if is_open and not reduction.agreement.may_discard_alone() and reduction.communicates:
+                self.module_buffers.catch_up()
+                reduction.settle(Purpose.DISCARDING)
+                reduction.wait()
+            if progress.is_captured:
+                progress.follow_capture()
         finally:
-            self._zeroed.note_zero_grad(keeps_zeros, used)
             self._restart()
-
-    def consume(self) -> None:
-        used = self.progress.used
-        if self.progress.phase is Phase.FINISHED:
-            self._restart()
-        else:
-            self.zero(keeps_zeros=True)
-        self._zeroed.note_step(used)
-        self.reduction.agreement.note_step()
 
     @untraced
     @torch.inference_mode(False)
     @torch.no_grad()
     def discard(self, slots: Sequence[Slot]) -> None:
-        try:
-            self.reduction.withdraw(slots)
-        except OutOfStepError:
-            self._restart()
-            raise
-        for slot in slots:
-            self.buckets[slot.bucket].forget(slot.position)
-            slot.member.parameter.grad, self.progress.used[slot.number] = None, False
-            self._zeroed.discard(slot.number)
-        self._kept.clear()
+        numbers = sorted({slot.number for slot in slots})
+        if self.progress.phase is not Phase.FINISHED and self.settings.static_graph:
+            raise StateError(
+                "With static_graph=True, every step reduces all its gradients. Call finish() first."
+            )
+        self.grads.notice()
+        if self.progress.phase is not Phase.FINISHED and self.reduction.sends_in_backward:
+            self._settle(Purpose.DISCARDING_SOME)
+            if any(self.progress.reduced) and not self.reduction.agreement.are_equal(numbers):
+                raise ArgumentError(
+                    "The ranks' gradients have already been added together, and they gave discard() "
+                    "different parameters. Pass the same ones on every rank."
+                )
+        self.grads.drop(numbers)
         if self.progress.phase is Phase.FINISHED:
-            self._reopen_if_empty()
+            self._complete_results()
 
     def scale_residuals(self, factor: Tensor) -> None:
         self.reduction.scale_residuals(factor)
@@ -258,18 +295,120 @@ class Store(Buffers):
             self.reduction.close()
             self.weights.wait()
         finally:  # a lost peer must not leave hooks behind
+            self._sparse.close()
+            self.grads.close()
             self.intake.close()
+            self.before_forward.remove()
             self.weights.remove_hooks()
             for attachment in self._attachments:
                 attachment.remove()
-            vars(self).clear()  # an optimizer or an old graph may still hold this object
+            give_back(self.intake)
+            del self.reduction.listener
+            # An optimizer, an old graph or a kept `.grad` may still hold one of them.
+            for part in (self.grads, self.contents, self.before_forward, self):
+                vars(part).clear()
             self.progress, progress.phase = progress, Phase.CLOSED
+
+    def before_round(self) -> None:
+        self.before_forward.remove_if_needless()
+        self.module_buffers.catch_up()
+        if self.contents.spent:
+            self.grads.drop_spent()
+        self.contents.before_round()
+
+    def before_send(self, bucket: Bucket) -> None:
+        self.contents.before_send(bucket)
+
+    def after_round(self) -> None:
+        self._sparse.average()
+        self.contents.after_sending_all()
+        if self.reduction.sends_in_backward:
+            self.grads.note_unused()
+
+    def _settle(self, purpose: Purpose, read: object = None) -> None:
+        """Brings the ranks in step, and for a purpose that finishes, completes the reduction."""
+        progress, reduction = self.progress, self.reduction
+        was_finished = progress.phase is Phase.FINISHED
+        if purpose.finishes:
+            progress.follow_capture()
+            self.members.check_unchanged()
+            self.module_buffers.catch_up()
+            self.before_forward.remove_if_needless()
+        else:
+            self.grads.decide()
+        try:
+            with profiled("reduce"):
+                shapes = self.module_buffers.shapes()
+                settled = reduction.settle(purpose, (read, shapes))
+                if settled.facts_differ:
+                    self._refuse_difference(purpose, read, shapes)
+                self.grads.learn(settled.used, are_reduced=True)
+                if purpose.finishes:
+                    return self._complete(settled, purpose)
+                reduction.complete([])
+        except OutOfStepError:
+            self._restart()
+            raise
+        if was_finished:
+            progress.phase = Phase.FINISHED
+
+    def _complete(self, settled: Settled, purpose: Purpose) -> None:
+        progress, reduction = self.progress, self.reduction
+        progress.used, progress.owes = settled.used, False
+        if reduction.communicates and any(settled.late):
+            reduction.shared.reopen()
+        has_news = reduction.complete(settled.late)
+        self._sparse.average()
+        progress.reduced = list(progress.used)
+        self._complete_results()
+        self.contents.before_shared_sums()
+        has_gradients = self.contents.has_pending(range(len(progress.used)))
+        reduction.shared.complete(progress.used, has_gradients, reduction.agreement)
+        progress.reduced = list(progress.used)
+        self._pool.trim()
+        self.module_buffers.after_settling(has_news)
+        self.contents.after_finishing(has_news)
+        self.grads.show()
+        if has_news:  # taken now, since a clip may write to the result before the step asks
+            self._reduced = [self._squares_of(index) for index in self._contributed]
+        # After a look at empty buffers, the next `finish()` must meet a rank that has had gradients since.
+        is_empty = not (has_gradients or reduction.shared.others_have_gradients)
+        progress.phase = Phase.ACCUMULATING if is_empty else Phase.FINISHED
+        progress.is_captured = None if is_empty and purpose is Purpose.FINISHING else progress.is_captured
+        self._others_are_stepping = settled.stepping and purpose is not Purpose.STEPPING
+
+    def _complete_results(self) -> None:
+        for bucket in self.buckets:
+            bucket.complete()
+        for _, number, _, _, gradient in self._slots.values() if self.has_residuals else ():
+            if not self.progress.used[number] and gradient.local is not None:
+                gradient.local.zero_()  # what arrived is a residual, not a gradient
+
+    def _refuse_difference(self, purpose: Purpose, read: object, shapes: object) -> None:
+        agreement = self.reduction.agreement
+        self.reduction.wait()
+        if not agreement.are_equal(shapes):
+            self._restart()
+            self.module_buffers.refuse_shapes()
+        if purpose is Purpose.READING and not agreement.are_equal(read):
+            raise OutOfStepError(
+                f"The ranks read different `.grad`s, so all have discarded the step. {READ_ON_ALL_RANKS}"
+            )
+        raise OutOfStepError(
+            "Only some ranks dropped, assigned or changed a gradient that they had already reduced together, "
+            "so all have discarded the step. Do the same to `.grad` on every rank. To drop a batch on which "
+            "one rank has failed, call buffers.zero() on all of them: zero_grad() concerns only its own."
+        )
+
+    def _lost_main_grads(self) -> list[int]:
+        return [number for number, attachment in enumerate(self._attachments) if attachment.lost_main_grad]
 
     def _as_one(self, index: int, p: float) -> Values | None:
         """What has the p-norm of all of a bucket's gradients."""
-        bucket, kept = self.buckets[index], self._kept.get(index)
-        if p == 2 and kept is not None and kept[1] == write_count(bucket.result):
-            return kept[0]
+        bucket = self.buckets[index]
+        if p == 2 and (squares := bucket.kept_squares()) is not None:
+            owner, _, layout, _ = self._whole[index]
+            return KeptSquares(owner, squares, layout)
         # The padding is zeros, which only the smallest magnitude would notice.
         used = self.progress.used
         all_used = all(map(used.__getitem__, bucket.plan.members))
@@ -281,25 +420,14 @@ class Store(Buffers):
         owner, _, layout, _ = self._whole[index]
         return KeptSquares(owner, kernels.sum_of_squares(self.buckets[index].result), layout)
 
-    def _is_result(self, parameter: Tensor) -> bool:
-        """Whether `.grad` is a view of the result, as after `p.grad = buffers.local_grad(p)`."""
-        assert parameter.grad is not None
-        grad, result = local_tensor(parameter.grad), self.slot(parameter).gradient.local
-        return result is not None and grad.layout is torch.strided and grad.data_ptr() == result.data_ptr()
-
-    def _reopen_if_empty(self) -> None:
-        """Looking at empty buffers does not bar the next backward. All ranks decide alike."""
-        if not (any(self.progress.used) or self.reduction.shared.others_have_gradients):
-            self._restart()
-
     def _restart(self) -> None:
-        self.has_lent = False
-        self.intake.drain()
-        if self.progress.phase is not Phase.FINISHED and any(b.reduction is not None for b in self.buckets):
+        """Once the ranks are in step, forgets all gradients and all that was done to them."""
+        if self.progress.phase is Phase.SENT:
             self.clear_residuals_if(True)  # they would feed the discarded gradients into the next step
-        self.reduction.restart()
-        self.progress.restart()
-        self._kept.clear()
+        self.grads.drop_all()
+        self.progress.note_settled()
+        self.module_buffers.after_settling(has_news=False)
+        self._others_are_stepping = False
 
     def _make_slots(self) -> Iterator[Slot]:
         layouts: dict[Layout, Layout] = {}

@@ -1,13 +1,21 @@
 """The private names of torch that this package uses."""
 
-import gc
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _foreach_utils, _pytree
 
-from gradkit.kernels.internal import untraced
+from gradkit.core import StateError
+from gradkit.core.internal import StandsForGradient
+from gradkit.kernels.internal import never_traced, untraced
+
+T = TypeVar("T", bound=Tensor)
 
 NO_BACKWARD = -1
 
@@ -20,19 +28,6 @@ def direct_contents(module: nn.Module) -> list[object]:
 def pickled_attributes(tensor: Tensor) -> Any:
     """What pickling saves beside the values: a dictionary, or a pair of that and the slots."""
     return torch._utils._get_obj_state(tensor)
-
-
-def parameters_of_tolerant_ddp() -> list[Tensor]:
-    """Those of each running DDP that allows unused ones. torch keeps no list, so this searches memory.
-
-    It misses one that `gc.freeze()` hides. That DDP then wastes its traffic, and the gradients stay right.
-    """
-    classes = [nn.parallel.DistributedDataParallel, *nn.parallel.DistributedDataParallel.__subclasses__()]
-    wrappers = [vars(found) for found in gc.get_referrers(*classes) if type(found) in classes]
-    tolerant = (ddp for ddp in wrappers if ddp.get("find_unused_parameters") or ddp.get("static_graph"))
-    return [
-        parameter for ddp in tolerant if ddp.get("_lazy_init_ran") for parameter in ddp["_module_parameters"]
-    ]
 
 
 # Tells apart backward passes, and the inner passes that reentrant checkpointing starts.
@@ -72,23 +67,235 @@ def backward_reaches(parameter: Tensor) -> bool:
     return bool(torch._C._will_engine_execute_node(node))
 
 
-def has_own_step_hooks(optimizer: torch.optim.Optimizer) -> tuple[bool, bool]:
-    """Whether some run before its step, and whether some run after."""
-    return bool(optimizer._optimizer_step_pre_hooks), bool(optimizer._optimizer_step_post_hooks)
+def accumulating_parameter() -> Tensor | None:
+    """The leaf whose gradient autograd is adding up, or whose hooks it is calling."""
+    return getattr(torch._C._current_autograd_node(), "variable", None)
+
+
+def is_between_nodes() -> bool:
+    return torch._C._current_autograd_node() is None
+
+
+def accumulation_hooks(parameter: Tensor) -> dict[int, Any]:
+    """Autograd calls them in the order in which they were put into this."""
+    hooks: dict[int, Any] = parameter._post_accumulate_grad_hooks
+    return hooks
+
+
+# A tensor that stands for a gradient.
+
+_aten = torch.ops.aten
+
+# torch's names for the operations that have shortcuts.
+OPERATIONS = {
+    "norm": [_aten.linalg_vector_norm.default],
+    "each norm": [_aten._foreach_norm.Scalar],
+    "multiply": [
+        _aten.mul_.Tensor,
+        _aten.mul_.Scalar,
+        _aten._foreach_mul_.Tensor,
+        _aten._foreach_mul_.Scalar,
+    ],
+    "divide": [_aten.div_.Tensor, _aten.div_.Scalar, _aten._foreach_div_.Tensor, _aten._foreach_div_.Scalar],
+    "clamp": [_aten.clamp_.default, _aten.clamp_min_.default, _aten._foreach_clamp_min_.Scalar],
+    "clamp max": [_aten.clamp_max_.default, _aten._foreach_clamp_max_.Scalar],
+    "zero": [_aten.zero_.default, _aten._foreach_zero_.default],
+    "add": [_aten.add_.Tensor],
+    "subtract": [_aten.sub_.Tensor],
+    "unscale": [_aten._amp_foreach_non_finite_check_and_unscale_.default],
+}
+# How DDP's reducer moves a gradient into its buckets, and back.
+DDPS_COPIES = frozenset({_aten.mul.out, _aten.div.out, _aten.copy_.default, _aten._foreach_copy_.default})
+_UNDECLARED_VIEWS = frozenset({_aten._unsafe_view, _aten.unsafe_split, _aten.unsafe_split_with_sizes})
+
+
+class WithoutFunctionOverrides(StandsForGradient):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+def plain_functions_of(kind: type) -> dict[str, Any]:
+    """What a subclass of `kind` needs so that torch's functions treat it as they do `kind`."""
+    return {"__torch_function__": torch._C._disabled_torch_function_impl} if kind is Tensor else {}
+
+
+def without_memory(
+    kind: type[T],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> T:
+    """Native code that asks for its address gets an error, where it would get a null pointer."""
+    make: Any = Tensor._make_wrapper_subclass
+    tensor: T = make(kind, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def take_foreach_way(kind: type[Tensor]) -> None:
+    """Has torch's clips pass all such gradients in one call, as DTensor does for its own."""
+    _foreach_utils._foreach_supported_types.append(kind)
+
+
+def map_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    return _pytree.tree_map_only(kind, function, tree)
+
+
+def decomposed(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Under inference mode, operations such as `reshape` arrive whole. Others give NotImplemented."""
+    return operation.decompose(*args, **kwargs) if torch.is_inference_mode_enabled() else NotImplemented
+
+
+def is_view_operation(operation: Any) -> bool:
+    is_view = operation.is_view or operation.overloadpacket in _UNDECLARED_VIEWS
+    return bool(is_view or torch.Tag.inplace_view in operation.tags)
+
+
+def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    if operation.namespace == "c10d":  # whose schemas do not say
+        return _pytree.tree_leaves(args[0]) if operation.overloadpacket.__name__.endswith("_") else []
+    arguments = operation._schema.arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    return _pytree.tree_leaves(
+        [given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write]
+    )
+
+
+def wait_if_collective(operation: Any, result: Any) -> None:
+    """It would go on using a temporary tensor after the call."""
+    for each in _pytree.tree_leaves(result) if "c10d" in operation.namespace else ():
+        if isinstance(each, torch.ScriptObject):
+            dist.Work.unbox(each).wait()
+        elif isinstance(each, Tensor) and operation.namespace == "_c10d_functional":
+            torch.ops._c10d_functional.wait_tensor(each)
+
+
+def _holders(parameter: Tensor) -> tuple[int, int, int]:
+    """Of the gradient, of the tensor that it is a view of, and of its memory."""
+    grad: Any = Tensor.grad.__get__(parameter)
+    base, storage = grad._base, grad.untyped_storage()
+    return sys.getrefcount(grad), 0 if base is None else sys.getrefcount(base), _storage_users(storage._cdata)
+
+
+def _holders_when_alone(is_view: bool) -> tuple[int, int, int]:
+    probe = torch.empty(1, device="cpu")
+    probe.grad = torch.empty(2, device="cpu")[:1] if is_view else torch.empty(1, device="cpu")
+    return _holders(probe)
+
+
+def is_grad_held_elsewhere(parameter: Tensor, is_autograds: bool) -> bool:
+    """Whether the script can reach the memory of a `.grad` by another name.
+
+    The caller must hold no reference to it. `is_autograds` says that the running backward may share it.
+    """
+    if (kind := _kind_of_grad(parameter)) is None:
+        return False
+    counts = zip(_holders(parameter), _ALONE[kind], strict=True)
+    return any(now > alone for now, alone in list(counts)[: 2 if is_autograds else 3])
+
+
+def _kind_of_grad(parameter: Tensor) -> bool | None:
+    """Whether it is a view, or None if it is no plain tensor."""
+    grad: Any = Tensor.grad.__get__(parameter)
+    return grad._base is not None if type(grad) is Tensor and grad.layout is torch.strided else None
+
+
+_storage_users = torch._C._storage_Use_Count
+with torch.inference_mode(False):
+    _ALONE = {is_view: _holders_when_alone(is_view) for is_view in (False, True)}
+
+
+# DistributedDataParallel.
+
+
+class IdleReducer:
+    """Stands in for both a DDP's reducer and its logger. It only says which backward is to sync."""
+
+    def __init__(self, ddp: Any, on_syncing_forward: Callable[[], None]) -> None:
+        self._on_syncing_forward, self._log = on_syncing_forward, ddp.logger._get_ddp_logging_data()
+        self.flags = {name: getattr(ddp, name) for name in ("find_unused_parameters", "static_graph")}
+
+    @never_traced
+    def prepare_for_backward(self, outputs: object) -> None:
+        self._on_syncing_forward()
+
+    def _do_nothing(self) -> bool:
+        return False
+
+    prepare_for_forward = set_runtime_stats_and_log = _rebuild_buckets = _do_nothing
+    _remove_autograd_hooks = _check_reducer_finalized = _set_static_graph = _do_nothing
+
+    def _get_ddp_logging_data(self) -> Any:
+        return self._log
+
+    def _set_comm_hook_name(self, name: str) -> NoReturn:
+        raise StateError(
+            f"Gradient buffers reduce for this DDP, so it would never call {name}. Drop the hook: "
+            "wire=torch.bfloat16 or torch.int8 compresses the gradients."
+        )
+
+
+def is_idle(ddp: Any) -> bool:
+    return isinstance(ddp.reducer, IdleReducer)
+
+
+def stop_reducer(ddp: Any, on_syncing_forward: Callable[[], None]) -> None:
+    """Frees its buckets. What else its forward does, such as moving inputs and module buffers, stays."""
+    ddp.reducer._remove_autograd_hooks()
+    ddp.reducer = ddp.logger = idle = IdleReducer(ddp, on_syncing_forward)
+    vars(ddp).update(dict.fromkeys(idle.flags, False))  # with either, it copies the model's outputs
+    vars(ddp).update(join=_join, join_hook=_refuse_join)
+
+
+def restart_reducer(ddp: Any) -> None:
+    flags = ddp.reducer.flags
+    del ddp.join, ddp.join_hook
+    parameters, are_sparse = ddp._build_params_for_reducer()
+    if parameters:
+        ddp.find_unused_parameters = flags["find_unused_parameters"]
+        names = ddp._build_debug_param_to_name_mapping(parameters)
+        ddp._ddp_init_helper(parameters, are_sparse, names, flags["static_graph"])
+        if flags["static_graph"]:
+            ddp._set_static_graph()
+        hooks, ddp._comm_hooks = ddp._comm_hooks, []
+        for hook, state in hooks:
+            ddp.register_comm_hook(state, hook)
+
+
+def _join(divide_by_initial_world_size: bool = True, enable: bool = True, *_: Any, **__: Any) -> Any:
+    return _refuse_join() if enable else contextlib.nullcontext()
+
+
+def _refuse_join(**_: Any) -> NoReturn:
+    raise StateError("Gradient buffers cannot follow DDP's join(). Give all ranks equally many batches.")
+
+
+def running_ddp() -> Any:
+    """The one whose forward this is, or None."""
+    return DistributedDataParallel._active_ddp_module
+
+
+def communication_hook_of(ddp: Any) -> str | None:
+    """Its name. Only the log knows of built-in ones."""
+    name: str | None = ddp._get_ddp_logging_data().get("comm_hook")
+    return name
+
+
+def reduces_outside_reducer(ddp: Any) -> bool:
+    in_backward = any(hasattr(parameter, "_in_backward_optimizers") for parameter in ddp.parameters())
+    return bool(ddp._use_python_reducer or ddp._delay_all_reduce_params or in_backward)
 
 
 # torch.distributed.pipelining has no public base classes, and no hooks.
 
 RUNS_MICROBATCHES = "_step_microbatches"  # the method of a schedule that `step` and `eval` both end in
-CHECKS_INPUTS = "_check_inputs"  # the first that each of torch's calls, before it communicates
 
 
-def pipeline_classes() -> tuple[Any, Any]:
-    """The base of all schedules, and that of all pipeline stages."""
+def is_schedule(value: object) -> bool:
     from torch.distributed.pipelining.schedules import _PipelineSchedule
-    from torch.distributed.pipelining.stage import _PipelineStageBase
 
-    return _PipelineSchedule, _PipelineStageBase
+    return isinstance(value, _PipelineSchedule)
 
 
 def local_stages(schedule: Any) -> list[Any]:
@@ -101,12 +308,3 @@ def runs_backward(schedule: Any) -> bool:
 
 def microbatches(schedule: Any) -> int:
     return int(schedule._n_microbatches)
-
-
-def gradient_divisor(schedule: Any) -> int:
-    """What the schedule divides each `.grad` by. One that lists its actions does so only in REDUCE_GRAD."""
-    if not schedule.scale_grads:
-        return 1
-    actions = getattr(schedule, "pipeline_order_with_comms", None)
-    divides = not actions or any(a.computation_type.name == "REDUCE_GRAD" for a in actions[schedule.rank])
-    return microbatches(schedule) if divides else 1

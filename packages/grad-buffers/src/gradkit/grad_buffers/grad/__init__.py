@@ -1,0 +1,1 @@
+"""What `.grad` is while a parameter has buffers."""

@@ -1,0 +1,521 @@
+"""The values that `.grad` stands for, and what a script may do to them.
+
+A member's gradient on this rank is its *reduced* part, in a bucket's result and times a waiting factor, plus
+the *local* part that it has not sent. The next round averages that over the ranks, as DDP would. Usually the
+reduced part is the same everywhere, so only the local one travels. One that the script has written may differ
+between the ranks, so it is *folded* into the local part first.
+
+A read changes nothing that is stored, since one rank may make it alone, and replicas must keep the same bits.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from enum import IntEnum
+from math import prod
+
+import torch
+from torch import Tensor
+
+from gradkit import kernels
+from gradkit.core import StateError
+from gradkit.core.internal import gather_values
+from gradkit.grad_buffers.agreement import Purpose
+from gradkit.grad_buffers.bucket import Bucket, Slot
+from gradkit.grad_buffers.grad.factors import Factor, Factors, is_one, times
+from gradkit.grad_buffers.phase import Phase, Progress
+from gradkit.grad_buffers.reduction import Reduction
+from gradkit.grad_buffers.settings import Settings
+
+
+class Seen(IntEnum):
+    """What the script has read since the last backward. What it puts back is in the same units."""
+
+    NOTHING = 0
+    LOCAL = 1  # which includes the buffers' `scale`
+    REDUCED = 2  # and whatever the sums over ranks make of it
+
+
+class Contents:
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        buckets: Sequence[Bucket],
+        progress: Progress,
+        reduction: Reduction,
+        settings: Settings,
+        settle: Callable[[Purpose, object], None],
+    ) -> None:
+        self._slots, self._buckets, self._progress = slots, buckets, progress
+        self._reduction, self._settings, self._settle = reduction, settings, settle
+        self._is_alone, self._is_sharded = not reduction.communicates, settings.sharded
+        device = buckets[0].result.device if buckets else torch.device("cpu")
+        self.factors = Factors(device)
+        self.unscaling = Factors(device)  # those of them that are no clip, if a stage measures contributions
+        self.spent: dict[int, tuple[int, ...]] = {}  # by member, the ids of the optimizers that applied it
+        self.in_backward = self.in_step = self.has_optimizer = self.was_clipped = False
+        self._seen, self._is_exposed = Seen.NOTHING, False
+        self._last_clip: Factor | None = None
+        self._zeroed: set[int] = set()
+        self._written: set[int] = set()
+        # Who may have a local part. Every rank decides that alike, whichever gradients it happens to have.
+        self._has_local_pass, self._added = False, set[int]()
+        # What has been fetched from the other shards.
+        self._gathered: dict[int, Tensor] = {}
+        self._norms: dict[float, dict[int, Tensor]] = {}  # by order, without the waiting factors
+
+    # Reading
+
+    def read(self, numbers: Sequence[int]) -> list[Tensor]:
+        """Whole, in the buffers' dtype. Each may be the buffers' own memory: `put` it after any write."""
+        self._before_reading(numbers)
+        self._gather(numbers)
+        return [times(*self._whole(number)) for number in numbers]
+
+    def norms(self, numbers: Sequence[int], p: float) -> Tensor:
+        """Of each whole gradient, in fp64."""
+        self._before_reading(numbers)
+        known = self._norms_of_shards([n for n in numbers if self._is_only_shards(n)], p)
+        factors = [self.factors.get(number, 1.0) for number in numbers]
+        if rest := [at for at, number in enumerate(numbers) if number not in known]:
+            self._gather([numbers[at] for at in rest])
+            groups = []
+            for at in rest:
+                values, factors[at] = self._whole(numbers[at])
+                groups.append([values])
+            norms = kernels.norm_from_power_sums(kernels.power_sums(groups, p), p)
+        if len(rest) < len(numbers):
+            others = iter(norms.unbind() if rest else ())
+            norms = torch.stack([known[number] if number in known else next(others) for number in numbers])
+        if all(factor is factors[0] for factor in factors):
+            return times(norms, abs(factors[0]))
+        return torch.stack([norm * abs(factor) for norm, factor in zip(norms, factors, strict=True)])
+
+    def copy_of(self, number: int) -> Callable[[], Tensor]:
+        """For a script that keeps a gradient. Other ranks' shards are fetched only if it ever reads it."""
+        if not self._needs_gather(number):
+            values = times(*self._whole(number)).clone()
+            return lambda: values
+        slot, (shard, factor) = self._slots[number], self._result(number)
+        shard, unsent = times(shard, factor).clone(), self._unsent(number)
+        local = None if unsent is None else unsent * self._settings.scale
+        reduction, progress, replicas = self._reduction, self._progress, self._reduction.replicas
+        is_summed = replicas.have_summed(self._buckets[slot.bucket])
+
+        def fetch() -> Tensor:
+            if progress.phase is Phase.CLOSED:
+                raise StateError(
+                    f"This `.grad` of {slot.member.name} was sharded by buffers that have closed. clone() it "
+                    "before that."
+                )
+            self._settle(Purpose.READING, ("kept", number))
+            flat = shard.as_strided((shard.numel(),), (1,))
+            if not is_summed:
+                replicas.transport.all_reduce(flat, scale=replicas.scale).wait()
+            whole, gathering = reduction.gather(slot, shard)
+            gathering.wait()
+            return whole if local is None else whole.add_(local)
+
+        return fetch
+
+    def has_pending(self, numbers: Iterable[int]) -> bool:
+        """Whether any of these has a gradient that no step has applied."""
+        used = self._progress.used
+        return any(used[n] and n not in self.spent and n not in self._zeroed for n in numbers)
+
+    def send_the_rest(self) -> None:
+        """Makes all gradients the same on every rank. All ranks must call it."""
+        if self._progress.owes or self._has_local_pass or self._added or self._reduction.shared.are_due:
+            self._settle(Purpose.FINISHING, None)
+
+    # Writing
+
+    def put(self, number: int, values: Tensor) -> None:
+        """Takes back what `read` gave, or something like it, as the member's gradient."""
+        slot, bucket = self._slots[number], self._bucket(number)
+        self.spent.pop(number, None)
+        self._zeroed.discard(number)
+        self._progress.used[number] = True
+        is_reduced = self._shows_reduced(number)
+        if self._is_alone or (is_reduced and not self._has_local(number)):
+            target = self._unsent(number) if self._is_alone else slot.gradient.local
+            if target is None:
+                return self._replace_local(number, values, self._settings.scale)
+            if values is not target:
+                target.copy_(slot.own_part_of(values))
+            self.factors.pop(number, None)
+            self._note_written([number])
+            if self._is_sharded and number in self._written:
+                self._gathered[number] = values
+        elif is_reduced:
+            self._fold(number, values)
+            bucket.accumulate()
+        elif values is not self._unsent(number):
+            self._replace_local(number, values, self._settings.scale)
+
+    def add(self, pairs: Sequence[tuple[int, Tensor]], is_raw: bool = False) -> None:
+        """Adds to the local part, which is right whether or not the ranks add the same.
+
+        `is_raw` says that the values are as autograd would make them, whatever the script has read.
+        """
+        numbers = [number for number, _ in pairs]
+        self.drop([number for number in numbers if number in self.spent])
+        self._before_arrivals(numbers)
+        self._added.update(numbers)
+        for number, values in pairs:
+            unit = 1.0 if is_raw else self._unit(number)
+            self._progress.used[number] = True
+            wide = values if unit == 1 else values.to(self._settings.dtype) / unit
+            self._bucket(number).hold(self._slots[number].position, wide)
+        for bucket in dict.fromkeys(map(self._bucket, numbers)):
+            bucket.accumulate()
+
+    def add_shown(self, number: int, values: Tensor) -> None:
+        """As `.grad += values`."""
+        if self.in_step:  # which has sent all that it will
+            self.put(number, self.read([number])[0].add_(values))
+        else:
+            self.add([(number, values)])
+
+    def scale(self, numbers: Sequence[int], factor: Factor, is_clip: bool) -> None:
+        # A factor on shards must be the same on all ranks, and one that comes from a local part is not.
+        gathered = [n for n in numbers if self._is_sharded and self._shows_reduced(n)]
+        gathered = [] if self.in_step else [n for n in gathered if not self._is_only_shards(n)]
+        for number, values in zip(gathered, self.read(gathered) if gathered else (), strict=True):
+            self.put(number, times(values, factor))
+        numbers = list(dict.fromkeys(numbers).keys() - gathered) if gathered else numbers
+        reduced = [number for number in numbers if self._is_alone or self._shows_reduced(number)]
+        unsent = [values for values in map(self._unsent, numbers) if values is not None]
+        if unsent and not self._is_alone:
+            kernels.scale_(unsent, factor)
+        self.factors.multiply(reduced, factor)
+        if self.in_step or (self.in_backward and self._is_alone):
+            return self.apply_factors(reduced)
+        live = [number for number in reduced if number not in self.spent]
+        self._note_look(live)
+        for number in reduced if self._gathered else ():
+            self._gathered.pop(number, None)
+        if self._is_sharded:
+            self._progress.note_edit(f"times {'a tensor' if isinstance(factor, Tensor) else factor}", live)
+        elif not self._is_alone:
+            self._written.update(self._foldable(live))
+        if is_clip and live:
+            self._note_clip(factor)
+        elif self._buckets[0].contributions.are_measured:
+            self.unscaling.multiply(live, factor)
+
+    def clamp(self, numbers: Sequence[int], low: float | None, high: float | None) -> None:
+        self._before_reading(numbers)
+        shards = dict.fromkeys(number for number in numbers if self._is_only_shards(number))
+        if shards and self._progress.phase is Phase.SENT:  # only then are HSDP's replicas summed
+            self._settle(Purpose.READING, "clamp")
+        self.apply_factors(shards)
+        for number in shards:
+            self._result(number)[0].clamp_(low, high)
+            self._bucket(number).contributions.spoil()
+        self._note_change(shards)
+        if not self.in_step:
+            self._progress.note_edit(f"clamp {low} {high}", shards.keys() - self.spent.keys())
+        others = [number for number in numbers if number not in shards]
+        for number, values in zip(others, self.read(others), strict=True):
+            was_spent = {number: self.spent[number]} if number in self.spent else {}
+            self.put(number, values.clamp_(low, high))
+            self.spent.update(was_spent)
+        if not self.in_step and any(number not in self.spent for number in numbers):
+            self._note_clip(None)
+
+    def zero(self, numbers: Sequence[int]) -> None:
+        if self.in_step:  # which has found its gradients already
+            return self.clamp(numbers, 0.0, 0.0)
+        self.drop(numbers)
+        self._zeroed.update(numbers)
+        for number in numbers:
+            self._progress.used[number] = True
+
+    def drop(self, numbers: Collection[int]) -> None:
+        if not numbers:
+            return
+        progress, is_all = self._progress, len(numbers) == len(self._slots)
+        if len(self.spent) < len(self._slots) and not self._is_alone:
+            live = [number for number in numbers if self._is_reduced(number) and number not in self.spent]
+            progress.note_edit("drop", live)
+            self._drop_residuals(live, is_all)
+        if is_all:
+            progress.used, progress.reduced = [False] * len(numbers), [False] * len(numbers)
+            for bucket in self._buckets:
+                bucket.reset()
+            for table in (self.factors, self.unscaling, self.spent, self._zeroed, self._written):
+                table.clear()
+            self._forget_fetched()
+        for number in () if is_all else numbers:
+            self._bucket(number).forget(self._slots[number].position)
+            progress.used[number] = False
+            self._forget_reduced(number)
+            self.spent.pop(number, None)
+            self._zeroed.discard(number)
+        if is_all or not (any(progress.used) or self.in_backward):
+            self._end_batch()
+            progress.owes = self._has_local_pass = self._reduction.shared.are_due = False
+            self._added.clear()
+
+    def apply_factors(self, numbers: Iterable[int] | None = None) -> None:
+        """Multiplies what is stored. Every rank must do so at the same point, or replicas would differ."""
+        if not self.factors:
+            return
+        chosen = list(self.factors) if numbers is None else [n for n in numbers if n in self.factors]
+        for factor, members in self.factors.grouped(chosen):
+            kernels.scale_([self._result(number)[0] for number in members], factor)
+        for number in chosen:
+            del self.factors[number]
+        self._note_change(chosen)
+
+    # What the rest of the buffers tells
+
+    def before_pass(self) -> None:
+        self._before_arrivals(None)
+        self._seen, self._progress.has_looked = Seen.NOTHING, False
+
+    def after_pass(self, is_local: bool) -> None:
+        self._has_local_pass = is_local or (self._has_local_pass and not self._progress.owes)
+
+    def before_round(self) -> None:
+        self._reduction.shared.reopen()
+        self._forget_fetched()
+
+    def before_send(self, bucket: Bucket) -> None:
+        if self._written or self.factors:
+            for number in filter(self._written.__contains__, bucket.plan.members):
+                self._fold(number, times(*self._whole(number, in_full=True)))
+            if any(number in self.unscaling for number in bucket.plan.members):
+                bucket.contributions.spoil()
+            self.apply_factors(bucket.plan.members)
+
+    def after_sending_all(self) -> None:
+        self._has_local_pass = False
+        self._added.clear()
+
+    def before_shared_sums(self) -> None:
+        for bucket in self._reduction.shared.buckets:
+            self.apply_factors(bucket.plan.members)
+
+    def after_finishing(self, has_news: bool) -> None:
+        self.after_sending_all()
+        if has_news:
+            self._forget_fetched()
+        if self._is_exposed:  # writes through `.data` of what was handed out leave no trace
+            for bucket in self._buckets:
+                bucket.forget_squares()
+
+    def expose(self) -> None:
+        """The results are handed out, so they must be up to date, and writes to them will not be seen."""
+        self.apply_factors()
+        self._is_exposed, self._seen = True, Seen.REDUCED
+        if self._is_sharded:
+            self._written.clear()
+            self._forget_fetched()
+
+    def spend(self, optimizer: int, numbers: Collection[int], factor: Factor) -> None:
+        """A step has applied these gradients, times `factor`."""
+        earlier = {n: (*self.spent[n], optimizer) for n in numbers if n in self.spent} if self.spent else {}
+        self.spent.update(dict.fromkeys(numbers, (optimizer,)))
+        self.spent.update(earlier)
+        if self.factors:
+            for number in numbers:
+                self.factors.pop(number, None)
+        if not is_one(factor):
+            self.factors.update(dict.fromkeys(numbers, factor))
+        self._written.difference_update(numbers)
+        self._forget_fetched()
+        was_captured, was_clipped = self._progress.is_captured, self.was_clipped
+        self._end_batch()
+        self._is_exposed = bool(was_captured)  # a replay writes to the results too
+        self.was_clipped = was_clipped and len(self.spent) < len(self._slots)
+
+    # Where a member's parts are
+
+    def _bucket(self, number: int) -> Bucket:
+        return self._buckets[self._slots[number].bucket]
+
+    def _is_reduced(self, number: int) -> bool:
+        progress = self._progress
+        if progress.phase is Phase.SENDING and self._slots[number].bucket < progress.next_bucket:
+            return progress.reduced[number] or progress.used[number]
+        return progress.reduced[number] and not self._is_alone
+
+    def _shows_reduced(self, number: int) -> bool:
+        """A backward cannot stop for other ranks' shards, so its hooks see only what has not been sent."""
+        if not (self._is_sharded and self.in_backward):
+            return self._is_reduced(number)
+        slot, progress = self._slots[number], self._progress
+        if progress.phase is Phase.SENDING and slot.bucket < progress.next_bucket:
+            raise StateError(
+                f"The gradient of {slot.member.name} has already left for its shards in this backward. Use "
+                "it in a hook of that parameter, or after backward."
+            )
+        return False
+
+    def _has_local(self, number: int) -> bool:
+        if self._is_sharded:
+            return self._has_local_pass or number in self._added
+        return self._unsent(number) is not None
+
+    def _is_only_shards(self, number: int) -> bool:
+        is_whole_here = number in self._written or self._has_local_pass or number in self._added
+        return self._is_sharded and self._shows_reduced(number) and not is_whole_here
+
+    def _needs_gather(self, number: int) -> bool:
+        return self._is_sharded and self._shows_reduced(number) and number not in self._gathered
+
+    def _unsent(self, number: int) -> Tensor | None:
+        return self._bucket(number).unsent(self._slots[number].position)
+
+    def _result(self, number: int) -> tuple[Tensor, Factor]:
+        self._bucket(number).wait()
+        shard = self._slots[number].gradient.local
+        assert shard is not None
+        return shard, self.factors.get(number, 1.0)
+
+    def _whole(self, number: int, in_full: bool = False) -> tuple[Tensor, Factor]:
+        """The gradient is their product. What is sharded must have been gathered."""
+        unsent, scale = self._unsent(number), self._settings.scale
+        if in_full or self._shows_reduced(number):
+            reduced = (self._gathered[number], 1.0) if self._is_sharded else self._result(number)
+            return reduced if unsent is None else (torch.add(times(*reduced), unsent, alpha=scale), 1.0)
+        if unsent is None:
+            member = self._slots[number].member
+            return member.view_in(self._bucket(number).result.new_zeros(member.shape.numel()), 0), 1.0
+        return unsent, self.factors.get(number, 1.0) if self._is_alone else scale
+
+    def _unit(self, number: int) -> float:
+        gain = self._settings.gain * prod(shared.gain for shared in self._slots[number].member.shared_sums)
+        return (1.0, self._settings.scale, gain)[self._seen] or 1.0
+
+    # Other ranks' shards
+
+    def _before_reading(self, numbers: Sequence[int]) -> None:
+        shared = self._reduction.shared
+        is_incomplete = shared.are_due and any(self._slots[n].member.shared_sums for n in numbers)
+        if numbers and (self._progress.owes or is_incomplete) and not self.in_backward:
+            self._settle(Purpose.FINISHING, None)
+        reduced = [n for n in numbers if self._is_reduced(n) or (self._is_alone and not self.in_backward)]
+        self._seen = max(self._seen, Seen.REDUCED if reduced else Seen.LOCAL)
+        if not self._is_sharded:
+            self._note_look(reduced)
+
+    def _note_look(self, reduced: Collection[int]) -> None:
+        progress = self._progress
+        progress.has_looked |= bool(reduced) and progress.phase is Phase.SENT and not progress.owes
+
+    def _gather(self, numbers: Sequence[int]) -> None:
+        if not self._is_sharded:
+            return
+        if self._is_exposed:
+            self._forget_fetched()
+        if missing := list(dict.fromkeys(filter(self._needs_gather, numbers))):
+            self._settle(Purpose.READING, missing)
+            # A loop over all parameters must not leave all their gradients here.
+            kept = self._written.union(numbers)
+            self._gathered = {n: values for n, values in self._gathered.items() if n in kept}
+            started = [self._reduction.gather(self._slots[n], times(*self._result(n))) for n in missing]
+            for number, (whole, gathering) in zip(missing, started, strict=True):
+                gathering.wait()
+                self._gathered[number] = whole
+
+    def _norms_of_shards(self, numbers: Sequence[int], p: float) -> dict[int, Tensor]:
+        """One collective finds them all, since scripts ask for one after the other."""
+        known = {} if self._is_exposed else self._norms.setdefault(p, {})
+        if any(number not in known for number in numbers):
+            wanted = numbers if self._is_exposed else filter(self._is_only_shards, range(len(self._slots)))
+            missing = [number for number in wanted if number not in known]
+            self._settle(Purpose.READING, (p, missing))
+            sums = kernels.power_sums([[self._result(number)[0]] for number in missing], p)
+            merged = kernels.merge_power_sums(gather_values(self._settings.shard_team, sums), p)
+            known.update(zip(missing, kernels.norm_from_power_sums(merged, p).unbind(), strict=True))
+            if not self._is_exposed:
+                self._norms[p] = known  # settling may have joined a round, which forgets them
+        return {number: known[number] for number in numbers}
+
+    def _forget_fetched(self) -> None:
+        self._gathered = {n: values for n, values in self._gathered.items() if n in self._written}
+        self._norms.clear()
+
+    # Keeping the books
+
+    def _before_arrivals(self, numbers: Sequence[int] | None) -> None:
+        self._progress.reopen()
+        self._progress.follow_capture()
+        self._reduction.shared.reopen()
+        self._zeroed.difference_update(self._zeroed.copy() if numbers is None else numbers)
+        if self._is_alone:
+            self.apply_factors(numbers)
+
+    def _replace_local(self, number: int, values: Tensor, unit: float) -> None:
+        bucket, position = self._bucket(number), self._slots[number].position
+        values = values / (unit or 1.0)  # a copy, since they may lie where the sums go
+        self._progress.reopen()
+        bucket.forget(position)
+        bucket.hold(position, values)
+        self._added.add(number)
+
+    def _fold(self, number: int, values: Tensor) -> None:
+        self._progress.note_edit("fold", [number])
+        self._replace_local(number, values, self._settings.gain)
+        self._forget_reduced(number)
+
+    def _foldable(self, numbers: Iterable[int]) -> list[int]:
+        """A tied or partial one is shared out before its next sum, whatever was written to it."""
+        return [number for number in numbers if not self._slots[number].member.shared_sums]
+
+    def _forget_reduced(self, number: int) -> None:
+        bucket = self._bucket(number)
+        self._progress.reduced[number] = False
+        self._written.discard(number)
+        self.factors.pop(number, None)
+        self.unscaling.pop(number, None)
+        self._note_change([number])
+        if bucket.has_result and any(map(self._is_reduced, bucket.plan.members)):
+            bucket.dropped.add(self._slots[number].position)
+            bucket.contributions.spoil()
+        else:
+            bucket.forget_result()
+
+    def _note_written(self, numbers: Sequence[int]) -> None:
+        self._note_change(numbers)
+        for number in numbers:
+            self._bucket(number).contributions.spoil()
+        if not (self._is_alone or self.in_step):
+            self._written.update(self._foldable(numbers))
+            self._progress.note_edit("write", numbers if self._is_sharded else ())
+
+    def _note_change(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._bucket(number).note_write()
+            if number not in self._written:
+                self._gathered.pop(number, None)
+            for known in self._norms.values():
+                known.pop(number, None)
+
+    def _note_clip(self, factor: Factor | None) -> None:
+        """What an int8 wire still owes of a spike must not come back unclipped."""
+        if isinstance(factor, Tensor) and factor is not self._last_clip:
+            self._reduction.scale_residuals(factor.nan_to_num(0).clamp_(0, 1))
+        elif factor is None:
+            self._reduction.clear_residuals_if(True)
+        self.was_clipped, self._last_clip = True, factor
+
+    def _drop_residuals(self, numbers: Sequence[int], is_all: bool) -> None:
+        """They would feed the dropped gradients into the next step."""
+        # Without a composed optimizer, the script's own update may have applied what it has read.
+        is_dropped = self.has_optimizer or self._seen is not Seen.REDUCED
+        if not (numbers and is_dropped and self._settings.wire.error_feedback):
+            return
+        if is_all:
+            return self._reduction.clear_residuals_if(True)
+        for number in numbers:
+            self._reduction.clear_residuals_of(self._slots[number])
+
+    def _end_batch(self) -> None:
+        self._progress.reopen()
+        self._progress.is_captured = None
+        self.in_step = self.was_clipped = self._is_exposed = False
+        self.factors.end_step()
+        if self._progress.phase is not Phase.SENDING:
+            self._reduction.order.restart()

@@ -1,0 +1,341 @@
+"""What each parameter's `.grad` is: a stand-in if it has a gradient, and None if it has none.
+
+torch tells nobody when a script assigns `.grad`. So each is compared with what was put there, before a
+backward, before a step, and when its stand-in is used.
+"""
+
+import sys
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
+from itertools import compress, count, repeat
+from operator import attrgetter, gt, is_, is_not
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from gradkit.core.internal import (
+    attach_layout,
+    declared_layout,
+    is_dtensor,
+    local_tensor,
+    without_subclass_functions,
+    wrapped_like,
+)
+from gradkit.grad_buffers.bucket import Slot
+from gradkit.grad_buffers.grad.contents import Contents
+from gradkit.grad_buffers.grad.loans import Loan
+from gradkit.grad_buffers.grad.stand_in import StandIn
+from gradkit.grad_buffers.grad.undecided import Undecided
+from gradkit.grad_buffers.phase import Phase, Progress
+from gradkit.grad_buffers.reduction import Reduction
+from gradkit.grad_buffers.torch_private import is_grad_held_elsewhere
+
+_GRAD, _RAW_GRAD = attrgetter("grad"), Tensor.grad
+
+
+class Passes(Protocol):
+    """What a stand-in needs to know of the backward that may be running."""
+
+    def recover(self, is_zeroing: bool = False) -> None: ...
+
+    def arrives(self, number: int, gradient: Tensor, is_in_place: bool) -> bool: ...
+
+    def is_ddps_access(self, number: int) -> bool: ...
+
+
+class Grads:
+    passes: Passes
+
+    def __init__(
+        self, slots: Sequence[Slot], contents: Contents, progress: Progress, reduction: Reduction
+    ) -> None:
+        self._slots, self.contents, self._progress, self._reduction = slots, contents, progress, reduction
+        self._parameters = [slot.member.parameter for slot in slots]
+        self._all, self._has_dtensors = range(len(slots)), any(map(is_dtensor, self._parameters))
+        self.stand_ins: list[Tensor] = [self._new_stand_in(slot) for slot in slots]
+        self._locals = list(map(local_tensor, self.stand_ins))  # a DTensor's is inside it
+        self.expected: list[Tensor | None] = [None] * len(slots)
+        self._references = self._count_references()  # while nobody else has one
+        self._loans: dict[int, Loan] = {}
+        self._undecided: list[int] = []
+        self._asking = Undecided(self.decide)
+
+    # Following the script
+
+    def notice(self, firing: int | None = None) -> None:
+        """Takes in what the script has done to `.grad`. Autograd has just added to that of `firing`."""
+        self.passes.recover()
+        if self.contents.in_backward:
+            return
+        if changed := self.changed():
+            self._follow(changed, firing)
+        self._absorb(list(self._loans))
+
+    def notice_for(self, numbers: Iterable[int]) -> None:
+        """The same, in constant time if nothing has happened to these."""
+        self.passes.recover()
+        with without_subclass_functions():
+            is_changed = any(_RAW_GRAD.__get__(self._parameters[n]) is not self.expected[n] for n in numbers)
+        if is_changed:
+            self.notice()
+
+    def changed(self) -> list[int]:
+        read = _RAW_GRAD.__get__ if self._undecided else _GRAD
+        with without_subclass_functions():  # a weight that is being gathered would answer in Python
+            return list(compress(count(), map(is_not, map(read, self._parameters), self.expected)))
+
+    def drop(self, numbers: Collection[int], spares: int | None = None) -> None:
+        """As `p.grad = None`. What autograd has put in the `.grad` of `spares` stays there."""
+        self.decide()
+        self._hide(numbers if spares is None else [number for number in numbers if number != spares])
+        if spares is not None and spares in numbers:
+            self.expected[spares] = None
+        self._let_kept_ones_go(numbers)
+        self.contents.drop(numbers)
+        for number in numbers if self._loans else ():
+            self._loans.pop(number, None)
+
+    def drop_all(self) -> None:
+        """Without waiting to hear which of them other ranks have."""
+        self.passes.recover()
+        self._end_undecided()
+        self.drop(self._all)
+
+    def drop_spent(self, numbers: Collection[int] | None = None, spares: Collection[int] = ()) -> None:
+        """They start afresh in place, so a stand-in that the script has kept goes on being the `.grad`."""
+        spent = list(self.contents.spent) if numbers is None else numbers
+        self._hide([number for number in spent if number not in spares] if spares else spent)
+        self.contents.drop(spent)
+
+    def show(self, numbers: Iterable[int] | None = None) -> None:
+        """Gives each of these that has a gradient its stand-in."""
+        used, expected = self._progress.used, self.expected
+        for number in compress(count(), map(is_, expected, repeat(None))) if numbers is None else numbers:
+            if used[number] and expected[number] is None:
+                self.put_stand_in(number)
+
+    def put_stand_in(self, number: int) -> None:
+        try:
+            _RAW_GRAD.__set__(self._parameters[number], self.stand_ins[number])
+        except RuntimeError:
+            self._slots[number].member.check_unchanged()
+            raise
+        self.expected[number] = self.stand_ins[number]
+
+    # A backward pass
+
+    def begin_pass(self, firing: int | None, staying: Collection[int] | None) -> None:
+        """Clears `.grad`, so that autograd hands each gradient over and does not call Python to add it.
+
+        Stand-ins stay for `staying`, or with None for all.
+        """
+        self.notice(firing)
+        self._asking.release()
+        spared = () if firing is None else (firing,)
+        is_all_spent = len(self.contents.spent) == len(self._all)
+        self.drop_spent(self._all if is_all_spent else None, spared)
+        self.contents.before_pass()
+        if staying is not None and not is_all_spent:
+            staying = {*staying, *spared}
+            shown = compress(count(), map(is_not, self.expected, repeat(None)))
+            self._hide([number for number in shown if number not in staying])
+        self.contents.in_backward = True
+
+    def take_assigned(self) -> list[tuple[int, Tensor]]:
+        """What the pass has put in a cleared `.grad` by hand, and no hook has taken."""
+        found = []
+        for number in compress(count(), map(is_, self.expected, repeat(None))):
+            if (grad := self._parameters[number].grad) is not None:
+                found.append((number, grad))
+                self._parameters[number].grad = None
+        return found
+
+    def end_pass(self) -> None:
+        self.contents.in_backward = False
+        self.show()
+
+    def after_pass(self) -> None:
+        self._watch_undecided()
+        if self._loans:
+            self.decide()
+            self.refresh_loans()
+
+    def abort_pass(self, is_zeroing: bool) -> None:
+        """An exception has left some `.grad`s cleared, where a `zero_grad()` since has not found them."""
+        self.contents.in_backward = False
+        gone = [number for number in self.changed() if self._parameters[number].grad is None]
+        if is_zeroing or gone:
+            cleared = [number for number in self._all if self.expected[number] is None]
+            self.drop([number for number in cleared if self._parameters[number].grad is None])
+        for number, grad in self.take_assigned():
+            self.contents.add([(number, self._slots[number].member.local_gradient(grad))], is_raw=True)
+        self.show()
+
+    def restore(self) -> None:
+        """After a DDP that still runs has written its own buckets to `.grad`."""
+        for number in self.changed():
+            _RAW_GRAD.__set__(self._parameters[number], self.expected[number])
+
+    # Gradients that only other ranks have
+
+    def note_unused(self) -> None:
+        """After this rank has told the others which gradients it has."""
+        used = self._progress.used
+        if self._reduction.agreement.usage is not None:
+            self._undecided = [] if all(used) else [number for number in self._all if not used[number]]
+            self._watch_undecided()
+
+    def decide(self) -> None:
+        if self._undecided:
+            assert self._reduction.agreement.usage is not None
+            self.learn(self._reduction.agreement.usage.on_any_rank(), self._reduction.sends_in_backward)
+
+    def learn(self, used: Sequence[bool], are_reduced: bool) -> None:
+        progress, found = self._progress, [number for number in self._undecided if used[number]]
+        self._end_undecided()
+        for number in found:
+            progress.used[number], progress.reduced[number] = True, progress.reduced[number] or are_reduced
+        if not self.contents.in_backward:
+            self.show(found)
+
+    # For stand-ins
+
+    def parameter(self, number: int) -> Tensor:
+        return self._parameters[number]
+
+    def before_use(self, numbers: Sequence[int]) -> None:
+        self.decide()
+        if self._loans:
+            self._absorb([number for number in numbers if number in self._loans])
+
+    def after_write(self, numbers: Sequence[int]) -> None:
+        if not self.contents.in_backward:
+            self.show(numbers)
+            self.refresh_loans(numbers)
+
+    def lend(self, number: int) -> Tensor:
+        """Real memory that is the member's gradient until that is dropped."""
+        if number not in self._loans:
+            (values,) = self.contents.read([number])
+            self._loans[number] = Loan(values.to(self.stand_ins[number].dtype, copy=True))
+        return self._loans[number].tensor
+
+    def refresh_loans(self, numbers: Iterable[int] | None = None) -> None:
+        if self._loans:
+            lent = sorted(self._loans if numbers is None else self._loans.keys() & numbers)
+            for number, values in zip(lent, self.contents.read(lent), strict=True):
+                self._loans[number].show(values)
+
+    def close(self) -> None:
+        self._end_undecided()
+        self._hide(self._all)
+        if self._progress.phase not in (Phase.SENDING, Phase.SENT):  # which may wait for a lost peer
+            self._let_kept_ones_go(self._all)
+
+    def __del__(self) -> None:
+        """A script may keep a gradient for longer than its model."""
+        if vars(self) and not sys.is_finalizing():
+            self.close()
+
+    def _follow(self, changed: list[int], firing: int | None) -> None:
+        assigned: list[tuple[int, Tensor, bool]] = []
+        dropped = []
+        for number in changed:
+            parameter = self._parameters[number]
+            if _RAW_GRAD.__get__(parameter) is not None:
+                is_held = is_grad_held_elsewhere(parameter, is_autograds=number == firing)
+                grad = _RAW_GRAD.__get__(parameter)
+                if self._is_own(number, grad):
+                    _RAW_GRAD.__set__(parameter, self.expected[number])
+                    continue
+                if number == firing and not is_held and self.expected[number] is None:
+                    continue
+                if number != firing or is_held:
+                    self._slots[number].member.check_unchanged()
+                    assigned.append((number, grad, is_held))
+                    firing = None if number == firing else firing
+            dropped.append(number)
+        if dropped:
+            self.drop(dropped, spares=firing)
+        if assigned:
+            self._adopt(assigned)
+
+    def _adopt(self, assigned: list[tuple[int, Tensor, bool]]) -> None:
+        """They are this rank's share of the next reduction."""
+        values = [(n, self._slots[n].member.local_gradient(grad)) for n, grad, _ in assigned]
+        self.contents.add([(n, v.whole() if isinstance(v, StandIn) else v) for n, v in values])
+        for number, grad, is_held in assigned:
+            self.put_stand_in(number)
+            is_writable = type(grad) is Tensor and grad.layout is torch.strided and 0 not in grad.stride()
+            if is_held and is_writable and not (grad.is_inference() or grad.is_meta):
+                self._loans[number] = Loan(grad)
+
+    def _is_own(self, number: int, grad: Tensor) -> bool:
+        """Whether it is only another name for the gradient, as `.detach()` and `local_grad` give."""
+        local, own = local_tensor(grad), self._locals[number]
+        if isinstance(local, StandIn):
+            return self.expected[number] is not None and local.is_same_as(own)
+        result = self._slots[number].gradient.local
+        is_plain = type(local) is Tensor and local.layout is torch.strided and local.numel() > 0
+        return is_plain and result is not None and not local.is_meta and local.data_ptr() == result.data_ptr()
+
+    def _absorb(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            loan = self._loans[number]
+            was_written, changed = loan.take_changes()
+            if was_written and number in self.contents.spent:
+                self.contents.add([(number, loan.tensor)])
+            elif changed is not None:
+                self.decide()
+                (values,) = self.contents.read([number])
+                self.contents.put(number, torch.where(changed, loan.tensor.to(values), values))
+        self.show(numbers)
+
+    def _hide(self, numbers: Collection[int]) -> None:
+        is_all = len(numbers) == len(self._all)
+        parameters = self._parameters if is_all else map(self._parameters.__getitem__, numbers)
+        with without_subclass_functions():
+            # It runs for every tensor in every step, where a loop would take twice as long.
+            deque(map(_RAW_GRAD.__set__, parameters, repeat(None)), maxlen=0)
+        if is_all:
+            self.expected[:] = repeat(None, len(numbers))
+        else:
+            deque(map(self.expected.__setitem__, numbers, repeat(None)), maxlen=0)
+
+    def _let_kept_ones_go(self, numbers: Collection[int]) -> None:
+        """In torch, a `.grad` that the script still holds keeps its values. Making new ones is too slow."""
+        counts = self._count_references()
+        if counts == self._references:
+            return
+        for number in set(compress(count(), map(gt, counts, self._references))).intersection(numbers):
+            local = self._locals[number]
+            assert isinstance(local, StandIn)
+            local.keep(self.contents.copy_of(number))
+            self.stand_ins[number] = self._new_stand_in(self._slots[number])
+            self._locals[number] = local_tensor(self.stand_ins[number])
+
+    def _count_references(self) -> list[int]:
+        counts = list(map(sys.getrefcount, self._locals))
+        if self._has_dtensors:
+            return [a + b for a, b in zip(counts, map(sys.getrefcount, self.stand_ins), strict=True)]
+        return counts
+
+    @torch.inference_mode(False)
+    def _new_stand_in(self, slot: Slot) -> Tensor:
+        member = slot.member
+        grad = wrapped_like(member.parameter, StandIn.like(member))
+        local = local_tensor(grad)
+        assert isinstance(local, StandIn)
+        local.bind(self, slot.number)
+        if declared_layout(member.parameter) is not None:
+            attach_layout(grad, member.layout.summed)
+        return grad
+
+    def _watch_undecided(self) -> None:
+        if not self.contents.in_backward:
+            self._asking.watch(self._parameters[n] for n in self._undecided if self.expected[n] is None)
+
+    def _end_undecided(self) -> None:
+        self._asking.release()
+        self._undecided = []

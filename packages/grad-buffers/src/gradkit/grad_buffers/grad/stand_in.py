@@ -1,0 +1,283 @@
+"""The tensor in `.grad`. It has no memory: each operation on it is answered from the buffers.
+
+Its views are stand-ins too, so every write is seen, and none can outlive the values that it showed.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from gradkit.core import StateError
+from gradkit.core.internal import is_dtensor, leaves_of
+from gradkit.grad_buffers.grad.shortcuts import SHORTCUTS, Places
+from gradkit.grad_buffers.members import Member
+from gradkit.grad_buffers.torch_private import (
+    DDPS_COPIES,
+    NO_BACKWARD,
+    WithoutFunctionOverrides,
+    backward_id,
+    decomposed,
+    is_view_operation,
+    map_leaves,
+    take_foreach_way,
+    wait_if_collective,
+    without_memory,
+    written_by,
+)
+from gradkit.kernels.internal import untraced
+
+if TYPE_CHECKING:
+    from gradkit.grad_buffers.grad.grads import Grads
+
+aten = torch.ops.aten
+
+
+class StandIn(WithoutFunctionOverrides):
+    """Its shape, strides and offset say which elements of the whole gradient it shows."""
+
+    _viewed: "StandIn | None" = None  # for a view, the one that is or was `.grad`
+    _grads: "Callable[[], Grads | None]"
+    _number: int
+    _kept: Callable[[], Tensor] | None = None  # its own values, once the buffers have moved on
+
+    @staticmethod
+    def like(member: Member) -> "StandIn":
+        return without_memory(StandIn, member.shape, member.strides, 0, member.grad_dtype, member.device)
+
+    def bind(self, grads: "Grads", number: int) -> None:
+        self._viewed, self._grads, self._number = None, weakref.ref(grads), number
+
+    def keep(self, fetch: Callable[[], Tensor]) -> None:
+        dtype = self.dtype
+        self._kept = functools.cache(lambda: fetch().to(dtype))
+
+    def is_same_as(self, root: Tensor) -> bool:
+        return self._root is root and (self.shape, self.stride()) == (root.shape, root.stride())
+
+    @property
+    def is_as_parameter(self) -> bool:
+        """Whether each of its elements belongs to the parameter's element of the same index."""
+        return self.is_same_as(self._root)
+
+    @untraced
+    def whole(self) -> Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            (values,) = _values_of([self._root])
+            return self._within(values if self.dtype == self._root.dtype else values.to(self._root.dtype))
+
+    @classmethod
+    @untraced
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Tensor)]
+        if any(map(is_dtensor, tensors)):
+            return NotImplemented  # it comes back as operations on the local tensors
+        if (result := decomposed(func, args, kwargs)) is not NotImplemented:
+            return result
+        if is_view_operation(func):
+            return _view(func, args, kwargs)
+        stand_ins = [tensor for tensor in tensors if isinstance(tensor, StandIn)]
+        with torch.inference_mode(False), torch.no_grad():  # what the buffers make outlives the call
+            if backward_id() != NO_BACKWARD:
+                result = _during_backward(func, args, kwargs, stand_ins)
+            if result is NotImplemented and func in SHORTCUTS:
+                result = _by_shortcut(func, args, kwargs, len(stand_ins))
+        return _on_wholes(func, args, kwargs, stand_ins) if result is NotImplemented else result
+
+    # What torch would take from the memory, with no operation.
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        root = self._root
+        if (values.shape, values.dtype, values.device) == (self.shape, self.dtype, self.device):
+            if not (isinstance(values, StandIn) and values.is_same_as(self)):
+                self.copy_(values.detach())
+        elif self is root and (grads := root._live()) is not None:
+            grads.parameter(root._number).grad = values  # as `model.to()` does
+        else:
+            raise StateError("This `.grad` cannot take data of another kind. Assign the parameter's `.grad`.")
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._lent().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self._lent().data_ptr()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._lent().__dlpack__(**options)
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def share_memory_(self) -> "StandIn":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), self.clone())  # type: ignore[no-any-return]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return repr(self.clone())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.clone(), spec)
+
+    @property
+    def _root(self) -> "StandIn":
+        return self if self._viewed is None else self._viewed
+
+    @property
+    def _is_all(self) -> bool:
+        """Whether it shows each element once."""
+        root = self._root
+        if self is root or self.is_same_as(root):
+            return self.dtype == root.dtype
+        return self.dtype == root.dtype and self.numel() == root.numel() and self.is_contiguous()
+
+    def _live(self) -> "Grads | None":
+        """Of a root: the buffers, unless they have moved on."""
+        if self._kept is None and (grads := self._grads()) is not None and vars(grads):
+            grads.notice_for([self._number])
+            return grads if self._kept is None else None
+        if self._kept is None:
+            raise StateError("This `.grad` belonged to buffers that have closed. clone() it before that.")
+        return None
+
+    def _within(self, whole: Tensor) -> Tensor:
+        """The elements that it shows of a tensor that is laid out as its root is."""
+        if self._viewed is None:
+            return whole
+        flat = whole.as_strided((whole.numel(),), (1,))
+        flat = flat if self.dtype == self._root.dtype else flat.view(self.dtype)
+        return flat.as_strided(self.shape, self.stride(), flat.storage_offset() + self.storage_offset())
+
+    @untraced
+    def _lent(self) -> Tensor:
+        root = self._root
+        with torch.inference_mode(False), torch.no_grad():
+            if (grads := root._live()) is None:
+                return self._within(_values_of([root])[0])
+            grads.before_use([root._number])
+            return self._within(grads.lend(root._number))
+
+
+take_foreach_way(StandIn)
+
+
+def _places_of(roots: Sequence[StandIn]) -> Places:
+    """By the buffers that hold them, the positions and numbers of those that are not merely kept."""
+    places: Places = {}
+    for position, root in enumerate(roots):
+        if (grads := root._live()) is not None:
+            places.setdefault(grads, {})[position] = root._number
+    for grads, numbers in places.items():
+        grads.before_use(list(numbers.values()))
+    return places
+
+
+def _values_of(roots: Sequence[StandIn]) -> list[Tensor]:
+    values: dict[int, Tensor] = {}
+    for grads, numbers in _places_of(roots).items():
+        values.update(zip(numbers, grads.contents.read(list(numbers.values())), strict=True))
+    return [values[at] if root._kept is None else root._kept() for at, root in enumerate(roots)]
+
+
+def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    viewed, *rest = args
+    if not isinstance(viewed, StandIn) or torch.Tag.inplace_view in func.tags:
+        raise StateError(
+            f"A `.grad` that lies in gradient buffers cannot take part in {func.__name__}, which changes "
+            "what memory a tensor has. Use the form without the underscore, or a clone()."
+        )
+    root = viewed._root
+    room = torch.empty(root.nbytes // viewed.element_size(), dtype=viewed.dtype, device="meta")
+    shown = func(room.as_strided(viewed.shape, viewed.stride(), viewed.storage_offset()), *rest, **kwargs)
+
+    def stand_in_for(form: Tensor) -> StandIn:
+        view = without_memory(
+            StandIn, form.shape, form.stride(), form.storage_offset(), form.dtype, root.device
+        )
+        view._viewed = root
+        return view
+
+    with torch.inference_mode(False):  # a view of a normal tensor is a normal tensor
+        return map_leaves(Tensor, stand_in_for, shown)
+
+
+def _during_backward(func: Any, args: Sequence[Any], kwargs: dict[str, Any], stand_ins: list[StandIn]) -> Any:
+    root = stand_ins[0]._root
+    if root._kept is not None or (grads := root._grads()) is None or not vars(grads):
+        return NotImplemented
+    if func in DDPS_COPIES and grads.passes.is_ddps_access(root._number):
+        return None if isinstance(args[0], list) else kwargs.get("out", args[0])
+    is_sum = func in (aten.add_.Tensor, aten.add.Tensor) and args[0] is root and not kwargs
+    if is_sum and len(stand_ins) == 1 and isinstance(args[1], Tensor):
+        is_in_place = func is aten.add_.Tensor
+        if grads.passes.arrives(root._number, args[1], is_in_place):
+            return root if is_in_place else args[1].clone()
+    return NotImplemented
+
+
+def _by_shortcut(func: Any, args: Sequence[Any], kwargs: dict[str, Any], count: int) -> Any:
+    """The shortcut takes the stand-ins of a list that it can, and the operation itself the rest."""
+    shortcut, is_list = SHORTCUTS[func], isinstance(args[0], list)
+    tensors = args[0] if is_list else [args[0]]
+    if count != sum(isinstance(tensor, StandIn) for tensor in tensors):
+        return NotImplemented
+    if (run := shortcut.prepare(tensors[0], *args[1:], **kwargs)) is None:
+        return NotImplemented
+    positions = [at for at, tensor in enumerate(tensors) if isinstance(tensor, StandIn) and tensor._is_all]
+    for root in (tensors[at]._root for at in positions[:1] if shortcut.zeroes):
+        if root._kept is None and (owner := root._grads()) is not None and vars(owner):
+            owner.passes.recover(is_zeroing=True)
+    results: dict[int, Any] = {}
+    for grads, places in _places_of([tensors[at]._root for at in positions]).items():
+        numbers = list(places.values())
+        found = run(grads.contents, numbers)
+        results.update(zip((positions[at] for at in places), found or [None] * len(numbers), strict=True))
+        if found is None:
+            grads.after_write(numbers)
+    if not results:
+        return NotImplemented
+    if rest := [at for at in range(len(tensors)) if at not in results]:
+        others = [tensors[at] for at in rest]
+        found = _on_wholes(func, (others, *args[1:]), kwargs, [t for t in others if isinstance(t, StandIn)])
+        results.update(zip(rest, found or [None] * len(rest), strict=True))
+    if results[0] is None:
+        return None if is_list else args[0]
+    return [results[at] for at in range(len(tensors))] if is_list else results[0]
+
+
+def _on_wholes(func: Any, args: Sequence[Any], kwargs: dict[str, Any], stand_ins: list[StandIn]) -> Any:
+    """Runs any operation on the whole gradients, and stores what it wrote."""
+    roots = list({id(each._root): each._root for each in stand_ins}.values())
+    written = {id(each._root) for each in written_by(func, args, kwargs) if isinstance(each, StandIn)}
+    with torch.inference_mode(False), torch.no_grad():
+        precise = dict(zip(map(id, roots), _values_of(roots), strict=True))
+        shown = {id(root): precise[id(root)].to(root.dtype) for root in roots}
+        real = {id(each): each._within(shown[id(each._root)]) for each in stand_ins}
+    real_args, real_kwargs = map_leaves(StandIn, lambda each: real[id(each)], (args, kwargs))
+    result = func(*real_args, **real_kwargs)
+    wait_if_collective(func, result)
+    with torch.inference_mode(False), torch.no_grad():
+        for root in roots:
+            if id(root) in written and (grads := root._live()) is not None:
+                before, after = precise[id(root)], shown[id(root)]
+                if after is not before:  # elements that it left alone keep the bits that `.grad` cannot show
+                    after = torch.where(after == before.to(after.dtype), before, after.to(before.dtype))
+                grads.contents.put(root._number, after)
+                grads.after_write([root._number])
+    originals = {id(real[id(each)]): each for each in stand_ins}
+    return map_leaves(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
