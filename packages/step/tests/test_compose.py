@@ -271,12 +271,6 @@ def test_a_parameter_outside_the_model_and_a_save_of_one_shard_warn(ranks):
     ranks(2, warns_of_what_would_be_silent)
 
 
-def with_a_step_hook(model):
-    optimizer = OPTIMIZERS["sgd"](model)
-    optimizer.register_step_post_hook(lambda *_: None)
-    return optimizer
-
-
 @pytest.mark.parametrize(
     ("build", "options", "message"),
     [
@@ -286,7 +280,6 @@ def with_a_step_hook(model):
         (OPTIMIZERS["adamw"], {"stages": [ClipNorm]}, "not a stage"),
         (OPTIMIZERS["adamw"], {"wire": "bf16"}, "wire"),
         (OPTIMIZERS["sgd"], {"moment_dtype": torch.int8}, "SGD has no moment_dtype"),
-        (with_a_step_hook, {}, "step hooks"),
         (lambda _: OPTIMIZERS["sgd"](mlp()), {}, "not those of this model"),
     ],
 )

@@ -396,14 +396,7 @@ def test_other_kinds_of_parallelism_are_refused(tmp_path, name, value, message):
         trainer.train()
 
 
-def test_an_optimizer_that_cannot_be_rebuilt_or_is_swapped_in_is_refused(tmp_path):
-    class Secretive(torch.optim.SGD):
-        def __init__(self, params, lr, bits=8):
-            super().__init__(params, lr)
-
-    with pytest.raises(GradkitError, match="bits"):
-        run(ComposedTrainer, tmp_path, optimizer_cls_and_kwargs=(Secretive, {"lr": 0.1}))
-
+def test_an_optimizer_that_is_swapped_in_is_refused(tmp_path):
     class Swap(TrainerCallback):
         def on_train_begin(self, *args, model, **kwargs):
             trainer.optimizer = torch.optim.SGD(model.parameters())

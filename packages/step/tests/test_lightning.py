@@ -262,7 +262,7 @@ def test_training_goes_on_with_this_strategy_or_a_plain_one(ranks):
 
 
 def refuses():
-    manual, hooked, ignoring = Regression(), Regression(with_step_hook), Regression()
+    manual, ignoring = Regression(), Regression()
     manual.automatic_optimization = False
     ignoring._ddp_params_and_buffers_to_ignore = ["net.0.weight"]
 
@@ -276,7 +276,6 @@ def refuses():
     for module, flags, message in [
         (manual, {"gradient_clip_val": None, "accumulate_grad_batches": 1}, "automatic optimization"),
         (Regression(), {"plugins": [MixedPrecision("16-mixed", "cpu")]}, "bf16-mixed"),
-        (hooked, {}, "step hooks"),
         (ignoring, {}, "net.0.weight"),
         (Regression(), {"callbacks": [Thaw()]}, "was frozen"),
     ]:
@@ -284,12 +283,6 @@ def refuses():
             run(ComposedStrategy(), module, **flags)
         module.training_step(torch.randn(4, 8)).backward()
         assert module.net[3].weight.grad is not None  # the failed run released the model
-
-
-def with_step_hook(groups, **options):
-    optimizer = torch.optim.AdamW(groups, **options)
-    optimizer.register_step_post_hook(print)
-    return optimizer
 
 
 def test_a_run_that_cannot_be_honoured_is_refused(ranks):

@@ -229,12 +229,13 @@ def updates_and_gathers(kind, batch_elements):
             events.append("u")
             super().adamw(*arguments)
 
-    def before_step(stepped, *_):
-        events.extend("u" * (stepped is not optimizer))
+    def sgd(*arguments, update=sys.modules["torch.optim.sgd"].sgd, **options):
+        events.append("u")
+        update(*arguments, **options)
 
     with (
         kernels.use_backend(Spy()),
-        sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(before_step),
+        mock.patch.object(sys.modules["torch.optim.sgd"], "sgd", sgd),
         mock.patch.object(FlatWeights, "gather", lambda flat: (events.append("g"), gather(flat))),
     ):
         optimizer.step()

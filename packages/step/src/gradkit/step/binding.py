@@ -10,7 +10,8 @@ from gradkit.core.internal import any_rank, is_dtensor, layout_of
 from gradkit.grad_buffers.internal import Buffers, Place, sharing_memory
 from gradkit.step.claims import claim
 from gradkit.step.plan import Plan, buffers_among
-from gradkit.step.rules.rule import STAGES_OPTION, Group, Rule, members_of
+from gradkit.step.rules.foreign.rule import check_sharding, instances_of
+from gradkit.step.rules.rule import EXTRAS_OPTION, STAGES_OPTION, Group, Rule, members_of
 from gradkit.step.shard import Shard, shards_of
 from gradkit.step.stages.sequence import StageSequence
 from gradkit.step.state.loading import restored, saved_in_memory
@@ -28,16 +29,22 @@ class Binding:
         self._plan: Plan | None = None
         self._stages: StageSequence | None = None  # that the plan was checked for
 
-    def add_group(self, optimizer: Optimizer, rule: Rule, stages: StageSequence) -> None:
-        """Checks the optimizer's last group alone, so that adding many takes linear time."""
-        self._check_count(optimizer, len(self.rules) + 1)
-        shards = shards_of(optimizer.param_groups[-1], len(self.rules), rule.has_masters)
-        check_apart([Group(rule, shards)])
-        rule.check(optimizer.param_groups[-1], optimizer.param_groups[-1]["params"])
-        _check_whole(rule, stages, shards)
+    def add_groups(self, optimizer: Optimizer, rules: Sequence[Rule], stages: StageSequence) -> list[Group]:
+        """Checks the optimizer's last groups alone, so that adding many takes linear time."""
+        self._check_count(optimizer, len(self.rules) + len(rules))
+        groups = []
+        for number, rule in enumerate(rules, len(self.rules)):
+            options = optimizer.param_groups[number]
+            groups.append(Group(rule, shards_of(options, number, rule.has_masters), stages.entries))
+            check_apart(groups[-1:])
+            rule.check(options, options["params"])
+            _check_whole(rule, stages, groups[-1].shards)
+        check_sharding(groups, [*self.rules, *rules], optimizer.param_groups)
+        shards = [shard for group in groups for shard in group.shards]
         claim(optimizer, buffers_among(shards))
         self._remember(shards)
-        self.rules.append(rule)
+        self.rules += rules
+        return groups
 
     def check_own_weights(self, action: str) -> None:
         if self.are_weights_replaced:
@@ -80,6 +87,10 @@ class Binding:
         for group in groups:
             _check_whole(group.rule, stages, group.shards)
         self._check_state_fits(optimizer, shards)
+        instances = instances_of(self.rules)
+        for instance in instances:
+            instance.is_sharded = False
+        check_sharding(groups, self.rules, optimizer.param_groups)
         claim(optimizer, buffers_among(shards))
         optimizer.state.update(  # buffers that came late take their share of the state so far
             {
@@ -93,9 +104,11 @@ class Binding:
         )
         self._extents, self._places = {}, {}
         self._remember(shards)
+        has_extras = any(instance.has_extras for instance in instances)
         for options in optimizer.param_groups:  # torch's flat state dicts bring back only keys that are here
             options.pop(STAGES_OPTION, None)
             options.update({STAGES_OPTION: None} if stages.keep_state else {})
+            options.update({EXTRAS_OPTION: None} if has_extras else {})
         for buffers in buffers_among(shards) if stages.measures_contributions else ():
             buffers.measure_contributions()
         stages.watch_for_clips(shard.parameter for shard in shards)

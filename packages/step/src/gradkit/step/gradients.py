@@ -1,6 +1,6 @@
 """What a stage is given: the step's gradients, as one logical vector."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ class Gradients(Decisions):
         gradients: Sequence[Gradient],
         topology: Topology,
         param_groups: Sequence[Options],
-        state: Mapping[Any, State],
+        state: MutableMapping[Any, State],
     ) -> None:
         super().__init__(topology.device)
         self._plan, self._gradients, self._topology = plan, gradients, topology

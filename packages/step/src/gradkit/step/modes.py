@@ -1,17 +1,19 @@
 """`train()` and `eval()`, which move the weights of schedule-free optimizers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
+from gradkit.step.rules.foreign.rule import parts_by_instance
 from gradkit.step.rules.rule import Group, Options
 from gradkit.step.state.description import State
 from gradkit.step.weights import changing_weights
 
 
 def switch_mode(
-    mode: str, groups: Sequence[Group], param_groups: Sequence[Options], state: Mapping[Any, State]
+    mode: str, groups: Sequence[Group], param_groups: Sequence[Options], state: MutableMapping[Any, State]
 ) -> None:
-    moving = [pair for pair in zip(groups, param_groups, strict=True) if pair[0].rule.has_modes]
-    with changing_weights([shard for group, _ in moving for shard in group.shards]):
-        for (rule, members, _), options in moving:
-            rule.switch_mode(mode, options, {s: own for s in members if (own := state.get(s.parameter))})
+    with changing_weights([shard for group in groups if group.rule.has_modes for shard in group.shards]):
+        for instance, parts in parts_by_instance(groups, param_groups).items():
+            if instance.has_modes:
+                with instance.running(parts, state):
+                    getattr(instance.optimizer, mode)()

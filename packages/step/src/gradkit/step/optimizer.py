@@ -1,9 +1,10 @@
 """The composed step: finish the reduction, run the stages, update, and gather the weights."""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,12 +15,16 @@ from gradkit.grad_buffers import GradBuffers
 from gradkit.kernels.internal import never_traced, untraced
 from gradkit.step.binding import Binding
 from gradkit.step.claims import check_turn
+from gradkit.step.forwarding import Forwarding
 from gradkit.step.loose import discard_gradient
 from gradkit.step.modes import switch_mode
 from gradkit.step.momentum import OwnClassGroup, defaults_for_schedulers
 from gradkit.step.plan import Plan
 from gradkit.step.rules.adamw import FusedAdamW
-from gradkit.step.rules.choice import OptimizerFactory, accepted_by, rule_for
+from gradkit.step.rules.choice import Chooser, Kept, OptimizerFactory, Request, request_for
+from gradkit.step.rules.foreign.extras import extras_of, load_extras
+from gradkit.step.rules.foreign.instance import Instance
+from gradkit.step.rules.foreign.rule import instances_of, parts_by_instance
 from gradkit.step.rules.rule import Group
 from gradkit.step.rules.standalone import run_closure
 from gradkit.step.running_step import StepGradients
@@ -36,15 +41,17 @@ from gradkit.step.state.dicts import (
     own_record,
     present,
     saved_stages,
+    with_extras,
 )
 from gradkit.step.state.placeholders import Placeholders
+from gradkit.step.step_on_zeros import optimizer_step, with_gradients
 from gradkit.step.topology import Topology
-from gradkit.step.torch_private import SeesGradScaler, is_making_state, optimizer_step, wanted_export
+from gradkit.step.torch_private import SeesGradScaler, wanted_export, with_step_hooks
 
 _STEPS_OWN = {"optimizer_class", "elementwise", "master_dtype"}  # of the keys of a group
 
 
-class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
+class ComposedOptimizer(Forwarding, SeesGradScaler, torch.optim.Optimizer):
     """Runs `stages` on the gradients, then updates this rank's shard of each weight with `optimizer_class`.
 
     It finds each parameter's `GradBuffers`, if any, and otherwise reads `.grad`. 16-bit weights get fp32
@@ -55,7 +62,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
             `elementwise`, `master_dtype` and `moment_dtype`, and takes only those of `defaults` that its
             class has.
         optimizer_class: A torch optimizer that needs no closure, or a function that makes one from
-            `(params, **options)`.
+            `(params, **options)`. One instance serves all its groups, and its attributes are found here too.
         stages: Callables `stage(grads)`, run in order.
         mesh, pipeline: As for `gradkit.norms.total_norm`.
         elementwise: Declares that the optimizer treats each element on its own, so that it may run on shards.
@@ -94,7 +101,9 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         self._wrappers_no_sync: Sequence[Callable[[], AbstractContextManager[object]]] = ()
         self._is_due: Callable[[], bool] | None = None  # if a framework says when accumulation is over
         self._factory, self._arguments, self._elementwise = optimizer_class, defaults, elementwise
-        self._binding, self._first_defaults = Binding(), dict[str, Any]()
+        self._binding, self._chooser = Binding(), Chooser()
+        self._requests: list[Request] | None = []  # the first groups, which get their rules together
+        self._first_zeros: tuple[Tensor, weakref.ref[Tensor]] | None = None  # of the last step on zeros
         self._consolidated: dict[int, State] | None = None
         self._placeholders = Placeholders()
         self._consumed: list[tuple[Tensor, torch.dtype]] = []
@@ -103,7 +112,9 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         if (mesh is not None or pipeline is not None) and not isinstance(params, Tensor):
             params = list(params) or [{"params": []}]  # a pipeline stage with no weights still takes part
         super().__init__(params, {})
-        self.defaults = defaults_for_schedulers(self._first_defaults, self.param_groups)
+        requests, self._requests = self._requests, None
+        self._give_rules(requests)
+        self.defaults = defaults_for_schedulers(self._chooser.first_defaults or {}, self.param_groups)
         self._plan()
 
     @property
@@ -119,29 +130,14 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         factory = param_group.get("optimizer_class", self._factory)
         kind = dict if factory is self._factory else OwnClassGroup
         group = kind(param_group) if param_group.keys() & _STEPS_OWN else param_group
-        group.pop("optimizer_class", None)
-        elementwise = group.pop("elementwise", self._elementwise and factory is self._factory)
-        arguments = self._arguments if factory is self._factory else accepted_by(factory, self._arguments)
-        has_masters = True
-        if not accepted_by(factory, {"master_dtype": None}, by_name_only=True):
-            arguments = {name: value for name, value in arguments.items() if name != "master_dtype"}
-            default = self._arguments.get("master_dtype", torch.float32)
-            is_for_others = factory is not self._factory and default is not None
-            has_masters = _has_masters(group.pop("master_dtype", torch.float32 if is_for_others else default))
+        request = request_for(group, self._factory, self._arguments, self._elementwise)
         shown, self.defaults, count = self.defaults, {}, len(self.param_groups)
         try:
             super().add_param_group(group)
-            rule, defaults = rule_for(factory, arguments, group, elementwise, has_masters)
-            # Some optimizers turn a number into a tensor, and then insist on one.
-            tensors = {
-                k: v
-                for k, v in defaults.items()
-                if isinstance(v, Tensor) and isinstance(group.get(k), float | int)
-            }
-            group.update({**defaults, **group, **tensors})
-            self._binding.add_group(self, rule, self._stages)
-            self._first_defaults = self._first_defaults if count else defaults
-            self._binding.mode = ""
+            if self._requests is None:
+                self._give_rules([request])
+            else:
+                self._requests.append(request)
         except Exception:
             del self.param_groups[count:]
             raise
@@ -153,6 +149,9 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
         """Runs the stages, updates the weights and consumes the gradients. All ranks must call it."""
         if self._is_due and not self._is_due():
             return None
+        return with_step_hooks(self._theirs, self._step, closure)
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         self._binding.check_own_weights("a step")
         loss = run_closure(closure)
         self._placeholders.remove_unwritten(self.state)
@@ -190,7 +189,7 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
 
         With `set_to_none=False`, as in torch, parameters that have had a gradient get one of zeros.
         """
-        if is_making_state():  # which means only the zeros that it has put in `.grad`
+        if self._follows_step_on_zeros():  # then it means only the zeros that torch has put in `.grad`
             return super().zero_grad()
         if self._is_due and not self._is_due():
             return None
@@ -241,13 +240,16 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
             is_wanted_whole = export.whole and any(shard.team for group in groups for shard in group.shards)
             whole = (self._consolidate(export.to) or {}) if is_wanted_whole else None
 
+        extras = extras_of(parts_by_instance(groups, self.param_groups), self.state)
+
         def complete(_: object, saved: dict[str, Any]) -> None:
             own = {number: state for number, state in saved["state"].items() if state}
             saved["state"] = marked(groups, self.param_groups, own) if whole is None else dict(whole)
             present(saved, [group.rule for group in groups], export is not None)
             if export is not None:
                 saved["state"] = saved["state"] if whole is None else in_row_order(saved["state"])
-                return complete_for_torch(saved, self.param_groups, self._stages.state_dict())
+                return complete_for_torch(saved, self.param_groups, self._stages.state_dict(), extras)
+            saved.update(extras)
             saved[RECORD] = own_record(groups, self._stages.state_dict(), whole is not None)
             self._last_record = saved[RECORD], copy.deepcopy({**saved[RECORD], "stages": None})
 
@@ -279,7 +281,8 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
             self._stages.load_state_dict(stages_before)
             raise
         self._consolidated, self._placeholders, self._binding.mode = None, Placeholders(), ""
-        self._binding.forget_plan()  # and with it whatever an inner optimizer keeps outside its state
+        self._binding.forget_plan()
+        load_extras(parts_by_instance(plan.groups, self.param_groups), self.state, with_extras(state_dict))
         for buffers in plan.buffers:
             buffers.clear_residuals_if(True)
 
@@ -302,8 +305,38 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
     def _plan(self) -> Plan:
         return self._binding.plan(self, self._stages)
 
+    def _give_rules(self, requests: Sequence[Request]) -> None:
+        """For the groups that were added last."""
+        earlier = instances_of(self._binding.rules) if self._theirs else []
+        rules = self._chooser.rules_for(requests, earlier)
+        groups = self._binding.add_groups(self, rules, self._stages)
+        self._binding.mode = ""
+        options = [request.group for request in requests]
+        for instance in instances_of(rules):
+            if instance in earlier:  # later groups come one at a time
+                instance.join(groups[0], options[0], self.state)
+            elif not (isinstance(self._factory, Kept) and instance.optimizer is self._factory.optimizer):
+                self._take_over(instance, groups, options)
+
+    def _take_over(self, instance: Instance, groups: Sequence[Group], options: Sequence[Any]) -> None:
+        """`compose` calls this itself, once nothing can be refused any more."""
+        instance.attach(groups, options, self.state)
+        self._theirs = [*self._theirs, instance.optimizer]
+
     def _make_state(self) -> None:
         self._placeholders.add(self._groups_of_state(), self.param_groups, self.state)
+
+    def _step_on_zeros(self) -> None:
+        first = with_gradients(self)[0]
+        self._first_zeros = first, weakref.ref(cast(Tensor, first.grad))
+        self._make_state()
+
+    def _follows_step_on_zeros(self) -> bool:
+        """torchtitan takes its zeros away itself, so the next `zero_grad()` may be the script's."""
+        if self._first_zeros is None:
+            return False
+        (parameter, zeros), self._first_zeros = self._first_zeros, None
+        return zeros() is not None and parameter.grad is zeros()
 
     def _groups_of_state(self) -> Sequence[Group]:
         return self._binding.groups_of_state(self, self._stages)
@@ -321,15 +354,6 @@ class ComposedOptimizer(SeesGradScaler, torch.optim.Optimizer):
             switch_mode(mode, self._groups_of_state(), self.param_groups, self.state)
             self._consolidated = None
         self._binding.mode = mode
-
-
-def _has_masters(master_dtype: object) -> bool:
-    if master_dtype not in (torch.float32, None):
-        raise ArgumentError(
-            f"Only FusedAdamW and Muon have master_dtype={master_dtype!r}. For any other "
-            "optimizer_class it must be torch.float32, or None for no masters."
-        )
-    return master_dtype is not None
 
 
 def _consume(plan: Plan, completed: StepGradients | None) -> list[tuple[Tensor, torch.dtype]]:

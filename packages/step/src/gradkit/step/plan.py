@@ -4,7 +4,7 @@ A plan holds parameters and the buffers' own views, and nothing that a user can 
 state and options are looked up at each step, and the prepared kernels notice what has moved.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_, is_not, itemgetter
@@ -23,7 +23,7 @@ from gradkit.step.capture import BackwardWatch
 from gradkit.step.direct_writes import DirectWrites
 from gradkit.step.loose import complete_gradients
 from gradkit.step.origins import assign_origins
-from gradkit.step.rules.rule import Decided, Group, Options, Work
+from gradkit.step.rules.rule import Decided, Group, JointUpdate, Options, Part, Work
 from gradkit.step.shard import Shard
 from gradkit.step.state.description import State
 from gradkit.step.state.formats import formats_of
@@ -142,7 +142,7 @@ class Plan:
     def update(
         self,
         param_groups: Sequence[Options],
-        state: Mapping[Any, State],
+        state: MutableMapping[Any, State],
         gradients: Sequence[Tensor | None],
         decided: Decided,
         watch: Watch | None = None,
@@ -161,9 +161,7 @@ class Plan:
             try:
                 if failure is None:
                     with watch([index for run in runs for index in run.indices]) if watch else nullcontext():
-                        for run, each in zip(runs, works, strict=True):
-                            with profiled("update"):
-                                run.update(param_groups[run.group], each, decided)
+                        self._update_batch(runs, works, param_groups, state, decided)
             except Exception as error:  # the gathers go on, or ranks would hang or keep different weights
                 failure = error
             for buffers, bucket in buckets:
@@ -174,6 +172,26 @@ class Plan:
         increment_version(self.parameters if gradients is self._views else list(updated))
         if failure is not None:
             raise failure
+
+    def _update_batch(
+        self,
+        runs: Sequence[_Run],
+        works: Sequence[Work],
+        param_groups: Sequence[Options],
+        state: MutableMapping[Any, State],
+        decided: Decided,
+    ) -> None:
+        joint: dict[JointUpdate, list[Part]] = {}
+        for run, work in zip(runs, works, strict=True):
+            (rule, shards, _), options = self.groups[run.group], param_groups[run.group]
+            if rule.joint_update is None:
+                with profiled("update"):
+                    run.update(options, work, decided)
+            elif decided.skip is None:
+                joint.setdefault(rule.joint_update, []).append(Part(options, shards, work.grads_by_shard()))
+        for update, parts in joint.items():
+            with profiled("update"):
+                update(parts, state)
 
     def _states_in(self, state: Mapping[Any, State], gradients: Sequence[Tensor | None]) -> list[Any]:
         """Each shard's state, if it has a gradient. Hashing a tensor is slow, so positions are kept."""
@@ -198,7 +216,10 @@ class Plan:
         last, index = _Batch([], []), 0
         first = batches[0] if batches else last
         for number, (rule, shards, _) in enumerate(self.groups):
-            members: dict[int, tuple[_Batch, dict[int, Shard]]] = {} if shards else {id(last): (last, {})}
+            members: dict[int, tuple[_Batch, dict[int, Shard]]] = {}
+            if not shards:
+                batch = first if rule.joint_update else last
+                members[id(batch)] = batch, {}
             for shard in shards:
                 bucket: Any = (shard.buffers, shard.place and shard.place.bucket)
                 batch = batch_of.get(bucket, last) if rule.piecewise else first

@@ -1,44 +1,28 @@
 """The private names of torch that this package uses."""
 
 import copy
-import functools
 import inspect
 import sys
 import traceback
 from abc import abstractmethod
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from itertools import islice
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket as GradBucket
 from torch.utils import _python_dispatch, _pytree
 
-from gradkit.kernels.internal import never_traced
-
-F = TypeVar("F", bound=Callable[..., object])
-_WRAPPERS = 12  # more frames than hooks, schedulers and frameworks put around a step
-
-
-def optimizer_step(step: F) -> F:
-    """An optimizer's `step` with torch's step hooks around it, and neither of them traced.
-
-    torch's step on zeros calls the optimizer's `_make_state` instead. Only some ranks may take that step, so
-    it must not reach a hook.
-    """
-    hooked = torch.optim.Optimizer.profile_hook_step(step)
-
-    @functools.wraps(step)
-    def step_or_make_state(optimizer: Any, *args: Any, **kwargs: Any) -> object:
-        if is_making_state():
-            return optimizer._make_state()
-        is_outermost = type(optimizer).step is step_or_make_state  # torch hooks a subclass's own step
-        return (hooked if is_outermost else step)(optimizer, *args, **kwargs)
-
-    vars(step_or_make_state)["hooked"] = True  # or torch would wrap it again
-    return cast(F, never_traced(step_or_make_state))
+_STATE_DICT_HOOKS = tuple(
+    f"_optimizer_{method}_{when}_hooks"
+    for method in ("state_dict", "load_state_dict")
+    for when in ("pre", "post")
+)
+_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks", *_STATE_DICT_HOOKS)
+_SCHEDULERS_MARK = "_wrapped_by_lr_sched"
 
 
 def copied_to(value: object, device: torch.device | None) -> Any:
@@ -84,8 +68,95 @@ def _held_by_fsdp(parameters: Sequence[torch.Tensor]) -> Iterator[tuple[Any, Any
                 yield from ((module, each) for each in group.fsdp_params if id(each.sharded_param) in wanted)
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+def hook_tables(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """By the name of its attribute. One that never called torch's constructor may lack some."""
+    attributes = vars(optimizer)
+    return {name: attributes[name] for name in _HOOKS if name in attributes}
+
+
+@contextmanager
+def hooks_suspended(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Inside, neither its own hooks run nor those that are registered for all optimizers."""
+    module = sys.modules["torch.optim.optimizer"]
+    own = {name: table for name, table in hook_tables(optimizer).items() if table}
+    shared = [(t, dict(t)) for t in (module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks)]
+    vars(optimizer).update({name: OrderedDict() for name in own})
+    for table, _ in shared:
+        table.clear()
+    try:
+        yield
+    finally:
+        vars(optimizer).update(own)
+        for table, hooks in shared:
+            table.update(hooks)
+
+
+def share_state_dict_hooks(old: torch.optim.Optimizer, new: torch.optim.Optimizer) -> None:
+    """`new` runs those of `old`, also any that are registered later. It must have none yet."""
+    vars(new).update({name: table for name, table in hook_tables(old).items() if name in _STATE_DICT_HOOKS})
+
+
+def with_step_hooks(optimizers: Sequence[Any], step: Callable[[Any], Any], closure: Any) -> Any:
+    """Calls `step(closure)` between the step hooks of these optimizers, as if each of them were stepped."""
+    calls = []
+    for optimizer in optimizers:
+        args, kwargs = (optimizer,), {} if closure is None else {"closure": closure}
+        for hook in list(getattr(optimizer, "_optimizer_step_pre_hooks", {}).values()):
+            args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
+        closure = kwargs.get("closure", next(iter(args[1:]), None))
+        calls.append((optimizer, args, kwargs))
+    loss = step(closure)
+    for optimizer, args, kwargs in calls:
+        for hook in list(getattr(optimizer, "_optimizer_step_post_hooks", {}).values()):
+            hook(optimizer, args, kwargs)
+    return loss
+
+
+def has_patched_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the instance has a `step` of its own, other than a scheduler's wrapper of its class's."""
+    if (step := vars(optimizer).get("step")) is None:
+        return False
+    return not (hasattr(step, _SCHEDULERS_MARK) and getattr(step, "__wrapped__", 0) is type(optimizer).step)
+
+
+def hidden_from_schedulers(step: Callable[..., Any]) -> Callable[..., Any]:
+    """A scheduler neither wraps this `step`, nor warns that its own wrapper has been replaced."""
+    vars(step)[_SCHEDULERS_MARK] = True
+    return step
+
+
+@contextmanager
+def swapped(first: torch.Tensor, second: torch.Tensor) -> Iterator[None]:
+    """Inside, each Python object stands for the other's tensor, with its gradient and accumulator."""
+    torch._C._swap_tensor_impl(first, second)
+    try:
+        yield
+    finally:
+        torch._C._swap_tensor_impl(first, second)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+class CollectiveLaunched(BaseException):
+    """It passes any `except Exception` in the code that launched it."""
+
+
+def no_collectives() -> AbstractContextManager[object]:
+    """Inside, any communication raises `CollectiveLaunched` before it starts."""
+    return _NoCollectives()  # type: ignore[no-untyped-call]
+
+
+class _NoCollectives(_python_dispatch.TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise CollectiveLaunched(func.name())
+        return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # it never runs under the compiler
 
 
 def inner_schedulers(scheduler: object) -> list[Any]:
@@ -141,12 +212,6 @@ class Export(NamedTuple):
 
     whole: bool = False
     to: int | None = None  # the only rank that keeps a whole one
-
-
-def is_making_state() -> bool:
-    """Whether this call is part of the step on zeros by which torch and torchtitan make state appear."""
-    frames = islice(traceback.walk_stack(inspect.currentframe()), _WRAPPERS)
-    return any(frame.f_code.co_name in ("_init_optim_state", "init_optim_state") for frame, _ in frames)
 
 
 def wanted_export() -> Export | None:

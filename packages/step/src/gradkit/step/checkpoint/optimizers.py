@@ -19,8 +19,7 @@ from gradkit.step.checkpoint.parameter_state import Trained, convert_weight, rea
 from gradkit.step.checkpoint.reader import Reader
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.rules.choice import rule_of
-from gradkit.step.rules.inner import options_of
-from gradkit.step.rules.rule import Group, Options
+from gradkit.step.rules.rule import Group, Options, options_of
 from gradkit.step.shard import Shard, shards_of
 from gradkit.step.state.dicts import RECORD
 

@@ -13,7 +13,7 @@ from gradkit.core import ArgumentError
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step.gradients import Gradients
 from gradkit.step.integrations.composing import check_zero_stage, compose
-from gradkit.step.integrations.rebuilding import own_formats, redirect, successor_of
+from gradkit.step.integrations.taking_over import own_formats, redirect, successor_of
 from gradkit.step.integrations.wrappers import fsdp_modules
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.sequence import Stage, StageSequence

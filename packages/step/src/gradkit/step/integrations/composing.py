@@ -14,7 +14,7 @@ from gradkit.core.internal import DATA_AXIS, MeshLike, Pipeline, as_mesh, named_
 from gradkit.grad_buffers import GradBuffers
 from gradkit.kernels.internal import untraced
 from gradkit.step.integrations.accelerated import Accelerated
-from gradkit.step.integrations.rebuilding import composed_like, hand_over, own_formats
+from gradkit.step.integrations.taking_over import composed_like, hand_over, own_formats
 from gradkit.step.integrations.wrappers import Wrappers
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.sequence import Stage

@@ -1,8 +1,9 @@
-"""Which rule an optimizer, or its class, stands for."""
+"""Which rule each group of a composed optimizer gets, and which groups share an instance."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,43 +11,120 @@ from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError
 from gradkit.core.internal import local_tensor
-from gradkit.step.rules.inner import options_of
-from gradkit.step.rules.rule import Options, Rule
+from gradkit.step.rules.foreign.instance import TORCHS_OWN, Instance
+from gradkit.step.rules.foreign.methods import as_itself
+from gradkit.step.rules.foreign.rule import Wrapped
+from gradkit.step.rules.rule import Options, Rule, options_of
 from gradkit.step.rules.standalone import RuleOptimizer
-from gradkit.step.rules.wrapped import Wrapped
-from gradkit.step.state.formats import MOMENT_DTYPE, formats_of
+from gradkit.step.state.formats import MASTER_DTYPE, MOMENT_DTYPE, formats_of
 
 OptimizerFactory = Callable[..., Optimizer]
 
 
-def rule_for(
-    factory: OptimizerFactory, arguments: Options, group: Options, elementwise: bool, has_masters: bool
-) -> tuple[Rule, Options]:
-    """The rule of a group in the composed step, and its default options."""
-    arguments = {**arguments, **accepted_by(factory, options_of(group), by_name_only=True)}
+@dataclass(frozen=True)
+class Kept:
+    """As an `optimizer_class`, it stands for an optimizer that is built already, with the first groups."""
 
-    def build(tensors: list[Tensor]) -> Optimizer:
-        return _checked(factory(tensors, **arguments))
+    optimizer: Optimizer
 
-    # Empty stand-ins show what the factory makes, and let it refuse the group on every rank alike.
-    device = local_tensor(group["params"][0]).device if group["params"] else None
-    dims = sorted({parameter.dim() for parameter in group["params"]}) or [2]
-    example = build([torch.zeros((0,) * dim, device=device, requires_grad=True) for dim in dims])
-    own = vars(type(example)).get("_rule_class")  # not inherited: a subclass may have changed the rule
-    if not own and isinstance(example, RuleOptimizer) and formats_of(example.defaults)[0] != torch.float32:
+    def __call__(self, params: Any) -> Optimizer:
+        return self.optimizer
+
+
+class Request(NamedTuple):
+    """A group to add, with the keys that were meant for the step taken out of it."""
+
+    group: Options
+    factory: OptimizerFactory
+    arguments: Options
+    elementwise: bool
+    has_masters: bool
+
+
+class _Source(NamedTuple):
+    """What an instance is built from. `hidden` are the groups' arguments that are no options of a group."""
+
+    factory: OptimizerFactory
+    hidden: Options
+
+    def matches(self, other: "_Source") -> bool:
+        if self.factory is not other.factory or self.hidden.keys() != other.hidden.keys():
+            return False
+        pairs = ((value, other.hidden[name]) for name, value in self.hidden.items())
+        return all(a is b or (isinstance(a, int | float | str | tuple) and a == b) for a, b in pairs)
+
+
+class Chooser:
+    """Makes the rules of a composed optimizer. It builds one instance of each factory, once."""
+
+    def __init__(self) -> None:
+        self.first_defaults: Options | None = None  # those of the first group
+        self._built: list[tuple[_Source, Instance]] = []
+
+    def rules_for(self, requests: Sequence[Request], in_use: Sequence[Instance]) -> list[Rule]:
+        """Completes each group with its defaults. `in_use` are the instances of the earlier groups."""
+        self._built = [pair for pair in self._built if pair[1] in in_use]  # a refused group leaves none
+        rules: dict[int, Rule] = {}
+        waiting: list[tuple[_Source, dict[int, Request]]] = []
+        for number, request in enumerate(requests):
+            if isinstance(request.factory, Kept):
+                source, defaults = _Source(request.factory, {}), dict(request.factory.optimizer.defaults)
+                _check_formats(request.factory.optimizer, request)
+            else:
+                example = _example(request)
+                defaults = options_of(example.param_groups[0])
+                hidden = {k: v for k, v in _own_arguments(request).items() if k not in defaults}
+                source = _Source(request.factory, hidden)
+                _complete(request.group, defaults)
+                if own := vars(type(example)).get("_rule_class"):  # a subclass may have changed the rule
+                    rules[number] = own()
+            if self.first_defaults is None:
+                self.first_defaults = defaults
+            if number not in rules:
+                if not (same := [members for each, members in waiting if each.matches(source)]):
+                    waiting.append((source, {}))
+                (same[0] if same else waiting[-1][1])[number] = request
+        for source, members in waiting:
+            instance = self._instance_for(source, list(members.values()))
+            for number, request in members.items():
+                rules[number] = Wrapped(
+                    instance.optimizer, instance, request.elementwise, request.has_masters
+                )
+        return [rules[number] for number in range(len(requests))]
+
+    def _instance_for(self, source: _Source, requests: Sequence[Request]) -> Instance:
+        for known, instance in self._built:
+            if known.matches(source):
+                for request in requests:
+                    _add_group(instance.optimizer, request.group)
+                return instance
+        is_kept = isinstance(source.factory, Kept)
+        optimizer = _checked(source.factory(None), None) if is_kept else _built(source, requests)
+        instance = Instance(optimizer, finds_buffers=isinstance(optimizer, RuleOptimizer))
+        self._built.append((source, instance))
+        return instance
+
+
+def request_for(group: Options, factory: OptimizerFactory, arguments: Options, elementwise: bool) -> Request:
+    """The other arguments are the composed optimizer's, which the group may override."""
+    own = group.pop("optimizer_class", factory)
+    elementwise = group.pop("elementwise", elementwise and own is factory)
+    default = arguments.get(MASTER_DTYPE, torch.float32)
+    if own is not factory:
+        arguments = accepted_by(own, arguments)
+    if accepted_by(own, {MASTER_DTYPE: None}, by_name_only=True):
+        return Request(group, own, arguments, elementwise, has_masters=True)
+    if own is not factory and default is not None:
+        default = torch.float32
+    is_its_own = isinstance(own, Kept) and MASTER_DTYPE in own.optimizer.defaults
+    master_dtype = default if is_its_own else group.pop(MASTER_DTYPE, default)
+    if master_dtype not in (torch.float32, None):
         raise ArgumentError(
-            f"{type(example).__name__} is a subclass, so it runs on fp32 masters. Drop master_dtype, or use "
-            "the class that it comes from."
+            f"Only FusedAdamW and Muon have master_dtype={master_dtype!r}. For any other "
+            "optimizer_class it must be torch.float32, or None for no masters."
         )
-    if own and not has_masters:
-        raise ArgumentError(
-            f"This optimizer_class hides the master_dtype of {type(example).__name__}. Pass the class, "
-            "or a functools.partial of it."
-        )
-    if not own and MOMENT_DTYPE in group and MOMENT_DTYPE not in example.defaults:
-        raise ArgumentError(f"{type(example).__name__} has no moment_dtype. Drop it, or use FusedAdamW.")
-    rule = own() if own else Wrapped(example, build, elementwise, has_masters)
-    return rule, options_of(example.param_groups[0])
+    arguments = {name: value for name, value in arguments.items() if name != MASTER_DTYPE}
+    return Request(group, own, arguments, elementwise, has_masters=master_dtype is not None)
 
 
 def rule_of(optimizer: Optimizer, composed_of: str | None = None) -> Rule:
@@ -67,13 +145,84 @@ def accepted_by(factory: OptimizerFactory, options: Options, *, by_name_only: bo
     return {key: value for key, value in options.items() if takes_any or key in parameters}
 
 
-def _checked(built: Any) -> Optimizer:
-    if not isinstance(built, Optimizer) or len(built.param_groups) != 1:
+def _own_arguments(request: Request) -> Options:
+    return accepted_by(request.factory, options_of(request.group), by_name_only=True)
+
+
+def _example(request: Request) -> Optimizer:
+    """Empty stand-ins show what the factory makes, and let it refuse the group on every rank alike."""
+    parameters = request.group["params"]
+    device = local_tensor(parameters[0]).device if parameters else None
+    dims = sorted({parameter.dim() for parameter in parameters}) or [2]
+    empty = [torch.zeros((0,) * dim, device=device, requires_grad=True) for dim in dims]
+    example = _checked(request.factory(empty, **request.arguments | _own_arguments(request)), 1)
+    _check_formats(example, request)
+    return example
+
+
+def _built(source: _Source, requests: Sequence[Request]) -> Optimizer:
+    first, groups = requests[0], [request.group for request in requests]
+    if len(groups) == 1 and first.group["params"]:
+        built = source.factory(list(first.group["params"]), **first.arguments | _own_arguments(first))
+    else:
+        arguments = _own_arguments(first) | first.arguments | source.hidden
+        built = source.factory([dict(group) for group in groups], **arguments)
+    for group, theirs in zip(groups, _checked(built, len(groups)).param_groups, strict=True):
+        group.update(options_of(theirs) | group)
+    built.param_groups[:] = groups
+    if type(built) in TORCHS_OWN:
+        built.state.clear()  # Adagrad makes it again in its first step, for the shards alone
+    return built
+
+
+def _add_group(optimizer: Optimizer, group: Options) -> None:
+    """Through its own method. Its list may be the composed optimizer's, which has the group already."""
+    listed = optimizer.param_groups
+    before = list(listed)
+    listed[:] = [each for each in before if each is not group]
+    try:
+        with as_itself(optimizer):
+            optimizer.add_param_group(group)
+        group.update(listed[-1])
+    finally:
+        listed[:] = before
+
+
+def _complete(group: Options, defaults: Options) -> None:
+    # Some optimizers turn a number into a tensor, and then insist on one.
+    tensors = {
+        name: value
+        for name, value in defaults.items()
+        if isinstance(value, Tensor) and isinstance(group.get(name), float | int)
+    }
+    group.update({**defaults, **group, **tensors})
+
+
+def _check_formats(optimizer: Optimizer, request: Request) -> None:
+    name, is_ours = type(optimizer).__name__, "_rule_class" in vars(type(optimizer))
+    if is_ours and not request.has_masters:
         raise ArgumentError(
-            f"optimizer_class must make a torch optimizer with one group, but made {built!r}. "
-            "Give ComposedOptimizer the groups."
+            f"This optimizer_class hides the master_dtype of {name}. Pass the class, or a functools.partial "
+            "of it."
         )
-    closure = inspect.signature(built.step).parameters.get("closure")
+    if is_ours:
+        return
+    if isinstance(optimizer, RuleOptimizer) and formats_of(optimizer.defaults)[0] != torch.float32:
+        raise ArgumentError(
+            f"{name} is a subclass, so it runs on fp32 masters. Drop master_dtype, or use the class that it "
+            "comes from."
+        )
+    if MOMENT_DTYPE in request.group and MOMENT_DTYPE not in optimizer.defaults:
+        raise ArgumentError(f"{name} has no moment_dtype. Drop it, or use FusedAdamW.")
+
+
+def _checked(built: Any, group_count: int | None) -> Optimizer:
+    if not isinstance(built, Optimizer) or group_count not in (None, len(built.param_groups)):
+        raise ArgumentError(
+            f"optimizer_class must make a torch optimizer with one group for each that it is given, but "
+            f"made {built!r}. Give ComposedOptimizer the groups."
+        )
+    closure = inspect.signature(type(built).step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise ArgumentError(
             f"{type(built).__name__} evaluates the loss again within a step, which would bypass the "

@@ -1,7 +1,7 @@
 """What the step asks of a rule, and gives it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from itertools import compress, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -18,6 +18,10 @@ from gradkit.step.state.formats import CODES, SCALES, coded_moments
 Options = dict[str, Any]  # a parameter group
 
 STAGES_OPTION = "gradkit_stages"  # the key of a group under which torch's checkpoint code carries stage state
+EXTRAS_OPTION = "gradkit_extras"  # likewise, for the further keys of an optimizer's own state dict
+SHARED_OPTION = "shared_state"  # and the one for what an optimizer files in its `state` under no parameter
+
+_NO_OPTIONS = frozenset({"params", "param_names", STAGES_OPTION, EXTRAS_OPTION})
 
 # torch's scalars, which for a 0-d parameter have the shape of state for each element.
 _SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
@@ -33,6 +37,9 @@ class Work(NamedTuple):
 
     def where(self, chosen: list[bool]) -> "Work":
         return Work._make(list(compress(column, chosen)) for column in self)
+
+    def grads_by_shard(self) -> dict[Shard, Tensor]:
+        return dict(zip(self.shards, self.grads, strict=True))
 
     def stored(self, name: str, entry: Entry) -> list[Any]:
         """Whatever each shard's state holds under a name, or None."""
@@ -67,7 +74,16 @@ class Decided:
         return self._copies[device]
 
 
+class Part(NamedTuple):
+    """One of the groups that are updated in one call."""
+
+    options: Options
+    shards: Sequence[Shard]  # also those with no gradient, or on another rank
+    grads: Mapping[Shard, Tensor]
+
+
 Update = Callable[[Options, Work, Decided], None]
+JointUpdate = Callable[[Sequence[Part], MutableMapping[Any, State]], None]
 
 
 class Rule(ABC):
@@ -77,6 +93,7 @@ class Rule(ABC):
     needs_whole = False  # tensors, so that ZeRO may not cut them between elements
     on_device = False  # applies the factor and the skip itself. For other rules the step does, on the host.
     piecewise = True  # may update a batch at a time, since no parameter's update depends on another's
+    joint_update: JointUpdate | None = None  # if so, called once for all groups that have the same one
     takes_sparse = False  # gradients
     has_masters = True  # for 16-bit weights
     has_modes = False  # train() and eval(), which may change the weights
@@ -106,9 +123,6 @@ class Rule(ABC):
     def probe(self, options: Options, shards: Sequence[Shard]) -> tuple[dict[Shard, State], Options]:
         """Stand-ins for the undeclared entries and options that a first update would add. Nothing changes."""
         return {}, {}
-
-    def switch_mode(self, mode: str, options: Options, states: Mapping[Shard, State]) -> None:  # noqa: B027
-        """For a rule that `has_modes`."""
 
     def accept_saved(self, shard: Shard, options: Options, saved: State) -> State:
         """The entries to load. It refuses entries or options that another rule saved."""
@@ -145,6 +159,10 @@ class Group(NamedTuple):
         return declared | {
             name: self.rule.describe_found(options, dtype, name, state[name], shaped) for name in found
         }
+
+
+def options_of(group: dict[str, Any]) -> Options:
+    return {key: value for key, value in group.items() if key not in _NO_OPTIONS}
 
 
 def members_of(

@@ -13,7 +13,8 @@ from gradkit.step.rules.rule import Decided, Group, Rule
 from gradkit.step.shard import shards_of
 from gradkit.step.state.dicts import load_state_dict, present
 from gradkit.step.state.placeholders import Placeholders
-from gradkit.step.torch_private import optimizer_step, wanted_export
+from gradkit.step.step_on_zeros import optimizer_step
+from gradkit.step.torch_private import wanted_export
 
 
 class RuleOptimizer(torch.optim.Optimizer):
@@ -54,7 +55,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         """Loads this class's state or that of its counterpart in torch, in the formats of this optimizer."""
         load_state_dict(self, state_dict, self._current_plan().groups, None)
 
-    def _make_state(self) -> None:
+    def _step_on_zeros(self) -> None:
         Placeholders().add(self._current_plan().groups, self.param_groups, self.state)
 
     def _current_plan(self) -> Plan:

@@ -10,7 +10,15 @@ from torch import Tensor
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor, warn_caller, world_rank
 from gradkit.kernels.internal import FLOATS_AND_COMPLEX
-from gradkit.step.rules.rule import STAGES_OPTION, Group, Options, Rule, members_of
+from gradkit.step.rules.rule import (
+    EXTRAS_OPTION,
+    SHARED_OPTION,
+    STAGES_OPTION,
+    Group,
+    Options,
+    Rule,
+    members_of,
+)
 from gradkit.step.shard import Shard
 from gradkit.step.state.description import MASTER, NARROW, Extent, State
 from gradkit.step.state.formats import CODES, SCALES
@@ -20,6 +28,7 @@ from gradkit.step.state.shard_tensor import Position, ShardTensor, extent_of
 
 FORMAT = 2
 RECORD = "gradkit"
+_CARRIED = (STAGES_OPTION, EXTRAS_OPTION)
 _NAMES_IN_FORMAT_1 = {"FusedAdamW": "AdamW"}
 
 Record = Mapping[str, Any]
@@ -80,14 +89,18 @@ def present(saved: dict[str, Any], rules: Sequence[Rule], for_checkpoint: bool) 
 
 
 def complete_for_torch(
-    saved: dict[str, Any], param_groups: Sequence[Options], stages: Mapping[str, Any]
+    saved: dict[str, Any],
+    param_groups: Sequence[Options],
+    stages: Mapping[str, Any],
+    extras: Mapping[str, Any],
 ) -> None:
     """torch's checkpoint code drops the record, and takes a trained parameter with no entry for a fault."""
-    # As one value, since it loads a tensor only into one of the same size, and a history grows.
-    torch.save(stages, file := io.BytesIO())
+    packed_stages, packed_extras = _packed(stages), _packed(extras)
     for group, options in zip(saved["param_groups"], param_groups, strict=True):
         if stages:
-            group[STAGES_OPTION] = file.getvalue()
+            group[STAGES_OPTION] = packed_stages
+        if extras or EXTRAS_OPTION in group:
+            group[EXTRAS_OPTION] = packed_extras
         for number, parameter in zip(group["params"], options["params"], strict=True):
             if parameter.requires_grad:
                 saved["state"].setdefault(number, {})
@@ -102,7 +115,38 @@ def saved_stages(state_dict: Mapping[str, Any]) -> Mapping[str, Any] | None:
         warn_caller(f"This state dict has lost its {RECORD!r} entry, and with it the state of the stages.")
     if not packed or packed[0] is None:
         return None
-    return dict(torch.load(io.BytesIO(packed[0]), map_location="cpu", weights_only=True))
+    return _unpacked(packed[0])
+
+
+def with_extras(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """With the further keys that torch's checkpoint code carried in the groups back at the top."""
+    packed = next(filter(None, (group.get(EXTRAS_OPTION) for group in state_dict["param_groups"])), None)
+    return {**state_dict, **(_unpacked(packed) if packed else {})}
+
+
+def taken_over(
+    groups: Sequence[Group], param_groups: Sequence[Options], theirs: Mapping[Any, State]
+) -> dict[Tensor, State]:
+    """This rank's share of the state that someone else's optimizer has for whole parameters."""
+    state = {}
+    for group, options, shard in members_of(groups, param_groups):
+        own = theirs.get(shard.parameter)
+        if own and (shard.start is not None or shard.needs_master):
+            saved = saved_in_memory(shard, own, _arithmetic(None, 0, shard, own), is_cut=False)
+            own = restored(group, shard, options, saved)
+        if own:
+            state[shard.parameter] = own
+    return state
+
+
+def _packed(value: Mapping[str, Any]) -> bytes:
+    """As one value, since torch loads a tensor only into one of the same size, and a history grows."""
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _unpacked(packed: bytes) -> dict[str, Any]:
+    return dict(torch.load(io.BytesIO(packed), map_location="cpu", weights_only=True))
 
 
 def load_state_dict(
@@ -113,7 +157,7 @@ def load_state_dict(
 ) -> None:
     """torch's, hooks included, without its cast to the weights' dtype. An error changes nothing."""
     state: dict[Tensor, State] = {}
-    old_groups = optimizer.param_groups
+    old_groups, old_state = optimizer.param_groups, optimizer.state
 
     def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
         theirs = [len(each["params"]) for each in saved["param_groups"]]
@@ -123,11 +167,15 @@ def load_state_dict(
                 f"The saved groups have {theirs} parameters and these {ours}. Build the same groups."
             )
         merged = [
-            {**old, **{k: v for k, v in group.rule.saved_options(new).items() if k != STAGES_OPTION}}
+            {**old, **{k: v for k, v in group.rule.saved_options(new).items() if k not in _CARRIED}}
             for group, old, new in zip(groups, old_groups, saved["param_groups"], strict=True)
         ]
         for group, old, new in zip(groups, old_groups, merged, strict=True) if record is None else ():
             _check_nothing_was_left_out(group, old, new, saved["state"])
+        numbers = {key for options in merged for key in options["params"]}
+        if shared := {k: v for k, v in saved["state"].items() if isinstance(k, str) and k not in numbers}:
+            for group, options in zip(groups, merged, strict=True):  # the plain optimizer saved them
+                options.update({SHARED_OPTION: shared} if group.rule.joint_update else {})
         keys = (key for options in merged for key in options["params"])
         for number, (group, options, shard) in enumerate(members_of(groups, merged)):
             values = saved["state"].get(next(keys), {})
@@ -142,9 +190,13 @@ def load_state_dict(
         return {"state": {}, "param_groups": merged}
 
     def install(_: object) -> None:
-        optimizer.state.update(state)
-        pairs = zip(old_groups, optimizer.param_groups, strict=True)
-        optimizer.param_groups[:] = [new if type(old) is dict else type(old)(new) for old, new in pairs]
+        """In place, because the optimizer that `compose` was given shares these objects."""
+        for old, new in zip(old_groups, optimizer.param_groups, strict=True):
+            old.clear()
+            old.update(new)
+        old_state.clear()
+        old_state.update(state)
+        optimizer.param_groups, optimizer.state = old_groups, old_state
 
     with (
         optimizer.register_load_state_dict_pre_hook(take_state),

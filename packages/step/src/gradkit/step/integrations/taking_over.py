@@ -1,7 +1,6 @@
 """Making a composed optimizer of one that is built already, and putting it in that one's place."""
 
-import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,18 +9,28 @@ from torch.optim import Optimizer
 from gradkit.core import ArgumentError, StateError
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.rules.adamw import FusedAdamW
-from gradkit.step.rules.choice import OptimizerFactory, accepted_by
+from gradkit.step.rules.choice import Kept, OptimizerFactory, accepted_by
+from gradkit.step.rules.foreign.methods import as_itself, cover
+from gradkit.step.rules.foreign.rule import instances_of
 from gradkit.step.rules.muon.rule import Muon
 from gradkit.step.state.formats import MASTER_DTYPE, MOMENT_DTYPE, check_formats
-from gradkit.step.torch_private import has_step_hooks, inner_schedulers, mark_as_stepped
+from gradkit.step.torch_private import (
+    has_patched_step,
+    hidden_from_schedulers,
+    inner_schedulers,
+    mark_as_stepped,
+    share_state_dict_hooks,
+)
 
 SUCCESSOR = "_gradkit_successor"
 
-# These keep settings as attributes, and nothing about their parameters. Of other classes that is not known.
-_COPYABLE = ("bitsandbytes.optim.", "torchao.optim.adam")
-
-_FORWARDED = ("train", "eval", "zero_grad", "state_dict", "load_state_dict")
-_OURS: dict[type, OptimizerFactory] = {torch.optim.AdamW: FusedAdamW, torch.optim.Muon: Muon}
+_FORWARDED = ("add_param_group", "train", "eval", "zero_grad", "state_dict", "load_state_dict")
+_OURS: dict[type, OptimizerFactory] = {
+    torch.optim.AdamW: FusedAdamW,
+    torch.optim.Muon: Muon,
+    FusedAdamW: FusedAdamW,
+    Muon: Muon,
+}
 
 
 def own_formats(master_dtype: torch.dtype | None, moment_dtype: torch.dtype) -> dict[str, Any]:
@@ -36,21 +45,13 @@ def successor_of(optimizer: Optimizer) -> Optimizer:
 
 
 def composed_like(optimizer: Optimizer, own_options: Mapping[str, Any]) -> ComposedOptimizer:
-    """The same rule on the same groups."""
+    """The same rule on copies of the groups. `optimizer` stays as it is until `hand_over`."""
     if isinstance(built := successor_of(optimizer), ComposedOptimizer):
         if unmet := [k for k, v in own_options.items() if built._arguments.get(k, torch.float32) != v]:
             raise ArgumentError(f"This ComposedOptimizer is built already. Build it with that {unmet[0]}.")
         return built
     kind = type(optimizer)
-    hidden = [name for name in list(inspect.signature(kind).parameters)[1:] if name not in optimizer.defaults]
-    is_copyable = kind.__module__.startswith(_COPYABLE)
-    if has_step_hooks(optimizer) or (hidden and not is_copyable):
-        lost = "its step hooks" if has_step_hooks(optimizer) else f"its settings {hidden}"
-        raise ArgumentError(
-            f"Rebuilding this {kind.__name__} would lose {lost}. Pass a ComposedOptimizer "
-            "that you built with them, or choose another optimizer."
-        )
-    factory = _copier_of(optimizer) if is_copyable else _OURS.get(kind, kind)
+    factory = _OURS[kind] if kind in _OURS and not has_patched_step(optimizer) else Kept(optimizer)
     if MOMENT_DTYPE in own_options and not accepted_by(factory, {MOMENT_DTYPE: None}, by_name_only=True):
         raise ArgumentError(f"{kind.__name__} has no moment_dtype. Drop it, or train with AdamW.")
     inherited = {name: optimizer.defaults.get(name, ...) for name in own_options}
@@ -61,42 +62,37 @@ def composed_like(optimizer: Optimizer, own_options: Mapping[str, Any]) -> Compo
     return ComposedOptimizer(groups, factory, **{**accepted_by(factory, optimizer.defaults), **own_options})
 
 
-def _copier_of(optimizer: Optimizer) -> OptimizerFactory:
-    kind = type(optimizer)
-    # A scheduler puts a `step` there, which is bound to the original.
-    attributes = {name: value for name, value in vars(optimizer).items() if name != "step"}
-
-    def build(params: list[torch.Tensor], **defaults: Any) -> Optimizer:
-        built = kind.__new__(kind)
-        vars(built).update(attributes)
-        Optimizer.__init__(built, params, defaults)
-        return built
-
-    return build
-
-
 def hand_over(old: Optimizer, new: ComposedOptimizer) -> None:
     """A scheduler may stay with the old one, or come to it later."""
     if successor_of(old) is new:
         return
     groups = [dict(group) for group in new.param_groups]  # with the very tensors that a user may fill
-    if old.state:
-        new.load_state_dict(old.state_dict())
+    is_kept = isinstance(new._factory, Kept)
+    if old.state and not is_kept:
+        with as_itself(old):
+            saved = old.state_dict()
+        new.load_state_dict(saved)
     # A scheduler marks its optimizer's step when it is built, and warns about one without the mark.
     for group in new.param_groups:
         group.update(lr=0.0, initial_lr=0.0)  # it would write into a tensor
     torch.optim.lr_scheduler.LambdaLR(new, lambda _: 1.0)
-    for group, before in zip(new.param_groups, groups, strict=True):
-        group.clear()
-        group.update(before)
+    # Whoever kept the old one or one of its groups, say to set a rate by hand, still reaches those in use.
+    for number, (group, options) in enumerate(zip(new.param_groups, groups, strict=True)):
+        in_use = old.param_groups[number] if type(group) is dict else group
+        in_use.clear()
+        in_use.update(options)
+        old.param_groups[number] = in_use
+    new.param_groups = old.param_groups
+    if is_kept:
+        kept = next(each for each in instances_of(new._binding.rules) if each.optimizer is old)
+        new._take_over(kept, new._plan().groups, new.param_groups)
+    else:
+        old.state.clear()
+        old.state, new._theirs = new.state, [old, *new._theirs]
     mark_as_stepped(old)
-    # Whoever kept the old one, say to set a learning rate by hand, still reaches the groups in use.
-    old.param_groups = new.param_groups
-    new.register_load_state_dict_post_hook(lambda loaded: setattr(old, "param_groups", loaded.param_groups))
-    vars(old).update({name: getattr(new, name) for name in _FORWARDED if hasattr(old, name)})
-    old.state.clear()
-    setattr(old, SUCCESSOR, new)
-    old.register_step_pre_hook(_refuse_step)
+    share_state_dict_hooks(old, new)
+    forwarded = {name: getattr(new, name) for name in _FORWARDED if hasattr(old, name)}
+    cover(old, {**forwarded, "step": _refusal(type(old).__name__), SUCCESSOR: new})
 
 
 def redirect(schedulers: Iterable[Any], optimizer: Optimizer) -> None:
@@ -106,8 +102,11 @@ def redirect(schedulers: Iterable[Any], optimizer: Optimizer) -> None:
         redirect(inner_schedulers(scheduler), optimizer)
 
 
-def _refuse_step(optimizer: Optimizer, *_: object) -> None:
-    raise StateError(
-        f"A ComposedOptimizer has taken over this {type(optimizer).__name__} and its state. Step the "
-        "one that compose() returned or that the trainer has, or build a new one."
-    )
+def _refusal(name: str) -> Callable[..., Any]:
+    def step(*_: object, **__: object) -> None:
+        raise StateError(
+            f"A ComposedOptimizer has taken over this {name} and its state. Step the one that compose() "
+            "returned or that the trainer has, or build a new one."
+        )
+
+    return hidden_from_schedulers(step)

@@ -1,0 +1,1 @@
+"""Someone else's optimizer, as a rule of the composed step."""

@@ -1,0 +1,177 @@
+"""One instance of someone else's optimizer, which lasts as long as the composed one."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from gradkit.core import StateError
+from gradkit.step.rules.foreign.lending import Lender
+from gradkit.step.rules.foreign.methods import as_itself, cover, extra_keys, extra_methods, inner_optimizers
+from gradkit.step.rules.foreign.twin import toy_state
+from gradkit.step.rules.rule import SHARED_OPTION, Group, Options, Part
+from gradkit.step.shard import Shard
+from gradkit.step.state.description import State, rule_entries
+from gradkit.step.state.dicts import taken_over
+from gradkit.step.torch_private import has_patched_step
+
+# Exactly these classes: a subclass may have changed the rule.
+ELEMENTWISE = frozenset(
+    {optim.ASGD, optim.Adadelta, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam}
+    | {optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD}
+)
+TORCHS_OWN = ELEMENTWISE | {optim.Adafactor, optim.Muon, optim.SparseAdam}
+
+
+class Instance:
+    """Between calls, its groups and state are the composed optimizer's. A call shows it only its own.
+
+    `finds_buffers` marks a subclass of gradkit's optimizers, which would look behind a real parameter.
+    """
+
+    def __init__(self, optimizer: Optimizer, *, finds_buffers: bool) -> None:
+        self.optimizer = optimizer
+        self.is_torchs = type(optimizer) in TORCHS_OWN and not has_patched_step(optimizer)
+        self.has_modes = all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
+        self.lender = Lender(
+            needs_identity=not (self.is_torchs or finds_buffers), keeps_gradients=not self.is_torchs
+        )
+        inner = inner_optimizers(optimizer)
+        self.hides_state = any(each.state is not optimizer.state for each in inner)
+        with as_itself(optimizer):
+            self.has_extras = self.hides_state or bool(extra_keys(optimizer))
+        self._holders = [optimizer, *(each for each in inner if each.state is optimizer.state)]
+        # Some constructors make the state, so a twin cannot start without any.
+        self.first_state = {} if self.is_torchs else toy_state(optimizer)
+        self.starts_with_state = not self.is_torchs and any(
+            map(is_before_first_step, optimizer.state.values())
+        )
+        self.is_sharded = False  # by ZeRO
+        self.tried_with = 0  # how many parameters it had when it passed the trial
+
+    def attach(
+        self, groups: Sequence[Group], param_groups: Sequence[Options], state: MutableMapping[Any, State]
+    ) -> None:
+        """Moves this rank's share of its state into the composed optimizer's, which it has from now on."""
+        theirs = self.optimizer.state
+        state.update(taken_over(groups, param_groups, theirs))
+        if shared := shared_entries(theirs):
+            for group, options in zip(groups, param_groups, strict=True):
+                options.update({SHARED_OPTION: shared} if group.rule.joint_update == self.step else {})
+        theirs.clear()
+        self._set_state(state)
+        methods = extra_methods(type(self.optimizer))
+        cover(self.optimizer, {name: _unless_sharded(self, name, each) for name, each in methods.items()})
+
+    def join(self, group: Group, options: Options, state: MutableMapping[Any, State]) -> None:
+        """For a group that came later. Its `add_param_group` may have made state for the whole parameters."""
+        made = {shard.parameter: state.pop(shard.parameter, {}) for shard in group.shards}
+        state.update(taken_over([group], [options], made))
+        if not any(each is options for each in self.optimizer.param_groups):
+            self.optimizer.param_groups.append(options)
+
+    def step(self, parts: Sequence[Part], state: MutableMapping[Any, State]) -> None:
+        with self.running(parts, state):
+            self.optimizer.step()
+
+    @contextmanager
+    def running(self, parts: Sequence[Part], state: MutableMapping[Any, State]) -> Iterator[None]:
+        """Inside, it has these groups, with the weights that this rank updates and the parts' gradients."""
+        shards = [shard for part in parts for shard in part.shards]
+        grads = {shard: grad for part in parts for shard, grad in part.grads.items()}
+        with self.lender.lend(shards, grads, state) as tensors, self.showing(parts, tensors, state):
+            yield
+
+    @contextmanager
+    def showing(
+        self, parts: Sequence[Part], tensors: Mapping[Shard, Tensor], state: MutableMapping[Any, State]
+    ) -> Iterator[None]:
+        """Inside, it has these groups of these tensors, and its own entries of their state."""
+        groups = [part.options for part in parts]
+        members = [[tensors[shard] for shard in part.shards] for part in parts]
+        with (
+            as_itself(self.optimizer),
+            self._with_groups(groups, members),
+            self._with_state(groups, tensors, state),
+        ):
+            yield
+
+    @contextmanager
+    def _with_groups(self, groups: list[Options], members: list[list[Tensor]]) -> Iterator[None]:
+        """The list and the dicts are changed in place, because an optimizer inside it may share them."""
+        listed = self.optimizer.param_groups
+        all_groups, parameters = list(listed), [group["params"] for group in groups]
+        listed[:] = groups
+        for group, tensors in zip(groups, members, strict=True):
+            group["params"] = tensors
+        try:
+            yield
+        finally:
+            listed[:] = all_groups
+            for group, own in zip(groups, parameters, strict=True):
+                group["params"] = own
+
+    @contextmanager
+    def _with_state(
+        self, groups: list[Options], tensors: Mapping[Shard, Tensor], state: MutableMapping[Any, State]
+    ) -> Iterator[None]:
+        shown: defaultdict[Any, Any] = defaultdict(dict)
+        for group in reversed(groups):
+            shown.update(group.pop(SHARED_OPTION, {}))
+        ours: dict[Shard, State] = {}  # the master and the stages' entries
+        for shard, tensor in tensors.items():
+            if own := state.get(shard.parameter):
+                ours[shard] = {name: own.pop(name) for name in own.keys() - rule_entries(own).keys()}
+                shown.update({tensor: own} if own else {})
+        before = self.optimizer.state
+        self._set_state(shown)
+        try:
+            yield
+        finally:
+            found = self.optimizer.state
+            self._set_state(before)
+            for shard, tensor in tensors.items():
+                if shard in ours or (found.get(tensor) and not shard.is_elsewhere):
+                    _replace(state[shard.parameter], {**ours.get(shard, {}), **found.get(tensor, {})})
+            if shared := shared_entries(found):
+                for group in groups:
+                    group[SHARED_OPTION] = shared
+
+    def _set_state(self, state: Any) -> None:
+        for holder in self._holders:
+            holder.state = state
+
+
+def shared_entries(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """What an optimizer files in its `state` under no parameter."""
+    return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
+
+
+def is_before_first_step(state: Any) -> bool:
+    step = state.get("step") if isinstance(state, Mapping) else None
+    return isinstance(step, int | float | Tensor) and not torch.as_tensor(step).any()
+
+
+def _replace(state: State, entries: State) -> None:
+    state.clear()
+    state.update(entries)
+
+
+def _unless_sharded(instance: Instance, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    """The optimizer holds the result, so that must not hold the optimizer."""
+    owner, own = weakref.ref(instance), weakref.ref(instance.optimizer)
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if (found := owner()) is not None and found.is_sharded:
+            raise StateError(
+                f"Under ZeRO, {type(own()).__name__}.{name}() would find only this rank's share of the "
+                "state. Train without ZeRO, or read the whole state from consolidate_state_dict()."
+            )
+        return method(own(), *args, **kwargs)
+
+    return guarded

@@ -1,0 +1,68 @@
+"""Putting other methods in front of an optimizer's own, and taking them away while it runs."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch.optim import Optimizer
+
+from gradkit.step.torch_private import hooks_suspended
+
+USUAL_KEYS = ("state", "param_groups")  # of a state dict
+
+_COVERED = "_gradkit_covered"  # by name, what the instance had there before, or None
+
+
+def cover(optimizer: Optimizer, replacements: Mapping[str, Any]) -> None:
+    """From now on the script finds these on the instance. Its class is left alone."""
+    attributes = vars(optimizer)
+    covered = attributes.setdefault(_COVERED, {})
+    for name, replacement in replacements.items():
+        covered.setdefault(name, attributes.get(name))
+        attributes[name] = replacement
+
+
+@contextmanager
+def as_itself(optimizer: Optimizer) -> Iterator[None]:
+    """Inside, it has its own methods, and no hooks: those run around the composed optimizer's."""
+    attributes = vars(optimizer)
+    covered = attributes.pop(_COVERED, {})
+    replacements = {name: attributes.pop(name) for name in covered if name in attributes}
+    attributes.update({name: own for name, own in covered.items() if own is not None})
+    try:
+        with hooks_suspended(optimizer):
+            yield
+    finally:
+        if covered:
+            cover(optimizer, replacements)
+
+
+def extra_methods(kind: type) -> dict[str, Callable[..., Any]]:
+    """The public methods that the composed optimizer has no counterpart of."""
+    names = set(dir(kind)) - set(dir(Optimizer)) - {"train", "eval"}
+    found = {name: inspect.getattr_static(kind, name) for name in names if not name.startswith("_")}
+    return {name: method for name, method in found.items() if inspect.isfunction(method)}
+
+
+def has_own_state_dict(optimizer: Optimizer) -> bool:
+    method = type(optimizer).state_dict
+    return method is not Optimizer.state_dict and not method.__module__.startswith("gradkit.")
+
+
+def extra_keys(optimizer: Optimizer) -> dict[str, Any]:
+    """What its `state_dict()` holds beside the groups and their state."""
+    saved = optimizer.state_dict() if has_own_state_dict(optimizer) else {}
+    return {key: value for key, value in saved.items() if key not in USUAL_KEYS}
+
+
+def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """Those that it holds in its attributes, as Lookahead does, and any that they hold."""
+    found = [optimizer]
+    for outer in found:
+        for value in vars(outer).values():
+            held = value.values() if isinstance(value, dict) else value
+            for each in held if isinstance(value, dict | list | tuple) else [value]:
+                if isinstance(each, Optimizer) and each not in found:
+                    found.append(each)
+    return found[1:]

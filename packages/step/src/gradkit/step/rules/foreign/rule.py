@@ -1,0 +1,119 @@
+"""Any torch optimizer as a rule: what is known of it, and what is found out."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import optim
+
+from gradkit.core import ArgumentError
+from gradkit.core.internal import is_dtensor
+from gradkit.step.rules.foreign.instance import ELEMENTWISE, TORCHS_OWN, Instance, is_before_first_step
+from gradkit.step.rules.foreign.probe import probe
+from gradkit.step.rules.foreign.trial import check_under_zero
+from gradkit.step.rules.rule import Decided, Group, Options, Part, Rule, Update, Work
+from gradkit.step.shard import Shard, is_plain
+from gradkit.step.state.description import Description, Entry, Extent, State, rule_entries
+from gradkit.step.state.formats import master_entries
+
+# The modules whose optimizers update each tensor on its own. A trial would not reach their quantised paths.
+_SEPARABLE = ("bitsandbytes.optim.", "torchao.optim.adam")
+_THEIR_ELEMENT_STATE = frozenset(
+    {"acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq", "momentum_buffer"}
+    | {"prev", "square_avg", "step_size", "sum", "variance"}
+)
+_PACKED_BY_BITSANDBYTES = "__bnb_optimizer_quant_state__"  # in the state dicts of its optimizers alone
+
+
+class Wrapped(Rule):
+    """One group of an optimizer. Without an `instance`, that runs by itself and is only described."""
+
+    takes_sparse = True
+
+    def __init__(
+        self,
+        optimizer: optim.Optimizer,
+        instance: Instance | None,
+        elementwise: bool = False,
+        has_masters: bool = True,
+    ) -> None:
+        kind = type(optimizer)
+        self.name, self.instance, self._is_known = kind.__name__, instance, kind in TORCHS_OWN
+        self.has_masters, self.has_modes = has_masters, instance is not None and instance.has_modes
+        self.is_declared_elementwise = bool(elementwise or getattr(optimizer, "elementwise", False))
+        self.needs_whole = not (self.is_declared_elementwise or kind in ELEMENTWISE)
+        # Any but torch's own may count its calls, or take statistics across parameters.
+        if instance is not None and not instance.is_torchs:
+            self.piecewise, self.joint_update = False, instance.step
+
+    def arithmetic(self, dtype: torch.dtype) -> torch.dtype:
+        return super().arithmetic(dtype) if self.has_masters else dtype
+
+    def declare(self, options: Options, dtype: torch.dtype) -> Description:
+        return master_entries(dtype) if self.has_masters else {}  # the optimizer makes the rest itself
+
+    def describe_found(
+        self, options: Options, dtype: torch.dtype, name: str, value: Any, shaped: Collection[str]
+    ) -> Entry:
+        is_known = self._is_known and name in _THEIR_ELEMENT_STATE and is_plain(value)
+        if is_known and (name in shaped or not is_dtensor(value)):
+            return Entry(Extent.ELEMENT, self.arithmetic(dtype))
+        return super().describe_found(options, dtype, name, value, shaped)
+
+    def prepare(self, shards: Sequence[Shard]) -> Update:
+        return self._update_batch
+
+    def probe(self, options: Options, shards: Sequence[Shard]) -> tuple[dict[Shard, State], Options]:
+        if self.instance is None or (self.piecewise and not shards):
+            return {}, {}
+        return probe(self.instance, options, shards)
+
+    def accept_saved(self, shard: Shard, options: Options, saved: State) -> State:
+        entries = {**saved, **saved.get(_PACKED_BY_BITSANDBYTES, {})}
+        entries.pop(_PACKED_BY_BITSANDBYTES, None)
+        if self.instance and not self.instance.starts_with_state and is_before_first_step(entries):
+            return {name: entries[name] for name in entries.keys() - rule_entries(entries)}  # from `probe`
+        return entries
+
+    def _update_batch(self, options: Options, work: Work, decided: Decided) -> None:
+        assert self.instance is not None
+        if decided.skip is None and work.shards:
+            states = {shard.parameter: state for shard, state in zip(work.shards, work.states, strict=True)}
+            self.instance.step([Part(options, work.shards, work.grads_by_shard())], states)
+
+
+def instances_of(rules: Sequence[Rule]) -> list[Instance]:
+    return list(dict.fromkeys(rule.instance for rule in rules if isinstance(rule, Wrapped) and rule.instance))
+
+
+def parts_by_instance(groups: Sequence[Group], param_groups: Sequence[Options]) -> dict[Instance, list[Part]]:
+    """The groups of each instance, with no gradients."""
+    parts: dict[Instance, list[Part]] = {}
+    for (rule, shards, _), options in zip(groups, param_groups, strict=True):
+        if isinstance(rule, Wrapped) and rule.instance:
+            parts.setdefault(rule.instance, []).append(Part(options, shards, {}))
+    return parts
+
+
+def check_sharding(groups: Sequence[Group], rules: Sequence[Rule], param_groups: Sequence[Options]) -> None:
+    """Refuses an instance that would be wrong because ZeRO shards `groups`. `rules` are all there are."""
+    sharded = [rule for rule, shards, _ in groups if any(s.team and s.team.size > 1 for s in shards)]
+    for instance in instances_of(sharded):
+        own = [
+            (rule, options)
+            for rule, options in zip(rules, param_groups, strict=True)
+            if isinstance(rule, Wrapped) and rule.instance is instance
+        ]
+        kind, count = type(instance.optimizer), sum(len(options["params"]) for _, options in own)
+        if instance.hides_state:
+            raise ArgumentError(
+                f"{kind.__name__} keeps state in another optimizer inside it, where ZeRO can neither shard "
+                "nor save it. Use zero_stage=0."
+            )
+        is_known = instance.is_torchs or kind.__module__.startswith(_SEPARABLE)
+        is_declared = getattr(instance.optimizer, "separable", False) or all(
+            rule.is_declared_elementwise for rule, _ in own
+        )
+        if not (is_known or is_declared or instance.tried_with == count):
+            check_under_zero(instance, [options for _, options in own])
+        instance.is_sharded, instance.tried_with = True, count
