@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -74,8 +74,9 @@ class Simulation(TorchDispatchMode):
             self.timeline.may_wait = True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if any(issubclass(kind, DTensor) for kind in types):
-            return NotImplemented  # a DTensor comes back as operations on its local tensor
+        # A fake tensor leaves its operations to its own mode, which lies below this one.
+        if any(not _is_plain(kind) and kind is not FakeTensor for kind in types):
+            return NotImplemented  # a wrapper, such as a DTensor, comes back as operations on what it holds
         given = [each for each in tree_leaves((args, kwargs)) if _has_memory(each)]
         is_traced = self.is_on_device() and (func.namespace == "c10d" or not _is_gloos_own())
         for tensor in given if is_traced else ():
@@ -148,8 +149,12 @@ def _is_gloos_own():
     return any(frame.f_globals.get("__name__") == dist.distributed_c10d.__name__ for frame, _ in frames)
 
 
+def _is_plain(kind):
+    return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def _has_memory(value):
-    is_plain = isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+    is_plain = _is_plain(type(value))
     return is_plain and value.layout is torch.strided and value.device.type == "cpu" and value.numel() > 0
 
 
