@@ -147,7 +147,9 @@ class Writer:
                 used[rank] |= self.waiting[rank] - self.held[rank]
             # DDP does not reduce what no rank has used, and its replicas would drift apart.
             used[self.pick(self.ranks)] |= self.differing - set.union(*used, *self.waiting)
-        if (self.reads_are_local or not self.unstepped) and self.chance(0.3):
+        # Under ZeRO, a hook that reads what has been reduced is refused.
+        can_read = self.reads_are_local or not (self.unstepped or (self.set_up.zero_stage and self.reduced))
+        if can_read and self.chance(0.3):
             options["hooks"] = True
         self.add("backward", how=how, used=list(map(_spelled, used)), data=self.data(), **options)
 
@@ -262,6 +264,7 @@ class Writer:
     def gradkits_function(self):
         if not (self.is_settled and self.unstepped and (names := self.some(self.writable))):
             return
+        self.reduced |= self.held_anywhere  # these functions finish the reduction
         how = self.pick(["clip_norm", "clip_value", "grad_norm", "total_norm"])
         if how == "clip_norm":
             self.clip_norm("gradkit", names)
@@ -271,9 +274,14 @@ class Writer:
             self.add("gradkits_norm", how=how, names=_spelled(names), norm_type=self.pick(MAX_NORMS))
 
     def keep_across_zero_grad(self):
-        if self.has_bucket_views or not self.held_anywhere:
+        # Under ZeRO, all ranks must read the same ones.
+        names = set.intersection(*self.held) if self.set_up.zero_stage else self.held_anywhere
+        if self.has_bucket_views or not names:
             return
-        self.add("keep", how=self.pick(ALIASES), names=_spelled(self.some(self.held_anywhere)))
+        # A backward hides who else has the memory of the first assigned tensor that it adds to.
+        names = self.some(names)
+        how = self.pick(["itself", "view"] if names & self.assigned else ALIASES)
+        self.add("keep", how=how, names=_spelled(names))
         self.zero_all(how := self.pick(ZEROINGS))
         self.backward()
         self.add("read_kept")

@@ -1,9 +1,8 @@
 """The public face of the gradient buffers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from gradkit.core.internal import (
     Axes,
     Hosts,
     MeshLike,
+    Team,
     WireLike,
     as_mesh,
     as_wire,
@@ -20,7 +20,7 @@ from gradkit.core.internal import (
     distinct_tensors,
 )
 from gradkit.grad_buffers.bucket import Slot
-from gradkit.grad_buffers.members import Members, Model, Turn, named_tensors, turns_of
+from gradkit.grad_buffers.members import Chosen, Members, Model, Turn, named_tensors, turns_of
 from gradkit.grad_buffers.settings import Settings, Split, reducing_axes
 from gradkit.grad_buffers.startup import all_or_none
 from gradkit.grad_buffers.store import Store
@@ -65,10 +65,6 @@ class GradBuffers:
     tensor([[1000.]])
     """
 
-    # For `compose`: what it trains outside the model, and the tables whose gradients stay sparse.
-    _outside: Mapping[str, Tensor] = MappingProxyType({})
-    _sparse: Sequence[Tensor] = ()
-
     def __init__(
         self,
         model: Model,
@@ -96,8 +92,8 @@ class GradBuffers:
         reducing, root = mesh.team(replicate + shard), model if isinstance(model, torch.nn.Module) else None
         sharing: list[Turn] = []  # filled inside, since even listing the parameters can fail
         with all_or_none(reducing, sharing):
-            named = {**named_tensors(model), **self._outside}
-            sharing += turns_of(named.values(), reducing)
+            chosen = self._choose(named_tensors(model), reducing)
+            sharing += turns_of(chosen.named.values(), reducing)
             if root is None and (overlap_gather or broadcast_buffers):
                 needs = (
                     "overlap_gather hooks into each module's forward"
@@ -124,8 +120,8 @@ class GradBuffers:
                 broadcast_buffers=broadcast_buffers,
                 static_graph=bool(static_graph),
             )
-            members = Members(root, named, settings, self._sparse)
-        self._store: Store | None = Store(members, settings)
+            members = Members(root, chosen, settings)
+        self._store: Store | None = Store(members, settings, self)
 
     @untraced
     def no_sync(self) -> AbstractContextManager[None]:
@@ -206,6 +202,10 @@ class GradBuffers:
         if store is not None:
             store.close()
 
+    def _choose(self, named: dict[str, Tensor], reducing: Team) -> Chosen:
+        """`compose` chooses otherwise."""
+        return Chosen(named)
+
     def _finished(self, parameter: Tensor) -> Slot:
         store = store_behind(self)
         slot = store.slot(parameter)
@@ -217,7 +217,3 @@ def store_behind(buffers: GradBuffers) -> Store:
     if buffers._store is None:
         raise StateError("These buffers are closed. Build new ones.")
     return buffers._store
-
-
-def is_closed(buffers: GradBuffers) -> bool:
-    return buffers._store is None

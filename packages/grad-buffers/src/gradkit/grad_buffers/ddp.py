@@ -43,7 +43,8 @@ def take_over(ddp: Any, intakes: Sequence[Intake]) -> None:
 
         stop_reducer(ddp, on_syncing_forward)
     for intake in intakes:
-        _served[ddp].append(weakref.ref(intake))
+        if weakref.ref(intake) not in _served[ddp]:
+            _served[ddp].append(weakref.ref(intake))
         intake.is_under_ddp = True
 
 

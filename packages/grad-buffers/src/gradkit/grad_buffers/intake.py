@@ -57,8 +57,9 @@ class Intake:
         self._reduction, self._settings, self._grads = reduction, settings, grads
         self._numbers = {id(slot.member.parameter): slot.number for slot in slots}
         self.syncing = True  # False under no_sync
-        self.is_under_ddp = False  # whose forward, and not `no_sync`, says which pass syncs
+        self.is_under_ddp = False  # whose forward says which pass syncs
         self.is_hooked_into_ddp = False  # whose reducer may still be running
+        self._meets_other_ddp = False  # one that has only parameters from outside the model
         self._ddp_syncs = self._ddp_reduces = False  # for the next pass
         self._pass_syncs, self._hooks_were_in_order = False, True
         self._is_scheduled = False  # whether a pipeline schedule, and not each pass, says when to send
@@ -167,7 +168,12 @@ class Intake:
         is_scripts = number in self._hooked and (not self._watched or position in self._awaited[index])
         if is_scripts or accumulating_parameter() is None:
             return False
-        if not self.is_hooked_into_ddp and accumulating_parameter() is member.parameter:
+        is_own_hook = accumulating_parameter() is member.parameter
+        if id(member.parameter) in self._members.outside and (is_own_hook or self._meets_other_ddp):
+            self._meets_other_ddp = True
+            self.sync_this_backward()
+            return True
+        if not self.is_hooked_into_ddp and is_own_hook:
             raise StateError(
                 f"A DistributedDataParallel that the buffers were not told of also reduces {member.name}. "
                 "Give compose() the wrapped model, or without compose() call "
@@ -256,6 +262,10 @@ class Intake:
         for handle in self._handles:
             handle.remove()
 
+    @property
+    def _is_reducer_running(self) -> bool:
+        return (self.is_hooked_into_ddp and not self.is_under_ddp) or self._meets_other_ddp
+
     def _hold(self, number: int, gradient: Tensor) -> None:
         member, _, index, position, _ = self._slots[number]
         self._buckets[index].hold(position, member.local_gradient(gradient))
@@ -302,8 +312,7 @@ class Intake:
 
     def _begin(self, firing: int | None, has_run_hooks: bool) -> None:
         self._hooks_were_in_order = firing not in self._follow_hooks() or not has_run_hooks
-        is_reducer_running = self.is_hooked_into_ddp and not self.is_under_ddp
-        self._grads.begin_pass(firing, None if is_reducer_running else self._hooked)
+        self._grads.begin_pass(firing, None if self._is_reducer_running else self._hooked)
         # A parameter that is always unused would hold back its bucket and all later ones. Reentrant
         # checkpoints hide theirs from the engine, so it must also have had no gradient last time.
         reachable = self._reachable or [set(range(len(bucket.members))) for bucket in self._buckets]
@@ -311,15 +320,20 @@ class Intake:
             if absent:
                 absent -= {p for p in absent & positions if backward_reaches(bucket.members[p].parameter)}
         self._awaited = list(map(set.difference, reachable, self._absent))
-        syncs = self._ddp_syncs if self.is_under_ddp or is_reducer_running else self.syncing
+        syncs = self.syncing and (self._ddp_syncs or not (self.is_under_ddp or self.is_hooked_into_ddp))
         self._pass_syncs = not self._is_scheduled and (syncs or self._settings.shards_accumulator)
         self._ddp_syncs = False
         if self._pass_syncs:
             self._open_round(may_be_last=syncs)
+        elif self._progress.owes and not self._is_scheduled:
+            self._grads.decide()
+            self._grads.contents.send_owed()
 
     def _follow_hooks(self) -> list[int]:
         """Puts this one's after the script's, which must see a gradient before it leaves. Returns whose."""
-        if (count := sum(map(len, self._hook_tables))) == self._hook_count:
+        tables, count = self._hook_tables, sum(map(len, self._hook_tables))
+        are_same = all(len(tables[n]) > 1 and next(reversed(tables[n])) == self._handles[n].id for n in self._hooked)
+        if count == self._hook_count and are_same:
             return []
         self._hook_count, moved = count, []
         self._hooked.clear()
@@ -368,7 +382,7 @@ class Intake:
         self._follow_stream()
         # Autograd orders the next pass after this stream, for which a capture may not wait.
         self._stream = None
-        if not self.is_hooked_into_ddp or self.is_under_ddp:
+        if not self._is_reducer_running:
             for number, gradient in self._grads.take_assigned():
                 self._hold(number, gradient)
         if not self._is_scheduled:

@@ -2,10 +2,9 @@
 
 from gradkit.grad_buffers.aliases import sharing_memory
 from gradkit.grad_buffers.before_forward import ddps_in
-from gradkit.grad_buffers.buffers import is_closed
 from gradkit.grad_buffers.ddp import check_can_take_over
 from gradkit.grad_buffers.ddp_hook import reduce_for, serve_ddp, sync_in_place_of
 from gradkit.grad_buffers.grad.factors import Factor
-from gradkit.grad_buffers.grad.stand_in import StandIn
+from gradkit.grad_buffers.members import Chosen, is_cut_along
 from gradkit.grad_buffers.plan import Entry, default_bucket_bytes, plan_buckets
 from gradkit.grad_buffers.shards import Buffers, Place, buffers_of

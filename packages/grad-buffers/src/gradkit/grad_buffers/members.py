@@ -1,7 +1,7 @@
 """The parameters that one set of buffers serves, and the checks that they stay what they were."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gradkit.core import ArgumentError, DtypeError, StateError
 from gradkit.core.internal import (
     Layout,
+    StandsForGradient,
     Team,
     are_orthogonal,
     declared_layout,
@@ -33,6 +34,14 @@ from gradkit.kernels.internal import FLOATS, Unchanged
 Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 
 Turn = tuple[int, Team]  # which of a parameter's shared sums, and over whom
+
+
+class Chosen(NamedTuple):
+    """The parameters that buffers are built for."""
+
+    named: dict[str, Tensor]
+    sparse: Collection[Tensor] = ()  # those whose gradients stay sparse, in `.grad`
+    outside: Collection[Tensor] = ()  # those that the model lacks, and that may be under a DDP of their own
 
 
 class SharedSum(NamedTuple):
@@ -84,6 +93,7 @@ class Member:
         local = gradient.detach() if gradient.requires_grad else gradient
         if type(local) is not Tensor:
             local = local_tensor(placed_like(self.parameter, local))
+            local = local.whole().clone() if isinstance(local, StandsForGradient) else local
         if local.shape != self.shape or local.device != self.device or local.dtype not in FLOATS:
             self.check_unchanged()
             raise ArgumentError(
@@ -112,7 +122,7 @@ class Member:
         if store_of(self.parameter) is not None:
             raise ArgumentError(
                 f"{self.name} already has gradient buffers. close() those first, or leave it out. Those of "
-                "an earlier compose() are its optimizer's `buffers`."
+                "compose() are its optimizer's `buffers`."
             )
         if not self.parameter.is_leaf:
             raise ArgumentError(
@@ -138,9 +148,9 @@ class Member:
 class Members:
     """The trainable parameters of a model, and what else must be watched or broadcast."""
 
-    def __init__(
-        self, root: nn.Module | None, named: dict[str, Tensor], settings: Settings, sparse: Iterable[Tensor]
-    ) -> None:
+    def __init__(self, root: nn.Module | None, chosen: Chosen, settings: Settings) -> None:
+        named, sparse, outside = chosen
+        self.outside = frozenset(map(id, outside))
         self._root, self._moves_weights = root, settings.sharded
         self.modules = [] if self._root is None else list(named_modules(self._root))
         self.sparse = {id(parameter): parameter for parameter in sparse}  # which stay out of the buckets

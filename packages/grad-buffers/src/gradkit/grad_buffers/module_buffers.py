@@ -82,14 +82,14 @@ class ModuleBuffers:
         if self.are_followed and self._is_owed:
             self._broadcast()
 
-    def after_settling(self, has_news: bool) -> None:
+    def after_settling(self, has_news: bool, had_backward: bool) -> None:
         if not self.are_followed:
             return
         if has_news:
             if self.shapes() != self._shapes:
                 self._lay_out()
             self._broadcast()
-            if not self._has_seen_forward:  # it is compiled, or the script calls the model's parts
+            if had_backward and not self._has_seen_forward:  # it is compiled, or the script calls the model's parts
                 self._take()
             elif self._team.index:
                 self._at_finish = {name: tensor.clone() for name, tensor in self._current().items()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -35,6 +35,7 @@ class AroundReduction(NamedTuple):
 
 
 class Buffers(GradientStore, Protocol):
+    owner: Any  # the GradBuffers
     device: torch.device
     weights: ShardedWeights
     reducing_team: Team
@@ -51,8 +52,7 @@ class Buffers(GradientStore, Protocol):
 
     def place_of(self, parameter: Tensor) -> Place: ...
 
-    @property
-    def was_clipped(self) -> bool:
+    def was_clipped(self, numbers: Collection[int]) -> bool:
         """By the script, through `.grad`."""
 
     def bind(self) -> None:
@@ -61,11 +61,11 @@ class Buffers(GradientStore, Protocol):
     def begin_step(self, optimizer: object, numbers: Collection[int]) -> None:
         """Completes the reduction. What this optimizer's last step has spent is no gradient."""
 
-    def waiting_factors(self, numbers: Collection[int]) -> list[Factor]:
-        """The distinct ones by which the script has scaled these gradients, and their memory has not been."""
+    def lend_to_step(self, numbers: Collection[int], takes_factor: bool) -> Factor:
+        """Until `end_step`, writes to `.grad` reach the memory at once.
 
-    def lend_to_step(self, numbers: Collection[int], applies_factors: bool) -> None:
-        """Until `end_step`, writes to `.grad` reach the memory at once. Otherwise the step applies them."""
+        With `takes_factor`, it may return one by which the script has scaled these, for the step to apply.
+        """
 
     def was_reassigned(self) -> bool: ...
 

@@ -36,7 +36,8 @@ from gradkit.kernels.internal import check_mode, untraced
 
 
 class Store(Buffers):
-    def __init__(self, members: Members, settings: Settings) -> None:
+    def __init__(self, members: Members, settings: Settings, owner: object) -> None:
+        self.owner = owner
         self.members, self.settings, self.device = members, settings, members.device
         self.reducing_team, self.averages = settings.reducing_team, settings.average
         self.names_axes = bool(settings.replicate + settings.shard)
@@ -115,6 +116,8 @@ class Store(Buffers):
         else:  # a loop over all parameters must take linear time
             self.grads.notice_for([only_for.number])
         if self.progress.phase is Phase.FINISHED or self.contents.in_step:
+            if self.contents.has_holes:
+                self._complete_results()
             self.contents.after_finishing(has_news=False)
         else:
             self._settle(Purpose.FINISHING)
@@ -158,22 +161,24 @@ class Store(Buffers):
                 "norm or a clip, so the step would miss it. Write into it, or assign `.grad`."
             )
 
-    def waiting_factors(self, numbers: Collection[int]) -> list[Factor]:
-        if not self.contents.factors:
-            return [1.0]
-        used = filter(self.progress.used.__getitem__, numbers)
-        return [factor for factor, _ in self.contents.factors.grouped(used)]
-
-    def lend_to_step(self, numbers: Collection[int], applies_factors: bool) -> None:
-        if applies_factors:
-            self.contents.apply_factors(numbers)
-        self.contents.in_step = True
+    def lend_to_step(self, numbers: Collection[int], takes_factor: bool) -> Factor:
+        contents, factor = self.contents, None
+        if contents.factors:
+            groups = contents.factors.grouped(filter(self.progress.used.__getitem__, numbers))
+            if takes_factor and len(groups) == 1:
+                factor = groups[0][0]
+                contents.factors.remove(numbers)
+            else:
+                contents.apply_factors(numbers)
+        contents.in_step = True
+        return 1.0 if factor is None else factor
 
     def was_reassigned(self) -> bool:
         return bool(self.grads.changed())
 
     def end_step(self, optimizer: object, numbers: Collection[int], factor: Factor) -> None:
         self.contents.spend(id(optimizer), numbers, factor)
+        self.grads.refresh_loans(numbers)
 
     @untraced
     @torch.inference_mode(False)
@@ -190,9 +195,8 @@ class Store(Buffers):
             self.grads.after_write(shown)
         return had_gradients
 
-    @property
-    def was_clipped(self) -> bool:
-        return self.contents.was_clipped
+    def was_clipped(self, numbers: Collection[int]) -> bool:
+        return not self.contents.clipped.isdisjoint(numbers)
 
     def end_clip(self, factor: Tensor | None) -> None:
         if self.has_residuals:  # what the wire still owes of a spike must not come back unclipped
@@ -354,19 +358,18 @@ class Store(Buffers):
 
     def _complete(self, settled: Settled, purpose: Purpose) -> None:
         progress, reduction = self.progress, self.reduction
-        progress.used, progress.owes = settled.used, False
+        progress.used, progress.owes, had_backward = settled.used, False, progress.passes > 0
         if reduction.communicates and any(settled.late):
             reduction.shared.reopen()
         has_news = reduction.complete(settled.late)
         self._sparse.average()
-        progress.reduced = list(progress.used)
         self._complete_results()
         self.contents.before_shared_sums()
         has_gradients = self.contents.has_pending(range(len(progress.used)))
         reduction.shared.complete(progress.used, has_gradients, reduction.agreement)
         progress.reduced = list(progress.used)
         self._pool.trim()
-        self.module_buffers.after_settling(has_news)
+        self.module_buffers.after_settling(has_news, had_backward)
         self.contents.after_finishing(has_news)
         self.grads.show()
         if has_news:  # taken now, since a clip may write to the result before the step asks
@@ -378,6 +381,7 @@ class Store(Buffers):
         self._others_are_stepping = settled.stepping and purpose is not Purpose.STEPPING
 
     def _complete_results(self) -> None:
+        self.progress.reduced, self.contents.has_holes = list(self.progress.used), False
         for bucket in self.buckets:
             bucket.complete()
         for _, number, _, _, gradient in self._slots.values() if self.has_residuals else ():
@@ -426,7 +430,7 @@ class Store(Buffers):
             self.clear_residuals_if(True)  # they would feed the discarded gradients into the next step
         self.grads.drop_all()
         self.progress.note_settled()
-        self.module_buffers.after_settling(has_news=False)
+        self.module_buffers.after_settling(has_news=False, had_backward=False)
         self._others_are_stepping = False
 
     def _make_slots(self) -> Iterator[Slot]:

@@ -195,6 +195,12 @@ def is_grad_held_elsewhere(parameter: Tensor, is_autograds: bool) -> bool:
     return any(now > alone for now, alone in list(counts)[: 2 if is_autograds else 3])
 
 
+def shares_memory(tensor: Tensor) -> bool:
+    """Whether any other tensor, or an array, lies on its storage."""
+    storage = tensor.untyped_storage()
+    return bool(_storage_users(storage._cdata) > _ALONE[False][2])
+
+
 def _kind_of_grad(parameter: Tensor) -> bool | None:
     """Whether it is a view, or None if it is no plain tensor."""
     grad: Any = Tensor.grad.__get__(parameter)

@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import any_rank, is_dtensor, layout_of
 from gradkit.grad_buffers.internal import Buffers, Place, sharing_memory
-from gradkit.step.claims import claim
 from gradkit.step.plan import Plan, buffers_among
 from gradkit.step.rules.foreign.rule import check_sharding, instances_of
 from gradkit.step.rules.rule import EXTRAS_OPTION, STAGES_OPTION, Group, Rule, members_of
@@ -41,7 +40,8 @@ class Binding:
             _check_whole(rule, stages, groups[-1].shards)
         check_sharding(groups, [*self.rules, *rules], optimizer.param_groups)
         shards = [shard for group in groups for shard in group.shards]
-        claim(optimizer, buffers_among(shards))
+        for buffers in buffers_among(shards):
+            buffers.bind()
         self._remember(shards)
         self.rules += rules
         return groups
@@ -91,7 +91,8 @@ class Binding:
         for instance in instances:
             instance.is_sharded = False
         check_sharding(groups, self.rules, optimizer.param_groups)
-        claim(optimizer, buffers_among(shards))
+        for buffers in buffers_among(shards):
+            buffers.bind()
         optimizer.state.update(  # buffers that came late take their share of the state so far
             {
                 shard.parameter: restored(

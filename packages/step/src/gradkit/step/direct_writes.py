@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradkit.core import StateError
 from gradkit.core.internal import Team, any_rank, local_tensor, write_count
+from gradkit.grad_buffers.internal import Buffers
 
 _WAY_OUT = "Change the gradients in place, through grads.tensors() or grads.shards()."
 
@@ -16,8 +17,10 @@ class DirectWrites:
     so the ranks make it the first time, and after that only if it found a write.
     """
 
-    def __init__(self, buckets: Sequence[Tensor], loose: Sequence[Tensor]) -> None:
-        self._buckets, self._loose = buckets, loose
+    def __init__(
+        self, buckets: Sequence[Tensor], loose: Sequence[Tensor], buffers: Sequence[Buffers]
+    ) -> None:
+        self._buckets, self._loose, self._buffers = buckets, loose, buffers
         self._happen: bool | None = None
 
     def counts(self) -> list[int]:
@@ -44,5 +47,5 @@ class DirectWrites:
         return list(map(attrgetter("grad"), self._loose))
 
     def check_same(self, grads: list[Tensor | None]) -> None:
-        if not all(map(is_, self.grads(), grads)):
+        if not all(map(is_, self.grads(), grads)) or any(each.was_reassigned() for each in self._buffers):
             raise StateError(f"A stage assigned to `.grad`, which the step has already read. {_WAY_OUT}")

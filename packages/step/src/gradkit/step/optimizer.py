@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError, StateError
-from gradkit.core.internal import MeshLike, Participants, Pipeline, gradient_of, stores_of
+from gradkit.core.internal import MeshLike, Participants, Pipeline, gradient_of
 from gradkit.grad_buffers import GradBuffers
 from gradkit.kernels.internal import never_traced, untraced
 from gradkit.step.binding import Binding
-from gradkit.step.claims import check_turn
 from gradkit.step.forwarding import Forwarding
 from gradkit.step.loose import discard_gradient
 from gradkit.step.modes import switch_mode
@@ -46,16 +45,16 @@ from gradkit.step.state.dicts import (
 from gradkit.step.state.placeholders import Placeholders
 from gradkit.step.step_on_zeros import optimizer_step, with_gradients
 from gradkit.step.topology import Topology
-from gradkit.step.torch_private import SeesGradScaler, wanted_export, with_step_hooks
+from gradkit.step.torch_private import UnscaledByGradScaler, wanted_export, with_step_hooks
 
 _STEPS_OWN = {"optimizer_class", "elementwise", "master_dtype"}  # of the keys of a group
 
 
-class ComposedOptimizer(Forwarding, SeesGradScaler, torch.optim.Optimizer):
+class ComposedOptimizer(Forwarding, UnscaledByGradScaler, torch.optim.Optimizer):
     """Runs `stages` on the gradients, then updates this rank's shard of each weight with `optimizer_class`.
 
     It finds each parameter's `GradBuffers`, if any, and otherwise reads `.grad`. 16-bit weights get fp32
-    masters, and weights that were changed from outside are adopted. `step()` always consumes the gradients.
+    masters, and weights that were changed from outside are adopted. The backward after a step starts afresh.
 
     Args:
         params: As for any torch optimizer, or a module. A group may have its own `optimizer_class`,
@@ -72,7 +71,7 @@ class ComposedOptimizer(Forwarding, SeesGradScaler, torch.optim.Optimizer):
     Attributes:
         report: "grad_norm" (L2, unscaled, before clipping), "skipped", and what stages add: 0-d tensors of
             the last step.
-        buffers: The `GradBuffers` that `compose` built for it, or None.
+        buffers: The `GradBuffers` that `compose` gave its model, or None.
 
     >>> from gradkit.step import ClipNorm
     >>> weight = torch.zeros(2, requires_grad=True)
@@ -100,6 +99,7 @@ class ComposedOptimizer(Forwarding, SeesGradScaler, torch.optim.Optimizer):
         self._rebind(stages, mesh, pipeline)
         self._wrappers_no_sync: Sequence[Callable[[], AbstractContextManager[object]]] = ()
         self._is_due: Callable[[], bool] | None = None  # if a framework says when accumulation is over
+        self._give_buffers: Callable[[ComposedOptimizer], object] | None = None  # to a group that comes later
         self._factory, self._arguments, self._elementwise = optimizer_class, defaults, elementwise
         self._binding, self._chooser = Binding(), Chooser()
         self._requests: list[Request] | None = []  # the first groups, which get their rules together
@@ -143,10 +143,12 @@ class ComposedOptimizer(Forwarding, SeesGradScaler, torch.optim.Optimizer):
             raise
         finally:
             self.defaults = shown
+        if self._give_buffers is not None:
+            self._give_buffers(self)
 
     @optimizer_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Runs the stages, updates the weights and consumes the gradients. All ranks must call it."""
+        """Runs the stages and updates the weights. All ranks must call it."""
         if self._is_due and not self._is_due():
             return None
         return with_step_hooks(self._theirs, self._step, closure)
@@ -158,8 +160,8 @@ class ComposedOptimizer(Forwarding, SeesGradScaler, torch.optim.Optimizer):
         with torch.no_grad():
             plan, stages = self._plan(), self._stages
             plan.backward_watch.check()
-            for buffers in plan.buffers:
-                buffers.begin_step()
+            for buffers, numbers in plan.numbers.items():
+                buffers.begin_step(self, numbers)
             gradients = plan.gradients()
             for buffers in plan.buffers:
                 buffers.weights.adopt()
@@ -168,36 +170,32 @@ class ComposedOptimizer(Forwarding, SeesGradScaler, torch.optim.Optimizer):
             grads = StepGradients(plan, gradients, plan.topology, self.param_groups, self.state)
             self._consolidated = None
             try:
-                for buffers in plan.buffers:
-                    check_turn(self, buffers)
+                grads.take_scripts_factor(stages.may_defer_factor)
                 stages.run(grads)
                 report = grads.conclude(stages.clip)
                 stages.update(grads)
             except Exception:
                 grads.take_back()
-                self._consumed = _consume(plan, None)
+                self._consumed = self._spend(plan, grads, is_complete=False)
                 stages.discard()
                 raise
             self.report = report
-            self._consumed = _consume(plan, grads)
+            self._consumed = self._spend(plan, grads, is_complete=True)
             stages.after_step(report["skipped"])
         return loss
 
     @untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discards pending gradients. A step has already consumed its own.
-
-        With `set_to_none=False`, as in torch, parameters that have had a gradient get one of zeros.
-        """
+        """As in torch, for this optimizer's parameters on this rank. After a step it is optional."""
         if self._follows_step_on_zeros():  # then it means only the zeros that torch has put in `.grad`
             return super().zero_grad()
         if self._is_due and not self._is_due():
             return None
         plan = self._plan()
-        dropped = [buffers.zero(keeps_zeros=not set_to_none) for buffers in plan.buffers]
+        dropped = [buffers.zero_grad(numbers, set_to_none) for buffers, numbers in plan.numbers.items()]
         # With none, what stages were told is for a backward that is still to come.
         self._stages.discard(any(dropped) or any(gradient_of(p).local is not None for p in plan.loose))
-        if not set_to_none:
+        if plan.loose and not set_to_none:
             super().zero_grad(set_to_none=False)
             for parameter, dtype in self._consumed:
                 if parameter.grad is None:
@@ -289,12 +287,18 @@ class ComposedOptimizer(Forwarding, SeesGradScaler, torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         raise StateError("A ComposedOptimizer is tied to its buffers and cannot be copied. Use state_dict().")
 
-    def _before_grad_scaler(self) -> None:
-        if stores_of(parameter for group in self.param_groups for parameter in group["params"]):
-            raise StateError(
-                "GradScaler unscales `.grad`, which gradient buffers drain. Use the LossScale stage "
-                "instead, or bf16, which needs no scaling."
-            )
+    def _spend(self, plan: Plan, grads: StepGradients, is_complete: bool) -> list[tuple[Tensor, torch.dtype]]:
+        """Returns the parameters without buffers that had a dense `.grad`, and its dtype."""
+        for buffers, numbers in plan.numbers.items():
+            if buffers.has_residuals:
+                buffers.clear_residuals_if(grads.has_stale_residuals() if is_complete else True)
+                if is_complete and grads.share_left_by_clips is not None:
+                    buffers.scale_residuals(grads.share_left_by_clips)
+            buffers.end_step(self, numbers, grads.pending_factor)
+        consumed = [(p, g.dtype) for p in plan.loose if (g := p.grad) is not None and not g.is_sparse]
+        for parameter in plan.loose:
+            discard_gradient(parameter)
+        return consumed
 
     def _rebind(self, stages: Iterable[Stage], mesh: MeshLike | None, pipeline: Pipeline | None) -> None:
         if mesh is not None:
@@ -354,17 +358,3 @@ class ComposedOptimizer(Forwarding, SeesGradScaler, torch.optim.Optimizer):
             switch_mode(mode, self._groups_of_state(), self.param_groups, self.state)
             self._consolidated = None
         self._binding.mode = mode
-
-
-def _consume(plan: Plan, completed: StepGradients | None) -> list[tuple[Tensor, torch.dtype]]:
-    """Returns the parameters that had a dense `.grad`, and its dtype."""
-    for buffers in plan.buffers:
-        if buffers.has_residuals:
-            buffers.clear_residuals_if(True if completed is None else completed.has_stale_residuals())
-            if completed is not None and completed.share_left_by_clips is not None:
-                buffers.scale_residuals(completed.share_left_by_clips)
-        buffers.consume()
-    consumed = [(p, g.dtype) for p in plan.loose if (g := p.grad) is not None and not g.is_sparse]
-    for parameter in plan.loose:
-        discard_gradient(parameter)
-    return consumed

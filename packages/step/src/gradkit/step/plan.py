@@ -4,7 +4,7 @@ A plan holds parameters and the buffers' own views, and nothing that a user can 
 state and options are looked up at each step, and the prepared kernels notice what has moved.
 """
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_, is_not, itemgetter
@@ -90,12 +90,18 @@ class Plan:
         self.group_numbers = [number for number, group in enumerate(groups) for _ in group.shards]
         self.parameters = [shard.parameter for shard in self.shards]
         self.buffers = buffers_among(self.shards)
+        # By their buffers, the parameters' numbers in those.
+        self.numbers = {
+            buffers: sorted(s.place.number for s in self.shards if s.place and s.buffers is buffers)
+            for buffers in self.buffers
+        }
         self.on_device = all(group.rule.on_device for group in groups)
         self.topology: Topology | None = None
         self._has_origins = False
         self._sizes = [len(group.shards) for group in groups]
         self._loose_indices = [index for index, shard in enumerate(self.shards) if shard.buffers is None]
         self.loose = [self.parameters[index] for index in self._loose_indices]  # those in no buffers
+        self._passed_over = stores_of(self.loose)  # by a rule that runs alone
         self.backward_watch = BackwardWatch(self.loose)
         self._buffered: list[Any] = [shard.place and shard.place.gradient for shard in self.shards]
         self._buffered_dtypes = {shard.parameter.dtype for shard in self.shards if shard.buffers}
@@ -103,7 +109,7 @@ class Plan:
         self._batches = self._make_batches()
         by_bucket = {(s.buffers, s.place.bucket): s.place.gradient.local for s in self.shards if s.place}
         self.direct_writes = DirectWrites(
-            [each for each in by_bucket.values() if each is not None], self.loose
+            [each for each in by_bucket.values() if each is not None], self.loose, self.buffers
         )
         self._keys: list[Any] = []  # of the optimizer's state, and where each parameter stands among them
         self._positions, self._all_have_state = [-1] * len(self.shards), False
@@ -115,16 +121,14 @@ class Plan:
             list(map(len, listed)) == self._sizes
             and all(map(is_, chain.from_iterable(listed), self.parameters))
             and not any(buffers.closed for buffers in self.buffers)
-            and not stores_of(self.loose)
+            and stores_of(self.loose) == self._passed_over
         )
 
     def dtypes(self) -> set[torch.dtype]:
         return self._buffered_dtypes.union(map(attrgetter("dtype"), self.loose))
 
     def gradients(self) -> Sequence[Gradient]:
-        """Finishes the reduction, and returns each shard's gradient."""
-        for buffers in self.buffers:
-            buffers.finish()
+        """Each shard's, once the buffers have begun the step."""
         loose = complete_gradients(self.loose) if self.loose else []
         if not self.buffers:
             return loose
@@ -211,7 +215,8 @@ class Plan:
 
     def _make_batches(self) -> list[_Batch]:
         """The same on all ranks that share the buffers. The last one has what needs no gather."""
-        batches = [_Batch([], buckets) for buffers in self.buffers for buckets in _batched(buffers)]
+        own = {(shard.buffers, shard.place.bucket) for shard in self.shards if shard.place}
+        batches = [_Batch([], buckets) for buffers in self.buffers for buckets in _batched(buffers, own)]
         batch_of = {bucket: batch for batch in batches for bucket in batch.buckets}
         last, index = _Batch([], []), 0
         first = batches[0] if batches else last
@@ -223,12 +228,12 @@ class Plan:
             for shard in shards:
                 bucket: Any = (shard.buffers, shard.place and shard.place.bucket)
                 batch = batch_of.get(bucket, last) if rule.piecewise else first
-                own = members.setdefault(id(batch), (batch, {}))[1]
+                here = members.setdefault(id(batch), (batch, {}))[1]
                 if not shard.is_elsewhere:
-                    own[index] = shard
+                    here[index] = shard
                 index += 1
-            for batch, own in members.values():
-                batch.runs.append(_Run(number, self.groups[number], own))
+            for batch, here in members.values():
+                batch.runs.append(_Run(number, self.groups[number], here))
         return [*batches, last] if last.runs else batches
 
 
@@ -236,13 +241,14 @@ def buffers_among(shards: Sequence[Shard]) -> list[Buffers]:
     return list(dict.fromkeys(shard.buffers for shard in shards if shard.buffers is not None))
 
 
-def _batched(buffers: Buffers) -> Iterator[list[tuple[Buffers, int]]]:
+def _batched(buffers: Buffers, own: Container[object]) -> Iterator[list[tuple[Buffers, int]]]:
     limit = CPU_BATCH_ELEMENTS if buffers.device.type == "cpu" else DEVICE_BATCH_ELEMENTS
     batch, elements = [], 0
     # Buckets are numbered as backward fills them, and the next forward needs the last one first.
     for bucket, row_length in reversed(list(enumerate(buffers.weights.row_lengths))):
-        batch.append((buffers, bucket))
-        elements += row_length
-        if elements >= limit or not bucket:
+        if (buffers, bucket) in own:
+            batch.append((buffers, bucket))
+            elements += row_length
+        if elements >= limit or (batch and not bucket):
             yield batch
             batch, elements = [], 0

@@ -26,9 +26,26 @@ from gradkit.step.views import AfterUpdate, Declared, Loans
 class StepGradients(Gradients):
     share_left_by_clips: Tensor | None = None  # of the norm, if error feedback has to follow it
 
+    @property
+    def pending_factor(self) -> float | Tensor:
+        """What the gradients' memory still lacks."""
+        return self._factor
+
+    @property
+    def were_clipped(self) -> bool:
+        """By the script, through `.grad`."""
+        return any(buffers.was_clipped(numbers) for buffers, numbers in self._plan.numbers.items())
+
+    def take_scripts_factor(self, may_defer: bool) -> None:
+        """One by which the script has scaled all the gradients waits for the update, as a stage's does."""
+        plan = self._plan
+        takes_factor = may_defer and len(plan.buffers) == 1 and not plan.loose
+        for buffers, numbers in plan.numbers.items():
+            self.scale(buffers.lend_to_step(numbers, takes_factor))
+
     def run(self, stage: Callable[[Gradients], object], declared: Declared) -> None:
         self._declared, direct = declared, self._plan.direct_writes
-        self._is_foreign = not getattr(stage, "__module__", "").startswith("gradkit.")  # ours would ask
+        self._is_foreign = is_foreign(stage)
         if self._is_foreign:
             self._write_counts, grads = self._write_counts or direct.counts(), direct.grads()
             stage(self)
@@ -48,7 +65,7 @@ class StepGradients(Gradients):
 
     def expect_norms_around_reduction(self) -> None:
         """Before any stage, since one may write to the gradients."""
-        self._unscaling = 1.0
+        self._unscaling = next((buffers.around_reduction().factor for buffers in self._plan.buffers), 1.0)
         self._requests.expect_measured(sums_around_reduction(self._topology))
 
     def conclude(self, after_clips: bool) -> dict[str, Tensor]:
@@ -123,6 +140,11 @@ class StepGradients(Gradients):
     def take_back(self) -> None:
         """Undoes what stages wrote to their state, after an error."""
         self._loans.revoke_if(self._scalar(True, torch.bool))
+
+
+def is_foreign(stage: object) -> bool:
+    """Whether it may use `.grad` without asking."""
+    return not getattr(stage, "__module__", "").startswith("gradkit.")
 
 
 def _may_be_set(flag: Tensor | None) -> bool:

@@ -29,10 +29,16 @@ class Shard:
     """
 
     def __init__(
-        self, parameter: Tensor, name: str, has_master: bool = True, was_at: Place | None = None
+        self,
+        parameter: Tensor,
+        name: str,
+        has_master: bool = True,
+        was_at: Place | None = None,
+        finds_buffers: bool = True,
     ) -> None:
         """With `was_at`, it is the shard that closed buffers gave this rank, and only to be saved."""
-        self.parameter, self.buffers = parameter, None if was_at else buffers_of(parameter)
+        self.parameter = parameter
+        self.buffers = buffers_of(parameter) if finds_buffers and not was_at else None
         self.place = place = self.buffers.place_of(parameter) if self.buffers else was_at
         self._has_master = has_master
         self.name = (place and place.name) or name
@@ -126,13 +132,20 @@ class Shard:
 
 
 def shards_of(
-    group: dict[str, Any], number: int, has_masters: bool = True, known: Mapping[int, str] | None = None
+    group: dict[str, Any],
+    number: int,
+    has_masters: bool = True,
+    known: Mapping[int, str] | None = None,
+    finds_buffers: bool = True,
 ) -> list[Shard]:
     names = group.get("param_names") or [
         (known or {}).get(id(parameter)) or f"parameter {index} of group {number}"
         for index, parameter in enumerate(group["params"])
     ]
-    return [Shard(parameter, names[index], has_masters) for index, parameter in enumerate(group["params"])]
+    return [
+        Shard(parameter, names[at], has_masters, finds_buffers=finds_buffers)
+        for at, parameter in enumerate(group["params"])
+    ]
 
 
 def round_to_weights(masters: dict[Shard, Tensor]) -> None:

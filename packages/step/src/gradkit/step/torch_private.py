@@ -4,7 +4,6 @@ import copy
 import inspect
 import sys
 import traceback
-from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -13,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import GradBucket as GradBucket
 from torch.utils import _python_dispatch, _pytree
 
 _STATE_DICT_HOOKS = tuple(
@@ -168,10 +166,19 @@ def ignored_by_ddp(model: torch.nn.Module) -> list[str]:
     return sorted(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def communication_hook_of(ddp: Any) -> str | None:
-    """Its name. Only the log knows of built-in ones."""
-    name: str | None = ddp._get_ddp_logging_data().get("comm_hook")
-    return name
+def step_through_scaler(wrapper: Any) -> None:
+    """Makes the optimizer inside Accelerate's wrapper step as the wrapper does, through its GradScaler.
+
+    The wrapper puts the real `step` in place for the length of its own.
+    """
+    optimizer = wrapper.optimizer
+    wrapper.__setstate__({})  # which looks up the real one again
+
+    def step(closure: Callable[[], Any] | None = None) -> None:
+        wrapper.step(closure)
+        vars(optimizer)["step_was_skipped"] = wrapper.step_was_skipped
+
+    vars(optimizer)["step"] = wrapper._optimizer_original_step_method = hidden_from_schedulers(step)
 
 
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
@@ -230,16 +237,10 @@ def wanted_export() -> Export | None:
     return Export() if frames else None
 
 
-class SeesGradScaler:
-    """Calls `_before_grad_scaler` when a GradScaler is about to step the optimizer."""
+class UnscaledByGradScaler:
+    """GradScaler leaves the unscaling to an optimizer that says that it is fused."""
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        self._before_grad_scaler()
-        return False
-
-    @abstractmethod
-    def _before_grad_scaler(self) -> None: ...
+    _step_supports_amp_scaling = False
 
 
 def copy_each_(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

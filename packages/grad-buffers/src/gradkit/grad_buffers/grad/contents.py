@@ -21,6 +21,7 @@ from gradkit.core.internal import gather_values
 from gradkit.grad_buffers.agreement import Purpose
 from gradkit.grad_buffers.bucket import Bucket, Slot
 from gradkit.grad_buffers.grad.factors import Factor, Factors, is_one, times
+from gradkit.grad_buffers.grad.kept_shards import KeptShards
 from gradkit.grad_buffers.phase import Phase, Progress
 from gradkit.grad_buffers.reduction import Reduction
 from gradkit.grad_buffers.settings import Settings
@@ -51,9 +52,12 @@ class Contents:
         self.factors = Factors(device)
         self.unscaling = Factors(device)  # those of them that are no clip, if a stage measures contributions
         self.spent: dict[int, tuple[int, ...]] = {}  # by member, the ids of the optimizers that applied it
-        self.in_backward = self.in_step = self.has_optimizer = self.was_clipped = False
+        self.clipped: set[int] = set()
+        self.has_holes = False  # whether the results may still hold gradients that have been dropped
+        self.in_backward = self.in_step = self.has_optimizer = False
         self._seen, self._is_exposed = Seen.NOTHING, False
         self._last_clip: Factor | None = None
+        self._compared: tuple[Factor, bool] = 1.0, True
         self._zeroed: set[int] = set()
         self._written: set[int] = set()
         # Who may have a local part. Every rank decides that alike, whichever gradients it happens to have.
@@ -69,6 +73,14 @@ class Contents:
         self._before_reading(numbers)
         self._gather(numbers)
         return [times(*self._whole(number)) for number in numbers]
+
+    def read_for_loans(self, numbers: Sequence[int]) -> list[Tensor]:
+        """Shards count as written from now on, since the ranks would differ on whether a loan has changed."""
+        wholes = self.read(numbers)
+        for number, values in zip(numbers, wholes, strict=True):
+            if self.is_in_shards(number) and not (number in self.spent or number in self._written):
+                self.put(number, values)
+        return wholes
 
     def norms(self, numbers: Sequence[int], p: float) -> Tensor:
         """Of each whole gradient, in fp64."""
@@ -89,37 +101,32 @@ class Contents:
             return times(norms, abs(factors[0]))
         return torch.stack([norm * abs(factor) for norm, factor in zip(norms, factors, strict=True)])
 
-    def copy_of(self, number: int) -> Callable[[], Tensor]:
-        """For a script that keeps a gradient. Other ranks' shards are fetched only if it ever reads it."""
-        if not self._needs_gather(number):
-            values = times(*self._whole(number)).clone()
-            return lambda: values
-        slot, (shard, factor) = self._slots[number], self._result(number)
-        shard, unsent = times(shard, factor).clone(), self._unsent(number)
-        local = None if unsent is None else unsent * self._settings.scale
-        reduction, progress, replicas = self._reduction, self._progress, self._reduction.replicas
-        is_summed = replicas.have_summed(self._buckets[slot.bucket])
+    def copies_of(self, numbers: Sequence[int]) -> dict[int, Callable[[], Tensor]]:
+        """For a script that keeps gradients. Other ranks' shards are fetched only if it ever reads one."""
+        copies, sharded = {}, KeptShards(self._reduction, self._progress, self._settle)
+        for number in numbers:
+            if self._needs_gather(number):
+                shard, unsent = times(*self._result(number)).clone(), self._unsent(number)
+                local = None if unsent is None else unsent * self._settings.scale
+                copies[number] = sharded.keep(self._slots[number], self._bucket(number), shard, local)
+            else:
+                copies[number] = times(*self._whole(number)).clone().detach
+        return copies
 
-        def fetch() -> Tensor:
-            if progress.phase is Phase.CLOSED:
-                raise StateError(
-                    f"This `.grad` of {slot.member.name} was sharded by buffers that have closed. clone() it "
-                    "before that."
-                )
-            self._settle(Purpose.READING, ("kept", number))
-            flat = shard.as_strided((shard.numel(),), (1,))
-            if not is_summed:
-                replicas.transport.all_reduce(flat, scale=replicas.scale).wait()
-            whole, gathering = reduction.gather(slot, shard)
-            gathering.wait()
-            return whole if local is None else whole.add_(local)
-
-        return fetch
+    def is_in_shards(self, number: int) -> bool:
+        return self._is_sharded and self._is_reduced(number)
 
     def has_pending(self, numbers: Iterable[int]) -> bool:
         """Whether any of these has a gradient that no step has applied."""
         used = self._progress.used
         return any(used[n] and n not in self.spent and n not in self._zeroed for n in numbers)
+
+    def send_owed(self) -> None:
+        """Without overlap, what a backward has left to be sent must not mix with what is to stay local."""
+        if self._progress.owes and not self._reduction.sends_in_backward:
+            self._reduction.begin_round()
+            self._reduction.end_round()
+            self._progress.owes = False
 
     def send_the_rest(self) -> None:
         """Makes all gradients the same on every rank. All ranks must call it."""
@@ -157,6 +164,8 @@ class Contents:
         `is_raw` says that the values are as autograd would make them, whatever the script has read.
         """
         numbers = [number for number, _ in pairs]
+        if not (is_raw or self.in_backward):
+            self.send_owed()
         self.drop([number for number in numbers if number in self.spent])
         self._before_arrivals(numbers)
         self._added.update(numbers)
@@ -176,9 +185,11 @@ class Contents:
             self.add([(number, values)])
 
     def scale(self, numbers: Sequence[int], factor: Factor, is_clip: bool) -> None:
-        # A factor on shards must be the same on all ranks, and one that comes from a local part is not.
         gathered = [n for n in numbers if self._is_sharded and self._shows_reduced(n)]
-        gathered = [] if self.in_step else [n for n in gathered if not self._is_only_shards(n)]
+        if self.in_step:
+            gathered = []
+        elif not any(map(self._is_only_shards, gathered)) or self._is_same_on_all_ranks(factor):
+            gathered = [number for number in gathered if not self._is_only_shards(number)]
         for number, values in zip(gathered, self.read(gathered) if gathered else (), strict=True):
             self.put(number, times(values, factor))
         numbers = list(dict.fromkeys(numbers).keys() - gathered) if gathered else numbers
@@ -198,7 +209,7 @@ class Contents:
         elif not self._is_alone:
             self._written.update(self._foldable(live))
         if is_clip and live:
-            self._note_clip(factor)
+            self._note_clip(live, factor)
         elif self._buckets[0].contributions.are_measured:
             self.unscaling.multiply(live, factor)
 
@@ -219,8 +230,8 @@ class Contents:
             was_spent = {number: self.spent[number]} if number in self.spent else {}
             self.put(number, values.clamp_(low, high))
             self.spent.update(was_spent)
-        if not self.in_step and any(number not in self.spent for number in numbers):
-            self._note_clip(None)
+        if not self.in_step and (live := [number for number in numbers if number not in self.spent]):
+            self._note_clip(live, None)
 
     def zero(self, numbers: Sequence[int]) -> None:
         if self.in_step:  # which has found its gradients already
@@ -233,7 +244,7 @@ class Contents:
     def drop(self, numbers: Collection[int]) -> None:
         if not numbers:
             return
-        progress, is_all = self._progress, len(numbers) == len(self._slots)
+        progress, is_all, self.has_holes = self._progress, len(numbers) == len(self._slots), True
         if len(self.spent) < len(self._slots) and not self._is_alone:
             live = [number for number in numbers if self._is_reduced(number) and number not in self.spent]
             progress.note_edit("drop", live)
@@ -242,7 +253,14 @@ class Contents:
             progress.used, progress.reduced = [False] * len(numbers), [False] * len(numbers)
             for bucket in self._buckets:
                 bucket.reset()
-            for table in (self.factors, self.unscaling, self.spent, self._zeroed, self._written):
+            for table in (
+                self.factors,
+                self.unscaling,
+                self.spent,
+                self.clipped,
+                self._zeroed,
+                self._written,
+            ):
                 table.clear()
             self._forget_fetched()
         for number in () if is_all else numbers:
@@ -251,10 +269,13 @@ class Contents:
             self._forget_reduced(number)
             self.spent.pop(number, None)
             self._zeroed.discard(number)
+            self.clipped.discard(number)
         if is_all or not (any(progress.used) or self.in_backward):
             self._end_batch()
             progress.owes = self._has_local_pass = self._reduction.shared.are_due = False
             self._added.clear()
+        elif progress.owes:  # from the end, since scripts zero one after the other
+            progress.owes = self.has_pending(reversed(range(len(self._slots))))
 
     def apply_factors(self, numbers: Iterable[int] | None = None) -> None:
         """Multiplies what is stored. Every rank must do so at the same point, or replicas would differ."""
@@ -263,8 +284,7 @@ class Contents:
         chosen = list(self.factors) if numbers is None else [n for n in numbers if n in self.factors]
         for factor, members in self.factors.grouped(chosen):
             kernels.scale_([self._result(number)[0] for number in members], factor)
-        for number in chosen:
-            del self.factors[number]
+        self.factors.remove(chosen)
         self._note_change(chosen)
 
     # What the rest of the buffers tells
@@ -317,17 +337,16 @@ class Contents:
         earlier = {n: (*self.spent[n], optimizer) for n in numbers if n in self.spent} if self.spent else {}
         self.spent.update(dict.fromkeys(numbers, (optimizer,)))
         self.spent.update(earlier)
-        if self.factors:
-            for number in numbers:
-                self.factors.pop(number, None)
+        self.factors.remove(numbers)
         if not is_one(factor):
             self.factors.update(dict.fromkeys(numbers, factor))
         self._written.difference_update(numbers)
         self._forget_fetched()
-        was_captured, was_clipped = self._progress.is_captured, self.was_clipped
+        if self.clipped:
+            self.clipped.difference_update(numbers)
+        was_captured = self._progress.is_captured
         self._end_batch()
         self._is_exposed = bool(was_captured)  # a replay writes to the results too
-        self.was_clipped = was_clipped and len(self.spent) < len(self._slots)
 
     # Where a member's parts are
 
@@ -341,16 +360,14 @@ class Contents:
         return progress.reduced[number] and not self._is_alone
 
     def _shows_reduced(self, number: int) -> bool:
-        """A backward cannot stop for other ranks' shards, so its hooks see only what has not been sent."""
-        if not (self._is_sharded and self.in_backward):
-            return self._is_reduced(number)
-        slot, progress = self._slots[number], self._progress
-        if progress.phase is Phase.SENDING and slot.bucket < progress.next_bucket:
+        is_reduced = self._is_reduced(number)
+        if is_reduced and self._is_sharded and self.in_backward:
             raise StateError(
-                f"The gradient of {slot.member.name} has already left for its shards in this backward. Use "
-                "it in a hook of that parameter, or after backward."
+                f"Some of the gradient of {self._slots[number].member.name} lies in other ranks' shards, and "
+                "a backward cannot stop for those. Use `.grad` after backward, or see each new gradient "
+                "with register_hook()."
             )
-        return False
+        return is_reduced
 
     def _has_local(self, number: int) -> bool:
         if self._is_sharded:
@@ -399,6 +416,15 @@ class Contents:
         self._seen = max(self._seen, Seen.REDUCED if reduced else Seen.LOCAL)
         if not self._is_sharded:
             self._note_look(reduced)
+
+    def _is_same_on_all_ranks(self, factor: Factor) -> bool:
+        """A factor on shards must be. A clip's may not, once the norm has had a part of this rank's own."""
+        if not (isinstance(factor, Tensor) and (self._written or self._added or self._has_local_pass)):
+            return True
+        if self._compared[0] is not factor:
+            self._settle(Purpose.READING, "factor")
+            self._compared = factor, self._reduction.agreement.are_equal(repr(factor.item()))
+        return self._compared[1]
 
     def _note_look(self, reduced: Collection[int]) -> None:
         progress = self._progress
@@ -493,13 +519,14 @@ class Contents:
             for known in self._norms.values():
                 known.pop(number, None)
 
-    def _note_clip(self, factor: Factor | None) -> None:
+    def _note_clip(self, numbers: Iterable[int], factor: Factor | None) -> None:
         """What an int8 wire still owes of a spike must not come back unclipped."""
         if isinstance(factor, Tensor) and factor is not self._last_clip:
             self._reduction.scale_residuals(factor.nan_to_num(0).clamp_(0, 1))
         elif factor is None:
             self._reduction.clear_residuals_if(True)
-        self.was_clipped, self._last_clip = True, factor
+        self.clipped.update(numbers)
+        self._last_clip = factor
 
     def _drop_residuals(self, numbers: Sequence[int], is_all: bool) -> None:
         """They would feed the dropped gradients into the next step."""
@@ -515,7 +542,7 @@ class Contents:
     def _end_batch(self) -> None:
         self._progress.reopen()
         self._progress.is_captured = None
-        self.in_step = self.was_clipped = self._is_exposed = False
+        self.in_step = self._is_exposed = False
         self.factors.end_step()
         if self._progress.phase is not Phase.SENDING:
             self._reduction.order.restart()

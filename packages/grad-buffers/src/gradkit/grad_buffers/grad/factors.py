@@ -34,6 +34,10 @@ class Factors(dict[int, Factor]):
         for number in numbers:
             self[number] = self._product(self[number], factor) if number in self else factor
 
+    def remove(self, numbers: Iterable[int]) -> None:
+        for number in self.keys() & numbers if self else ():
+            del self[number]
+
     def grouped(self, numbers: Iterable[int]) -> list[tuple[Factor, list[int]]]:
         """The members by their factor, which is 1 for those that have none."""
         groups: dict[object, tuple[Factor, list[int]]] = {}

@@ -131,6 +131,8 @@ class Grads:
         Stand-ins stay for `staying`, or with None for all.
         """
         self.notice(firing)
+        if staying and any(number in staying for number in self._undecided):
+            self.decide()
         self._asking.release()
         spared = () if firing is None else (firing,)
         is_all_spent = len(self.contents.spent) == len(self._all)
@@ -168,8 +170,7 @@ class Grads:
         if is_zeroing or gone:
             cleared = [number for number in self._all if self.expected[number] is None]
             self.drop([number for number in cleared if self._parameters[number].grad is None])
-        for number, grad in self.take_assigned():
-            self.contents.add([(number, self._slots[number].member.local_gradient(grad))], is_raw=True)
+        self._add_raw(self.take_assigned())
         self.show()
 
     def restore(self) -> None:
@@ -197,6 +198,8 @@ class Grads:
         for number in found:
             progress.used[number], progress.reduced[number] = True, progress.reduced[number] or are_reduced
         if not self.contents.in_backward:
+            # A script's hook may be asking, before the buffers have heard of its backward.
+            self._add_raw([(n, grad) for n in found if (grad := self._parameters[n].grad) is not None])
             self.show(found)
 
     # For stand-ins
@@ -214,17 +217,19 @@ class Grads:
             self.show(numbers)
             self.refresh_loans(numbers)
 
-    def lend(self, number: int) -> Tensor:
-        """Real memory that is the member's gradient until that is dropped."""
+    def lend(self, number: int, by_address: bool) -> Tensor:
+        """Real memory that is the member's gradient until that is dropped, or the script lets go of it."""
         if number not in self._loans:
-            (values,) = self.contents.read([number])
+            (values,) = self.contents.read_for_loans([number])
             self._loans[number] = Loan(values.to(self.stand_ins[number].dtype, copy=True))
-        return self._loans[number].tensor
+        # If it took all ranks to make the loan, they must not end it apart.
+        self._loans[number].is_lasting |= by_address or self.contents.is_in_shards(number)
+        return self._loans[number].tensor.detach()
 
     def refresh_loans(self, numbers: Iterable[int] | None = None) -> None:
         if self._loans:
             lent = sorted(self._loans if numbers is None else self._loans.keys() & numbers)
-            for number, values in zip(lent, self.contents.read(lent), strict=True):
+            for number, values in zip(lent, self.contents.read_for_loans(lent), strict=True):
                 self._loans[number].show(values)
 
     def close(self) -> None:
@@ -244,11 +249,15 @@ class Grads:
         for number in changed:
             parameter = self._parameters[number]
             if _RAW_GRAD.__get__(parameter) is not None:
-                is_held = is_grad_held_elsewhere(parameter, is_autograds=number == firing)
-                grad = _RAW_GRAD.__get__(parameter)
-                if self._is_own(number, grad):
+                if self._is_own(number, _RAW_GRAD.__get__(parameter)):
                     _RAW_GRAD.__set__(parameter, self.expected[number])
                     continue
+                if isinstance(_RAW_GRAD.__get__(parameter), StandIn):
+                    _RAW_GRAD.__set__(parameter, _RAW_GRAD.__get__(parameter).real())
+                    is_held = is_grad_held_elsewhere(parameter, is_autograds=False)
+                else:
+                    is_held = is_grad_held_elsewhere(parameter, is_autograds=number == firing)
+                grad = _RAW_GRAD.__get__(parameter)
                 if number == firing and not is_held and self.expected[number] is None:
                     continue
                 if number != firing or is_held:
@@ -263,13 +272,16 @@ class Grads:
 
     def _adopt(self, assigned: list[tuple[int, Tensor, bool]]) -> None:
         """They are this rank's share of the next reduction."""
-        values = [(n, self._slots[n].member.local_gradient(grad)) for n, grad, _ in assigned]
-        self.contents.add([(n, v.whole() if isinstance(v, StandIn) else v) for n, v in values])
+        self.contents.add([(n, self._slots[n].member.local_gradient(grad)) for n, grad, _ in assigned])
         for number, grad, is_held in assigned:
             self.put_stand_in(number)
             is_writable = type(grad) is Tensor and grad.layout is torch.strided and 0 not in grad.stride()
             if is_held and is_writable and not (grad.is_inference() or grad.is_meta):
                 self._loans[number] = Loan(grad)
+
+    def _add_raw(self, grads: Iterable[tuple[int, Tensor]]) -> None:
+        for number, grad in grads:
+            self.contents.add([(number, self._slots[number].member.local_gradient(grad))], is_raw=True)
 
     def _is_own(self, number: int, grad: Tensor) -> bool:
         """Whether it is only another name for the gradient, as `.detach()` and `local_grad` give."""
@@ -290,6 +302,8 @@ class Grads:
                 self.decide()
                 (values,) = self.contents.read([number])
                 self.contents.put(number, torch.where(changed, loan.tensor.to(values), values))
+            if loan.is_over:
+                del self._loans[number]
         self.show(numbers)
 
     def _hide(self, numbers: Collection[int]) -> None:
@@ -308,10 +322,13 @@ class Grads:
         counts = self._count_references()
         if counts == self._references:
             return
-        for number in set(compress(count(), map(gt, counts, self._references))).intersection(numbers):
+        kept = sorted(set(compress(count(), map(gt, counts, self._references))).intersection(numbers))
+        if kept:
+            self.contents.send_owed()
+        for number, fetch in self.contents.copies_of(kept).items():
             local = self._locals[number]
             assert isinstance(local, StandIn)
-            local.keep(self.contents.copy_of(number))
+            local.keep(fetch)
             self.stand_ins[number] = self._new_stand_in(self._slots[number])
             self._locals[number] = local_tensor(self.stand_ins[number])
 

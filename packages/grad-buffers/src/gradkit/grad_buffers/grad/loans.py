@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core.internal import write_count
+from gradkit.grad_buffers.torch_private import shares_memory
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -16,6 +17,11 @@ class Loan:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor.detach()
         self._as_it_was, self._writes = self.tensor.clone(), write_count(self.tensor)
+        self.is_lasting = False  # even if no tensor or array refers to it
+
+    @property
+    def is_over(self) -> bool:
+        return not (self.is_lasting or shares_memory(self.tensor))
 
     def take_changes(self) -> tuple[bool, Tensor | None]:
         """Whether torch has counted a write since the last call, and which elements differ, if any."""

@@ -69,6 +69,10 @@ class StandIn(WithoutFunctionOverrides):
             (values,) = _values_of([self._root])
             return self._within(values if self.dtype == self._root.dtype else values.to(self._root.dtype))
 
+    def real(self) -> Tensor:
+        """A plain tensor in its place: its own memory, if it has any."""
+        return self._within(self._root._kept()) if self._root._kept else self.clone()
+
     @classmethod
     @untraced
     def __torch_dispatch__(  # type: ignore[override]
@@ -111,7 +115,7 @@ class StandIn(WithoutFunctionOverrides):
         return self._lent().numpy(force=force)
 
     def data_ptr(self) -> int:
-        return self._lent().data_ptr()
+        return self._lent(by_address=True).data_ptr()
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._lent().__dlpack__(**options)
@@ -164,13 +168,13 @@ class StandIn(WithoutFunctionOverrides):
         return flat.as_strided(self.shape, self.stride(), flat.storage_offset() + self.storage_offset())
 
     @untraced
-    def _lent(self) -> Tensor:
+    def _lent(self, by_address: bool = False) -> Tensor:
         root = self._root
         with torch.inference_mode(False), torch.no_grad():
             if (grads := root._live()) is None:
                 return self._within(_values_of([root])[0])
             grads.before_use([root._number])
-            return self._within(grads.lend(root._number))
+            return self._within(grads.lend(root._number, by_address))
 
 
 take_foreach_way(StandIn)

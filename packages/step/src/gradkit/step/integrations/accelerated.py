@@ -6,39 +6,38 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from gradkit import clip
 from gradkit.core import ArgumentError
 from gradkit.step.optimizer import ComposedOptimizer
+from gradkit.step.torch_private import step_through_scaler
 
 
 class Accelerated:
     """Accelerate steps, saves and loads through its wrapper, so the composed optimizer goes inside that."""
 
-    def __init__(self, wrapper: Any) -> None:
+    def __init__(self, wrapper: Any, is_sharded: bool) -> None:
         self._wrapper, self.inner = wrapper, wrapper.optimizer
-        self._accelerator = _accelerator_of(wrapper)
-        if wrapper.scaler is not None:
+        if (kind := wrapper.accelerator_state.distributed_type) in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
             raise ArgumentError(
-                "The GradScaler of mixed_precision='fp16' cannot reach gradient buffers. Use 'bf16', or "
-                "write the loop yourself with gradkit.step.LossScale."
+                f"{kind.value} reduces and steps on its own. Turn it off: zero_stage=1 or 2 shards the "
+                "optimizer state."
             )
-        if self._accelerator.distributed_type in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
-            raise ArgumentError(
-                f"{self._accelerator.distributed_type.value} reduces and steps on its own. Turn it off: "
-                "zero_stage=1 or 2 shards the optimizer state."
-            )
+        self._accelerator = _accelerator_of(wrapper) if is_sharded else None
 
     @classmethod
-    def if_it_is(cls, optimizer: Optimizer) -> "Accelerated | None":
+    def if_it_is(cls, optimizer: Optimizer, is_sharded: bool) -> "Accelerated | None":
         module = sys.modules.get("accelerate.optimizer")
-        return cls(optimizer) if module and isinstance(optimizer, module.AcceleratedOptimizer) else None
+        is_prepared = module and isinstance(optimizer, module.AcceleratedOptimizer)
+        return cls(optimizer, is_sharded) if is_prepared else None
 
     def attach(self, composed: ComposedOptimizer) -> None:
         accelerator, state = self._accelerator, self._wrapper.gradient_state
         self._wrapper.optimizer = composed
         vars(composed)["step_was_skipped"] = False  # the wrapper's, which speaks of a GradScaler alone
         composed._is_due = lambda: bool(state.sync_gradients)
-        vars(accelerator).update(clip_grad_norm_=clip.clip_grad_norm_, clip_grad_value_=clip.clip_grad_value_)
+        if self._wrapper.scaler is not None:
+            step_through_scaler(self._wrapper)
+        if accelerator is None:
+            return
         to = None if accelerator.project_configuration.save_on_each_node else 0
 
         def before_saving(*_: object) -> None:
@@ -58,6 +57,6 @@ def _accelerator_of(wrapper: Any) -> Any:
         if type(found) in classes and any(own is wrapper for own in vars(found).get("_optimizers", ())):
             return found
     raise ArgumentError(
-        "No Accelerator holds this prepared optimizer, so its clip and its save_state cannot be reached. "
+        "No Accelerator holds this prepared optimizer, so its save_state would lose other ranks' shards. "
         "Call compose right after accelerator.prepare, and before any gc.freeze(), which hides it."
     )

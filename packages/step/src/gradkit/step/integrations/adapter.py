@@ -1,7 +1,7 @@
 """What the framework adapters share: taking over a run's gradients and its optimizer."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ BUFFER_OPTIONS = ("algorithm", "bucket_bytes", "dtype", "hosts", "overlap", "spl
 
 
 class FrameworkClip:
-    """Runs the clips that the framework has asked for since the last step."""
+    """Runs the clips that the framework has asked for since the last step, after the other stages."""
 
     clips = True
 
@@ -36,9 +36,14 @@ class FrameworkClip:
         for clip in requests:
             clip(grads)
 
+    def discard(self) -> None:
+        self.requests.clear()
+
+    nothing_to_discard = discard
+
 
 class Adapter:
-    """Holds the buffers from `begin` to `end`. Outside, the model's `.grad` works as ever."""
+    """Holds the buffers from `begin` to `end`."""
 
     def __init__(
         self,
@@ -53,7 +58,7 @@ class Adapter:
         check_zero_stage(zero_stage)
         if unknown := sorted(self._options.keys() - set(BUFFER_OPTIONS)):
             raise ArgumentError(f"buffer_options may hold {BUFFER_OPTIONS}. Remove {unknown}.")
-        self._zero_stage, self._clip = zero_stage, FrameworkClip(self._stages)
+        self._zero_stage = zero_stage
         self._buffers: GradBuffers | None = None
 
     @property
@@ -67,42 +72,57 @@ class Adapter:
     def begin(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizers: Sequence[Optimizer],
         schedulers: Iterable[Any],
         *,
         bucket_cap_mb: float | None,
         broadcast_buffers: bool,
-    ) -> ComposedOptimizer:
-        """Stands in for DDP with these two arguments. Returns the optimizer that the schedulers now drive."""
+    ) -> list[ComposedOptimizer]:
+        """Stands in for DDP with these two arguments. Returns the optimizers that the schedulers now drive."""
         self.end()
-        if isinstance(built := successor_of(optimizer), ComposedOptimizer):
-            built._rebind(_own_stages(built), built._mesh, built._pipeline)
+        if self._stages and len(optimizers) > 1:
+            raise ArgumentError(
+                "Each of several optimizers needs stages of its own. Leave out stages=, and build each as a "
+                "ComposedOptimizer with its stages."
+            )
         as_ddp: dict[str, Any] = {} if fsdp_modules(model) else {"broadcast_buffers": broadcast_buffers}
         if as_ddp and bucket_cap_mb is not None:
             as_ddp["bucket_bytes"] = int(bucket_cap_mb * 2**20)
-        composed = compose(
-            model,
-            optimizer,
-            zero_stage=self._zero_stage,
-            stages=[*self._stages, self._clip],
-            **{**as_ddp, **self._options, **self._formats},
-        )
-        self._buffers = composed.buffers
-        composed.zero_grad()
-        redirect(schedulers, composed)
-        return composed
+        results = []
+        for optimizer in optimizers:
+            if isinstance(built := successor_of(optimizer), ComposedOptimizer):
+                built._rebind(_own_stages(built), built._mesh, built._pipeline)
+            composed = compose(
+                model,
+                optimizer,
+                zero_stage=self._zero_stage,
+                stages=[*self._stages, FrameworkClip(self._stages)],
+                **{**as_ddp, **self._options, **self._formats},
+            )
+            self._buffers = self._buffers or composed.buffers
+            composed.zero_grad()
+            results.append(composed)
+        for scheduler in schedulers:
+            owner = successor_of(getattr(scheduler, "optimizer", results[0]))
+            redirect([scheduler], owner if owner in results else results[0])
+        return results
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._buffers is None else self._buffers.no_sync()
 
-    def clip_next_step(self, clip: Callable[[Gradients], object]) -> None:
-        self._clip.requests.append(clip)
-
     def end(self) -> None:
         buffers, self._buffers = self._buffers, None
-        self._clip.requests.clear()
         if buffers is not None:
             buffers.close()
+
+
+def clip_next_step(optimizer: ComposedOptimizer, clip: Callable[[Gradients], object]) -> None:
+    next(stage for stage in optimizer.stages if isinstance(stage, FrameworkClip)).requests.append(clip)
+
+
+def has_stages(optimizer: ComposedOptimizer) -> bool:
+    """They must see the gradients before the framework's clip."""
+    return not all(isinstance(stage, FrameworkClip) for stage in optimizer.stages)
 
 
 def world_size() -> int:

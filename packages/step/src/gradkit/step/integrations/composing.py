@@ -2,11 +2,11 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError
@@ -14,13 +14,13 @@ from gradkit.core.internal import DATA_AXIS, MeshLike, Pipeline, as_mesh, named_
 from gradkit.grad_buffers import GradBuffers
 from gradkit.kernels.internal import untraced
 from gradkit.step.integrations.accelerated import Accelerated
+from gradkit.step.integrations.model_buffers import ModelBuffers
 from gradkit.step.integrations.taking_over import composed_like, hand_over, own_formats
 from gradkit.step.integrations.wrappers import Wrappers
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.sequence import Stage
 from gradkit.step.state.dicts import RECORD
 from gradkit.step.topology import has_one_data_axis
-from gradkit.step.wording import first_few
 
 _BUFFER_OPTIONS = frozenset(inspect.signature(GradBuffers).parameters) - {"model", "mesh", "zero_stage"}
 
@@ -41,9 +41,8 @@ def compose(
     """Returns the optimizer to step from now on, with the groups, settings and state of the one given.
 
     A plain model gets `GradBuffers`, which average over the ranks as DDP would. Under DDP they take over its
-    reduction. FSDP2 goes on reducing, and gets none. Buffers drain `.grad`, so **replace torch's
-    `clip_grad_norm_`** by the stage `ClipNorm`. Schedulers work, whether built before or after. All ranks
-    must call it.
+    reduction. FSDP2 goes on reducing, and gets none. The script's own clip, `GradScaler` and schedulers
+    work as before. All ranks must call it, once for each optimizer.
 
     Args:
         optimizer: A torch optimizer, a composed one, or one that Accelerate has prepared. torch's `AdamW`
@@ -72,7 +71,7 @@ def compose(
             f"compose has no option {unknown[0]!r}. Settings such as lr stay with the optimizer, and "
             f"those of the buffers are {', '.join(sorted(_BUFFER_OPTIONS))}."
         )
-    wrappers, accelerated = Wrappers(model), Accelerated.if_it_is(optimizer)
+    wrappers, accelerated = Wrappers(model), Accelerated.if_it_is(optimizer, bool(zero_stage))
     optimizer = accelerated.inner if accelerated else optimizer
     names = {id(parameter): name for name, parameter in named_parameters(model).items()}
     wrappers.check(optimizer, names.keys(), [*(["zero_stage"] if zero_stage else []), *buffer_options])
@@ -89,32 +88,20 @@ def compose(
         buffers = None
         if not wrappers.fsdp:
             mesh = wrappers.process_group if composed._mesh is None else composed._mesh
-            defaults = {"split": _split_for(composed), "broadcast_buffers": not wrappers.ddp}
-            path = _path(mesh, zero_stage, buffer_options)
-            buffers = GradBuffers(model, mesh, **{**defaults, **path, **buffer_options})
-            undo.callback(buffers.close)
+            options = {**_path(mesh, zero_stage, buffer_options), **buffer_options}
+            buffers = ModelBuffers.of(model, composed, mesh, options, undo)
         composed._plan()  # finds the buffers, and refuses a pairing that cannot work
         if composed is not optimizer:
             hand_over(optimizer, composed)
         undo.pop_all()
-    composed.buffers, composed._wrappers_no_sync = buffers, wrappers.attach(buffers)
+    composed._wrappers_no_sync = wrappers.no_syncs()
+    if buffers is not None:
+        buffers.serve(model, composed)
     if accelerated:
         accelerated.attach(composed)
-    if buffers is not None:
-        _warn_of_unreduced(composed)
     if zero_stage and composed is not optimizer:
         composed.register_state_dict_post_hook(_warn_of_shard)
     return composed
-
-
-def _warn_of_unreduced(optimizer: ComposedOptimizer) -> None:
-    plan = optimizer._plan()
-    outside = [shard.name for shard in plan.shards if not shard.buffers and shard.parameter.requires_grad]
-    if outside and any(buffers.reducing_team.size > 1 for buffers in plan.buffers):
-        warn_caller(
-            f"The optimizer trains {first_few(outside)} outside the model, so nothing averages its gradient. "
-            "Unless you do, the ranks' norms and clips will differ. Register it in the model."
-        )
 
 
 def _warn_of_shard(_: Optimizer, saved: dict[str, Any]) -> None:
@@ -146,15 +133,3 @@ def _path(mesh: MeshLike | None, zero_stage: int, options: dict[str, Any]) -> di
     if len(known.axis_names) == 1 and known.axis_names[0] not in ("pp", "tp"):
         return path | {"shard": known.axis_names[0]}
     raise ArgumentError(f"Which axes of {known} see different data? Name them with shard= and replicate=.")
-
-
-def _split_for(optimizer: ComposedOptimizer) -> Callable[[Tensor], str]:
-    """Whole tensors for the optimizers that may need them, and whole matrices for such stages."""
-    for_stages = bool(optimizer._stages.needing_matrices)
-    whole = {
-        id(shard.parameter)
-        for rule, shards, _ in optimizer._groups_of_state()
-        for shard in shards
-        if rule.needs_whole or (for_stages and shard.parameter.dim() > 1)
-    }
-    return lambda parameter: "tensors" if id(parameter) in whole else "elements"

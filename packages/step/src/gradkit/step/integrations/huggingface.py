@@ -1,5 +1,6 @@
 """The Hugging Face `Trainer`, on gradient buffers and the composed step."""
 
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.training_args import ParallelMode
 
 from gradkit.core import ArgumentError, StateError
-from gradkit.step.integrations.adapter import Adapter, world_size
+from gradkit.step.integrations.adapter import Adapter, clip_next_step, has_stages, world_size
 from gradkit.step.integrations.wrappers import fsdp_modules
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.clipping import ClipNorm
@@ -99,19 +100,28 @@ class ComposedTrainer(Trainer):
         self._begin_if_sharded()
         return prepared
 
-    def _clip_grad_norm(self, model: nn.Module) -> None:
-        self._adapter.clip_next_step(ClipNorm(self.args.max_grad_norm))
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        optimizer = self._composed()
+        if optimizer.buffers is not None and not has_stages(optimizer):
+            return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
+        self.accelerator.unscale_gradients()  # as the Trainer's clip does, before the callbacks
+        return clip_next_step(optimizer, ClipNorm(self.args.max_grad_norm))
 
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:
-        """The step measures it, and the Trainer needs it only afterwards."""
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        """Unless the clip has found it, the step does, and the Trainer needs it only afterwards."""
         self._composed()
+        if self.args.max_grad_norm <= 0:
+            self.accelerator.unscale_gradients()
+        return grad_norm
 
     def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
         report = self._composed().report
         if report and report is not self._last_noted:  # the end of an epoch comes here once more
             self._last_noted, skips = report, report["skipped"].long() + self._unlogged.get("skipped", 0)
             self._unlogged |= {**report, "skipped": skips}
-        super()._maybe_log_save_evaluate(tr_loss, report.get("grad_norm"), *args, **kwargs)
+        if grad_norm is None:
+            grad_norm = math.inf if self.accelerator.optimizer_step_was_skipped else report.get("grad_norm")
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self._adapter.is_sharded:  # all ranks come here, and only those that save call state_dict()
@@ -132,11 +142,11 @@ class ComposedTrainer(Trainer):
         assert self.model is not None
         return self._adapter.begin(
             self.model,
-            _unwrapped(self.optimizer),
+            [_unwrapped(self.optimizer)],
             [] if self.lr_scheduler is None else [self.lr_scheduler],
             bucket_cap_mb=self.args.ddp_bucket_cap_mb,
             broadcast_buffers=self.args.ddp_broadcast_buffers is not False,
-        )
+        )[0]
 
     def _begin_if_sharded(self) -> None:
         """Accelerate shards the model late, and swaps the parameters of the optimizer that it has wrapped."""
@@ -147,8 +157,8 @@ class ComposedTrainer(Trainer):
         optimizer = _unwrapped(self.optimizer)
         if not isinstance(optimizer, ComposedOptimizer):
             raise StateError(
-                f"The optimizer was replaced by a {type(optimizer).__name__} after set-up, and would see no "
-                "gradients. Pass it as optimizers=, or build it in create_optimizer()."
+                f"The optimizer was replaced by a {type(optimizer).__name__} after set-up, and would run "
+                "no stages. Pass it as optimizers=, or build it in create_optimizer()."
             )
         return optimizer
 
@@ -171,9 +181,8 @@ class ComposedTrainer(Trainer):
                 and args.save_strategy != "no"
                 and not (self.is_fsdp_enabled or self.is_distributed_loading_by_transformers)
             ),
-            "The scaling of fp16 and fp8 cannot reach gradient buffers. Pass bf16=True "
-            "instead, or for fp16 write the loop yourself with gradkit.step.LossScale.": (
-                args.fp16 or accelerator.mixed_precision not in ("no", "bf16")
+            "The adapter does not support fp8. Pass bf16=True or fp16=True, or use the plain Trainer.": (
+                accelerator.mixed_precision not in ("no", "bf16", "fp16")
             ),
             f"The parallel mode {args.parallel_mode.value} is not supported. Start one process for each CPU "
             "rank or GPU, with torchrun.": args.n_gpu > 1

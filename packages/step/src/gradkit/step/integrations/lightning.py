@@ -1,6 +1,5 @@
 """A Lightning strategy that trains on gradient buffers and the composed step."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +13,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError, StateError
-from gradkit.step.integrations.adapter import Adapter
+from gradkit.step.integrations.adapter import Adapter, clip_next_step, has_stages
 from gradkit.step.integrations.wrappers import fsdp_modules
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.clipping import ClipNorm, ClipValue
@@ -32,7 +31,7 @@ _DDP_HOOKS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_aver
 
 
 class ComposedStrategy(DDPStrategy):
-    """`DDPStrategy`, with `GradBuffers` in place of DDP, and the module's optimizer as a composed one.
+    """`DDPStrategy`, with `GradBuffers` in place of DDP, and the module's optimizers as composed ones.
 
     It works on one device too. Each step logs the optimizer's `report`, as "gradkit/grad_norm" and so on.
 
@@ -56,7 +55,7 @@ class ComposedStrategy(DDPStrategy):
         **kwargs: Any,
     ) -> None:
         self._adapter = Adapter(zero_stage, stages, buffer_options, master_dtype, moment_dtype)
-        self._last_state: dict[str, Any] | None = None
+        self._last_states: dict[Optimizer, dict[str, Any]] = {}
         super().__init__(**kwargs)
         hooks = [name for name in _DDP_HOOKS if kwargs.get(name) is not None]
         if unusable := hooks + sorted(self._ddp_kwargs.keys() - _DDP_ARGUMENTS):
@@ -72,13 +71,12 @@ class ComposedStrategy(DDPStrategy):
         module = trainer.lightning_module
         self._check_run(module)
         self._adapter.end()
-        self._last_state = None
+        self._last_states = {}
         super().setup_optimizers(trainer)
-        (optimizer,) = self.optimizers  # Lightning allows no more under automatic optimization
         self.optimizers = [
-            self._adapter.begin(
+            *self._adapter.begin(
                 module,
-                optimizer,
+                self.optimizers,
                 [config.scheduler for config in self.lr_scheduler_configs],
                 bucket_cap_mb=self._ddp_kwargs.get("bucket_cap_mb"),
                 broadcast_buffers=self._ddp_kwargs.get("broadcast_buffers") is not False,
@@ -98,13 +96,14 @@ class ComposedStrategy(DDPStrategy):
         composed, module = _composed(optimizer), self.lightning_module
         output = super().optimizer_step(optimizer, closure, model, **kwargs)
         if module is not None and not module.trainer.barebones:
+            suffix = f"-{self.optimizers.index(composed)}" if len(self.optimizers) > 1 else ""
             for name, value in composed.report.items():
-                module.log(f"gradkit/{name}", value.float(), on_step=True, on_epoch=False)
+                module.log(f"gradkit/{name}{suffix}", value.float(), on_step=True, on_epoch=False)
         return output
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if self._last_state is not None:
-            return self._last_state
+        if self._last_states:
+            return self._last_states[_composed(optimizer)]
         if self._adapter.is_sharded:  # Lightning's own call would put the whole state on every rank
             return _composed(optimizer).consolidate_state_dict(to=0) or {}
         return optimizer.state_dict()
@@ -115,7 +114,7 @@ class ComposedStrategy(DDPStrategy):
             # The shards cannot be joined without the buffers, and save_checkpoint() may follow fit().
             running = self._adapter.is_running and module is not None and not module.trainer.interrupted
             if running and self._adapter.is_sharded:
-                self._last_state = self.optimizer_state(self.optimizers[0])
+                self._last_states = {each: self.optimizer_state(each) for each in self.optimizers}
         finally:
             vars(self.precision_plugin).pop("clip_gradients", None)
             self._adapter.end()
@@ -127,33 +126,21 @@ class ComposedStrategy(DDPStrategy):
         clip_val: float = 0.0,
         gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
     ) -> None:
-        if clip_val > 0:
+        """It waits for the step, unless the module has asked for it, and may look at the result."""
+        composed, module, plugin = _composed(optimizer), self.lightning_module, self.precision_plugin
+        assert module is not None
+        is_modules = is_overridden("configure_gradient_clipping", module) or not module.automatic_optimization
+        if is_modules and not has_stages(composed):
+            type(plugin).clip_gradients(plugin, optimizer, clip_val, gradient_clip_algorithm)
+        elif clip_val > 0:
             by_value = gradient_clip_algorithm == GradClipAlgorithmType.VALUE
-            self._adapter.clip_next_step(ClipValue(clip_val) if by_value else ClipNorm(clip_val))
+            clip_next_step(composed, ClipValue(clip_val) if by_value else ClipNorm(clip_val))
 
     def _check_run(self, module: LightningModule) -> None:
-        if not module.automatic_optimization:
-            raise ArgumentError(
-                "ComposedStrategy needs automatic optimization: code that steps by hand reads and clears "
-                "`.grad`, which the buffers drain. Use strategy='ddp', where a ComposedOptimizer works "
-                "without buffers."
-            )
         if fsdp_modules(module):
             raise ArgumentError(
                 "ComposedStrategy would save one rank's slices of a model under FSDP2. Use Lightning's "
                 "ModelParallelStrategy, and return a ComposedOptimizer from configure_optimizers()."
-            )
-        if getattr(self.precision_plugin, "scaler", None) is not None:
-            raise ArgumentError(
-                "The GradScaler of precision='16-mixed' cannot reach gradient buffers. Use 'bf16-mixed' or "
-                "'bf16-true', or strategy='ddp', or write the loop yourself with gradkit.step.LossScale."
-            )
-        if is_overridden("configure_gradient_clipping", module):
-            warnings.warn(
-                f"{type(module).__name__} overrides configure_gradient_clipping. There, "
-                "self.clip_gradients() and gradkit.clip work, but torch.nn.utils.clip_grad_* do nothing: the "
-                "buffers drain `.grad`.",
-                stacklevel=2,
             )
 
 
@@ -161,8 +148,8 @@ def _composed(optimizer: Optimizer | LightningOptimizer) -> ComposedOptimizer:
     optimizer = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
     if not isinstance(optimizer, ComposedOptimizer):
         raise StateError(
-            f"The optimizer was replaced by a {type(optimizer).__name__} after set-up, and would see no "
-            "gradients. Return it from configure_optimizers(), and call "
+            f"The optimizer was replaced by a {type(optimizer).__name__} after set-up, and would run "
+            "no stages. Return it from configure_optimizers(), and call "
             "trainer.strategy.setup_optimizers(trainer)."
         )
     return optimizer

@@ -2,38 +2,24 @@
 
 import contextlib
 import sys
-import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.futures import Future
+from torch import nn
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError
-from gradkit.core.internal import is_dtensor
-from gradkit.grad_buffers import GradBuffers
-from gradkit.grad_buffers.internal import is_closed, serve_ddp, sync_in_place_of
+from gradkit.core.internal import is_dtensor, stores_of
+from gradkit.grad_buffers.internal import check_can_take_over, ddps_in
 from gradkit.kernels.internal import never_traced
-from gradkit.step.torch_private import GradBucket, communication_hook_of, ignored_by_ddp
-
-
-@dataclass
-class _HookState:
-    buffers: GradBuffers
-    group: dist.ProcessGroup
-
-
-# DDP takes one hook for life, so a later `compose` puts its buffers into the same state.
-_states = weakref.WeakKeyDictionary[nn.Module, _HookState]()
+from gradkit.step.torch_private import ignored_by_ddp
 
 
 class Wrappers:
     def __init__(self, model: nn.Module) -> None:
         self._model, self.fsdp = model, fsdp_modules(model)
-        self.ddp = _modules(model, nn.parallel.DistributedDataParallel)
+        self.ddp = ddps_in(model)
 
     @property
     def process_group(self) -> dist.ProcessGroup | None:
@@ -46,7 +32,10 @@ class Wrappers:
             raise ArgumentError("FullyShardedDataParallel is not supported. Use FSDP2's fully_shard.")
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         is_stale = self.fsdp and any(not is_dtensor(p) and id(p) not in of_model for p in parameters)
-        if parameters and (is_stale or not (self.fsdp or any(id(p) in of_model for p in parameters))):
+        is_further = self.fsdp or stores_of(
+            self._model.parameters()
+        )  # such an optimizer may train only others
+        if parameters and (is_stale or not (is_further or any(id(p) in of_model for p in parameters))):
             raise ArgumentError(
                 "The optimizer's parameters are not those of this model. Build the optimizer after anything "
                 "that replaces them, such as fully_shard, and register any other one in the model."
@@ -66,22 +55,10 @@ class Wrappers:
         if len({ddp.process_group for ddp in self.ddp}) > 1:
             raise ArgumentError("The model's DDPs have different process groups. Build GradBuffers for each.")
         for ddp in self.ddp:
-            if ddp not in _states and (hook := communication_hook_of(ddp)):
-                raise ArgumentError(
-                    f"This DDP has the communication hook {hook}, and takes no second one. Drop the hook: "
-                    "wire=torch.bfloat16 or torch.int8 compresses the gradients."
-                )
+            check_can_take_over(ddp)
 
-    def attach(self, buffers: GradBuffers | None) -> list[Callable[[], Any]]:
-        """Returns their `no_sync`s."""
-        if buffers is None:
-            return [lambda: _without_fsdp_sync(self.fsdp)]
-        for ddp in self.ddp:
-            serve_ddp([buffers])
-            if ddp not in _states:
-                ddp.register_comm_hook(_states.setdefault(ddp, _HookState(buffers, ddp.process_group)), _hook)
-            _states[ddp].buffers = buffers
-        return [ddp.no_sync for ddp in self.ddp]
+    def no_syncs(self) -> list[Callable[[], Any]]:
+        return [lambda: _without_fsdp_sync(self.fsdp)] if self.fsdp else [ddp.no_sync for ddp in self.ddp]
 
 
 def fsdp_modules(model: nn.Module) -> list[Any]:
@@ -91,14 +68,6 @@ def fsdp_modules(model: nn.Module) -> list[Any]:
 
 def _modules(model: nn.Module, kind: type) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, kind)]
-
-
-def _hook(state: _HookState, bucket: GradBucket) -> Future[Tensor]:
-    if is_closed(state.buffers):
-        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-
-        return allreduce_hook(state.group, bucket)
-    return sync_in_place_of(bucket, [state.buffers])
 
 
 @contextlib.contextmanager

@@ -94,7 +94,7 @@ class Rule(ABC):
     on_device = False  # applies the factor and the skip itself. For other rules the step does, on the host.
     piecewise = True  # may update a batch at a time, since no parameter's update depends on another's
     joint_update: JointUpdate | None = None  # if so, called once for all groups that have the same one
-    takes_sparse = False  # gradients
+    takes_sparse = needs_sparse = False  # gradients
     has_masters = True  # for 16-bit weights
     has_modes = False  # train() and eval(), which may change the weights
     unsaved_options: tuple[str, ...] = ()  # which belong to a run, so that a loader keeps its own

@@ -1,13 +1,15 @@
 """A rule as a torch optimizer of its own, on `.grad`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from gradkit.core import ArgumentError, StateError
-from gradkit.core.internal import plain_gradients
+from gradkit.core import ArgumentError
+from gradkit.core.internal import plain_gradients, store_of, values_of
 from gradkit.step.binding import check_apart
+from gradkit.step.loose import complete_gradients
 from gradkit.step.plan import Plan
 from gradkit.step.rules.rule import Decided, Group, Rule
 from gradkit.step.shard import shards_of
@@ -29,7 +31,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         loss = run_closure(closure)
         with torch.no_grad():
             plan = self._current_plan()
-            gradients = plain_gradients(plan.parameters) or plan.locals_of(plan.gradients())
+            gradients = plain_gradients(plan.parameters) or _gradients(plan.parameters)
             plan.update(self.param_groups, self.state, gradients, Decided())
         return loss
 
@@ -61,18 +63,21 @@ class RuleOptimizer(torch.optim.Optimizer):
     def _current_plan(self) -> Plan:
         if self._plan is None or not self._plan.is_current(self.param_groups):
             groups = [
-                Group(self._rule_class(), shards_of(group, number))
+                Group(self._rule_class(), shards_of(group, number, finds_buffers=False))
                 for number, group in enumerate(self.param_groups)
             ]
-            if any(shard.buffers for group in groups for shard in group.shards):
-                raise StateError(
-                    f"These parameters have gradient buffers, which drain `.grad`, so "
-                    f"{type(self).__name__} alone would update nothing. Use ComposedOptimizer, with it as "
-                    "the optimizer_class."
-                )
             check_apart(groups)
             self._plan = Plan(groups)
         return self._plan
+
+
+def _gradients(parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """Like a torch optimizer, it reads the whole `.grad` of a parameter that has buffers."""
+    loose = iter(complete_gradients([p for p in parameters if store_of(p) is None]))
+    return [
+        next(loose).local if store_of(p) is None else None if p.grad is None else values_of(p.grad).local
+        for p in parameters
+    ]
 
 
 def run_closure(closure: Callable[[], Any] | None) -> Any:

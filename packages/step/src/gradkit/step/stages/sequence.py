@@ -12,7 +12,7 @@ from gradkit.clip.internal import ClipWitness
 from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import profiled, warn_caller
 from gradkit.step.gradients import Gradients
-from gradkit.step.running_step import StepGradients
+from gradkit.step.running_step import StepGradients, is_foreign
 from gradkit.step.state.description import STAGE_PREFIX, Entry, Extent
 from gradkit.step.views import AfterUpdate, Declared, ShardView
 from gradkit.step.weights import Weights
@@ -55,6 +55,7 @@ class StageSequence:
         self._unscalers = [type(self.stages[index]).__name__ for index in unscales]
         self._witness: ClipWitness | None = None
         self.measures_contributions = bool(self._places_of("needs_norms_around_reduction"))
+        self.may_defer_factor = not (self.measures_contributions or any(map(is_foreign, self.stages)))
         self.clip = bool(clips)
         self._norm_before = clips[0] if clips else unscales[-1] + 1 if unscales else 0
         self._labels = [f"stage/{getattr(s, '__name__', type(s).__name__)}" for s in self.stages]
@@ -79,7 +80,7 @@ class StageSequence:
             self._witness = ClipWitness(parameters)
 
     def run(self, grads: StepGradients) -> None:
-        if self._witness and self._witness.has_seen:
+        if self._witness and (self._witness.has_seen or grads.were_clipped):
             self._object_to_early_clip()
         if self.measures_contributions:
             grads.expect_norms_around_reduction()

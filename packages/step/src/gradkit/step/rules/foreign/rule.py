@@ -41,6 +41,7 @@ class Wrapped(Rule):
         self.name, self.instance, self._is_known = kind.__name__, instance, kind in TORCHS_OWN
         self.has_masters, self.has_modes = has_masters, instance is not None and instance.has_modes
         self.is_declared_elementwise = bool(elementwise or getattr(optimizer, "elementwise", False))
+        self.needs_sparse = isinstance(optimizer, optim.SparseAdam)
         self.needs_whole = not (self.is_declared_elementwise or kind in ELEMENTWISE)
         # Any but torch's own may count its calls, or take statistics across parameters.
         if instance is not None and not instance.is_torchs:

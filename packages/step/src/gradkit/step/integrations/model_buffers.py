@@ -1,0 +1,157 @@
+"""The buffers of `compose`: they serve all of a model's optimizers, and all else that those train."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradkit.core import ArgumentError
+from gradkit.core.internal import MeshLike, Team, layout_of, local_tensor, named_parameters, store_of
+from gradkit.grad_buffers import GradBuffers
+from gradkit.grad_buffers.internal import Chosen, buffers_of, ddps_in, is_cut_along, reduce_for
+from gradkit.step.optimizer import ComposedOptimizer
+
+
+class ModelBuffers(GradBuffers):
+    """Parameters that come later, or lie on another device, get further buffers, which go with these."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: ComposedOptimizer,
+        mesh: MeshLike | None,
+        options: Mapping[str, Any],
+        inside: Mapping[str, Tensor],
+        outside: Mapping[str, Tensor],
+    ) -> None:
+        self._model, self._mesh, self._options = model, mesh, options
+        named, tables = {**inside, **outside}, _sparse_tables(model, optimizer)
+        self._wanted = Chosen(named, [p for p in named.values() if id(p) in tables], list(outside.values()))
+        self._further: list[ModelBuffers] = []
+        super().__init__(model, mesh, **{"split": _split_for(optimizer), **options})
+
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        optimizer: ComposedOptimizer,
+        mesh: MeshLike | None,
+        options: Mapping[str, Any],
+        undo: ExitStack,
+    ) -> "ModelBuffers":
+        """Those of an earlier `compose`, or new ones. `undo` closes any that are built."""
+        named = named_parameters(model)
+        stores = dict.fromkeys(filter(None, map(buffers_of, named.values())))
+        earlier = [store.owner for store in stores if isinstance(store.owner, ModelBuffers)]
+        for each in earlier:
+            each._check_options(options)
+        served = {id(p) for each in earlier for p in each._wanted.sparse}
+        served |= {id(p) for p in named.values() if (store := buffers_of(p)) and store.owner in earlier}
+        missing = {name: p for name, p in named.items() if id(p) not in served}
+        if earlier and not any(p.requires_grad for p in missing.values()):
+            buffers = earlier[0]
+        else:
+            devices = {_device_of(p) for p in missing.values() if p.requires_grad}
+            outside = {
+                name: p for name, p in _outside(named, optimizer).items() if {_device_of(p)} == devices
+            }
+            buffers = cls(model, optimizer, mesh, options, missing, outside)
+            undo.callback(buffers.close)
+        for further in buffers._cover(optimizer):
+            undo.callback(further.close)
+        return buffers
+
+    def serve(self, model: nn.Module, optimizer: ComposedOptimizer) -> None:
+        """Once nothing can be refused any more."""
+        for ddp in ddps_in(model):
+            for store in dict.fromkeys(filter(None, map(buffers_of, ddp.parameters()))):
+                reduce_for(ddp, store.owner)
+            for buffers in self._all():
+                reduce_for(ddp, buffers)
+        optimizer.buffers, optimizer._give_buffers = self, self._serve_new_groups
+
+    def finish(self) -> None:
+        for buffers in self._all():
+            GradBuffers.finish(buffers)
+
+    def zero(self) -> None:
+        for buffers in self._all():
+            GradBuffers.zero(buffers)
+
+    def close(self) -> None:
+        with ExitStack() as closing:
+            for buffers in self._all():
+                closing.callback(GradBuffers.close, buffers)
+
+    def _all(self) -> list["ModelBuffers"]:
+        return [self, *(further for further in self._further if further._store is not None)]
+
+    def _serve_new_groups(self, optimizer: ComposedOptimizer) -> None:
+        if self._store is not None and self._cover(optimizer):
+            self.serve(self._model, optimizer)
+
+    def _cover(self, optimizer: ComposedOptimizer) -> list["ModelBuffers"]:
+        """Builds further ones for what has none yet."""
+        named = named_parameters(self._model)
+        known = {id(p) for each in self._all() for p in (*each._wanted.sparse, *each._passed_over)}
+        by_device: dict[torch.device, tuple[dict[str, Tensor], dict[str, Tensor]]] = {}
+        for side, parameters in enumerate((named, _outside(named, optimizer))):
+            for name, parameter in parameters.items():
+                if parameter.requires_grad and store_of(parameter) is None and id(parameter) not in known:
+                    by_device.setdefault(_device_of(parameter), ({}, {}))[side][name] = parameter
+        options = {**self._options, "broadcast_buffers": False}
+        for inside, outside in by_device.values():
+            self._further.append(ModelBuffers(self._model, optimizer, self._mesh, options, inside, outside))
+        return self._further[len(self._further) - len(by_device) :]
+
+    def _choose(self, named: dict[str, Tensor], reducing: Team) -> Chosen:
+        # Whatever has sharded one of those over these ranks, such as FSDP2, also reduces it.
+        self._passed_over = [p for p in self._wanted.outside if is_cut_along(layout_of(p), reducing)]
+        ids = set(map(id, self._passed_over))
+        return self._wanted._replace(named={n: p for n, p in self._wanted.named.items() if id(p) not in ids})
+
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        for name in ("zero_stage", *options):
+            if (own := self._options.get(name)) != options.get(name):
+                raise ArgumentError(
+                    f"This model has the buffers of an earlier compose(), which got {name}={own or 0!r}. All "
+                    "its optimizers share them, so pass the same, or close() that optimizer's `buffers`."
+                )
+
+
+def _device_of(parameter: Tensor) -> torch.device:
+    return local_tensor(parameter).device
+
+
+def _outside(named: Mapping[str, Tensor], optimizer: ComposedOptimizer) -> dict[str, Tensor]:
+    """What the optimizer trains outside the model, unless other buffers have its gradient."""
+    inside = set(map(id, named.values()))
+    return {
+        f"{shard.name} (outside the model)": shard.parameter
+        for group in optimizer._groups_of_state()
+        for shard in group.shards
+        if id(shard.parameter) not in inside and not (shard.buffers or hasattr(shard.parameter, "main_grad"))
+    }
+
+
+def _sparse_tables(model: nn.Module, optimizer: ComposedOptimizer) -> set[int]:
+    """The ids of those that SparseAdam trains, or another optimizer will. Any other takes a dense gradient."""
+    tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+    is_sparse = {id(table.weight): table.sparse and table.weight.requires_grad for table in tables}
+    for rule, shards, _ in optimizer._groups_of_state():
+        is_sparse.update((id(shard.parameter), rule.needs_sparse) for shard in shards)
+    return {key for key, flag in is_sparse.items() if flag}
+
+
+def _split_for(optimizer: ComposedOptimizer) -> Callable[[Tensor], str]:
+    """Whole tensors for the rules and stages that may need them, and for an optimizer that is yet to come."""
+    for_stages = bool(optimizer._stages.needing_matrices)
+    cut = {
+        id(shard.parameter)
+        for rule, shards, _ in optimizer._groups_of_state()
+        for shard in shards
+        if not (rule.needs_whole or (for_stages and shard.parameter.dim() > 1))
+    }
+    return lambda parameter: "elements" if id(parameter) in cut else "tensors"
