@@ -92,5 +92,5 @@ def in_lightning(folder):
         assert_identical(resumed, {**whole, "norms": whole["norms"][-len(resumed["norms"]) :]})
 
 
-def test_lightning_rebuilds_them_and_resumes_under_zero(ranks, tmp_path):
+def test_lightning_keeps_them_and_resumes_under_zero(ranks, tmp_path):
     ranks(2, in_lightning, tmp_path, timeout=600)
