@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradkit.step import ClipNorm, SkipNonFinite, compose
+from gradkit.step import compose
 
 VOCABULARY, WIDTH, STEPS, MICROBATCHES = 64, 32, 20, 2
 
@@ -35,7 +35,7 @@ def main() -> None:
     layers = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, VOCABULARY)
     model = DistributedDataParallel(nn.Sequential(*layers).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.03)
-    optimizer = compose(model, optimizer, zero_stage=1, stages=[SkipNonFinite(), ClipNorm(0.5)])
+    optimizer = compose(model, optimizer, zero_stage=1)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 
     for step in range(STEPS):
@@ -44,8 +44,8 @@ def main() -> None:
             for tokens in first:
                 backward(model, tokens)
         loss = backward(model, last)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
-        norm = optimizer.report["grad_norm"]
         optimizer.zero_grad()
         scheduler.step()
         if dist.get_rank() == 0:

@@ -158,7 +158,8 @@ def test_a_capture_of_only_a_part_of_a_step_is_refused(captured):
         buffers, optimizer = GradBuffers(model := weights(3)), ComposedOptimizer(model)
         give(model, [1.0])
         optimizer.step()
-        for rest in (optimizer.step, optimizer.zero_grad)[: 1 if captured == "step" else 2]:
+        rests = optimizer.step, optimizer.zero_grad, lambda: model[0].grad.norm()
+        for rest in rests[: 1 if captured == "step" else 3]:
             with contextlib.nullcontext() if captured == "step" else device.capture():
                 give(model, [1.0])
                 if "finish" in captured:

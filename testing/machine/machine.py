@@ -25,7 +25,7 @@ class Machine:
     """Every rank draws the same random numbers, so each knows the gradients of all."""
 
     def __init__(self, seed, set_up, folder, journal, oracle_class, sends_block):
-        # On the simulated device a send blocks the host. It then never comes to the `zero_grad()` or
+        # On the simulated device a send blocks the host. It then never comes to the `zero()` or
         # `discard()` where a rank that has sent nothing would learn of it. So either all send, or none.
         self.sends_block = sends_block
         self.rank, self.ranks, self.folder = dist.get_rank(), dist.get_world_size(), folder
@@ -47,7 +47,8 @@ class Machine:
         print("   ", *details, file=self.journal, flush=True)
 
     def begin_batch(self):
-        self.backwards, self.finished, self.poisoned, self.uneven = 0, False, False, False
+        self.finished = False
+        self.backwards, self.clipped, self.poisoned, self.uneven = 0, False, False, False
 
     def add_block(self):
         """Adds weights to the model and the oracle. Returns their groups, for the optimizer."""

@@ -13,7 +13,6 @@ from gradkit.core import GradkitError, Mesh
 from gradkit.grad_buffers import GradBuffers
 from testing.collectives import over_sockets, record_collectives
 from testing.hooked_models import Branches, Weights, assert_gradients, exact_sums, images_of
-from testing.memory import freeze_heap
 from testing.ranks import RankFailure
 
 PATHS = [{"replicate": "dp"}, {"shard": "dp"}, {"shard": "dp", "zero_stage": 2}]
@@ -42,7 +41,6 @@ def train(options, channels_last=False, branch_on=None, members=None):
             for microbatch, sync in zip(microbatches, syncs, strict=True):
                 with torch.enable_grad() if sync else ddp.no_sync():
                     ddp(images_of(rank, microbatch), uses_branch(rank)).backward()
-                assert all(parameter.grad is None for parameter in model.parameters()), (path, step)
             gradients = {name: buffers.full_grad(parameter) for name, parameter in model.named_parameters()}
             sums = exact_sums(Branches(), microbatches, members, uses_branch)
             assert_gradients(gradients, sums, 1 / len(members), 2e-6, (path, step))
@@ -135,9 +133,15 @@ def misuse():
     for option in ("init_sync", "gradient_as_bucket_view", "find_unused_parameters", "static_graph"):
         model = Weights(5)
         buffers, ddp = GradBuffers(model), DistributedDataParallel(model, **{option: True})
-        with pytest.raises(GradkitError, match=r"weights\.0.*fp32_accum_hook"):
-            ddp(1.0).backward()
+        ddp(1.0 + dist.get_rank()).backward()  # they find the DDP in its forward
+        assert buffers.full_grad(model.weights[0]).tolist() == [1.5] * 5
         buffers.close()
+
+    model = Weights(5)
+    buffers, ddp = GradBuffers(model.parameters()), DistributedDataParallel(model)
+    with pytest.raises(GradkitError, match="fp32_accum_hook"):
+        ddp(1.0).backward()
+    buffers.close()
 
     model = Weights(5, 7)
     buffers, ddp = GradBuffers([model.weights[0]]), DistributedDataParallel(model)
@@ -158,18 +162,17 @@ def test_misuse_raises(ranks):
     ranks(2, misuse)
 
 
-def without_the_hook_on_a_frozen_heap(option):
+def without_the_hook(option):
     model = Weights(5)
     buffers, ddp = GradBuffers(model), DistributedDataParallel(model, **{option: True})
-    freeze_heap()
     for _ in range(3):
         ddp(1.0 + dist.get_rank()).backward()
     return buffers.full_grad(model.weights[0]).tolist()
 
 
 @pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph"])
-def test_a_ddp_that_cannot_be_noticed_leaves_the_gradients_right(ranks, option):
-    assert ranks(2, without_the_hook_on_a_frozen_heap, option) == [[4.5] * 5] * 2
+def test_a_ddp_without_the_hook_leaves_the_gradients_right(ranks, option):
+    assert ranks(2, without_the_hook, option) == [[4.5] * 5] * 2
 
 
 def lose_a_peer():

@@ -59,6 +59,15 @@ def no_sync_after_a_pass_that_synced(path):
     assert_gradients(buffers, model, [3, 1], 0)
 
 
+def used_under_no_sync_after_only_another_rank_sent_it(path):
+    model = weights(2, 2)
+    buffers = GradBuffers(model, **path)
+    give(model, [by_rank(4, None), 1])
+    with buffers.no_sync():
+        give(model, [by_rank(None, 2), 1])
+    assert_gradients(buffers, model, [3, 2], 0)
+
+
 def used_on_one_rank(path):
     model = weights(2, 2, 2)
     buffers = GradBuffers(model, **path)
@@ -83,7 +92,6 @@ def zero_discards(path):
     model = weights(2)
     buffers = GradBuffers(model, **path)
     give(model, [1])
-    model.zero_grad()
     buffers.zero()
     give(model, [2])
     assert_gradients(buffers, model, [2], 0)
@@ -202,7 +210,7 @@ def nothing_to_reduce(path):
         buffers = GradBuffers(model, **path)
         give(model, [1])
         buffers.finish()
-        assert model[0].grad is None
+        assert (model[0].grad is not None) == model[0].requires_grad
         assert not model[0].requires_grad or buffers.full_grad(model[0]).shape == (0,)
         buffers.close()
 
@@ -234,6 +242,7 @@ def on_every_path(case):
             two_passes_that_both_sync,
             used_only_under_no_sync,
             no_sync_after_a_pass_that_synced,
+            used_under_no_sync_after_only_another_rank_sent_it,
             used_on_one_rank,
             two_reentrant_segments,
             zero_discards,

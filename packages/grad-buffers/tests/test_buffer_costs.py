@@ -159,7 +159,7 @@ class Passes(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
-        is_large = isinstance(result, torch.Tensor) and result.numel() >= SIZE
+        is_large = type(result) is torch.Tensor and result.numel() >= SIZE
         if is_large and not operator.is_view and "empty" not in str(operator):
             self.counts[str(operator)] += 1
         return result
@@ -187,7 +187,8 @@ def passes_of_a_warm_step():
         # Through shared memory, the way back also copies the peer's row, as gloo would.
         assert launches.pop("copy_past_cache", 0) <= buckets * (name == "all-reduce"), name
         assert launches == {kernel: n * buckets for kernel, n in launches_a_bucket[name].items()}, name
-        assert passes.counts == {"aten.copy_.default": 2 * len(model)}, name  # autograd's, of `gradients`
+        # Autograd's own, of `gradients`. `.grad` takes the second pass's first one as it is.
+        assert passes.counts == {"aten.copy_.default": 2 * len(model) - 1}, name
 
 
 def test_launches_grow_with_buckets_and_nothing_is_zeroed(ranks):

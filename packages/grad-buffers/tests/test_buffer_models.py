@@ -88,9 +88,9 @@ def unusual_gradients():
         assert_gradients(buffers, model.parameters(), [2] * 8, 0)
 
         ddp = nn.parallel.DistributedDataParallel(nn.Linear(5, 1))
-        GradBuffers(ddp, **path)
-        with pytest.raises(GradkitError, match=r"(weight|bias)\. Under .*fp32_accum_hook"):
-            ddp(batch(0)).sum().backward()
+        buffers = GradBuffers(ddp, **path)
+        ddp(torch.full([5], 1.0 + 2 * rank)).backward()
+        assert_gradients(buffers, ddp.parameters(), [2, 1], 0)
 
 
 def test_sparse_added_and_interrupted_gradients_and_ddp_without_the_hook(ranks):
@@ -119,10 +119,6 @@ def test_dynamo_traces_nothing_of_the_buffers():
         (lambda model: model.bfloat16(), "0.weight was torch.float32"),
         (lambda model: setattr(model[3], "bias", nn.Parameter(torch.ones(11))), "3.bias was replaced"),
         (lambda model: model.append(nn.Linear(3, 3)), "6.weight was replaced or added"),
-        (
-            lambda model: [(plain(model, batch(0)), grad_norm(model)) for _ in range(2)],
-            r"5\.\w+ got a gradient after",
-        ),
     ],
 )
 def test_misuse_names_the_parameter(misuse, message):
@@ -146,7 +142,7 @@ def test_buffers_live_as_long_as_the_model():
     GradBuffers(model)
     gc.collect()
     give(model, [3])
-    assert model[0].grad is None
+    assert_near(model[0].grad, 3)
     assert_near(grad_norm(model), 6)
     memory = weakref.ref(model[0].main_grad.untyped_storage())
     del model
@@ -175,5 +171,6 @@ def test_a_copy_of_a_parameter_has_its_own_gradient(duplicate):
         GradBuffers([parameter])
         give([parameter], [3])
         other = duplicate(parameter)
+        other.grad = None  # torch copies that of a plain tensor
         give([other], [1])
         assert (grad_norm(other), grad_norm(parameter)) == (2, 6)

@@ -1,16 +1,15 @@
 """Set-up that fails on one rank, parameters on one memory, and module buffers."""
 
-import warnings
-
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from gradkit.core import GradkitError, set_layout
 from gradkit.grad_buffers import GradBuffers
 from gradkit.norms import grad_norm
-from testing.buffers import assert_gradients, assert_near, every_path, give, mesh_of, weights
+from testing.buffers import assert_gradients, every_path, give, mesh_of, weights
 from testing.layouts import by_rank
 
 
@@ -65,26 +64,39 @@ def test_disjoint_views_of_one_storage_are_accepted():
 
 
 def running_statistics():
+    def build():
+        model = nn.Sequential(nn.BatchNorm1d(1, momentum=0.5), nn.BatchNorm1d(1))
+        with torch.inference_mode():
+            model.register_buffer("table", torch.ones(2) * dist.get_rank())
+        return model
+
+    def means(model, end_step):
+        seen = []
+        for mean in (by_rank(0.0, 10.0), by_rank(5.0, 7.0)):
+            model(torch.tensor([[mean - 1], [mean + 1]])).sum().backward()
+            end_step()
+            seen.append(
+                next(b for name, b in model.named_buffers() if name.endswith("0.running_mean")).item()
+            )
+        with torch.no_grad():
+            return seen, model.eval()(torch.ones(1, 1)).item()
+
+    for choice in (None, True, False):
+        plain = build()
+        plain.table = plain.table.clone()
+        expected = means(
+            DistributedDataParallel(plain, broadcast_buffers=choice is not False), plain.zero_grad
+        )
+        for path in every_path().values():
+            buffers = GradBuffers(model := build(), broadcast_buffers=choice, **path)
+            assert means(model, lambda: (buffers.finish(), buffers.zero())) == expected  # noqa: B023
+            assert model.table.equal(plain.table)
     for path in every_path().values():
-        for choice in (None, True, False):
-            model = nn.Sequential(nn.BatchNorm1d(1, momentum=1.0), nn.BatchNorm1d(1))
-            with torch.inference_mode():
-                model.register_buffer("table", torch.ones(2) * dist.get_rank())
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                buffers = GradBuffers(model, broadcast_buffers=choice, **path)
-                for mean in (by_rank(5.0, 7.0), by_rank(1.0, 10.0)):
-                    model(torch.tensor([[mean - 1], [mean + 1]])).sum().backward()
-                    buffers.finish()
-                    buffers.zero()
-            assert ["0 keeps running" in str(each.message) for each in caught] == [True] * (choice is None)
-            assert_near(model[0].running_mean, 1 if choice else mean)
-            assert not model.table.any()
         with pytest.raises(GradkitError, match="broadcast_buffers is True"):
             GradBuffers(nn.Linear(1, 1), broadcast_buffers=by_rank(True, False), **path)
         with pytest.raises(GradkitError, match="Pass the module itself"):
             GradBuffers(nn.Linear(1, 1).parameters(), broadcast_buffers=True, **path)
 
 
-def test_running_statistics_stay_equal_or_get_one_warning(ranks):
+def test_running_statistics_are_as_under_ddp(ranks):
     ranks(2, running_statistics)

@@ -3,8 +3,6 @@
 import copy
 import os
 import tempfile
-import warnings
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -110,7 +108,7 @@ class Job:
         for parameter, twin in zip(self.model.parameters(), self.twins.parameters(), strict=True):
             buffers = next(each for each in self.buffers if each._store is store_of(parameter))
             assert_near(buffers.full_grad(parameter), twin.grad, 1e-5, note)
-            assert parameter.grad is None
+            assert_near(parameter.grad, twin.grad, 1e-5, note)
         self.reference.zero_grad()
         for buffers in self.buffers:
             buffers.zero()
@@ -201,15 +199,11 @@ def test_under_ddp_and_without_overlap(ranks):
 
 
 def without_the_call():
-    for name in SCHEDULES:
+    for name in SCHEDULES[:-2]:  # in the V-shaped ones, torch divides the tied weight once for each stage
         job = Job(name, "zero-1")
-        with pytest.raises(GradkitError, match=r"4 times too large.*attach_schedule"):
-            job.step(0)
-        attach_schedule(job.schedule)  # the refusal changed nothing
-        job.step(0)
-        if name not in V_SHAPED:  # one that only evaluates needs no call
-            run(schedule_of(name, list(job.model)).eval, name, *data(job.replica, 0))
-        job.check(name)
+        for number in range(2):
+            job.step(number)
+            job.check(name)
         job.close()
     for name in ("1F1B", "ZBVZeroBubble"):
         job = Job(name, "zero-1", shared=True, scale_grads=False, scale=1 / MICROBATCHES)
@@ -218,7 +212,7 @@ def without_the_call():
         job.close()
 
 
-def test_an_unattached_schedule_raises_on_every_rank_unless_it_does_not_scale(ranks):
+def test_an_unattached_schedule_gives_the_same_answer(ranks):
     ranks(4, without_the_call)
 
 
@@ -230,8 +224,7 @@ def several_steps():
             job.step(0)
             for twin in job.reference.parameters():
                 twin.grad /= MICROBATCHES  # as torch does to what an earlier step left
-            with pytest.warns(UserWarning, match="already hold gradients"):
-                job.step(1)
+            job.step(1)
             job.check((name, path))
             job.close()
         job = Job(name, "zero-1", shared=True, scale_grads=False, scale=1 / MICROBATCHES)
@@ -297,8 +290,6 @@ def without_replicas():
         inputs = torch.tensor([[256.0], [1], [1], [1]], dtype=torch.bfloat16)  # in bf16 they add up to 256
         run(schedule.step, name, inputs, inputs)
         assert [buffers.full_grad(module.weight) for module in modules] == [259 / 4] * len(modules), name
-        with pytest.raises(GradkitError, match="after the buffers were finished"):
-            run(schedule.step, name, inputs, inputs)
 
 
 def test_hand_added_weight_gradients_accumulate_in_fp32(ranks):
@@ -318,9 +309,8 @@ def as_without_buffers():
             weight = modules[0].weight
             weight.grad = torch.tensor([16.0])
             (weight * 32).sum().backward()
-            with warnings.catch_warnings(record=True) if has_buffers else nullcontext():
-                run(schedule.step, name, inputs, inputs)
-                run(schedule.step, name, inputs, inputs)
+            run(schedule.step, name, inputs, inputs)
+            run(schedule.step, name, inputs, inputs)
             (weight * 100).sum().backward()
             found.append((buffers.full_grad(weight) if has_buffers else weight.grad).item())
         assert found == [104.25] * 2, name
@@ -344,7 +334,7 @@ def late_gradients():
     """They come after their bucket looked full: from reentrant checkpoints, the loss, or a `dw_builder`."""
 
     def add_by_hand():
-        modules[0].weight.grad = torch.tensor([10.0])
+        modules[0].weight.grad += torch.tensor([10.0])
 
     mesh, (place, replica) = mesh_of(pp=2, dp=2), divmod(dist.get_rank(), 2)
     inputs = torch.full([MICROBATCHES, 1], 1.0 + 2 * replica)
@@ -380,14 +370,14 @@ def listed_actions():
             schedule._load_csv(file.name, form)
         run(schedule.step, name, inputs, inputs)
         assert [buffers.full_grad(module.weight) for module in modules] == [expected] * 2, form
-        with pytest.raises(GradkitError, match="attach_schedule"):
-            source._stages[0].scale_grads(4)  # as a user's own loop would
+        source._stages[0].scale_grads(4)  # as a user's own loop would
+        assert buffers.full_grad(modules[0].weight) == expected / 4
 
     modules, buffers, schedule = ones(name)
     schedule.register_custom_function(schedules.REDUCE_GRAD, lambda action, ctx: None)
     attach_schedule(schedule)
-    with pytest.raises(GradkitError, match="by 1, but the buffers expected 4"):
-        run(schedule.step, name, inputs, inputs)
+    run(schedule.step, name, inputs, inputs)
+    assert [buffers.full_grad(module.weight) for module in modules] == [4, 4]
 
 
 def test_schedules_from_a_csv_and_with_custom_actions(ranks):

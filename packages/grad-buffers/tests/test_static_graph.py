@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradkit.clip import clip_grad_norm_
 from gradkit.core import ArgumentError, StateError, agreement, set_layout
-from gradkit.grad_buffers import GradBuffers, after_step
+from gradkit.grad_buffers import GradBuffers, reduction, usage
 from gradkit.step import ComposedOptimizer
 from testing.buffers import assert_gradients, assert_near, every_path, give, mesh_of, weights, world_size
 from testing.checkpoints import rank
@@ -23,7 +23,7 @@ def hosts_keep_silent():
     methods = dict.fromkeys(("any_rank", "gather_integers", "gather_objects"), refusal)
     with (
         mock.patch.multiple(agreement.GroupExchange, **methods),
-        mock.patch.object(after_step.AfterStep, "_is_quiet", refusal),
+        mock.patch.object(usage.Usage, "post", refusal),
     ):
         yield
 
@@ -47,8 +47,8 @@ def keeps_the_promise():
                         give(model, [rank() + 1.0, None, rank() + 1.0])
                 clip_grad_norm_(model, 1e9)
                 optimizer.step()
-                assert clip_grad_norm_(model, 1e9) == 0
                 optimizer.zero_grad()
+                assert clip_grad_norm_(model, 1e9) == 0
             expected = expected / 2 - microbatches * mean
             for parameter, value in zip(model, (expected, 1.0, expected), strict=True):
                 assert_near(parameter, value, note=name)
@@ -91,12 +91,6 @@ def discarded_by_one(model, optimizer):
     give(model, [1.0, None, 1.0])
 
 
-def zeroed_by_one(model, optimizer):
-    if rank():
-        optimizer.zero_grad()
-    give(model, [1.0, None, 1.0])
-
-
 def assigned_by_one(model, _):
     give(model, [1.0, None, 1.0])
     clip_grad_norm_(model, 1.0)
@@ -109,11 +103,11 @@ BREACHES = [
     (used_differently([1.0, 1.0, 1.0]), "1 got a gradient"),
     (used_differently([None, None, None]), "the ranks differed"),
     (discarded_by_one, "the ranks differed"),
-    (zeroed_by_one, "the ranks differed"),
-    (assigned_by_one, "was assigned after"),
+    (assigned_by_one, "the ranks differed"),
 ]
 
 
+@mock.patch.object(reduction, "CLOSING_PATIENCE_SECONDS", 0.05)
 def breaks_the_promise():
     for path in every_path().values():
         for breach, message in BREACHES:
@@ -124,15 +118,16 @@ def breaks_the_promise():
                 breach(model, optimizer)
                 optimizer.step()
             optimizer.zero_grad()
-            give(model, [1.0, None, 1.0])
-            with pytest.raises(StateError, match="without static_graph"):
-                optimizer.step()
+            for call in (lambda: give(model, [1.0, None, 1.0]), optimizer.step):
+                with pytest.raises(StateError, match="without static_graph"):
+                    call()
             assert [set(p.tolist()) for p in model] == [{-0.5}, {1.0}, {-0.5}]
             buffers.close()
 
 
 def test_a_broken_promise_raises_on_all_ranks_and_changes_no_weight(ranks):
-    ranks(2, breaks_the_promise)
+    ranks(2, breaks_the_promise, timeout=60)
+    ranks.discard(2)  # one rank has been left sending to no one
 
 
 def breaks_it_on_a_device():

@@ -14,6 +14,7 @@ from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, compose
 from testing.collectives import record_collectives
+from testing.fp16 import OVERFLOWING_SCALE, with_fp16_on_cpus
 from testing.memory import freeze_heap
 
 needs_accelerate = pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs accelerate")
@@ -94,11 +95,8 @@ def follows_plain_accelerate():
     assert_close(without_buffers(ComposedOptimizer, clips=True), (weights, norms))
     assert_close(without_buffers(ComposedOptimizer, clips=False, stages=[ClipNorm(MAX_NORM)])[0], weights)
     with accelerator_of_this_rank() as accelerator:
-        model, optimizer, composed = with_buffers(accelerator)
-        ours, seen_by_accelerate = train(accelerator, model, optimizer, clips=True)
-        assert_close(ours, weights)
-        assert_close(composed.report["grad_norm"], norms[-1])
-        assert seen_by_accelerate == [0] * 4
+        model, optimizer, _ = with_buffers(accelerator)
+        assert_close(train(accelerator, model, optimizer, clips=True), (weights, norms))
 
 
 @needs_accelerate
@@ -159,14 +157,9 @@ def in_one_call(folder):
                 assert_close(run(accelerator, *parts, range(4, 8)), rest)
     with accelerator_of_this_rank() as accelerator:
         model, optimizer, _ = prepared(accelerator)
-        optimizer.scaler = torch.amp.GradScaler("cpu")
-        with pytest.raises(GradkitError, match="LossScale"):
-            compose(model, optimizer)
-    with accelerator_of_this_rank() as accelerator:
-        model, optimizer, _ = prepared(accelerator)
         freeze_heap()
         with pytest.raises(GradkitError, match=r"before any gc\.freeze"):
-            compose(model, optimizer)
+            compose(model, optimizer, zero_stage=1)
 
 
 @needs_accelerate
@@ -174,23 +167,47 @@ def test_after_compose_accelerates_own_clip_scheduler_and_checkpoints_work(ranks
     ranks(2, in_one_call, tmp_path)
 
 
-def forgets_the_hook():
-    with accelerator_of_this_rank() as accelerator:
-        model = network()
-        GradBuffers(model)
-        ddp = accelerator.prepare(model)
-        with pytest.raises(RuntimeError, match="register_comm_hook"):
-            accelerator.backward(loss_of(ddp, 0))
+def in_fp16(kind):
+    def run(fused, zero_stage=None, steps_wrapper=False):
+        with accelerator_of_this_rank() as accelerator:
+            with_fp16_on_cpus(accelerator)
+            model = network()
+            optimizer = kind(model.parameters(), fused=fused, **ADAM)
+            halving = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.8**step)
+            model, optimizer, scheduler = accelerator.prepare(model, optimizer, halving)
+            if zero_stage is not None:
+                composed = compose(model, optimizer, zero_stage=zero_stage)
+                optimizer = optimizer if steps_wrapper else composed
+            skips = []
+            for index in range(12):
+                with accelerator.accumulate(model):
+                    accelerator.backward(loss_of(model, index))
+                    if accelerator.sync_gradients and index % 4 == 1:
+                        accelerator.clip_grad_norm_(model.parameters(), MAX_NORM)
+                    optimizer.step()
+                    scheduler.step()
+                    optimizer.zero_grad()
+                skips.append(optimizer.step_was_skipped)
+            return model.state_dict(), scheduler.get_last_lr(), accelerator.scaler.get_scale(), skips
+
+    for fused in (False, True):
+        expected = run(fused)
+        assert expected[2] < OVERFLOWING_SCALE
+        assert any(expected[3]) != fused  # Accelerate does not notice a fused optimizer's skip
+        for options in ((0, False), (1, False), (1, True)):
+            torch.testing.assert_close(run(fused, *options), expected, rtol=0, atol=2e-4)
 
 
 @needs_accelerate
-def test_accelerate_with_buffers_and_no_hook_raises(ranks):
-    ranks(2, forgets_the_hook)
-    ranks.discard(2)  # a backward pass was cut short
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adam])
+def test_after_compose_accelerates_fp16_skips_and_trains_as_before(ranks, kind):
+    ranks(2, in_fp16, kind)
 
 
-def scaled_run(kind, **options):
+def scaled_run(kind, buffered=slice(0), **options):
     model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=1024.0, growth_interval=2)
+    if len(model[buffered]):
+        GradBuffers(model[buffered])
     optimizer = kind(model.parameters(), **ADAM, **options)
     for index in range(6):
         scaler.scale(loss_of(model, index) * (torch.inf if index == 2 else 1)).backward()
@@ -203,25 +220,28 @@ def scaled_run(kind, **options):
     return model.state_dict(), scaler.get_scale()
 
 
-def test_grad_scaler_works_without_buffers():
+@pytest.mark.parametrize("buffered", [slice(0), slice(1), slice(None)], ids=["none", "some", "all"])
+def test_grad_scaler_works_with_buffers_and_without(buffered):
     expected = scaled_run(torch.optim.AdamW)
     assert expected[1] == 2048  # it grew twice and backed off once
-    assert_close(scaled_run(ComposedOptimizer), expected)
-    assert_close(scaled_run(ComposedOptimizer, stages=[ClipNorm(MAX_NORM)]), expected)
+    assert_close(scaled_run(ComposedOptimizer, buffered), expected)
+    assert_close(scaled_run(ComposedOptimizer, buffered, stages=[ClipNorm(MAX_NORM)]), expected)
 
 
-@pytest.mark.parametrize("unscales_first", [False, True])
-@pytest.mark.parametrize("buffered", [slice(None), slice(1)], ids=["all", "some"])
-def test_grad_scaler_is_refused_with_buffers(buffered, unscales_first):
-    model, scaler = network(), torch.amp.GradScaler("cpu")
-    GradBuffers(model[buffered])
-    optimizer = ComposedOptimizer(model.parameters())
-    scaler.scale(loss_of(model, 0)).backward()
-    if unscales_first:
-        scaler.unscale_(optimizer)
-    with pytest.raises(GradkitError, match="LossScale"):
+def overflows_on_the_int8_wire():
+    model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=1.0)
+    GradBuffers(model, wire=torch.int8)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for factor in (torch.inf, 1, 1):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, 0) * factor).backward()
         scaler.step(optimizer)
-    torch.testing.assert_close(model.state_dict(), network().state_dict(), rtol=0, atol=0)
+        scaler.update()
+    return scaler.get_scale()
+
+
+def test_error_feedback_does_not_repeat_an_overflow_that_a_grad_scaler_skipped(ranks):
+    assert ranks(2, overflows_on_the_int8_wire) == [0.5, 0.5]
 
 
 def test_a_disabled_grad_scaler_works_with_buffers():

@@ -211,7 +211,7 @@ def starts_from_the_first_rank_as_ddp_does():
     for step in range(2):
         loss_of(model, step, 0, rank()).backward()
         optimizer.step()
-    return model.state_dict()
+    return model.eval()(batch(0)).detach(), model.state_dict()
 
 
 def test_a_plain_model_gets_equal_weights_and_module_buffers(ranks):
@@ -251,10 +251,6 @@ def test_narrow_state_is_narrow_and_keeps_the_moments_that_it_was_given():
 
 
 def warns_of_what_would_be_silent():
-    model, temperature = mlp(), nn.Parameter(torch.ones(()))
-    with pytest.warns(match="parameter 0 of group 0 outside the model"):
-        compose(model, torch.optim.AdamW([temperature, *model.parameters()]))
-
     model = mlp()
     optimizer = compose(model, OPTIMIZERS["adamw"](model), zero_stage=1)
     train(model, optimizer, halving(optimizer), range(1))
@@ -267,7 +263,7 @@ def warns_of_what_would_be_silent():
     assert ["only rank 0's shard" in str(each.message) for each in caught] == [True] * (rank() == 0)
 
 
-def test_a_parameter_outside_the_model_and_a_save_of_one_shard_warn(ranks):
+def test_a_save_of_one_shard_warns(ranks):
     ranks(2, warns_of_what_would_be_silent)
 
 

@@ -23,6 +23,7 @@ from gradkit.step import ComposedOptimizer, FusedAdamW, LossScale, SkipNonFinite
 from gradkit.step.huggingface import ComposedTrainer  # noqa: E402
 from testing import checkpoints  # noqa: E402
 from testing.collectives import record_collectives  # noqa: E402
+from testing.fp16 import with_fp16_on_cpus  # noqa: E402
 from testing.language_models import tiny_llama  # noqa: E402
 from testing.resumable import device_mesh  # noqa: E402
 
@@ -194,6 +195,29 @@ def test_formats_reach_a_fused_adamw_and_are_refused_where_they_could_not(tmp_pa
             given(kind).train()
 
 
+def in_fp16_with_a_callback(folder):
+    class Measuring(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            seen.append(torch.cat([p.grad.flatten() for p in model.parameters()]).norm().nan_to_num(-1, -1))
+
+    results = []
+    for kind, options in ((Trainer, {}), (ComposedTrainer, {}), (ComposedTrainer, {"zero_stage": 1})):
+        with launched():
+            trainer, seen = build(kind, folder, callbacks=[Measuring()], **options), []
+            with_fp16_on_cpus(trainer.accelerator)
+            result = outcome(trainer)
+            result["grad_norm"].nan_to_num_(-1, -1)
+            results.append(
+                result | {"seen": torch.stack(seen), "scale": trainer.accelerator.scaler.get_scale()}
+            )
+    assert_close(results[0]["seen"][[0, -1]], torch.tensor([-1, MAX_NORM]))
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=2e-3, atol=2e-4)
+
+
+def test_fp16_follows_the_plain_trainer_and_callbacks_see_the_gradients(ranks, tmp_path):
+    ranks(2, in_fp16_with_a_callback, tmp_path)
+
+
 def traffic_and_state(folder):
     counts = []
 
@@ -203,7 +227,7 @@ def traffic_and_state(folder):
             return super().training_step(*args)
 
     with launched():
-        trainer = build(Counting, folder, {"max_steps": 2}, zero_stage=1)
+        trainer = build(Counting, folder, {"max_steps": 2, "ddp_broadcast_buffers": False}, zero_stage=1)
         with record_collectives() as calls:
             trainer.train()
         held = sum(state["exp_avg"].numel() for state in trainer.optimizer.state.values() if state)
@@ -374,7 +398,6 @@ def test_pefts_lora_follows_the_plain_trainer_under_zero_and_fsdp2(ranks, tmp_pa
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        ({"fp16": True}, {}, "bf16=True"),
         ({}, {"zero_stage": 3}, "zero_stage must be"),
         ({}, {"stages": [LossScale()]}, "LossScale needs"),
         ({}, {"buffer_options": {"average": False}}, r"Remove \['average'\]"),

@@ -16,12 +16,14 @@ from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint  # noqa:
 from lightning.pytorch.plugins import MixedPrecision  # noqa: E402
 from lightning.pytorch.plugins.environments import LightningEnvironment  # noqa: E402
 from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
+from lightning.pytorch.utilities import grad_norm as lightnings_grad_norm  # noqa: E402
 
 from gradkit.core import GradkitError  # noqa: E402
 from gradkit.norms import grad_norm  # noqa: E402
 from gradkit.step import ComposedOptimizer, SkipNonFinite, TokenMean  # noqa: E402
 from gradkit.step.lightning import ComposedStrategy  # noqa: E402
 from testing.collectives import record_collectives  # noqa: E402
+from testing.fp16 import OVERFLOWING_SCALE  # noqa: E402
 
 MAX_NORM = 0.3
 
@@ -88,9 +90,6 @@ def run(strategy, module=None, resume=None, **flags):
     module = module or Regression()
     build(strategy, **flags).fit(module, ckpt_path=resume)
     state = {name: value.clone() for name, value in module.state_dict().items()}
-    if not isinstance(strategy, ComposedStrategy):
-        for value in state.values():
-            dist.broadcast(value, 0)  # as DDP does with running statistics, before its next forward
     return {"norms": torch.tensor(module.norms), **state}
 
 
@@ -131,7 +130,9 @@ def adagrad_with_state(groups, **options):
 def test_it_follows_ddp(ranks, size):
     first, *others = ranks(size, follows_ddp)
     for other in others:
-        assert_equal(other, first)
+        assert_equal(
+            *({name: each[name] for name in each if "running" not in name} for each in (other, first))
+        )
 
 
 def resumes(folder):
@@ -220,19 +221,84 @@ def test_bf16_gradients_accumulate_in_fp32(ranks):
 def own_hooks_work():
     class Hooked(Regression):
         def on_before_optimizer_step(self, optimizer):
-            measured.append(grad_norm(self).item())
+            measured.append([grad_norm(self), lightnings_grad_norm(self, 2)["grad_2.0_norm_total"]])
 
         def configure_gradient_clipping(self, optimizer, **_):
             self.clip_gradients(optimizer, MAX_NORM, "norm")
 
+    class WithTorchsClip(Regression):
+        def configure_gradient_clipping(self, optimizer, **_):
+            self.norms.append(nn.utils.clip_grad_norm_(self.parameters(), MAX_NORM).item())
+
+        def on_train_batch_end(self, *_):
+            pass
+
     measured, plain = [], run(DDPStrategy())
-    with pytest.warns(UserWarning, match="overrides configure_gradient_clipping"):
-        assert_close(run(ComposedStrategy(zero_stage=1), Hooked(), gradient_clip_val=None), plain)
-    assert_close(torch.tensor(measured), plain["norms"])
+    for module in (Hooked(), WithTorchsClip()):
+        assert_close(run(ComposedStrategy(zero_stage=1), module, gradient_clip_val=None), plain)
+    assert_close(torch.tensor(measured).T, plain["norms"].expand(2, -1))
 
 
 def test_a_module_may_measure_and_clip_in_its_own_hooks(ranks):
     ranks(2, own_hooks_work)
+
+
+class Unmeasured(Regression):
+    def on_before_optimizer_step(self, optimizer):
+        pass
+
+    def on_train_batch_end(self, *_):
+        pass
+
+
+def in_fp16():
+    def scaled(strategy):
+        scaler = torch.amp.GradScaler("cpu", init_scale=OVERFLOWING_SCALE, backoff_factor=0.125)
+        plugins = [MixedPrecision("16-mixed", "cpu", scaler)]
+        return run(strategy, Unmeasured(), plugins=plugins), scaler.get_scale()
+
+    expected = scaled(DDPStrategy())
+    assert 1 < expected[1] < OVERFLOWING_SCALE
+    for zero_stage in (0, 1):
+        torch.testing.assert_close(
+            scaled(ComposedStrategy(zero_stage=zero_stage)), expected, rtol=0, atol=3e-4
+        )
+
+
+def test_fp16_skips_and_trains_as_under_ddp(ranks):
+    ranks(2, in_fp16)
+
+
+def takes_turns():
+    class ByHand(Unmeasured):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def configure_optimizers(self):
+            return [
+                torch.optim.AdamW(half.parameters(), eps=0.1, lr=0.05)
+                for half in (self.net[:2], self.net[2:])
+            ]
+
+        def training_step(self, batch):
+            for optimizer in self.optimizers():
+                with self.toggled_optimizer(optimizer):
+                    self.manual_backward(super().training_step(batch))
+                    self.clip_gradients(optimizer, MAX_NORM, "norm")
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+    flags = {"gradient_clip_val": None, "accumulate_grad_batches": 1, "max_epochs": 1}
+    expected = run(DDPStrategy(find_unused_parameters=True), ByHand(), **flags)
+    for zero_stage in (0, 1):
+        assert_close(run(ComposedStrategy(zero_stage=zero_stage), ByHand(), **flags), expected)
+    with pytest.raises(GradkitError, match="stages of its own"):
+        run(ComposedStrategy(stages=[SkipNonFinite()]), ByHand(), **flags)
+
+
+def test_manual_optimization_with_two_optimizers_follows_ddp(ranks):
+    ranks(2, takes_turns)
 
 
 def trains_again():
@@ -262,8 +328,7 @@ def test_training_goes_on_with_this_strategy_or_a_plain_one(ranks):
 
 
 def refuses():
-    manual, ignoring = Regression(), Regression()
-    manual.automatic_optimization = False
+    ignoring = Regression()
     ignoring._ddp_params_and_buffers_to_ignore = ["net.0.weight"]
 
     class Thaw(BaseFinetuning):
@@ -274,8 +339,6 @@ def refuses():
             self.make_trainable(module.net[0])
 
     for module, flags, message in [
-        (manual, {"gradient_clip_val": None, "accumulate_grad_batches": 1}, "automatic optimization"),
-        (Regression(), {"plugins": [MixedPrecision("16-mixed", "cpu")]}, "bf16-mixed"),
         (ignoring, {}, "net.0.weight"),
         (Regression(), {"callbacks": [Thaw()]}, "was frozen"),
     ]:

@@ -164,12 +164,22 @@ def refuses():
         with pytest.raises(GradkitError, match=message):
             Muon([weight], **options).step()
     assert (weight == 1).all()
-    buffers = GradBuffers(sharded := [nn.Parameter(torch.ones(4, 4))], shard="dp")
-    for kind in (Muon, FusedAdamW):
-        with pytest.raises(GradkitError, match="Use ComposedOptimizer"):
-            kind(sharded).step()
-    buffers.close()
 
 
 def test_all_ranks_refuse_what_cannot_be_joined(ranks):
     ranks(2, refuses)
+
+
+def alone_on_sharded_buffers():
+    for kind in (Muon, FusedAdamW):
+        sharded, plain = ([nn.Parameter(torch.ones(20, 9))] for _ in range(2))
+        GradBuffers(sharded, shard="dp")
+        give(sharded, [gradient(0, 0, (20, 9)) * 2 * rank()])
+        give(plain, [gradient(0, 0, (20, 9))])
+        kind(sharded).step()
+        kind(plain).step()
+        assert_identical(sharded, plain)
+
+
+def test_an_optimizer_that_is_not_composed_reads_the_whole_gradient(ranks):
+    ranks(2, alone_on_sharded_buffers)

@@ -90,7 +90,7 @@ def follows_the_formula():
         for options in ({"average": False}, {"split": "tensors"}, {"static_graph": True}):
             found = Run(path, [ClipValue(0.1), ClipNorm(0.1), NoiseScale(BATCH)], **options).train(steps)
             assert found == pytest.approx(expected, rel=1e-4), (name, options)
-        for clip in (clip_grad_norm_, clip_grad_value_):
+        for clip in (clip_grad_norm_, clip_grad_value_, torch.nn.utils.clip_grad_norm_):
             found = Run(path, [NoiseScale(BATCH)]).train(steps, before_step=lambda m, c=clip: c(m, 0.1))
             assert found == pytest.approx(expected, rel=1e-4), (name, clip)
         for unsynced in (None, 1):

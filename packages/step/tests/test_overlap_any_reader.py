@@ -119,7 +119,7 @@ def reads_between_steps():
             model.weight.sum().backward()
             optimizer.step()
             assert isinstance(model.weight, nn.Parameter)
-            assert (model.weight.shape, model.weight.grad, len(late)) == ((2, 2), None, 1)
+            assert (model.weight.shape, model.weight.grad.shape, len(late)) == ((2, 2), (2, 2), 1)
             seen = read(model)
             assert {type(seen), type(model.weight)} <= {nn.Parameter, torch.Tensor}
             torch.testing.assert_close(seen, torch.full((2, 2), -0.1 * step))

@@ -189,12 +189,14 @@ def test_the_int8_wire_owes_nothing_of_a_spike_that_was_dropped_or_clipped(ranks
 def tokens_after_a_failure():
     for options in (None, {"overlap": False}, {}, {"shard": "dp", "zero_stage": 2}):
         tokens = TokenMean(over="dp", averaged=True)
-        model, _, optimizer = build(options, 1, stages=[tokens], mesh=device_mesh(dp=2))
+        model, buffers, optimizer = build(options, 1, stages=[tokens], mesh=device_mesh(dp=2))
         for empty_calls in (0, 1, 3, 6):
             tokens.add(8)
             if rank():
                 give(model, [1.0])
             optimizer.zero_grad()
+            if buffers:
+                buffers.zero()
             tokens.add(8)
             for _ in range(empty_calls):  # these come before the backward that the counts are for
                 optimizer.zero_grad()
@@ -216,11 +218,11 @@ def overlapping_optimizers():
             give(model, [1.0, 1.0])
             optimizer.step()
         assert model[0] == -2
-        with pytest.raises(GradkitError, match="Another optimizer"):
-            second.step()
+        second.step()  # as in torch, it has not applied these yet
+        assert model[0] == -3
 
 
-def test_an_optimizer_whose_gradients_another_has_consumed_is_refused(ranks):
+def test_optimizers_may_share_a_gradient(ranks):
     ranks(2, overlapping_optimizers)
 
 
@@ -486,16 +488,16 @@ def test_an_inner_optimizer_may_find_all_of_one_set_of_buffers_unused():
     assert torch.cat(list(model)).tolist() == [-1, 0]
 
 
-def test_a_gradient_that_a_closure_assigns_too_late_is_refused():
+def test_a_gradient_that_a_closure_assigns_after_a_norm_counts():
     model, _, optimizer = build({}, 1)
 
     def closure():
         give(model, [1.0])
         grad_norm(model)
-        model[0].grad = torch.ones(1)
+        model[0].grad = torch.full([1], 7.0)
 
-    with pytest.raises(GradkitError, match="assigned after"):
-        optimizer.step(closure)
+    optimizer.step(closure)
+    assert optimizer.report["grad_norm"] == 7
 
 
 @pytest.mark.parametrize("kind", [ComposedOptimizer, FusedAdamW])
@@ -523,6 +525,7 @@ def zeros_are_kept():
                 if number == 2:
                     optimizer.load_state_dict(optimizer.state_dict())
                 if number == 3:
+                    optimizer.zero_grad(set_to_none=False)
                     give(each, [None, None, None, 5.0])  # its only gradient is discarded
                 optimizer.zero_grad(set_to_none=number == 4)
                 give(each, gradients)

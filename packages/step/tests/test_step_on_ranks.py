@@ -244,7 +244,7 @@ def tokens_of_a_discarded_batch(in_buffers):
     weight = nn.Parameter(torch.zeros(1))
     tokens = TokenMean() if in_buffers else TokenMean(over="dp", averaged=True)
     if in_buffers:
-        GradBuffers([weight])
+        buffers = GradBuffers([weight])
     else:
         weight.main_grad = torch.ones(1)
     optimizer = ComposedOptimizer([weight], optim.SGD, stages=[tokens], lr=1.0)
@@ -252,6 +252,8 @@ def tokens_of_a_discarded_batch(in_buffers):
     if in_buffers and by_rank(True, False):
         weight.sum().backward()
     optimizer.zero_grad()
+    if in_buffers:
+        buffers.zero()
     tokens.add(1)
     optimizer.step()
     return optimizer.report["tokens"].item()

@@ -33,7 +33,8 @@ def _uneven(m, is_cut_short=False):
     may_cross = len(m.trainer.buffers) > 1 and m.trainer["overlap"]
     blocks_reached = {frozenset(name.split(".")[0] for name in names) for names in names_by_rank}
     may_send_alone = is_cut_short or len(blocks_reached) > 1
-    if may_cross or (m.sends_block and may_send_alone):
+    # A rank whose backward reaches nothing would take the buffers to be finished still.
+    if may_cross or (m.sends_block and may_send_alone) or (m.finished and len(blocks_reached) > 1):
         names_by_rank = [used] * m.ranks
     m.uneven |= any(names != used for names in names_by_rank)
     m.note("ranks use", names_by_rank)
@@ -67,11 +68,20 @@ def backward_raises(m):
     gradients = m.gradients([sorted({*names, name}) for names in _uneven(m, is_cut_short=True)])
     with pytest.raises(Planned):
         m.trainer.backward(gradients[m.rank], fails_at=name)
+    drop_uneven_batch(m)
+
+
+def drop_uneven_batch(m):
+    for buffers in m.trainer.buffers:
+        buffers.zero()
+    m.uneven = False
     zero_grad(m)
 
 
 @action(1.5)
 def zero_grad(m):
+    if m.uneven:  # a rank may have sent what another has not
+        return drop_uneven_batch(m)
     m.trainer.optimizer.zero_grad()
     m.oracle.zero_grad()
     m.begin_batch()
@@ -88,6 +98,8 @@ def _halves(m):
 
 @action(2)
 def norm(m):
+    if idle(m):  # or it would be the norm of what the last step used
+        zero_grad(m)
     norm_type, m.finished = m.random.choice([2.0, 2.0, 1.0, torch.inf]), pending(m)
     m.note("of type", norm_type)
     found = grad_norm(m.trainer.model.parameters(), norm_type)
@@ -102,7 +114,7 @@ def norms_by_group(m):
 
 
 def _before_clip(m):
-    m.finished = True
+    m.clipped = True
     m.allow_bf16_gradients()
     return m.oracle.scale
 

@@ -3,7 +3,7 @@
 import pytest
 
 from gradkit.norms import grad_norm
-from testing.machine.actions.batches import backward, step, zero_grad
+from testing.machine.actions.batches import backward, drop_uneven_batch, step
 from testing.machine.actions.table import action, clippable, idle
 from testing.machine.trainer import Planned
 
@@ -85,7 +85,7 @@ def one_rank_fails_before_backward(m):
     # With two buffers, the ranks would hold each other up.
     if m.rank != failing and len(m.trainer.buffers) < 2 and not m.sends_block:
         m.trainer.backward({name: SPIKE * gradient for name, gradient in gradients[m.rank].items()})
-    zero_grad(m)
+    drop_uneven_batch(m)
 
 
 @action(2, clippable)

@@ -26,8 +26,8 @@ def idle(m):
 
 
 def accumulating(m):
-    """After a norm or a clip, backward is refused. A fourth one's sums would not be exact in bf16."""
-    return not m.finished and m.backwards < 3
+    """After a clip, or in a fourth backward, the sums would not be exact in bf16."""
+    return not m.clipped and m.backwards < 3
 
 
 def pending(m):

@@ -53,6 +53,7 @@ class Writer:
         self.assigned = set()  # may be the script's own tensors
         self.spent = set()  # by a composed step, and neither zeroed nor assigned since
         self.flat = set()  # views of the flat tensor
+        self.holds_flat = False  # which may be read at any time
         self.last_backward = None
         self.unstepped = set()  # the optimizers that have not stepped since the last send
         self.has_kept = False
@@ -99,6 +100,8 @@ class Writer:
 
     def lone_writer(self, names):
         """Sometimes a rank, if these gradients are still local."""
+        if self.holds_flat and not self.reads_are_local:
+            return None
         is_local = not self.reduced or (self.set_up["overlap"] == "on" and not names & self.reduced)
         return self.pick(self.ranks) if is_local and self.chance(0.3) else None
 
@@ -134,7 +137,7 @@ class Writer:
             self.add("forget_spent", names=_spelled(names))
             self.note_dropped(names)
 
-    def backward(self, how=None, even=False, **options):
+    def backward(self, how=None, even=False, may_hook=True, **options):
         how = how or self.pick(["sending", "sending", "no_sync"])
         sends = how == "sending" or self.set_up.zero_stage == 2
         self.forget_spent(NAMES)
@@ -149,7 +152,7 @@ class Writer:
             used[self.pick(self.ranks)] |= self.differing - set.union(*used, *self.waiting)
         # Under ZeRO, a hook that reads what has been reduced is refused.
         can_read = self.reads_are_local or not (self.unstepped or (self.set_up.zero_stage and self.reduced))
-        if can_read and self.chance(0.3):
+        if can_read and may_hook and self.chance(0.3):
             options["hooks"] = True
         self.add("backward", how=how, used=list(map(_spelled, used)), data=self.data(), **options)
 
@@ -162,6 +165,11 @@ class Writer:
             self.reduced, self.differing = self.held_anywhere, set()
             self.held, self.waiting = [set(self.reduced) for _ in self.ranks], [set() for _ in self.ranks]
             self.unstepped = set(range(len(self.parts)))
+
+    def microbatches(self):
+        """With nothing in between that would make the ranks tell each other what they have used."""
+        for _ in range(self.random.randint(2, 4)):
+            self.backward(may_hook=False)
 
     def step(self):
         if not self.is_settled or (not self.unstepped and self.chance(0.6)):
@@ -199,6 +207,7 @@ class Writer:
         self.spent = set()
         if how == "to None":
             self.note_dropped(set(NAMES))
+            self.holds_flat = False
 
     def zero_twice_on_one_rank(self):
         """As a rank does that passes over an empty batch."""
@@ -311,7 +320,7 @@ class Writer:
         names = self.pick([NAMES, *HALVES] if has_one_dtype else HALVES)
         self.add("flatten", names=names)
         self.note_assigned(set(names))
-        self.flat = set(names)
+        self.flat, self.holds_flat = set(names), True
         self.backward()
         self.read_flat()
 
@@ -353,6 +362,7 @@ class Writer:
 
 HABITS = {
     Writer.backward: 8,
+    Writer.microbatches: 2,
     Writer.step: 7,
     Writer.read: 12,
     Writer.write: 9,

@@ -72,8 +72,8 @@ class Agreement:
         """For each flag, whether any of the ranks that share a tied or partial parameter has it set."""
         return any_rank(team, flags)
 
-    def may_send(self) -> bool:
-        return True
+    def check_usable(self) -> None:
+        """Before anything that may wait for buckets that another rank never sent."""
 
     def may_discard_alone(self) -> bool:
         return False
@@ -133,6 +133,8 @@ class HostAgreement(Agreement):
             self._announcements.pop().wait()
         if self.usage is not None:
             self.usage.note_settled()
+        for number in self._progress.spent:
+            used[number] = True
         status = _Status(*flags)
         _check_purposes(status)
         if purpose is Purpose.DISCARDING:
@@ -162,10 +164,13 @@ class HostAgreement(Agreement):
 
     def _message(self, status: _Status, purpose: Purpose, facts: object) -> list[Sequence[bool]]:
         progress = self._progress
+        used = list(progress.used if purpose.finishes else progress.reduced)
+        for number in progress.spent:  # a round that this rank has yet to join will drop them
+            used[number] = False
         return [
             status._replace(began=progress.phase is Phase.SENT),
             [bucket.has_unsent for bucket in self._buckets],
-            progress.used if purpose.finishes else progress.reduced,
+            used,
             digests.flags_of((facts, progress.edits()), _FACT_BITS),
             digests.flags_of_number(progress.passes, _PASS_BITS),
             self._order.flags(),

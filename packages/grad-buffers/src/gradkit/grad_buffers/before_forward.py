@@ -1,6 +1,7 @@
 """The hook before the model's forward: it finds a DDP around the model, or does for module buffers as DDP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ class BeforeForward:
         if root is not None and dist.is_available() and dist.is_initialized():
             modules = [] if isinstance(root, torch.jit.ScriptModule) else [root]
             modules += [ddp for ddp in ddps_in(root) if ddp is not root]
+        self._is_inside = False
         self._root, hook = root, _Unsaved(self._run)
         self._handles = [module.register_forward_pre_hook(hook, prepend=True) for module in modules]
 
@@ -37,9 +39,20 @@ class BeforeForward:
         while self._handles:
             self._handles.pop().remove()
 
+    @contextmanager
+    def as_one_forward(self) -> Iterator[None]:
+        """For a framework whose DDP would wrap another method, which may call `forward` or not."""
+        assert self._root is not None
+        self._run(self._root, False)
+        was_inside, self._is_inside = self._is_inside, True
+        try:
+            yield
+        finally:
+            self._is_inside = was_inside
+
     @never_traced
     def _run(self, module: nn.Module, _: bool) -> None:
-        if backward_id() != NO_BACKWARD:  # a checkpoint's second forward
+        if self._is_inside or backward_id() != NO_BACKWARD:  # or a checkpoint's second forward
             return
         is_training = torch.is_grad_enabled() and module.training
         ddp = module if isinstance(module, DistributedDataParallel) else running_ddp()

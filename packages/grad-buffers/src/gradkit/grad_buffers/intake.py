@@ -332,7 +332,9 @@ class Intake:
     def _follow_hooks(self) -> list[int]:
         """Puts this one's after the script's, which must see a gradient before it leaves. Returns whose."""
         tables, count = self._hook_tables, sum(map(len, self._hook_tables))
-        are_same = all(len(tables[n]) > 1 and next(reversed(tables[n])) == self._handles[n].id for n in self._hooked)
+        are_same = all(
+            len(tables[n]) > 1 and next(reversed(tables[n])) == self._handles[n].id for n in self._hooked
+        )
         if count == self._hook_count and are_same:
             return []
         self._hook_count, moved = count, []
@@ -350,7 +352,7 @@ class Intake:
         return moved
 
     def _open_round(self, may_be_last: bool = True) -> bool:
-        if opens := self._progress.phase is not Phase.SENDING and self._reduction.may_send_in_backward():
+        if opens := self._progress.phase is not Phase.SENDING and self._reduction.sends_in_backward:
             self._reduction.begin_round(may_be_last=may_be_last and self.syncing)
         return opens
 

@@ -2,6 +2,7 @@
 
 from gradkit.grad_buffers.aliases import sharing_memory
 from gradkit.grad_buffers.before_forward import ddps_in
+from gradkit.grad_buffers.buffers import store_behind
 from gradkit.grad_buffers.ddp import check_can_take_over
 from gradkit.grad_buffers.ddp_hook import reduce_for, serve_ddp, sync_in_place_of
 from gradkit.grad_buffers.grad.factors import Factor

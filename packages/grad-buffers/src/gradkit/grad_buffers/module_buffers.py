@@ -89,7 +89,8 @@ class ModuleBuffers:
             if self.shapes() != self._shapes:
                 self._lay_out()
             self._broadcast()
-            if had_backward and not self._has_seen_forward:  # it is compiled, or the script calls the model's parts
+            # The model is compiled, or the script calls its parts.
+            if had_backward and not self._has_seen_forward:
                 self._take()
             elif self._team.index:
                 self._at_finish = {name: tensor.clone() for name, tensor in self._current().items()}

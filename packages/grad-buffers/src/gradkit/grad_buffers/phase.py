@@ -26,6 +26,7 @@ class Progress:
         self.is_captured: bool | None = None  # whether the step goes into a CUDA graph, once it has begun
         self.used = [False] * members  # who has a gradient, as far as this rank knows
         self.reduced = [False] * members  # and who has some of it in the results
+        self.spent: dict[int, tuple[int, ...]] = {}  # by member, the ids of the optimizers that applied it
         self.owes = False  # whether a backward that syncs has left gradients to be sent in `finish()`
         # The rest is since the ranks last settled.
         self.rounds = 0
@@ -33,10 +34,14 @@ class Progress:
         self.has_looked = False  # at a reduced gradient, since its last pass
         self._edits: defaultdict[str, set[int]] = defaultdict(set)
         self._earlier_edits = 0
+        # Folds count with the round that sends them, since a rank with no local part folds only then.
+        self.folded: set[int] = set()
 
     def begin_round(self, buckets: int) -> None:
+        folded, self.folded = self.folded, set()
         self._earlier_edits = self.edits()
         self._edits.clear()
+        self.note_edit("fold", folded)
         self.phase, self.next_bucket, self.end_bucket = Phase.SENDING, 0, buckets
         self.rounds += 1
 
@@ -45,21 +50,29 @@ class Progress:
         if chosen := set(numbers):
             self._edits[kind] |= chosen
 
+    def note_fold(self, number: int) -> None:
+        (self._edits["fold"] if self.phase is Phase.SENDING else self.folded).add(number)
+
     def edits(self) -> int:
         """A digest of those, and of the rounds that they came after."""
-        if not self._edits:
+        if not (self._edits or self.folded):
             return self._earlier_edits
         latest = sorted((kind, sorted(numbers)) for kind, numbers in self._edits.items())
-        return fingerprint((self._earlier_edits, self.rounds, latest))
+        return fingerprint((self._earlier_edits, self.rounds, latest, sorted(self.folded)))
 
     def note_settled(self) -> None:
         self.phase, self.rounds, self.passes, self.has_looked = Phase.ACCUMULATING, 0, 0, False
         self._earlier_edits = 0
         self._edits.clear()
+        self.folded.clear()
 
     def reopen(self) -> None:
         if self.phase is Phase.FINISHED:
             self.phase = Phase.ACCUMULATING
+
+    def check_still_capturing(self) -> None:
+        if self.is_captured:
+            self.follow_capture()
 
     def follow_capture(self) -> None:
         if self.is_captured is None:

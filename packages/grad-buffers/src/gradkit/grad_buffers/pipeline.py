@@ -79,7 +79,7 @@ class _Run:
         stages = local_stages(schedule)
         # Found anew each time, since buffers may be closed and built again.
         stores = list(dict.fromkeys(store for stage in stages for store in _stores(stage)))
-        if not (stores and runs_backward(schedule)):
+        if not stores:
             return self._run(*args, **kwargs)
         ids = [set(map(id, stage.submod.parameters())) for stage in stages]
         followers = [_Follower(store, ids, microbatches(schedule)) for store in stores]
@@ -94,7 +94,7 @@ class _Run:
                     # Or the forward that infers the shapes arms DDP for the first backward, which breaks it.
                     stack.enter_context(stage.submod.no_sync())
             result = self._run(*args, **kwargs)
-        for store in stores:
+        for store in stores if runs_backward(schedule) else ():  # torch divides after an evaluation too
             _divide(store, ids, divisors)
         return result
 

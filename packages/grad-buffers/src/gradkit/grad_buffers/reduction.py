@@ -69,10 +69,8 @@ class Reduction:
         elif self.communicates:
             self.agreement = HostAgreement(buckets, progress, settings, self.order)
         self._may_be_last = True  # of the current round
+        self._may_have_overflowed = False
         self._connect()
-
-    def may_send_in_backward(self) -> bool:
-        return self.sends_in_backward and self.agreement.may_send()
 
     def begin_round(self, *, announced: bool = False, may_be_last: bool = True) -> None:
         """A step's first round needs no announcement, and nor does one that another rank has `announced`."""
@@ -107,6 +105,8 @@ class Reduction:
     def settle(self, purpose: Purpose, facts: object = None) -> Settled:
         """Brings the ranks in step. All of them must call it."""
         progress = self._progress
+        if purpose is not Purpose.DISCARDING:
+            self.agreement.check_usable()
         self.end_round()
         # With nothing reduced so far, a round is all but certain, and need not wait for the exchange.
         is_expected = purpose.finishes and progress.phase is not Phase.SENT and not any(progress.reduced)
@@ -129,9 +129,14 @@ class Reduction:
                 self._send(bucket)
             self.replicas.complete(self._buckets, rounds)
             self.wait()
-            if self._settings.wire.error_feedback:
-                self.clear_residuals_if(self._overflowed())
+            self._may_have_overflowed = self._settings.wire.error_feedback
         return rounds > 0
+
+    def clear_residuals_of_overflow(self) -> None:
+        """After `complete`, on all ranks."""
+        if self._may_have_overflowed:
+            self._may_have_overflowed = False
+            self.clear_residuals_if(self._overflowed())
 
     def broadcast(self, flat: Tensor) -> None:
         """From the first of the reducing ranks, in turn with the buckets."""

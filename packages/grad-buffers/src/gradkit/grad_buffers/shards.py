@@ -75,6 +75,8 @@ class Buffers(GradientStore, Protocol):
     def zero_grad(self, numbers: Collection[int], set_to_none: bool) -> bool:
         """It involves no other rank. Returns whether there was a gradient that no step had applied."""
 
+    def zero(self) -> None: ...
+
     def no_sync(self) -> AbstractContextManager[None]: ...
 
     def measure_contributions(self) -> None:

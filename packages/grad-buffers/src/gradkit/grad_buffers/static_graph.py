@@ -46,8 +46,6 @@ class StaticGraph(Agreement):
         if purpose is Purpose.DISCARDING:
             self._compare({self._reducing: history})
             return settled
-        if self._is_broken:
-            raise StateError(f"These buffers have broken the promise of static_graph=True. {_WAY_OUT}")
         used, has_gradients = settled.used, any(settled.used)  # a norm just after zero() finds none
         is_new = has_gradients and (progress.passes > 0 or self._used is None)
         is_kept = not is_new or self._used in (None, used)
@@ -71,8 +69,9 @@ class StaticGraph(Agreement):
             self._among_sharers[key] = super().among_sharers(occasion, team, flags)
         return self._among_sharers[key]
 
-    def may_send(self) -> bool:
-        return not self._is_broken
+    def check_usable(self) -> None:
+        if self._is_broken:
+            raise StateError(f"These buffers have broken the promise of static_graph=True. {_WAY_OUT}")
 
     def may_discard_alone(self) -> bool:
         """If another rank did send, its comparison meets that of this rank's next step, and both fail."""

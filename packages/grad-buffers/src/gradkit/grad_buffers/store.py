@@ -69,6 +69,7 @@ class Store(Buffers):
         self._contributed: dict[int, Layout] = {}  # by measured bucket: that of what the ranks put in
         self._reduced: list[Values] = []  # and the squares of what came out
         self._others_are_stepping = False  # they met this rank's `finish()` from inside their step
+        self._has_news = self._had_backward = False  # since the last `finish()`, whatever was read between
         self.contents = Contents(slots, self.buckets, self.progress, reduction, settings, self._settle)
         self.grads = Grads(slots, self.contents, self.progress, reduction)
         self.intake = Intake(slots, members, self.buckets, self.progress, reduction, settings, self.grads)
@@ -185,6 +186,7 @@ class Store(Buffers):
     @torch.no_grad()
     def zero_grad(self, numbers: Collection[int], set_to_none: bool) -> bool:
         self.intake.recover()
+        self.progress.check_still_capturing()
         had_gradients = len(self.contents.spent) < len(self._slots) and self.contents.has_pending(numbers)
         if set_to_none:
             self.grads.drop(numbers)
@@ -255,13 +257,11 @@ class Store(Buffers):
         progress, reduction = self.progress, self.reduction
         self.intake.recover()
         try:
-            is_open = progress.phase is not Phase.FINISHED
-            if is_open and not reduction.agreement.may_discard_alone() and reduction.communicates:
+            if not reduction.agreement.may_discard_alone() and reduction.communicates:
                 self.module_buffers.catch_up()
                 reduction.settle(Purpose.DISCARDING)
                 reduction.wait()
-            if progress.is_captured:
-                progress.follow_capture()
+            progress.check_still_capturing()
         finally:
             self._restart()
 
@@ -333,11 +333,14 @@ class Store(Buffers):
         """Brings the ranks in step, and for a purpose that finishes, completes the reduction."""
         progress, reduction = self.progress, self.reduction
         was_finished = progress.phase is Phase.FINISHED
+        self._had_backward |= progress.passes > 0
         if purpose.finishes:
             progress.follow_capture()
             self.members.check_unchanged()
             self.module_buffers.catch_up()
             self.before_forward.remove_if_needless()
+            if any(progress.reduced):  # the ranks can compare what they wrote only once it has left
+                self.contents.send_owed()
         else:
             self.grads.decide()
         try:
@@ -349,7 +352,9 @@ class Store(Buffers):
                 self.grads.learn(settled.used, are_reduced=True)
                 if purpose.finishes:
                     return self._complete(settled, purpose)
-                reduction.complete([])
+                self._has_news |= reduction.complete([])
+                if purpose is Purpose.READING:  # what is being discarded must not cost the others theirs
+                    reduction.clear_residuals_of_overflow()
         except OutOfStepError:
             self._restart()
             raise
@@ -358,12 +363,14 @@ class Store(Buffers):
 
     def _complete(self, settled: Settled, purpose: Purpose) -> None:
         progress, reduction = self.progress, self.reduction
-        progress.used, progress.owes, had_backward = settled.used, False, progress.passes > 0
+        progress.used, progress.owes = settled.used, False
         if reduction.communicates and any(settled.late):
             reduction.shared.reopen()
-        has_news = reduction.complete(settled.late)
+        has_news, had_backward = reduction.complete(settled.late) or self._has_news, self._had_backward
+        self._has_news = self._had_backward = False
         self._sparse.average()
         self._complete_results()
+        reduction.clear_residuals_of_overflow()
         self.contents.before_shared_sums()
         has_gradients = self.contents.has_pending(range(len(progress.used)))
         reduction.shared.complete(progress.used, has_gradients, reduction.agreement)
@@ -431,7 +438,7 @@ class Store(Buffers):
         self.grads.drop_all()
         self.progress.note_settled()
         self.module_buffers.after_settling(has_news=False, had_backward=False)
-        self._others_are_stepping = False
+        self._others_are_stepping = self._has_news = self._had_backward = False
 
     def _make_slots(self) -> Iterator[Slot]:
         layouts: dict[Layout, Layout] = {}

@@ -86,6 +86,11 @@ def accumulation_hooks(parameter: Tensor) -> dict[int, Any]:
 
 _aten = torch.ops.aten
 
+# `.grad` itself, past any property of the parameter's class.
+_descriptor: Any = Tensor.grad
+raw_grad: Callable[[Tensor], Any] = _descriptor.__get__
+set_raw_grad: Callable[[Tensor, Tensor | None], None] = _descriptor.__set__
+
 # torch's names for the operations that have shortcuts.
 OPERATIONS = {
     "norm": [_aten.linalg_vector_norm.default],
@@ -173,7 +178,7 @@ def wait_if_collective(operation: Any, result: Any) -> None:
 
 def _holders(parameter: Tensor) -> tuple[int, int, int]:
     """Of the gradient, of the tensor that it is a view of, and of its memory."""
-    grad: Any = Tensor.grad.__get__(parameter)
+    grad = raw_grad(parameter)
     base, storage = grad._base, grad.untyped_storage()
     return sys.getrefcount(grad), 0 if base is None else sys.getrefcount(base), _storage_users(storage._cdata)
 
@@ -203,7 +208,7 @@ def shares_memory(tensor: Tensor) -> bool:
 
 def _kind_of_grad(parameter: Tensor) -> bool | None:
     """Whether it is a view, or None if it is no plain tensor."""
-    grad: Any = Tensor.grad.__get__(parameter)
+    grad = raw_grad(parameter)
     return grad._base is not None if type(grad) is Tensor and grad.layout is torch.strided else None
 
 

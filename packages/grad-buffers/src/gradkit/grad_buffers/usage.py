@@ -7,8 +7,7 @@ Each rank leaves its part in the c10d store without waiting, and only a rank tha
 import secrets
 from collections import deque
 from collections.abc import Sequence
-
-import torch.distributed as dist
+from typing import Any
 
 from gradkit.core import StateError
 from gradkit.core.internal import Team, gather_integers
@@ -17,7 +16,7 @@ _KEPT_KEYS = 32  # far more than a rank that still asks can be behind
 
 
 class Usage:
-    def __init__(self, team: Team, store: dist.Store) -> None:
+    def __init__(self, team: Team, store: Any) -> None:
         self._team, self._store = team, store
         # A store can outlive a world, and its old answers must not pass for new.
         self._name = f"gradkit-used-{gather_integers(team, [secrets.randbits(62)])[0][0]:x}"
@@ -28,15 +27,15 @@ class Usage:
         self._posts += 1
         store, key = self._store, self._key(self._posts)
         if all(used):  # then the others' parts do not matter
-            store.set(key, bytes(used))  # type: ignore[arg-type]
+            store.set(key, bytes(used))
         else:
-            store.append(f"{key}/parts", bytes(used))  # type: ignore[arg-type]
+            store.append(f"{key}/parts", bytes(used))
             arrived = store.add(f"{key}/arrived", 1)
             if arrived == 1:
                 self._to_delete += f"{key}/parts", f"{key}/arrived"
             if arrived == self._team.size:
                 parts = store.get(f"{key}/parts")
-                store.set(key, bytes(any(parts[at :: len(used)]) for at in range(len(used))))  # type: ignore[arg-type]
+                store.set(key, bytes(any(parts[at :: len(used)]) for at in range(len(used))))
         if not self._team.index:
             self._to_delete.append(key)
         while len(self._to_delete) > _KEPT_KEYS:
@@ -57,7 +56,7 @@ class Usage:
     def is_behind(self) -> bool:
         """Whether another rank has posted once more than this one."""
         key = self._key(self._posts + 1)
-        return self._store.check([key]) or self._store.check([f"{key}/arrived"])
+        return bool(self._store.check([key]) or self._store.check([f"{key}/arrived"]))
 
     def note_settled(self) -> None:
         self._settlements, self._posts = self._settlements + 1, 0

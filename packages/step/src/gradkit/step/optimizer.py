@@ -45,12 +45,12 @@ from gradkit.step.state.dicts import (
 from gradkit.step.state.placeholders import Placeholders
 from gradkit.step.step_on_zeros import optimizer_step, with_gradients
 from gradkit.step.topology import Topology
-from gradkit.step.torch_private import UnscaledByGradScaler, wanted_export, with_step_hooks
+from gradkit.step.torch_private import UnderGradScaler, wanted_export, with_step_hooks
 
 _STEPS_OWN = {"optimizer_class", "elementwise", "master_dtype"}  # of the keys of a group
 
 
-class ComposedOptimizer(Forwarding, UnscaledByGradScaler, torch.optim.Optimizer):
+class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
     """Runs `stages` on the gradients, then updates this rank's shard of each weight with `optimizer_class`.
 
     It finds each parameter's `GradBuffers`, if any, and otherwise reads `.grad`. 16-bit weights get fp32
@@ -171,6 +171,7 @@ class ComposedOptimizer(Forwarding, UnscaledByGradScaler, torch.optim.Optimizer)
             self._consolidated = None
             try:
                 grads.take_scripts_factor(stages.may_defer_factor)
+                grads.unscale(*self._left_by_grad_scaler())
                 stages.run(grads)
                 report = grads.conclude(stages.clip)
                 stages.update(grads)

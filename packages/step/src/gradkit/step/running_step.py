@@ -43,6 +43,12 @@ class StepGradients(Gradients):
         for buffers, numbers in plan.numbers.items():
             self.scale(buffers.lend_to_step(numbers, takes_factor))
 
+    def unscale(self, scale: Tensor | None, overflows: Tensor | None) -> None:
+        if scale is not None:
+            self.scale(1 / scale.double())
+        if overflows is not None:
+            self.skip_if(overflows > 0)
+
     def run(self, stage: Callable[[Gradients], object], declared: Declared) -> None:
         self._declared, direct = declared, self._plan.direct_writes
         self._is_foreign = is_foreign(stage)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils import _python_dispatch, _pytree
 
 _STATE_DICT_HOOKS = tuple(
@@ -237,10 +238,21 @@ def wanted_export() -> Export | None:
     return Export() if frames else None
 
 
-class UnscaledByGradScaler:
-    """GradScaler leaves the unscaling to an optimizer that says that it is fused."""
+class UnderGradScaler:
+    """GradScaler leaves unscaling and skipping to an optimizer that is fused, and so to its successor.
 
-    _step_supports_amp_scaling = False
+    Scripts notice the difference: Accelerate holds a scheduler back only if `step` was never called.
+    """
+
+    _theirs: Sequence[Any]
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return any(getattr(optimizer, "_step_supports_amp_scaling", False) for optimizer in self._theirs)
+
+    def _left_by_grad_scaler(self) -> tuple[Tensor | None, Tensor | None]:
+        """The scale that the gradients still have, and the number of overflows."""
+        return vars(self).get("grad_scale"), vars(self).get("found_inf")
 
 
 def copy_each_(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

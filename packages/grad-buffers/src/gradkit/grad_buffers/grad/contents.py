@@ -28,7 +28,7 @@ from gradkit.grad_buffers.settings import Settings
 
 
 class Seen(IntEnum):
-    """What the script has read since the last backward. What it puts back is in the same units."""
+    """What the script has read of the last backward's gradients. What it puts back is in the same units."""
 
     NOTHING = 0
     LOCAL = 1  # which includes the buffers' `scale`
@@ -51,11 +51,11 @@ class Contents:
         device = buckets[0].result.device if buckets else torch.device("cpu")
         self.factors = Factors(device)
         self.unscaling = Factors(device)  # those of them that are no clip, if a stage measures contributions
-        self.spent: dict[int, tuple[int, ...]] = {}  # by member, the ids of the optimizers that applied it
+        self.spent = progress.spent
         self.clipped: set[int] = set()
         self.has_holes = False  # whether the results may still hold gradients that have been dropped
         self.in_backward = self.in_step = self.has_optimizer = False
-        self._seen, self._is_exposed = Seen.NOTHING, False
+        self.seen, self._is_exposed = Seen.NOTHING, False
         self._last_clip: Factor | None = None
         self._compared: tuple[Factor, bool] = 1.0, True
         self._zeroed: set[int] = set()
@@ -98,8 +98,8 @@ class Contents:
             others = iter(norms.unbind() if rest else ())
             norms = torch.stack([known[number] if number in known else next(others) for number in numbers])
         if all(factor is factors[0] for factor in factors):
-            return times(norms, abs(factors[0]))
-        return torch.stack([norm * abs(factor) for norm, factor in zip(norms, factors, strict=True)])
+            return times(norms, factors[0]).abs()
+        return torch.stack([norm * factor for norm, factor in zip(norms, factors, strict=True)]).abs()
 
     def copies_of(self, numbers: Sequence[int]) -> dict[int, Callable[[], Tensor]]:
         """For a script that keeps gradients. Other ranks' shards are fetched only if it ever reads one."""
@@ -128,10 +128,13 @@ class Contents:
             self._reduction.end_round()
             self._progress.owes = False
 
-    def send_the_rest(self) -> None:
-        """Makes all gradients the same on every rank. All ranks must call it."""
+    def have_overflowed(self, numbers: Sequence[int]) -> Tensor:
+        """The same on every rank, since all must skip the step, or none. All ranks must call it."""
         if self._progress.owes or self._has_local_pass or self._added or self._reduction.shared.are_due:
             self._settle(Purpose.FINISHING, None)
+        overflowed = ~self.norms(numbers, 2.0).isfinite().all()
+        self._reduction.clear_residuals_if(overflowed)
+        return overflowed
 
     # Writing
 
@@ -247,7 +250,8 @@ class Contents:
         progress, is_all, self.has_holes = self._progress, len(numbers) == len(self._slots), True
         if len(self.spent) < len(self._slots) and not self._is_alone:
             live = [number for number in numbers if self._is_reduced(number) and number not in self.spent]
-            progress.note_edit("drop", live)
+            progress.note_edit("drop", [*live, *progress.folded.intersection(numbers)])
+            progress.folded.difference_update(numbers)
             self._drop_residuals(live, is_all)
         if is_all:
             progress.used, progress.reduced = [False] * len(numbers), [False] * len(numbers)
@@ -291,7 +295,7 @@ class Contents:
 
     def before_pass(self) -> None:
         self._before_arrivals(None)
-        self._seen, self._progress.has_looked = Seen.NOTHING, False
+        self.seen, self._progress.has_looked = Seen.NOTHING, False
 
     def after_pass(self, is_local: bool) -> None:
         self._has_local_pass = is_local or (self._has_local_pass and not self._progress.owes)
@@ -327,7 +331,9 @@ class Contents:
     def expose(self) -> None:
         """The results are handed out, so they must be up to date, and writes to them will not be seen."""
         self.apply_factors()
-        self._is_exposed, self._seen = True, Seen.REDUCED
+        self._is_exposed = True
+        if self.has_pending(range(len(self._slots))):
+            self.seen = Seen.REDUCED
         if self._is_sharded:
             self._written.clear()
             self._forget_fetched()
@@ -403,7 +409,7 @@ class Contents:
 
     def _unit(self, number: int) -> float:
         gain = self._settings.gain * prod(shared.gain for shared in self._slots[number].member.shared_sums)
-        return (1.0, self._settings.scale, gain)[self._seen] or 1.0
+        return (1.0, self._settings.scale, gain)[self.seen] or 1.0
 
     # Other ranks' shards
 
@@ -413,7 +419,8 @@ class Contents:
         if numbers and (self._progress.owes or is_incomplete) and not self.in_backward:
             self._settle(Purpose.FINISHING, None)
         reduced = [n for n in numbers if self._is_reduced(n) or (self._is_alone and not self.in_backward)]
-        self._seen = max(self._seen, Seen.REDUCED if reduced else Seen.LOCAL)
+        if any(number not in self.spent for number in numbers):
+            self.seen = max(self.seen, Seen.REDUCED if reduced else Seen.LOCAL)
         if not self._is_sharded:
             self._note_look(reduced)
 
@@ -482,7 +489,7 @@ class Contents:
         self._added.add(number)
 
     def _fold(self, number: int, values: Tensor) -> None:
-        self._progress.note_edit("fold", [number])
+        self._progress.note_fold(number)
         self._replace_local(number, values, self._settings.gain)
         self._forget_reduced(number)
 
@@ -508,8 +515,8 @@ class Contents:
         for number in numbers:
             self._bucket(number).contributions.spoil()
         if not (self._is_alone or self.in_step):
+            self._progress.note_edit("write", set(numbers) - self._written if self._is_sharded else ())
             self._written.update(self._foldable(numbers))
-            self._progress.note_edit("write", numbers if self._is_sharded else ())
 
     def _note_change(self, numbers: Iterable[int]) -> None:
         for number in numbers:
@@ -531,7 +538,7 @@ class Contents:
     def _drop_residuals(self, numbers: Sequence[int], is_all: bool) -> None:
         """They would feed the dropped gradients into the next step."""
         # Without a composed optimizer, the script's own update may have applied what it has read.
-        is_dropped = self.has_optimizer or self._seen is not Seen.REDUCED
+        is_dropped = self.has_optimizer or self.seen is not Seen.REDUCED
         if not (numbers and is_dropped and self._settings.wire.error_feedback):
             return
         if is_all:
@@ -543,6 +550,7 @@ class Contents:
         self._progress.reopen()
         self._progress.is_captured = None
         self.in_step = self._is_exposed = False
+        self.seen = Seen.NOTHING
         self.factors.end_step()
         if self._progress.phase is not Phase.SENDING:
             self._reduction.order.restart()

@@ -29,9 +29,9 @@ from gradkit.grad_buffers.grad.stand_in import StandIn
 from gradkit.grad_buffers.grad.undecided import Undecided
 from gradkit.grad_buffers.phase import Phase, Progress
 from gradkit.grad_buffers.reduction import Reduction
-from gradkit.grad_buffers.torch_private import is_grad_held_elsewhere
+from gradkit.grad_buffers.torch_private import is_grad_held_elsewhere, raw_grad, set_raw_grad
 
-_GRAD, _RAW_GRAD = attrgetter("grad"), Tensor.grad
+_GRAD = attrgetter("grad")
 
 
 class Passes(Protocol):
@@ -68,20 +68,24 @@ class Grads:
         self.passes.recover()
         if self.contents.in_backward:
             return
+        self._reduction.agreement.check_usable()
+        earlier = dict(self._loans)  # to look at a new one would make the host wait for nothing
         if changed := self.changed():
             self._follow(changed, firing)
-        self._absorb(list(self._loans))
+        if lent := [number for number, loan in earlier.items() if self._loans.get(number) is loan]:
+            self._absorb(lent)
+            self.show(lent)
 
     def notice_for(self, numbers: Iterable[int]) -> None:
         """The same, in constant time if nothing has happened to these."""
         self.passes.recover()
         with without_subclass_functions():
-            is_changed = any(_RAW_GRAD.__get__(self._parameters[n]) is not self.expected[n] for n in numbers)
+            is_changed = any(raw_grad(self._parameters[n]) is not self.expected[n] for n in numbers)
         if is_changed:
             self.notice()
 
     def changed(self) -> list[int]:
-        read = _RAW_GRAD.__get__ if self._undecided else _GRAD
+        read = raw_grad if self._undecided else _GRAD
         with without_subclass_functions():  # a weight that is being gathered would answer in Python
             return list(compress(count(), map(is_not, map(read, self._parameters), self.expected)))
 
@@ -117,7 +121,7 @@ class Grads:
 
     def put_stand_in(self, number: int) -> None:
         try:
-            _RAW_GRAD.__set__(self._parameters[number], self.stand_ins[number])
+            set_raw_grad(self._parameters[number], self.stand_ins[number])
         except RuntimeError:
             self._slots[number].member.check_unchanged()
             raise
@@ -176,7 +180,7 @@ class Grads:
     def restore(self) -> None:
         """After a DDP that still runs has written its own buckets to `.grad`."""
         for number in self.changed():
-            _RAW_GRAD.__set__(self._parameters[number], self.expected[number])
+            set_raw_grad(self._parameters[number], self.expected[number])
 
     # Gradients that only other ranks have
 
@@ -199,7 +203,8 @@ class Grads:
             progress.used[number], progress.reduced[number] = True, progress.reduced[number] or are_reduced
         if not self.contents.in_backward:
             # A script's hook may be asking, before the buffers have heard of its backward.
-            self._add_raw([(n, grad) for n in found if (grad := self._parameters[n].grad) is not None])
+            unshown = [(n, self._parameters[n].grad) for n in found if self.expected[n] is None]
+            self._add_raw([(number, grad) for number, grad in unshown if grad is not None])
             self.show(found)
 
     # For stand-ins
@@ -208,9 +213,11 @@ class Grads:
         return self._parameters[number]
 
     def before_use(self, numbers: Sequence[int]) -> None:
+        self._progress.check_still_capturing()
         self.decide()
         if self._loans:
-            self._absorb([number for number in numbers if number in self._loans])
+            self._absorb(lent := [number for number in numbers if number in self._loans])
+            self.show(lent)
 
     def after_write(self, numbers: Sequence[int]) -> None:
         if not self.contents.in_backward:
@@ -248,16 +255,16 @@ class Grads:
         dropped = []
         for number in changed:
             parameter = self._parameters[number]
-            if _RAW_GRAD.__get__(parameter) is not None:
-                if self._is_own(number, _RAW_GRAD.__get__(parameter)):
-                    _RAW_GRAD.__set__(parameter, self.expected[number])
+            if raw_grad(parameter) is not None:
+                if self._is_own(number, raw_grad(parameter)):
+                    set_raw_grad(parameter, self.expected[number])
                     continue
-                if isinstance(_RAW_GRAD.__get__(parameter), StandIn):
-                    _RAW_GRAD.__set__(parameter, _RAW_GRAD.__get__(parameter).real())
+                if isinstance(raw_grad(parameter), StandIn):
+                    set_raw_grad(parameter, raw_grad(parameter).plain())
                     is_held = is_grad_held_elsewhere(parameter, is_autograds=False)
                 else:
                     is_held = is_grad_held_elsewhere(parameter, is_autograds=number == firing)
-                grad = _RAW_GRAD.__get__(parameter)
+                grad = raw_grad(parameter)
                 if number == firing and not is_held and self.expected[number] is None:
                     continue
                 if number != firing or is_held:
@@ -265,9 +272,11 @@ class Grads:
                     assigned.append((number, grad, is_held))
                     firing = None if number == firing else firing
             dropped.append(number)
+        seen = self.contents.seen
         if dropped:
             self.drop(dropped, spares=firing)
         if assigned:
+            self.contents.seen = seen  # they may have been made from what they replace
             self._adopt(assigned)
 
     def _adopt(self, assigned: list[tuple[int, Tensor, bool]]) -> None:
@@ -304,14 +313,13 @@ class Grads:
                 self.contents.put(number, torch.where(changed, loan.tensor.to(values), values))
             if loan.is_over:
                 del self._loans[number]
-        self.show(numbers)
 
     def _hide(self, numbers: Collection[int]) -> None:
         is_all = len(numbers) == len(self._all)
         parameters = self._parameters if is_all else map(self._parameters.__getitem__, numbers)
         with without_subclass_functions():
             # It runs for every tensor in every step, where a loop would take twice as long.
-            deque(map(_RAW_GRAD.__set__, parameters, repeat(None)), maxlen=0)
+            deque(map(set_raw_grad, parameters, repeat(None)), maxlen=0)
         if is_all:
             self.expected[:] = repeat(None, len(numbers))
         else:
@@ -324,6 +332,7 @@ class Grads:
             return
         kept = sorted(set(compress(count(), map(gt, counts, self._references))).intersection(numbers))
         if kept:
+            self._absorb([number for number in kept if number in self._loans])
             self.contents.send_owed()
         for number, fetch in self.contents.copies_of(kept).items():
             local = self._locals[number]

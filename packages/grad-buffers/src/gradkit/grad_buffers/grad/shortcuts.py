@@ -87,8 +87,7 @@ def _subtract(grad: Tensor, other: Any, alpha: float = 1) -> Run | None:
 
 def _unscale(grad: Tensor, found_inf: Tensor, inverse_scale: Tensor) -> Run:
     def run(contents: Contents, numbers: list[int]) -> None:
-        contents.send_the_rest()  # all ranks must skip the step, or none
-        found_inf.masked_fill_(~contents.norms(numbers, 2.0).isfinite().all().to(found_inf.device), 1.0)
+        found_inf.masked_fill_(contents.have_overflowed(numbers).to(found_inf.device), 1.0)
         contents.scale(numbers, contents.factors.own_copy(inverse_scale, False), is_clip=False)
 
     return run

@@ -6,6 +6,7 @@ Its views are stand-ins too, so every write is seen, and none can outlive the va
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -69,7 +70,7 @@ class StandIn(WithoutFunctionOverrides):
             (values,) = _values_of([self._root])
             return self._within(values if self.dtype == self._root.dtype else values.to(self._root.dtype))
 
-    def real(self) -> Tensor:
+    def plain(self) -> Tensor:
         """A plain tensor in its place: its own memory, if it has any."""
         return self._within(self._root._kept()) if self._root._kept else self.clone()
 
@@ -250,7 +251,7 @@ def _by_shortcut(func: Any, args: Sequence[Any], kwargs: dict[str, Any], count: 
     for grads, places in _places_of([tensors[at]._root for at in positions]).items():
         numbers = list(places.values())
         found = run(grads.contents, numbers)
-        results.update(zip((positions[at] for at in places), found or [None] * len(numbers), strict=True))
+        results.update(zip((positions[at] for at in places), found or repeat(None), strict=False))
         if found is None:
             grads.after_write(numbers)
     if not results:
@@ -258,7 +259,7 @@ def _by_shortcut(func: Any, args: Sequence[Any], kwargs: dict[str, Any], count: 
     if rest := [at for at in range(len(tensors)) if at not in results]:
         others = [tensors[at] for at in rest]
         found = _on_wholes(func, (others, *args[1:]), kwargs, [t for t in others if isinstance(t, StandIn)])
-        results.update(zip(rest, found or [None] * len(rest), strict=True))
+        results.update(zip(rest, found or repeat(None), strict=False))
     if results[0] is None:
         return None if is_list else args[0]
     return [results[at] for at in range(len(tensors))] if is_list else results[0]

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError
 from gradkit.grad_buffers import GradBuffers
+from gradkit.grad_buffers.internal import store_behind
 from gradkit.step.gradients import Gradients
 from gradkit.step.integrations.composing import check_zero_stage, compose
 from gradkit.step.integrations.taking_over import own_formats, redirect, successor_of
@@ -78,7 +79,7 @@ class Adapter:
         bucket_cap_mb: float | None,
         broadcast_buffers: bool,
     ) -> list[ComposedOptimizer]:
-        """Stands in for DDP with these two arguments. Returns the optimizers that the schedulers now drive."""
+        """Stands in for DDP with these two arguments. Returns the optimizers that schedulers now drive."""
         self.end()
         if self._stages and len(optimizers) > 1:
             raise ArgumentError(
@@ -109,6 +110,16 @@ class Adapter:
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._buffers is None else self._buffers.no_sync()
+
+    def as_one_forward(self) -> contextlib.AbstractContextManager[None]:
+        if self._buffers is None:
+            return contextlib.nullcontext()
+        return store_behind(self._buffers).before_forward.as_one_forward()
+
+    def leave_module_buffers(self) -> None:
+        """From now on, each rank keeps its own."""
+        if self._buffers is not None:
+            store_behind(self._buffers).module_buffers.are_followed = False
 
     def end(self) -> None:
         buffers, self._buffers = self._buffers, None

@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError, StateError
+from gradkit.norms import grad_norm
 from gradkit.step.integrations.adapter import Adapter, clip_next_step, has_stages
 from gradkit.step.integrations.wrappers import fsdp_modules
 from gradkit.step.optimizer import ComposedOptimizer
@@ -56,6 +57,7 @@ class ComposedStrategy(DDPStrategy):
     ) -> None:
         self._adapter = Adapter(zero_stage, stages, buffer_options, master_dtype, moment_dtype)
         self._last_states: dict[Optimizer, dict[str, Any]] = {}
+        self._before_clip: dict[str, torch.Tensor] = {}  # what the step will come too late to report
         super().__init__(**kwargs)
         hooks = [name for name in _DDP_HOOKS if kwargs.get(name) is not None]
         if unusable := hooks + sorted(self._ddp_kwargs.keys() - _DDP_ARGUMENTS):
@@ -82,6 +84,8 @@ class ComposedStrategy(DDPStrategy):
                 broadcast_buffers=self._ddp_kwargs.get("broadcast_buffers") is not False,
             )
         ]
+        if not module.automatic_optimization:  # Lightning then runs DDP's forward as if under no_sync
+            self._adapter.leave_module_buffers()
         # Lightning clips through the precision plugin, whose class is the user's choice.
         vars(self.precision_plugin)["clip_gradients"] = self._clip_gradients
 
@@ -90,14 +94,23 @@ class ComposedStrategy(DDPStrategy):
         with self._adapter.no_sync():
             yield
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._adapter.as_one_forward():
+            return super().training_step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._adapter.as_one_forward():
+            return super().validation_step(*args, **kwargs)
+
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
     ) -> Any:
         composed, module = _composed(optimizer), self.lightning_module
         output = super().optimizer_step(optimizer, closure, model, **kwargs)
+        report, self._before_clip = composed.report | self._before_clip, {}
         if module is not None and not module.trainer.barebones:
             suffix = f"-{self.optimizers.index(composed)}" if len(self.optimizers) > 1 else ""
-            for name, value in composed.report.items():
+            for name, value in report.items():
                 module.log(f"gradkit/{name}{suffix}", value.float(), on_step=True, on_epoch=False)
         return output
 
@@ -131,6 +144,8 @@ class ComposedStrategy(DDPStrategy):
         assert module is not None
         is_modules = is_overridden("configure_gradient_clipping", module) or not module.automatic_optimization
         if is_modules and not has_stages(composed):
+            if module.automatic_optimization and not self._before_clip:
+                self._before_clip = {"grad_norm": grad_norm(list(plugin.main_params(composed)))}
             type(plugin).clip_gradients(plugin, optimizer, clip_val, gradient_clip_algorithm)
         elif clip_val > 0:
             by_value = gradient_clip_algorithm == GradClipAlgorithmType.VALUE

@@ -97,7 +97,8 @@ class ModelBuffers(GradBuffers):
         named = named_parameters(self._model)
         known = {id(p) for each in self._all() for p in (*each._wanted.sparse, *each._passed_over)}
         by_device: dict[torch.device, tuple[dict[str, Tensor], dict[str, Tensor]]] = {}
-        for side, parameters in enumerate((named, _outside(named, optimizer))):
+        sides: list[Mapping[str, Tensor]] = [named, _outside(named, optimizer)]
+        for side, parameters in enumerate(sides):
             for name, parameter in parameters.items():
                 if parameter.requires_grad and store_of(parameter) is None and id(parameter) not in known:
                     by_device.setdefault(_device_of(parameter), ({}, {}))[side][name] = parameter
@@ -137,7 +138,7 @@ def _outside(named: Mapping[str, Tensor], optimizer: ComposedOptimizer) -> dict[
 
 
 def _sparse_tables(model: nn.Module, optimizer: ComposedOptimizer) -> set[int]:
-    """The ids of those that SparseAdam trains, or another optimizer will. Any other takes a dense gradient."""
+    """The ids of those that SparseAdam trains, or a later optimizer. Any other takes a dense gradient."""
     tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
     is_sparse = {id(table.weight): table.sparse and table.weight.requires_grad for table in tables}
     for rule, shards, _ in optimizer._groups_of_state():

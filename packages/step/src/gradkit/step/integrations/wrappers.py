@@ -32,9 +32,8 @@ class Wrappers:
             raise ArgumentError("FullyShardedDataParallel is not supported. Use FSDP2's fully_shard.")
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         is_stale = self.fsdp and any(not is_dtensor(p) and id(p) not in of_model for p in parameters)
-        is_further = self.fsdp or stores_of(
-            self._model.parameters()
-        )  # such an optimizer may train only others
+        # A further optimizer may train only what is outside the model.
+        is_further = self.fsdp or stores_of(self._model.parameters())
         if parameters and (is_stale or not (is_further or any(id(p) in of_model for p in parameters))):
             raise ArgumentError(
                 "The optimizer's parameters are not those of this model. Build the optimizer after anything "

@@ -1,4 +1,4 @@
-"""Code that expects `.grad`: torch's optimizers, writes by hand, and dropping a gradient."""
+"""Other optimizers on the buffers, writes by hand, and dropping a gradient."""
 
 import math
 from contextlib import nullcontext
@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gradkit.clip import clip_grad_norm_
 from gradkit.comm_hooks import Fp32AccumState, fp32_accum_hook
 from gradkit.core import GradkitError
 from gradkit.core.gradients import store_of
@@ -62,38 +61,10 @@ class Wrapper(Descent):
         self.inner.step()
 
 
-def refusals():
-    for path in every_path().values():
-        for kind in (torch.optim.AdamW, Descent):
-            model, loose = weights(200), weights(1)
-            optimizer = kind([*loose, *model])
-            buffers = GradBuffers(model, **path)
-            give([*loose, *model], [1, by_rank(1, None)])
-            for _ in range(2):
-                with pytest.raises(GradkitError, match=rf"ComposedOptimizer\(parameters, {kind.__name__}\)"):
-                    optimizer.step()
-                assert kind is Descent or loose[0] == 1
-                clip_grad_norm_(model, 100.0)
-            assert_gradients(buffers, model, [0.5], 0)
-            buffers.close()
-            optimizer.step()
-
-
-def test_an_optimizer_that_would_see_no_gradient_raises_on_all_ranks(ranks):
-    ranks(2, refusals)
-
-
-def test_a_closure_is_judged_after_it_ran():
-    buffers = GradBuffers(model := weights(2))
-    optimizer = torch.optim.SGD(model, lr=1.0)
-    with pytest.raises(GradkitError, match="finds no gradient"):
-        optimizer.step(lambda: give(model, [1]))
-    optimizer.step(lambda: setattr(model[0], "grad", buffers.local_grad(model[0])))
-    assert_near(model[0], 0)
-
-
-@pytest.mark.parametrize("way", ["view", "copy", "hook", "main_grad", "subclass", "wrapper"])
-def test_optimizers_that_do_get_the_gradient_step(way):
+@pytest.mark.parametrize(
+    "way", ["plain", "compiled", "view", "copy", "hook", "main_grad", "subclass", "wrapper"]
+)
+def test_any_optimizer_gets_the_gradient(way):
     def hand_over(*_):
         for p in model:
             p.grad = buffers.full_grad(p) if way == "copy" else buffers.local_grad(p)
@@ -111,19 +82,9 @@ def test_optimizers_that_do_get_the_gradient_step(way):
         buffers.finish()
         if way in ("view", "copy"):
             hand_over()
-        optimizer.step()
+        (torch.compile(optimizer.step, backend="eager") if way == "compiled" else optimizer.step)()
         buffers.zero()
     assert [p.unique().item() for p in model] == [-3, -3]
-
-
-def test_a_compiled_optimizer_is_still_watched_and_others_still_compile():
-    GradBuffers(model := weights(2))
-    other = weights(2)
-    give([*model, *other], [1, 1])
-    torch.compile(torch.optim.SGD(other, lr=1.0).step, backend="eager")()
-    assert_near(other[0], 0)
-    with pytest.raises(GradkitError, match="finds no gradient"):
-        torch.compile(torch.optim.SGD(model, lr=1.0).step, backend="eager")()
 
 
 def late_writes():
@@ -133,12 +94,8 @@ def late_writes():
         give(model, [1])
         grad_norm(model)
         model[0].grad = by_rank(None, torch.full([200], 5.0))
-        with pytest.raises(GradkitError, match="assigned after"):
-            optimizer.step()
-        with pytest.raises(GradkitError, match="after the buffers were finished"):
-            buffers.add(model[0], torch.ones(200))
-        model[0].grad = None
-        buffers.local_grad(model[0]).add_(5)
+        buffers.add(model[0], torch.ones(200))
+        buffers.local_grad(model[0]).add_(2.5)
         optimizer.step()
         assert_near(model[0], -5)
 
@@ -149,7 +106,7 @@ def late_writes():
         assert_near(model[0], -6)
 
 
-def test_a_gradient_assigned_after_a_norm_stops_the_step_on_all_ranks(ranks):
+def test_what_is_assigned_added_or_written_after_a_norm_counts(ranks):
     ranks(2, late_writes, timeout=60)
 
 
@@ -213,7 +170,7 @@ def discarding():
             expected = three_steps(options, never_had_one)
             for when, value in (("unsent", math.nan), ("sent", math.inf), ("sent", 1e3), ("finished", 1e3)):
                 # The neighbours lose a hop's feedback where it is not known which of it is theirs.
-                loose = wire == torch.int8 and "hsdp" in name and when == "finished"
+                loose = wire == torch.int8 and "hsdp" in name and (when != "unsent" or name == "hsdp-2")
                 for found, right in zip(three_steps(options, spike(when, value)), expected, strict=True):
                     assert_near(found, right, 2e-2 if loose else 1e-6, (name, wire, when))
 
@@ -231,7 +188,7 @@ def discarding_unevenly():
             buffers = GradBuffers(model, overlap=overlap, **path)
             for _ in range(2):
                 give(model[:2], by_rank([100, 2], [None, None]))
-            model[0].grad = torch.ones(200)
+            buffers.add(model[0], torch.ones(200))
             buffers.discard([model[0], model[2]])
             give(model[:2], [by_rank(1, 3), 1])
             assert_gradients(buffers, model[:2], [2, 3], 0)
@@ -261,7 +218,7 @@ def between_steps():
     def look(model, buffers, optimizer):
         plain(model, buffers, optimizer)
         optimizer.step()
-        assert grad_norm(model) == 0
+        assert_near(grad_norm(model), optimizer.report["grad_norm"])
         give(model, [noise(5) / 100] * 3)
 
     def plain(model, buffers, optimizer):
@@ -288,14 +245,7 @@ def test_a_norm_after_a_step_or_of_a_dropped_batch_changes_no_bit(ranks):
     ranks(4, between_steps)
 
 
-def zeroing_after_a_step():
-    def in_turn(first, *actions):
-        """Rank `first` is done with its action before the other starts."""
-        for rank in (first, 1 - first):
-            if rank == dist.get_rank():
-                actions[rank]()
-            dist.barrier()
-
+def zeroing():
     def step(value):
         before = model[0].detach().clone()
         give(model, [by_rank(value - 1, value + 1)])
@@ -308,35 +258,43 @@ def zeroing_after_a_step():
         for _ in range(2):
             step(2)
             with record_collectives() as calls:
-                optimizer.zero_grad()
+                for _ in range(by_rank(1, 2)):
+                    optimizer.zero_grad()
             assert not calls
 
-        # Rank 1 fails before backward, and gets to zero_grad() before rank 0's backward, or after.
-        step(3)
-        in_turn(1, lambda: (give(model, [100]), optimizer.zero_grad()), optimizer.zero_grad)  # noqa: B023
-        step(4)
-        in_turn(0, lambda: give(model, [100]), lambda: None)  # noqa: B023
-        optimizer.zero_grad()
-        step(5)
-        for _ in range(2):  # after the routine one, and then with no order
+        for gradient in (by_rank(100, None), by_rank(None, 100)):  # one rank fails before its backward
+            give(model, [gradient])
+            buffers.zero()
+            step(3)
+            give(model, [gradient])
             optimizer.zero_grad()
-            give(model, [by_rank(100, None)])
-            optimizer.zero_grad()
-            step(6)
-            give(model, [by_rank(None, 100)])
-            optimizer.zero_grad()
-            step(7)
-
-        in_turn(1, lambda: None, optimizer.zero_grad)
-        give(model, [1])
-        with pytest.raises(GradkitError, match=r"Some ranks called zero\(\)"):
-            optimizer.step()
-        step(8)
+            give(model, [1])
+            before = model[0].detach().clone()
+            with pytest.raises(GradkitError, match=r"buffers\.zero\(\)"):
+                optimizer.step()
+            assert model[0].equal(before)
+            step(4)
         buffers.close()
 
 
-def test_zero_grad_after_a_step_is_local_and_still_recovers_from_a_failed_batch(ranks):
-    ranks(2, zeroing_after_a_step, timeout=60)
+def test_zero_grad_is_local_and_loud_where_a_failed_batch_needed_zero(ranks):
+    ranks(2, zeroing, timeout=60)
+
+
+def one_rank_has_no_backward_after_a_step():
+    for path in every_path().values():
+        model = weights(200, 200)
+        buffers, optimizer = GradBuffers(model, **path), sgd(model, weight_decay=0.5)
+        give(model, [0, 0])
+        optimizer.step()
+        give(model, [by_rank(0, None), None])
+        buffers.finish()
+        optimizer.step()
+        assert [p[0] for p in model] == [0.25, 0.5]
+
+
+def test_what_the_last_step_used_does_not_count_as_used_in_this_one(ranks):
+    ranks(2, one_rank_has_no_backward_after_a_step)
 
 
 def by_hand_under_ddp():
