@@ -291,7 +291,7 @@ def test_a_refusal_leaves_the_model_and_its_optimizer_working(build, options, me
 
 def test_swapped_arguments_are_named():
     model = mlp()
-    with pytest.raises(ArgumentError, match="a module and then its optimizer"):
+    with pytest.raises(ArgumentError, match=r"a module and then its torch\.optim\.Optimizer"):
         compose(OPTIMIZERS["sgd"](model), model)
 
 

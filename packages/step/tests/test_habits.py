@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 
+from gradkit.core import StateError
 from gradkit.step import compose
-from testing.buffers import batch, mlp
+from testing.buffers import batch, give, mlp, weights
 
 STEPS = 4
 # With a usual eps, Adam hardly notices a gradient of the wrong scale.
@@ -221,6 +222,83 @@ def sharpness_aware(switch):
     return model.state_dict()
 
 
+def moves_gradients_between_parameters(switch):
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5)))
+    optimizer, (first, _, last) = switch(model, adamw(model.parameters())), model.module
+    for step in range(STEPS):
+        model(data(step)).square().mean().backward()
+        first.weight.grad, last.weight.grad = last.weight.grad, first.weight.grad
+        first.bias.grad, last.bias.grad = last.bias.grad, None
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+def decays_its_gradients(switch):
+    """In place of zeroing them, which gives it momentum."""
+    model = DistributedDataParallel(mlp())
+    optimizer = switch(model, adamw(model.parameters()))
+    for step in range(STEPS):
+        model(data(step)).square().mean().backward()
+        clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        for parameter in model.parameters():
+            parameter.grad.mul_(0.5)
+    return model.state_dict()
+
+
+def trains_in_fp64(switch):
+    model = DistributedDataParallel(mlp(torch.float64))
+    optimizer = switch(model, adamw(model.parameters()))
+    for step in range(STEPS):
+        model(data(step).double()).square().mean().backward()
+        clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+    return [(p.detach() - p.detach().float()) * 1e6 for p in model.parameters()]  # what fp32 cannot hold
+
+
+def unfreezes_for_each_phase(switch, passes_ddp):
+    model = DistributedDataParallel(mlp()).requires_grad_(False)
+    optimizer = switch(model if passes_ddp else model.module, adamw(model.parameters()))
+    assert not any(parameter.requires_grad for parameter in model.parameters())
+    for step in range(STEPS):
+        model.requires_grad_(True)(data(step)).square().mean().backward()
+        model.requires_grad_(False)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+def with_hooks(switch, hook, hooks_first):
+    """It has no DDP, and averages by itself."""
+    model, later = mlp(), []
+    optimizer = adamw(model.parameters())
+    optimizer = optimizer if hooks_first else switch(model, optimizer)
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(functools.partial(hook, later))
+    optimizer = switch(model, optimizer) if hooks_first else optimizer
+    for step in range(STEPS):
+        model(data(step)).square().mean().backward()
+        while later:
+            later.pop()()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+def starts_an_all_reduce(later, parameter):
+    grad = parameter.grad
+    work = dist.all_reduce(grad, async_op=True)
+    later += [lambda: grad.div_(2), work.wait]
+
+
+def writes_through_numpy(later, parameter):
+    parameter.grad.numpy()[0] = 1
+    later.append(lambda: dist.all_reduce(parameter.grad.div_(2)))
+
+
 SCRIPTS = {
     "language model": language_model,
     "with a GradScaler": functools.partial(language_model, is_scaled=True),
@@ -237,6 +315,14 @@ SCRIPTS = {
     "two DDPs": head_under_its_own_ddp,
     "gradient penalty": gradient_penalty,
     "sharpness-aware": sharpness_aware,
+    "moved gradients": moves_gradients_between_parameters,
+    "decayed gradients": decays_its_gradients,
+    "fp64": trains_in_fp64,
+    "frozen at the call": functools.partial(unfreezes_for_each_phase, passes_ddp=True),
+    "frozen inside its DDP": functools.partial(unfreezes_for_each_phase, passes_ddp=False),
+    "all-reduce in a hook": functools.partial(with_hooks, hook=starts_an_all_reduce, hooks_first=False),
+    "and an earlier hook": functools.partial(with_hooks, hook=starts_an_all_reduce, hooks_first=True),
+    "an array in a hook": functools.partial(with_hooks, hook=writes_through_numpy, hooks_first=False),
 }
 
 
@@ -250,3 +336,45 @@ def matches_its_unmodified_run(name):
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_with_the_one_line_matches_its_unmodified_run(ranks, name):
     ranks(2, matches_its_unmodified_run, name, timeout=60)
+
+
+def clips_before_its_own_all_reduce():
+    model = weights(1)
+    nn.init.zeros_(model[0])
+    optimizer = compose(model, torch.optim.SGD(model.parameters(), 1.0), replicate=())
+    give(model, [1.0 + 2 * dist.get_rank()])
+    nn.utils.clip_grad_value_(model.parameters(), 2.0)
+    dist.all_reduce(model[0].grad)
+    optimizer.step()
+    assert model[0] == -3
+
+
+def test_a_script_can_keep_its_own_reduction(ranks):
+    ranks(2, clips_before_its_own_all_reduce)
+
+
+def is_frozen_again_before_the_step():
+    model = weights(1, 1)
+    before = copy.deepcopy(model.state_dict())
+    model[1].requires_grad_(False)
+    optimizer = compose(model, torch.optim.SGD(model.parameters(), 1.0))
+    give(model.requires_grad_(True), [1.0, 1.0])
+    model.requires_grad_(False)
+    with pytest.raises(StateError, match="Unfreeze it for that call"):
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_a_gradient_that_nothing_has_reduced_is_refused(ranks):
+    ranks(2, is_frozen_again_before_the_step)
+
+
+@pytest.mark.parametrize("hooks_first", [False, True])
+def test_a_step_during_backward_is_refused(hooks_first):
+    model = weights(1)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    optimizer = optimizer if hooks_first else compose(model, optimizer)
+    model[0].register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    optimizer = compose(model, optimizer) if hooks_first else optimizer
+    with pytest.raises(StateError, match="Step after backward"):
+        give(model, [1.0])

@@ -109,6 +109,57 @@ def test_statistics_counts_kept_gradients_and_settings_are_right(ranks):
     ranks(2, keeps_what_it_knows)
 
 
+class WithOwnMethods(Descent):
+    def step(self, closure=None, gain=1.0):
+        self.gain = gain
+        super().step()
+        return self.calls
+
+    def zero_grad(self, set_to_none=False):
+        super().zero_grad(set_to_none)
+        self.param_groups[0]["lr"] /= 2
+
+
+def runs_its_own_methods():
+    for zero_stage in range(3):
+        model = zeros(1)
+        old = WithOwnMethods(model.parameters())
+        optimizer = compose(model, old, zero_stage=zero_stage)
+        assert train(model, optimizer, [4.0], [4.0]) == [-6]
+        assert model[0].grad == 0
+        old.zero_grad(set_to_none=True)
+        assert model[0].grad is None
+        give(model, [8.0])
+        if zero_stage:
+            with pytest.raises(ArgumentError, match=r"got gain.*zero_stage=0"):
+                optimizer.step(gain=3.0)
+        assert optimizer.step(**{} if zero_stage else {"gain": 3.0}) == 3
+        assert model[0] == (-7 if zero_stage else -9)
+
+
+def test_its_own_zero_grad_runs_and_its_step_gets_keywords_and_returns_its_result(ranks):
+    ranks(2, runs_its_own_methods)
+
+
+def test_a_wrapper_may_show_the_state_of_its_inner_optimizer_as_a_property():
+    class Wrapper(optim.Optimizer):
+        def __init__(self, inner):
+            self.inner, self.defaults = inner, inner.defaults
+
+        state = property(lambda self: self.inner.state)
+        param_groups = property(lambda self: self.inner.param_groups)
+
+        def step(self, closure=None):
+            self.inner.step()
+
+        def zero_grad(self):
+            self.inner.zero_grad()
+
+    model = zeros(1, dtype=torch.bfloat16)
+    optimizer = compose(model, Wrapper(optim.SGD(model.parameters(), 1.0, momentum=0.5)))
+    assert train(model, optimizer, [4.0], [4.0]) == [-10]
+
+
 class Favouring(Descent):
     def __init__(self, params):
         super().__init__(params)
@@ -178,6 +229,11 @@ class Noisy(Descent):
         return p.grad + torch.randn_like(p) + random.random()
 
 
+class Careful(Descent):
+    def move(self, p):
+        return p.grad if all(q.grad.isfinite().all() for q, _ in self.used()) else 0
+
+
 class Talking(Descent):
     def move(self, p):
         dist.all_reduce(p.grad)
@@ -210,7 +266,7 @@ class Slow(optim.Optimizer):
 
 def is_refused_under_zero():
     reasons = {Normalised: "differed", Clipping: "differed", Noisy: "differed", Talking: "collectives"}
-    for kind, reason in (reasons | {Locked: "failed", Slow: "inside it"}).items():
+    for kind, reason in (reasons | {Careful: "beside a NaN", Locked: "failed", Slow: "inside it"}).items():
         model, hooked = zeros(1, 1), []
         old = kind(model.parameters(), lr=0.0)  # as at the start of a warm-up
         old.register_step_pre_hook(lambda *_, hooked=hooked: hooked.append(1))

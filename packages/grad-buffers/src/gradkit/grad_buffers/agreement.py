@@ -134,7 +134,7 @@ class HostAgreement(Agreement):
         if self.usage is not None:
             self.usage.note_settled()
         for number in self._progress.spent:
-            used[number] = True
+            used[number] |= self._progress.used[number]
         status = _Status(*flags)
         _check_purposes(status)
         if purpose is Purpose.DISCARDING:

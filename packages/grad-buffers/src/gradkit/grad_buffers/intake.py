@@ -32,6 +32,7 @@ from gradkit.kernels.internal import check_mode, never_traced, untraced
 STILL_IN_CACHE_ELEMENTS = 1 << 19
 # How far ahead of its turn a full bucket may be, and still wait for it as autograd made it.
 EARLY_BUCKETS = 2
+_BEFORE_SCRIPTS = -1  # the key of a hook that runs first, which no handle has
 
 _intakes: "weakref.WeakKeyDictionary[Intake, None]" = weakref.WeakKeyDictionary()  # as they were built
 
@@ -61,7 +62,8 @@ class Intake:
         self.is_hooked_into_ddp = False  # whose reducer may still be running
         self._meets_other_ddp = False  # one that has only parameters from outside the model
         self._ddp_syncs = self._ddp_reduces = False  # for the next pass
-        self._pass_syncs, self._hooks_were_in_order = False, True
+        self._pass_syncs = False
+        self._hooked_late: int | None = None  # the member whose hooks, in this pass, run after ours
         self._is_scheduled = False  # whether a pipeline schedule, and not each pass, says when to send
         self._reachable: Sequence[set[int]] | None = None  # by bucket, the running pipeline stage's positions
         self._watched: set[int] = set()  # ids of the running pass and its inner ones
@@ -76,6 +78,7 @@ class Intake:
         self._handles = [parameter.register_post_accumulate_grad_hook(hook) for parameter in parameters]
         self._hook_tables, self._hook_count = list(map(accumulation_hooks, parameters[: len(slots)])), -1
         self._hooked: set[int] = set()  # members that the script has hooks on
+        self._follow_hooks()
 
     def _hook(self) -> Callable[[Tensor], None]:
         # A hook that held its owner would form a cycle through autograd's C++ side, which is never collected.
@@ -109,6 +112,18 @@ class Intake:
 
         return never_traced(on_gradient)
 
+    def _hook_before_scripts(self) -> Callable[[Tensor], None]:
+        owner = weakref.ref(self)
+
+        def show_stand_in(parameter: Tensor) -> None:
+            """A hook may keep `.grad`, or start a collective on it, which only a stand-in can follow."""
+            if (intake := owner()) is not None and backward_id() != NO_BACKWARD:
+                number = intake._numbers[id(parameter)]
+                if intake._enter(number):
+                    intake._take_grad(number)
+
+        return never_traced(show_stand_in)
+
     def _take(self, parameter: Tensor) -> None:
         number, grads = self._numbers.get(id(parameter)), self._grads
         if backward_id() == NO_BACKWARD:  # FSDP2 calls the hooks itself
@@ -116,17 +131,9 @@ class Intake:
                 return grads.notice_for([] if number is None else [number])
         if not self._enter(number) or number is None:
             return
-        if not self._hooks_were_in_order:
-            return  # the script's hooks have yet to see it, so the end of the pass takes it
-        gradient, (member, _, index, position, _) = parameter.grad, self._slots[number]
-        self._follow_stream()
-        if gradient is not grads.stand_ins[number]:
-            if grads.expected[number] is not None:  # a hook has dropped or replaced the sum so far
-                grads.drop([number], spares=number)
-            if gradient is None:
-                return
-            self._hold(number, gradient)
-            grads.put_stand_in(number)
+        if not self._take_grad(number) or number == self._hooked_late:
+            return  # if the script's hooks have yet to see it, it leaves at the end of the pass
+        member, _, index, position, _ = self._slots[number]
         bucket, awaited = self._buckets[index], self._awaited[index]
         if bucket.contributions.are_measured and not (position in awaited or position in self._absent[index]):
             self._spoil_if_sent(index, member)
@@ -176,9 +183,9 @@ class Intake:
         if not self.is_hooked_into_ddp and is_own_hook:
             raise StateError(
                 f"A DistributedDataParallel that the buffers were not told of also reduces {member.name}. "
-                "Give compose() the wrapped model, or without compose() call "
-                "ddp.register_comm_hook(Fp32AccumState(buffers), fp32_accum_hook) from gradkit.comm_hooks. "
-                "Or drop DDP: the buffers reduce on their own."
+                "Give compose() the wrapped model, or a ModuleList of its wrapped parts. Without "
+                "compose(), call ddp.register_comm_hook(Fp32AccumState(buffers), fp32_accum_hook) from "
+                "gradkit.comm_hooks. Or drop DDP: the buffers reduce on their own."
             )
         return self.is_hooked_into_ddp
 
@@ -261,10 +268,26 @@ class Intake:
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
+        for number in self._hooked:
+            del self._hook_tables[number][_BEFORE_SCRIPTS]
 
     @property
     def _is_reducer_running(self) -> bool:
         return (self.is_hooked_into_ddp and not self.is_under_ddp) or self._meets_other_ddp
+
+    def _take_grad(self, number: int) -> bool:
+        """Leaves the stand-in in `.grad`. Returns whether there was a gradient."""
+        grads, gradient = self._grads, self._slots[number].member.parameter.grad
+        self._follow_stream()
+        if gradient is grads.stand_ins[number]:
+            grads.absorb_loan(number)
+            return True
+        if grads.expected[number] is not None:  # a hook has dropped or replaced the sum so far
+            grads.drop([number], spares=number)
+        if gradient is not None:
+            self._hold(number, gradient)
+            grads.put_stand_in(number)
+        return gradient is not None
 
     def _hold(self, number: int, gradient: Tensor) -> None:
         member, _, index, position, _ = self._slots[number]
@@ -287,7 +310,6 @@ class Intake:
 
     def _enter(self, firing: int | None, has_run_hooks: bool = True) -> bool:
         """Notes a backward pass, or an inner one of it. Returns whether the buffers take its gradients."""
-        self._hooks_were_in_order = True
         if backward_id() in self._watched:
             return True
         self.recover()
@@ -311,7 +333,7 @@ class Intake:
         return True
 
     def _begin(self, firing: int | None, has_run_hooks: bool) -> None:
-        self._hooks_were_in_order = firing not in self._follow_hooks() or not has_run_hooks
+        self._hooked_late = firing if firing in self._follow_hooks() and has_run_hooks else None
         self._grads.begin_pass(firing, None if self._is_reducer_running else self._hooked)
         # A parameter that is always unused would hold back its bucket and all later ones. Reentrant
         # checkpoints hide theirs from the engine, so it must also have had no gradient last time.
@@ -330,25 +352,28 @@ class Intake:
             self._grads.contents.send_owed()
 
     def _follow_hooks(self) -> list[int]:
-        """Puts this one's after the script's, which must see a gradient before it leaves. Returns whose."""
-        tables, count = self._hook_tables, sum(map(len, self._hook_tables))
+        """Puts the script's between two of ours, to see a gradient before it leaves. Returns whose moved."""
+        tables, handles = self._hook_tables, self._handles
         are_same = all(
-            len(tables[n]) > 1 and next(reversed(tables[n])) == self._handles[n].id for n in self._hooked
+            len(tables[n]) > 2 and next(reversed(tables[n])) == handles[n].id for n in self._hooked
         )
-        if count == self._hook_count and are_same:
+        if are_same and sum(map(len, tables)) == self._hook_count:
             return []
-        self._hook_count, moved = count, []
+        moved = []
         self._hooked.clear()
         self._small.clear()
-        for slot, table, handle in zip(self._slots, self._hook_tables, self._handles, strict=False):
+        for slot, table, handle in zip(self._slots, tables, handles, strict=False):
             parameter = slot.member.parameter
+            table.pop(_BEFORE_SCRIPTS, None)
             if len(table) > 1 + (declared_layout(parameter) is not None):  # `set_layout` has one too
                 self._hooked.add(slot.number)
-                if next(reversed(table)) != handle.id:
-                    table[handle.id] = table.pop(handle.id)
-                    moved.append(slot.number)
+                moved += [slot.number] if next(reversed(table)) != handle.id else []
+                last, others = table.pop(handle.id), dict(table)
+                table.clear()
+                table.update({_BEFORE_SCRIPTS: self._hook_before_scripts(), **others, handle.id: last})
             elif not self._is_large(slot.member):
                 self._small[id(parameter)] = slot.number, slot.bucket, slot.position
+        self._hook_count = sum(map(len, tables))
         return moved
 
     def _open_round(self, may_be_last: bool = True) -> bool:
@@ -384,6 +409,8 @@ class Intake:
         self._follow_stream()
         # Autograd orders the next pass after this stream, for which a capture may not wait.
         self._stream = None
+        if self._hooked_late is not None:
+            self._take_grad(self._hooked_late)
         if not self._is_reducer_running:
             for number, gradient in self._grads.take_assigned():
                 self._hold(number, gradient)

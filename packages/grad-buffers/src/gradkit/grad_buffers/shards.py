@@ -72,8 +72,11 @@ class Buffers(GradientStore, Protocol):
     def end_step(self, optimizer: object, numbers: Collection[int], factor: Factor) -> None:
         """`.grad` goes on showing these gradients, times `factor`, until the next backward."""
 
-    def zero_grad(self, numbers: Collection[int], set_to_none: bool) -> bool:
-        """It involves no other rank. Returns whether there was a gradient that no step had applied."""
+    def zero_grad(self, numbers: Collection[int], set_to_none: bool) -> None:
+        """It involves no other rank."""
+
+    def has_pending(self, numbers: Collection[int]) -> bool:
+        """Whether any of these has a gradient that no step has applied."""
 
     def zero(self) -> None: ...
 

@@ -144,6 +144,11 @@ class Store(Buffers):
         for bucket in self.buckets[:1]:
             check_mode(bucket.result)
         self.grads.notice()
+        if self.contents.in_backward:
+            raise StateError(
+                "step() was called during backward, and the buffers complete their gradients only at its "
+                "end. Step after backward, or leave this optimizer out of compose() and the buffers."
+            )
         if spent := self.contents.spent:
             self.grads.drop_spent([number for number in numbers if id(optimizer) in spent.get(number, ())])
         lost = self._lost_main_grads() if self.progress.phase is Phase.FINISHED else []
@@ -184,10 +189,9 @@ class Store(Buffers):
     @untraced
     @torch.inference_mode(False)
     @torch.no_grad()
-    def zero_grad(self, numbers: Collection[int], set_to_none: bool) -> bool:
+    def zero_grad(self, numbers: Collection[int], set_to_none: bool) -> None:
         self.intake.recover()
         self.progress.check_still_capturing()
-        had_gradients = len(self.contents.spent) < len(self._slots) and self.contents.has_pending(numbers)
         if set_to_none:
             self.grads.drop(numbers)
         else:
@@ -195,7 +199,10 @@ class Store(Buffers):
             self.grads.decide()
             self.contents.zero(shown := [number for number in numbers if self.progress.used[number]])
             self.grads.after_write(shown)
-        return had_gradients
+
+    def has_pending(self, numbers: Collection[int]) -> bool:
+        self.intake.recover()
+        return len(self.contents.spent) < len(self._slots) and self.contents.has_pending(numbers)
 
     def was_clipped(self, numbers: Collection[int]) -> bool:
         return not self.contents.clipped.isdisjoint(numbers)
@@ -256,8 +263,10 @@ class Store(Buffers):
     def zero(self) -> None:
         progress, reduction = self.progress, self.reduction
         self.intake.recover()
+        # A loop with an update of its own ends every step so, and should not pay a second exchange.
+        is_routine = progress.phase is Phase.FINISHED and not self.contents.has_optimizer
         try:
-            if not reduction.agreement.may_discard_alone() and reduction.communicates:
+            if reduction.communicates and not (is_routine or reduction.agreement.may_discard_alone()):
                 self.module_buffers.catch_up()
                 reduction.settle(Purpose.DISCARDING)
                 reduction.wait()

@@ -27,6 +27,7 @@ from gradkit.step.rules.foreign.rule import instances_of, parts_by_instance
 from gradkit.step.rules.rule import Group
 from gradkit.step.rules.standalone import run_closure
 from gradkit.step.running_step import StepGradients
+from gradkit.step.shard import Shard
 from gradkit.step.stages.sequence import Stage, StageSequence
 from gradkit.step.state.consolidation import consolidated_state, in_row_order
 from gradkit.step.state.description import State
@@ -100,6 +101,8 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
         self._wrappers_no_sync: Sequence[Callable[[], AbstractContextManager[object]]] = ()
         self._is_due: Callable[[], bool] | None = None  # if a framework says when accumulation is over
         self._give_buffers: Callable[[ComposedOptimizer], object] | None = None  # to a group that comes later
+        self._check_loose: Callable[[Iterable[Shard]], None] | None = None  # those that have none
+        self._kept: Instance | None = None  # by `compose`, unless it is one of torch's
         self._factory, self._arguments, self._elementwise = optimizer_class, defaults, elementwise
         self._binding, self._chooser = Binding(), Chooser()
         self._requests: list[Request] | None = []  # the first groups, which get their rules together
@@ -147,11 +150,23 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
             self._give_buffers(self)
 
     @optimizer_step
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Runs the stages and updates the weights. All ranks must call it."""
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        """Runs the stages and updates the weights. All ranks must call it.
+
+        `options` go to the `step` of an optimizer that `compose` has kept.
+        """
+        if options and (self._kept is None or self._kept.is_sharded):
+            raise ArgumentError(
+                f"step() got {', '.join(options)}. Only an optimizer of your own, given to compose() with "
+                "zero_stage=0, can take more than a closure."
+            )
         if self._is_due and not self._is_due():
             return None
-        return with_step_hooks(self._theirs, self._step, closure)
+        if self._kept is None:
+            return with_step_hooks(self._theirs, self._step, closure)
+        with self._kept.called_with(options) as results:
+            loss = with_step_hooks(self._theirs, self._step, closure)
+        return results[0] if results and loss is None else loss
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         self._binding.check_own_weights("a step")
@@ -160,6 +175,8 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
         with torch.no_grad():
             plan, stages = self._plan(), self._stages
             plan.backward_watch.check()
+            if plan.loose and self._check_loose:
+                self._check_loose(plan.shards)
             for buffers, numbers in plan.numbers.items():
                 buffers.begin_step(self, numbers)
             gradients = plan.gradients()
@@ -188,23 +205,7 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
     @untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch, for this optimizer's parameters on this rank. After a step it is optional."""
-        if self._follows_step_on_zeros():  # then it means only the zeros that torch has put in `.grad`
-            return super().zero_grad()
-        if self._is_due and not self._is_due():
-            return None
-        plan = self._plan()
-        dropped = [buffers.zero_grad(numbers, set_to_none) for buffers, numbers in plan.numbers.items()]
-        # With none, what stages were told is for a backward that is still to come.
-        self._stages.discard(any(dropped) or any(gradient_of(p).local is not None for p in plan.loose))
-        if plan.loose and not set_to_none:
-            super().zero_grad(set_to_none=False)
-            for parameter, dtype in self._consumed:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter, dtype=dtype)
-        self._consumed = []
-        for parameter in plan.loose:
-            if set_to_none or parameter.grad is None:
-                discard_gradient(parameter)
+        self._zero_with(lambda plan: self._drop_gradients(plan, set_to_none))
 
     @contextmanager
     @never_traced
@@ -287,6 +288,31 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise StateError("A ComposedOptimizer is tied to its buffers and cannot be copied. Use state_dict().")
+
+    @untraced
+    def _zero_with(self, zero: Callable[[Plan], object]) -> None:
+        if self._follows_step_on_zeros():  # then it means only the zeros that torch has put in `.grad`
+            return super().zero_grad()
+        if self._is_due and not self._is_due():
+            return None
+        plan = self._plan()
+        pending = [buffers.has_pending(numbers) for buffers, numbers in plan.numbers.items()]
+        # With none, what stages were told is for a backward that is still to come.
+        self._stages.discard(any(pending) or any(gradient_of(p).local is not None for p in plan.loose))
+        zero(plan)
+        self._consumed = []
+
+    def _drop_gradients(self, plan: Plan, set_to_none: bool) -> None:
+        for buffers, numbers in plan.numbers.items():
+            buffers.zero_grad(numbers, set_to_none)
+        if plan.loose and not set_to_none:
+            super().zero_grad(set_to_none=False)
+            for parameter, dtype in self._consumed:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter, dtype=dtype)
+        for parameter in plan.loose:
+            if set_to_none or parameter.grad is None:
+                discard_gradient(parameter)
 
     def _spend(self, plan: Plan, grads: StepGradients, is_complete: bool) -> list[tuple[Tensor, torch.dtype]]:
         """Returns the parameters without buffers that had a dense `.grad`, and its dtype."""

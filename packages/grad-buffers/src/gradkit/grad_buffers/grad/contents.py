@@ -188,6 +188,8 @@ class Contents:
             self.add([(number, values)])
 
     def scale(self, numbers: Sequence[int], factor: Factor, is_clip: bool) -> None:
+        for number in numbers if self.spent and not is_clip else ():  # a clip may only be logging the norm
+            self.spent.pop(number, None)
         gathered = [n for n in numbers if self._is_sharded and self._shows_reduced(n)]
         if self.in_step:
             gathered = []

@@ -60,6 +60,7 @@ class Grads:
         self._loans: dict[int, Loan] = {}
         self._undecided: list[int] = []
         self._asking = Undecided(self.decide)
+        self._is_copying = False
 
     # Following the script
 
@@ -81,7 +82,7 @@ class Grads:
         self.passes.recover()
         with without_subclass_functions():
             is_changed = any(raw_grad(self._parameters[n]) is not self.expected[n] for n in numbers)
-        if is_changed:
+        if is_changed and not self._is_copying:
             self.notice()
 
     def changed(self) -> list[int]:
@@ -219,6 +220,10 @@ class Grads:
             self._absorb(lent := [number for number in numbers if number in self._loans])
             self.show(lent)
 
+    def absorb_loan(self, number: int) -> None:
+        if number in self._loans:
+            self._absorb([number])
+
     def after_write(self, numbers: Sequence[int]) -> None:
         if not self.contents.in_backward:
             self.show(numbers)
@@ -229,6 +234,8 @@ class Grads:
         if number not in self._loans:
             (values,) = self.contents.read_for_loans([number])
             self._loans[number] = Loan(values.to(self.stand_ins[number].dtype, copy=True))
+        elif self.contents.in_backward:  # which may have added to it
+            self.refresh_loans([number])
         # If it took all ranks to make the loan, they must not end it apart.
         self._loans[number].is_lasting |= by_address or self.contents.is_in_shards(number)
         return self._loans[number].tensor.detach()
@@ -247,7 +254,8 @@ class Grads:
 
     def __del__(self) -> None:
         """A script may keep a gradient for longer than its model."""
-        if vars(self) and not sys.is_finalizing():
+        # vars() would make a new dict, through which the collector finds all that it holds alive.
+        if hasattr(self, "_asking") and not sys.is_finalizing():
             self.close()
 
     def _follow(self, changed: list[int], firing: int | None) -> None:
@@ -260,7 +268,7 @@ class Grads:
                     set_raw_grad(parameter, self.expected[number])
                     continue
                 if isinstance(raw_grad(parameter), StandIn):
-                    set_raw_grad(parameter, raw_grad(parameter).plain())
+                    set_raw_grad(parameter, self._copy_of(raw_grad(parameter)))
                     is_held = is_grad_held_elsewhere(parameter, is_autograds=False)
                 else:
                     is_held = is_grad_held_elsewhere(parameter, is_autograds=number == firing)
@@ -278,6 +286,14 @@ class Grads:
         if assigned:
             self.contents.seen = seen  # they may have been made from what they replace
             self._adopt(assigned)
+
+    def _copy_of(self, stand_in: StandIn) -> Tensor:
+        """Of another parameter's gradient, which may itself have been replaced since, as in a swap."""
+        self._is_copying = True
+        try:
+            return stand_in.plain()
+        finally:
+            self._is_copying = False
 
     def _adopt(self, assigned: list[tuple[int, Tensor, bool]]) -> None:
         """They are this rank's share of the next reduction."""

@@ -14,7 +14,7 @@ from gradkit.core.internal import DATA_AXIS, MeshLike, Pipeline, as_mesh, named_
 from gradkit.grad_buffers import GradBuffers
 from gradkit.kernels.internal import untraced
 from gradkit.step.integrations.accelerated import Accelerated
-from gradkit.step.integrations.model_buffers import ModelBuffers
+from gradkit.step.integrations.model_buffers import ModelBuffers, unfrozen_if_all_are_frozen
 from gradkit.step.integrations.taking_over import composed_like, hand_over, own_formats
 from gradkit.step.integrations.wrappers import Wrappers
 from gradkit.step.optimizer import ComposedOptimizer
@@ -64,7 +64,7 @@ def compose(
     """
     if not (isinstance(model, nn.Module) and isinstance(optimizer, Optimizer)):
         given = f"{type(model).__name__} and {type(optimizer).__name__}"
-        raise ArgumentError(f"compose takes a module and then its optimizer, not {given}.")
+        raise ArgumentError(f"compose takes a module and then its torch.optim.Optimizer, not {given}.")
     check_zero_stage(zero_stage)
     if unknown := sorted(buffer_options.keys() - _BUFFER_OPTIONS):
         raise ArgumentError(
@@ -89,7 +89,8 @@ def compose(
         if not wrappers.fsdp:
             mesh = wrappers.process_group if composed._mesh is None else composed._mesh
             options = {**_path(mesh, zero_stage, buffer_options), **buffer_options}
-            buffers = ModelBuffers.of(model, composed, mesh, options, undo)
+            with unfrozen_if_all_are_frozen(composed):
+                buffers = ModelBuffers.of(model, composed, mesh, options, undo)
         composed._plan()  # finds the buffers, and refuses a pairing that cannot work
         if composed is not optimizer:
             hand_over(optimizer, composed)

@@ -1,17 +1,25 @@
 """The buffers of `compose`: they serve all of a model's optimizers, and all else that those train."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradkit.core import ArgumentError
+from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import MeshLike, Team, layout_of, local_tensor, named_parameters, store_of
 from gradkit.grad_buffers import GradBuffers
-from gradkit.grad_buffers.internal import Chosen, buffers_of, ddps_in, is_cut_along, reduce_for
+from gradkit.grad_buffers.internal import (
+    Chosen,
+    buffers_of,
+    ddps_in,
+    default_bucket_bytes,
+    is_cut_along,
+    reduce_for,
+)
 from gradkit.step.optimizer import ComposedOptimizer
+from gradkit.step.shard import Shard
 
 
 class ModelBuffers(GradBuffers):
@@ -30,7 +38,8 @@ class ModelBuffers(GradBuffers):
         named, tables = {**inside, **outside}, _sparse_tables(model, optimizer)
         self._wanted = Chosen(named, [p for p in named.values() if id(p) in tables], list(outside.values()))
         self._further: list[ModelBuffers] = []
-        super().__init__(model, mesh, **{"split": _split_for(optimizer), **options})
+        options = {"split": _split_for(optimizer), **options, **_precision_for(named.values(), options)}
+        super().__init__(model, mesh, **options)
 
     @classmethod
     def of(
@@ -71,6 +80,7 @@ class ModelBuffers(GradBuffers):
             for buffers in self._all():
                 reduce_for(ddp, buffers)
         optimizer.buffers, optimizer._give_buffers = self, self._serve_new_groups
+        optimizer._check_loose = self._check_loose
 
     def finish(self) -> None:
         for buffers in self._all():
@@ -91,6 +101,18 @@ class ModelBuffers(GradBuffers):
     def _serve_new_groups(self, optimizer: ComposedOptimizer) -> None:
         if self._store is not None and self._cover(optimizer):
             self.serve(self._model, optimizer)
+
+    def _check_loose(self, shards: Iterable[Shard]) -> None:
+        """One that is frozen again by the time of the step shows only by its gradient."""
+        if self._store is None or self._store.reducing_team.size == 1:
+            return
+        for shard in shards:
+            grad = None if shard.buffers or shard.parameter.requires_grad else shard.parameter.grad
+            if grad is not None and grad.layout is torch.strided and local_tensor(grad).any():
+                raise StateError(
+                    f"{shard.name} was frozen when compose() was called, so nothing reduces its gradient. "
+                    "Unfreeze it for that call, and freeze it again afterwards."
+                )
 
     def _cover(self, optimizer: ComposedOptimizer) -> list["ModelBuffers"]:
         """Builds further ones for what has none yet."""
@@ -122,6 +144,17 @@ class ModelBuffers(GradBuffers):
                 )
 
 
+@contextmanager
+def unfrozen_if_all_are_frozen(optimizer: ComposedOptimizer) -> Iterator[None]:
+    """Such an optimizer is for a later phase, as in a GAN. Only a pipeline's stage may never have one."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    is_for_later = optimizer._pipeline is None and not any(p.requires_grad for p in parameters)
+    with ExitStack() as undo:
+        for parameter in parameters if is_for_later else ():
+            undo.callback(parameter.requires_grad_(parameter.is_floating_point()).requires_grad_, False)
+        yield
+
+
 def _device_of(parameter: Tensor) -> torch.device:
     return local_tensor(parameter).device
 
@@ -144,6 +177,18 @@ def _sparse_tables(model: nn.Module, optimizer: ComposedOptimizer) -> set[int]:
     for rule, shards, _ in optimizer._groups_of_state():
         is_sparse.update((id(shard.parameter), rule.needs_sparse) for shard in shards)
     return {key for key, flag in is_sparse.items() if flag}
+
+
+def _precision_for(parameters: Iterable[Tensor], options: Mapping[str, Any]) -> dict[str, Any]:
+    """An fp64 model gets fp64 gradients. A few such parameters do not double the memory of the rest."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    wide = sum(parameter.numel() for parameter in trained if parameter.dtype is torch.float64)
+    if "dtype" in options or options.get("wire") or 2 * wide <= sum(map(Tensor.numel, trained)):
+        return {}
+    # As many elements as in fp32, so that each rank's saved shard of the state fits either.
+    nbytes = options.get("bucket_bytes")
+    nbytes = default_bucket_bytes(_device_of(trained[0]).type, 1) if nbytes is None else nbytes
+    return {"dtype": torch.float64, "bucket_bytes": 2 * nbytes}
 
 
 def _split_for(optimizer: ComposedOptimizer) -> Callable[[Tensor], str]:

@@ -1,5 +1,6 @@
 """Making a composed optimizer of one that is built already, and putting it in that one's place."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from gradkit.core import ArgumentError, StateError
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.rules.adamw import FusedAdamW
 from gradkit.step.rules.choice import Kept, OptimizerFactory, accepted_by
-from gradkit.step.rules.foreign.methods import as_itself, cover
+from gradkit.step.rules.foreign.methods import as_itself, cover, has_own_zero_grad
 from gradkit.step.rules.foreign.rule import instances_of
 from gradkit.step.rules.muon.rule import Muon
 from gradkit.step.state.formats import MASTER_DTYPE, MOMENT_DTYPE, check_formats
@@ -86,6 +87,9 @@ def hand_over(old: Optimizer, new: ComposedOptimizer) -> None:
     if is_kept:
         kept = next(each for each in instances_of(new._binding.rules) if each.optimizer is old)
         new._take_over(kept, new._plan().groups, new.param_groups)
+        new._kept = None if kept.is_torchs else kept
+        if has_own_zero_grad(old):
+            vars(new)["zero_grad"] = _own_zero_grad(old, new)
     else:
         old.state.clear()
         old.state, new._theirs = new.state, [old, *new._theirs]
@@ -100,6 +104,15 @@ def redirect(schedulers: Iterable[Any], optimizer: Optimizer) -> None:
     for scheduler in schedulers:
         scheduler.optimizer = optimizer
         redirect(inner_schedulers(scheduler), optimizer)
+
+
+def _own_zero_grad(old: Optimizer, new: ComposedOptimizer) -> Callable[..., None]:
+    @functools.wraps(old.zero_grad)  # frameworks look whether it takes `set_to_none`
+    def zero_grad(*args: Any, **kwargs: Any) -> None:
+        with as_itself(old):
+            new._zero_with(lambda _: old.zero_grad(*args, **kwargs))
+
+    return zero_grad
 
 
 def _refusal(name: str) -> Callable[..., Any]:

@@ -37,7 +37,8 @@ class Wrappers:
         if parameters and (is_stale or not (is_further or any(id(p) in of_model for p in parameters))):
             raise ArgumentError(
                 "The optimizer's parameters are not those of this model. Build the optimizer after anything "
-                "that replaces them, such as fully_shard, and register any other one in the model."
+                "that replaces them, such as fully_shard, and register any other one in the model. If they "
+                "are your own fp32 copies, drop those: compose() keeps masters of 16-bit weights."
             )
         if self.fsdp and buffer_options:
             raise ArgumentError(

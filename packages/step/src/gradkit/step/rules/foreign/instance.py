@@ -1,5 +1,6 @@
 """One instance of someone else's optimizer, which lasts as long as the composed one."""
 
+import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -45,7 +46,8 @@ class Instance:
         self.hides_state = any(each.state is not optimizer.state for each in inner)
         with as_itself(optimizer):
             self.has_extras = self.hides_state or bool(extra_keys(optimizer))
-        self._holders = [optimizer, *(each for each in inner if each.state is optimizer.state)]
+        self._holders = [each for each in (optimizer, *inner) if each.state is optimizer.state]
+        self._holders = [each for each in self._holders if not _has_read_only_state(each)]
         # Some constructors make the state, so a twin cannot start without any.
         self.first_state = {} if self.is_torchs else toy_state(optimizer)
         self.starts_with_state = not self.is_torchs and any(
@@ -53,6 +55,7 @@ class Instance:
         )
         self.is_sharded = False  # by ZeRO
         self.tried_with = 0  # how many parameters it had when it passed the trial
+        self._call: tuple[Options, list[Any]] | None = None
 
     def attach(
         self, groups: Sequence[Group], param_groups: Sequence[Options], state: MutableMapping[Any, State]
@@ -76,8 +79,18 @@ class Instance:
             self.optimizer.param_groups.append(options)
 
     def step(self, parts: Sequence[Part], state: MutableMapping[Any, State]) -> None:
+        options, results = self._call or ({}, [])
         with self.running(parts, state):
-            self.optimizer.step()
+            results.append(self.optimizer.step(**options))
+
+    @contextmanager
+    def called_with(self, options: Options) -> Iterator[list[Any]]:
+        """Inside, its `step` gets these keywords. The list takes what that returns."""
+        self._call = options, []
+        try:
+            yield self._call[1]
+        finally:
+            self._call = None
 
     @contextmanager
     def running(self, parts: Sequence[Part], state: MutableMapping[Any, State]) -> Iterator[None]:
@@ -155,6 +168,12 @@ def shared_entries(state: Mapping[Any, Any]) -> dict[Any, Any]:
 def is_before_first_step(state: Any) -> bool:
     step = state.get("step") if isinstance(state, Mapping) else None
     return isinstance(step, int | float | Tensor) and not torch.as_tensor(step).any()
+
+
+def _has_read_only_state(optimizer: Optimizer) -> bool:
+    """As a wrapper has, which shows that of the optimizer inside it."""
+    found = inspect.getattr_static(optimizer, "state")
+    return isinstance(found, property) and found.fset is None
 
 
 def _replace(state: State, entries: State) -> None:

@@ -50,6 +50,10 @@ def has_own_state_dict(optimizer: Optimizer) -> bool:
     return method is not Optimizer.state_dict and not method.__module__.startswith("gradkit.")
 
 
+def has_own_zero_grad(optimizer: Optimizer) -> bool:
+    return "zero_grad" in vars(optimizer) or type(optimizer).zero_grad is not Optimizer.zero_grad
+
+
 def extra_keys(optimizer: Optimizer) -> dict[str, Any]:
     """What its `state_dict()` holds beside the groups and their state."""
     saved = optimizer.state_dict() if has_own_state_dict(optimizer) else {}

@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -54,7 +55,7 @@ def _difference(instance: Instance, groups: Sequence[Options]) -> str | None:
     # The last share is empty, as that of a rank can be.
     for share in (*(chosen[first::_SHARES] for first in range(_SHARES)), []):
         for what, found in _outcome(instance, groups, chosen, share).items():
-            if not _is_same(found, {key: together[what][key] for key in found}):
+            if what in together and not _is_same(found, {key: together[what][key] for key in found}):
                 return what
     return None
 
@@ -105,14 +106,22 @@ def _outcome(
                 paths[key].append(toy.detach().clone())
             for key in twin.toys.keys() - toys.keys():
                 optimizer.state.pop(twin.toys[key], None)
-    if toys and len(toys) == len(chosen):
-        _check_telling([torch.stack(path) for path in paths.values()])
-    return {
-        "weights": paths,
-        "state": {0: shared_entries(optimizer.state)} | {k: optimizer.state.get(t) for k, t in toys.items()},
-        "groups' options": dict(enumerate(map(options_of, optimizer.param_groups))),
-        "state_dict()": {0: extra_keys(optimizer)},
-    }
+        if toys and len(toys) == len(chosen):
+            _check_telling([torch.stack(path) for path in paths.values()])
+        states = {key: optimizer.state.get(toy) for key, toy in toys.items()}
+        outcome: dict[str, dict[int, Any]] = {
+            "weights": paths,
+            "state": {0: shared_entries(optimizer.state)} | states,
+            "groups' options": dict(enumerate(map(options_of, optimizer.param_groups))),
+            "state_dict()": {0: extra_keys(optimizer)},
+        }
+        outcome = copy.deepcopy(outcome)
+        with suppress(Exception), no_collectives():  # to raise on a NaN is loud on any rank
+            for key, toy in toys.items():
+                toy.grad = _noise(toy, 0, 0) * (torch.nan if key == chosen[0] else 1)
+            twin.step()
+            outcome["weights beside a NaN"] = {key: toy.detach() for key, toy in toys.items()}
+    return outcome
 
 
 def _check_telling(paths: Sequence[Tensor]) -> None:
