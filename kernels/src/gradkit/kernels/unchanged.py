@@ -50,8 +50,8 @@ class Unchanged:
 
 
 def _addresses_of(tensors: Sequence[Tensor]) -> bytes | None:
-    """Bytes are quicker to compare than a list."""
+    """Bytes are quicker to compare than a list, and a size_t is the quickest to pack."""
     try:
-        return struct.pack(f"{len(tensors)}Q", *map(Tensor.data_ptr, tensors))
+        return struct.pack(f"{len(tensors)}N", *map(Tensor.data_ptr, tensors))
     except (TypeError, RuntimeError):  # not a tensor, or one with no storage
         return None

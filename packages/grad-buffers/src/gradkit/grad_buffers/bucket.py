@@ -53,7 +53,8 @@ def _blaming_members(
         try:
             method(bucket, *args, **kwargs)
         except ArgumentError:
-            held, bucket.held = bucket.held, {}
+            held = dict(bucket.held)
+            bucket.held.clear()
             for position, gradient in held.items():
                 bucket.members[position].local_gradient(gradient)
             raise
@@ -148,18 +149,16 @@ class Bucket:
                 is_first = position not in self._accumulated
                 _add_sparse(views[position], held.pop(position), scale, overwrite=is_first)
                 self._accumulated.add(position)
-        for overwrite, chosen in (
-            (True, held.keys() - self._accumulated),
-            (False, held.keys() & self._accumulated),
-        ):
+        again = held.keys() & self._accumulated if self._accumulated else ()
+        for overwrite, chosen in ((True, held.keys() - again if again else held), (False, again)):
             if positions := sorted(chosen):
                 # A lone gradient, or one for borrowed memory, would not come back to the same launch.
                 recurs = len(positions) > 1 and self._borrowed is None
                 launch = self._launches[overwrite] if recurs else PreparedAccumulate(once=True)
                 targets = views if len(positions) == len(views) else [views[p] for p in positions]
                 launch(targets, list(map(held.__getitem__, positions)), scale, overwrite)
-        self._accumulated.update(self.held)
-        self.held.clear()
+        self._accumulated.update(held)
+        held.clear()
 
     @_blaming_members
     def pack(self, payload: Tensor, wire: Wire, scale: float, feeds_back: bool = True) -> None:

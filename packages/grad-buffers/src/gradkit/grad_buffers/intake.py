@@ -65,41 +65,39 @@ class Intake:
         self._pass_syncs = False
         self._hooked_late: int | None = None  # the member whose hooks, in this pass, run after ours
         self._is_scheduled = False  # whether a pipeline schedule, and not each pass, says when to send
+        self._positions = [set(range(len(bucket.members))) for bucket in buckets]
         self._reachable: Sequence[set[int]] | None = None  # by bucket, the running pipeline stage's positions
         self._watched: set[int] = set()  # ids of the running pass and its inner ones
         self._endings = weakref.WeakSet[Callable[[], None]]()  # which autograd drops if the pass raises
         self._trusted: int | None = None  # that of a pass whose plain gradients may take the short way
-        self._awaited: list[set[int]] = []  # by bucket, the positions that have had no gradient in this pass
-        self._absent: list[set[int]] = [set() for _ in buckets]  # and those that had none in the last
+        self._awaited = [set[int]() for _ in buckets]  # the positions that have had no gradient in this pass
+        self._absent = [set[int]() for _ in buckets]  # and those that had none in the last
         self._streams, self._stream = streams_of(members.device), None
-        self._small: dict[int, tuple[int, int, int]] = {}  # the places of those that may take the short way
-        _intakes[self], hook = None, self._hook()
-        parameters = [slot.member.parameter for slot in slots] + list(members.sparse.values())
-        self._handles = [parameter.register_post_accumulate_grad_hook(hook) for parameter in parameters]
-        self._hook_tables, self._hook_count = list(map(accumulation_hooks, parameters[: len(slots)])), -1
+        self._are_plain = [False] * len(slots)  # whether a member's gradient may take the short way
+        _intakes[self] = None
+        self._handles = [s.member.parameter.register_post_accumulate_grad_hook(self._hook(s)) for s in slots]
+        for table in members.sparse.values():
+            self._handles.append(table.register_post_accumulate_grad_hook(self._sparse_hook()))
+        parameters = [slot.member.parameter for slot in slots]
+        self._hook_tables, self._hook_count = list(map(accumulation_hooks, parameters)), -1
         self._hooked: set[int] = set()  # members that the script has hooks on
         self._follow_hooks()
 
-    def _hook(self) -> Callable[[Tensor], None]:
+    def _hook(self, slot: Slot) -> Callable[[Tensor], None]:
         # A hook that held its owner would form a cycle through autograd's C++ side, which is never collected.
-        owner, small = weakref.ref(self), self._small
+        owner, are_plain = weakref.ref(self), self._are_plain
         stand_ins, expected = self._grads.stand_ins, self._grads.expected
+        _, number, index, position, _ = slot
+        awaited, held = self._awaited[index], self._buckets[index].held
 
         def on_gradient(parameter: Tensor) -> None:
             """The short way, for a gradient that only has to wait in its bucket. `_take` does the rest."""
-            intake, place = owner(), small.get(id(parameter))
-            if intake is None:
+            if (intake := owner()) is None:
                 return
-            if place is None or intake._trusted != backward_id():
+            if intake._trusted != backward_id() or not are_plain[number]:
                 return intake._take(parameter)
-            number, index, position = place
-            gradient, awaited, held = parameter.grad, intake._awaited[index], intake._buckets[index].held
-            if (
-                type(gradient) is not Tensor
-                or len(awaited) < 2
-                or position not in awaited
-                or position in held
-            ):
+            gradient = parameter.grad
+            if type(gradient) is not Tensor or position in held or position not in awaited:
                 return intake._take(parameter)
             try:
                 parameter.grad = expected[number] = stand_ins[number]
@@ -109,8 +107,19 @@ class Intake:
             awaited.remove(position)
             if intake._streams is not None:
                 intake._follow_stream()
+            if not awaited:
+                intake._note_full(index)
 
         return never_traced(on_gradient)
+
+    def _sparse_hook(self) -> Callable[[Tensor], None]:
+        owner = weakref.ref(self)
+
+        def on_sparse_gradient(parameter: Tensor) -> None:
+            if (intake := owner()) is not None:
+                intake._take(parameter)
+
+        return never_traced(on_sparse_gradient)
 
     def _hook_before_scripts(self) -> Callable[[Tensor], None]:
         owner = weakref.ref(self)
@@ -141,11 +150,14 @@ class Intake:
         if position in awaited:
             awaited.remove(position)
             if not awaited:
-                self._send_full_buckets()
-                if not self._may_await_its_turn(index):
-                    bucket.accumulate()
+                self._note_full(index)
         if self._is_large(member) and self._progress.phase is not Phase.SENDING:
             bucket.accumulate()
+
+    def _note_full(self, index: int) -> None:
+        self._send_full_buckets()
+        if not self._may_await_its_turn(index):
+            self._buckets[index].accumulate()
 
     def arrives(self, number: int, gradient: Tensor, is_in_place: bool) -> bool:
         """Whether it has taken what a backward adds to a stand-in. With `create_graph`, the hook will."""
@@ -337,11 +349,12 @@ class Intake:
         self._grads.begin_pass(firing, None if self._is_reducer_running else self._hooked)
         # A parameter that is always unused would hold back its bucket and all later ones. Reentrant
         # checkpoints hide theirs from the engine, so it must also have had no gradient last time.
-        reachable = self._reachable or [set(range(len(bucket.members))) for bucket in self._buckets]
-        for bucket, absent, positions in zip(self._buckets, self._absent, reachable, strict=True):
+        for index, positions in enumerate(self._reachable or self._positions):
+            bucket, absent, awaited = self._buckets[index], self._absent[index], self._awaited[index]
             if absent:
                 absent -= {p for p in absent & positions if backward_reaches(bucket.members[p].parameter)}
-        self._awaited = list(map(set.difference, reachable, self._absent))
+            awaited.clear()  # in place, since the hooks have it
+            awaited |= positions - absent if absent else positions
         syncs = self.syncing and (self._ddp_syncs or not (self.is_under_ddp or self.is_hooked_into_ddp))
         self._pass_syncs = not self._is_scheduled and (syncs or self._settings.shards_accumulator)
         self._ddp_syncs = False
@@ -361,7 +374,6 @@ class Intake:
             return []
         moved = []
         self._hooked.clear()
-        self._small.clear()
         for slot, table, handle in zip(self._slots, tables, handles, strict=False):
             parameter = slot.member.parameter
             table.pop(_BEFORE_SCRIPTS, None)
@@ -371,8 +383,7 @@ class Intake:
                 last, others = table.pop(handle.id), dict(table)
                 table.clear()
                 table.update({_BEFORE_SCRIPTS: self._hook_before_scripts(), **others, handle.id: last})
-            elif not self._is_large(slot.member):
-                self._small[id(parameter)] = slot.number, slot.bucket, slot.position
+            self._are_plain[slot.number] = not (slot.number in self._hooked or self._is_large(slot.member))
         self._hook_count = sum(map(len, tables))
         return moved
 
@@ -406,12 +417,13 @@ class Intake:
         self._trusted = None
         for absent, awaited in zip(self._absent, self._awaited, strict=True):
             absent |= awaited
+        have_all_come = self._reachable is None and not any(self._absent)
         self._follow_stream()
         # Autograd orders the next pass after this stream, for which a capture may not wait.
         self._stream = None
         if self._hooked_late is not None:
             self._take_grad(self._hooked_late)
-        if not self._is_reducer_running:
+        if not (have_all_come or self._is_reducer_running):
             for number, gradient in self._grads.take_assigned():
                 self._hold(number, gradient)
         if not self._is_scheduled:

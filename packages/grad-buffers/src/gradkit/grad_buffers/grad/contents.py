@@ -52,6 +52,7 @@ class Contents:
         self.factors = Factors(device)
         self.unscaling = Factors(device)  # those of them that are no clip, if a stage measures contributions
         self.spent = progress.spent
+        self._last_spent: tuple[Collection[int], dict[int, tuple[int]]] = (), {}
         self.clipped: set[int] = set()
         self.has_holes = False  # whether the results may still hold gradients that have been dropped
         self.in_backward = self.in_step = self.has_optimizer = False
@@ -343,15 +344,16 @@ class Contents:
     def spend(self, optimizer: int, numbers: Collection[int], factor: Factor) -> None:
         """A step has applied these gradients, times `factor`."""
         earlier = {n: (*self.spent[n], optimizer) for n in numbers if n in self.spent} if self.spent else {}
-        self.spent.update(dict.fromkeys(numbers, (optimizer,)))
+        if self._last_spent[0] is not numbers:  # an optimizer gives the same list in every step
+            self._last_spent = numbers, dict.fromkeys(numbers, (optimizer,))
+        self.spent.update(self._last_spent[1])
         self.spent.update(earlier)
         self.factors.remove(numbers)
         if not is_one(factor):
             self.factors.update(dict.fromkeys(numbers, factor))
-        self._written.difference_update(numbers)
+        for table in filter(None, (self._written, self.clipped)):
+            table.difference_update(numbers)
         self._forget_fetched()
-        if self.clipped:
-            self.clipped.difference_update(numbers)
         was_captured = self._progress.is_captured
         self._end_batch()
         self._is_exposed = bool(was_captured)  # a replay writes to the results too

@@ -80,6 +80,8 @@ class StandIn(WithoutFunctionOverrides):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is aten.add_.Tensor and _has_arrived(args, kwargs):  # the first gradient of most passes
+            return args[0]
         tensors = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Tensor)]
         if any(map(is_dtensor, tensors)):
             return NotImplemented  # it comes back as operations on the local tensors
@@ -227,12 +229,22 @@ def _during_backward(func: Any, args: Sequence[Any], kwargs: dict[str, Any], sta
         return NotImplemented
     if func in DDPS_COPIES and grads.passes.is_ddps_access(root._number):
         return None if isinstance(args[0], list) else kwargs.get("out", args[0])
-    is_sum = func in (aten.add_.Tensor, aten.add.Tensor) and args[0] is root and not kwargs
-    if is_sum and len(stand_ins) == 1 and isinstance(args[1], Tensor):
-        is_in_place = func is aten.add_.Tensor
-        if grads.passes.arrives(root._number, args[1], is_in_place):
-            return root if is_in_place else args[1].clone()
+    if func is aten.add.Tensor and _has_arrived(args, kwargs, is_in_place=False):
+        return args[1].clone()
     return NotImplemented
+
+
+def _has_arrived(args: Sequence[Any], kwargs: dict[str, Any], is_in_place: bool = True) -> bool:
+    """Whether a sum is a backward's new gradient, which the buffers have then taken."""
+    root, term = args
+    if kwargs or backward_id() == NO_BACKWARD or not isinstance(root, StandIn) or root._viewed is not None:
+        return False
+    if not isinstance(term, Tensor) or isinstance(term, StandIn) or is_dtensor(term):
+        return False
+    if root._kept is not None or (grads := root._grads()) is None or not vars(grads):
+        return False
+    with torch.inference_mode(False), torch.no_grad():
+        return grads.passes.arrives(root._number, term, is_in_place)
 
 
 def _by_shortcut(func: Any, args: Sequence[Any], kwargs: dict[str, Any], count: int) -> Any:
