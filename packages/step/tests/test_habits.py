@@ -235,6 +235,20 @@ def moves_gradients_between_parameters(switch):
     return model.state_dict()
 
 
+def lists_a_weight_twice(switch):
+    """As a tied one is, by a script that joins the lists of two modules."""
+    model = DistributedDataParallel(mlp())
+    optimizer, parameters = switch(model, adamw(model.parameters())), list(model.parameters())
+    for step in range(STEPS):
+        model(data(step)).square().mean().backward()
+        if step % 2:
+            parameters[0].grad += parameters[0].detach()
+        clip_grad_norm_([*parameters, parameters[0]], 0.3)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
 def decays_its_gradients(switch):
     """In place of zeroing them, which gives it momentum."""
     model = DistributedDataParallel(mlp())
@@ -317,6 +331,7 @@ SCRIPTS = {
     "sharpness-aware": sharpness_aware,
     "moved gradients": moves_gradients_between_parameters,
     "decayed gradients": decays_its_gradients,
+    "a weight listed twice": lists_a_weight_twice,
     "fp64": trains_in_fp64,
     "frozen at the call": functools.partial(unfreezes_for_each_phase, passes_ddp=True),
     "frozen inside its DDP": functools.partial(unfreezes_for_each_phase, passes_ddp=False),

@@ -15,7 +15,13 @@ from gradkit.grad_buffers.ddp import check_can_take_over, take_over
 from gradkit.grad_buffers.forward_overlap import Hook
 from gradkit.grad_buffers.intake import Intake
 from gradkit.grad_buffers.module_buffers import ModuleBuffers
-from gradkit.grad_buffers.torch_private import NO_BACKWARD, backward_id, is_idle, running_ddp
+from gradkit.grad_buffers.torch_private import (
+    NO_BACKWARD,
+    backward_id,
+    before_other_hooks,
+    is_idle,
+    running_ddp,
+)
 from gradkit.kernels.internal import never_traced
 
 
@@ -28,7 +34,7 @@ class BeforeForward:
             modules += [ddp for ddp in ddps_in(root) if ddp is not root]
         self._is_inside = False
         self._root, hook = root, _Unsaved(self._run)
-        self._handles = [module.register_forward_pre_hook(hook, prepend=True) for module in modules]
+        self._handles = [before_other_hooks(module, hook) for module in modules]
 
     def remove_if_needless(self) -> None:
         """Once a backward has shown how the model is run. Some code, such as TorchScript, takes no hooks."""

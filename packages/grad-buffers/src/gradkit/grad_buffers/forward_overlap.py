@@ -19,6 +19,7 @@ from gradkit.core.internal import (
     not_compiled_alone,
     recheck_parameters,
 )
+from gradkit.grad_buffers.torch_private import before_other_hooks
 from gradkit.kernels.internal import never_traced
 
 _InMode = tuple[nn.Module, bool]  # and whether it is training
@@ -60,7 +61,7 @@ class ForwardOverlap:
         for module in self._root.modules():
             if module not in self._handles:
                 self._handles[module] = [
-                    module.register_forward_pre_hook(self._before_use, prepend=True),
+                    before_other_hooks(module, self._before_use),
                     module.register_state_dict_pre_hook(self._before_all),
                     module.register_load_state_dict_pre_hook(self._before_all),
                 ]

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _foreach_utils, _pytree
+from torch.utils.hooks import RemovableHandle
 
 from gradkit.core import StateError
 from gradkit.core.internal import StandsForGradient
@@ -74,6 +75,16 @@ def accumulating_parameter() -> Tensor | None:
 
 def is_between_nodes() -> bool:
     return torch._C._current_autograd_node() is None
+
+
+def before_other_hooks(module: torch.nn.Module, hook: Callable[..., None]) -> RemovableHandle:
+    """Of its forward."""
+    handle, table = module.register_forward_pre_hook(hook, prepend=True), module._forward_pre_hooks
+    # torch 2.11's Dynamo finds a hook by the order of insertion, and fails its own guards if that differs.
+    in_order = list(table.items())
+    table.clear()
+    table.update(in_order)
+    return handle
 
 
 def accumulation_hooks(parameter: Tensor) -> dict[int, Any]:

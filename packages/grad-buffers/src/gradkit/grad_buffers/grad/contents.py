@@ -189,6 +189,10 @@ class Contents:
             self.add([(number, values)])
 
     def scale(self, numbers: Sequence[int], factor: Factor, is_clip: bool) -> None:
+        if len(set(numbers)) < len(numbers):  # torch scales one that is listed twice, twice
+            for number in numbers:
+                self.scale([number], factor, is_clip)
+            return
         for number in numbers if self.spent and not is_clip else ():  # a clip may only be logging the norm
             self.spent.pop(number, None)
         gathered = [n for n in numbers if self._is_sharded and self._shows_reduced(n)]
@@ -198,7 +202,7 @@ class Contents:
             gathered = [number for number in gathered if not self._is_only_shards(number)]
         for number, values in zip(gathered, self.read(gathered) if gathered else (), strict=True):
             self.put(number, times(values, factor))
-        numbers = list(dict.fromkeys(numbers).keys() - gathered) if gathered else numbers
+        numbers = sorted(set(numbers).difference(gathered)) if gathered else numbers
         reduced = [number for number in numbers if self._is_alone or self._shows_reduced(number)]
         unsent = [values for values in map(self._unsent, numbers) if values is not None]
         if unsent and not self._is_alone:

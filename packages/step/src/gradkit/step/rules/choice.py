@@ -171,7 +171,7 @@ def _built(source: _Source, requests: Sequence[Request]) -> Optimizer:
         group.update(options_of(theirs) | group)
     built.param_groups[:] = groups
     if type(built) in TORCHS_OWN:
-        built.state.clear()  # Adagrad makes it again in its first step, for the shards alone
+        built.state.clear()  # Adagrad's is made again in its first step, for the shards alone
     return built
 
 

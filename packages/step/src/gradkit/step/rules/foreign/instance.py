@@ -13,7 +13,14 @@ from torch.optim import Optimizer
 
 from gradkit.core import StateError
 from gradkit.step.rules.foreign.lending import Lender
-from gradkit.step.rules.foreign.methods import as_itself, cover, extra_keys, extra_methods, inner_optimizers
+from gradkit.step.rules.foreign.methods import (
+    as_itself,
+    cover,
+    extra_keys,
+    extra_methods,
+    inner_optimizers,
+    start_missing_state,
+)
 from gradkit.step.rules.foreign.twin import toy_state
 from gradkit.step.rules.rule import SHARED_OPTION, Group, Options, Part
 from gradkit.step.shard import Shard
@@ -81,6 +88,7 @@ class Instance:
     def step(self, parts: Sequence[Part], state: MutableMapping[Any, State]) -> None:
         options, results = self._call or ({}, [])
         with self.running(parts, state):
+            start_missing_state(self.optimizer)
             results.append(self.optimizer.step(**options))
 
     @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch.optim import Optimizer
+from torch.optim import Adagrad, Optimizer
 
 from gradkit.step.torch_private import hooks_suspended
 
@@ -36,6 +36,14 @@ def as_itself(optimizer: Optimizer) -> Iterator[None]:
     finally:
         if covered:
             cover(optimizer, replacements)
+
+
+def start_missing_state(optimizer: Optimizer) -> None:
+    """torch 2.11's Adagrad makes state only in its constructor, which never sees a master or a shard."""
+    for group in optimizer.param_groups if type(optimizer) is Adagrad else ():
+        if new := [p for p in group["params"] if p.grad is not None and not optimizer.state.get(p)]:
+            first = optimizer.defaults["initial_accumulator_value"]
+            optimizer.state.update(Adagrad(new, initial_accumulator_value=first, fused=group["fused"]).state)
 
 
 def extra_methods(kind: type) -> dict[str, Callable[..., Any]]:

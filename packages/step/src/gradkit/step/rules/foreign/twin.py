@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from gradkit.core.internal import is_dtensor, local_tensor
 from gradkit.step.rules.foreign.lending import users_attributes
-from gradkit.step.rules.foreign.methods import as_itself, inner_optimizers
+from gradkit.step.rules.foreign.methods import as_itself, inner_optimizers, start_missing_state
 from gradkit.step.rules.rule import SHARED_OPTION, Options
 from gradkit.step.shard import is_plain
 from gradkit.step.state.description import State, wide
@@ -51,6 +51,7 @@ class Twin:
         with hooks_suspended(self.optimizer), torch.no_grad():
             if callable(getattr(self.optimizer, "train", None)):
                 self.optimizer.train()
+            start_missing_state(self.optimizer)
             self.optimizer.step()
 
     def _copy_attributes(self, original: Optimizer) -> None:
