@@ -25,6 +25,7 @@ from gradkit.grad_buffers.torch_private import (
     backward_id,
     backward_reaches,
     is_between_nodes,
+    refuse_join,
 )
 from gradkit.kernels.internal import check_mode, never_traced, untraced
 
@@ -77,7 +78,7 @@ class Intake:
         _intakes[self] = None
         self._handles = [s.member.parameter.register_post_accumulate_grad_hook(self._hook(s)) for s in slots]
         for table in members.sparse.values():
-            self._handles.append(table.register_post_accumulate_grad_hook(self._sparse_hook()))
+            self._handles.append(table.register_post_accumulate_grad_hook(self._weak_hook(Intake._take)))
         parameters = [slot.member.parameter for slot in slots]
         self._hook_tables, self._hook_count = list(map(accumulation_hooks, parameters)), -1
         self._hooked: set[int] = set()  # members that the script has hooks on
@@ -112,26 +113,20 @@ class Intake:
 
         return never_traced(on_gradient)
 
-    def _sparse_hook(self) -> Callable[[Tensor], None]:
+    def _weak_hook(self, method: "Callable[[Intake, Tensor], None]") -> Callable[[Tensor], None]:
         owner = weakref.ref(self)
 
-        def on_sparse_gradient(parameter: Tensor) -> None:
+        def hook(parameter: Tensor) -> None:
             if (intake := owner()) is not None:
-                intake._take(parameter)
+                method(intake, parameter)
 
-        return never_traced(on_sparse_gradient)
+        return never_traced(hook)
 
-    def _hook_before_scripts(self) -> Callable[[Tensor], None]:
-        owner = weakref.ref(self)
-
-        def show_stand_in(parameter: Tensor) -> None:
-            """A hook may keep `.grad`, or start a collective on it, which only a stand-in can follow."""
-            if (intake := owner()) is not None and backward_id() != NO_BACKWARD:
-                number = intake._numbers[id(parameter)]
-                if intake._enter(number):
-                    intake._take_grad(number)
-
-        return never_traced(show_stand_in)
+    def _show_stand_in(self, parameter: Tensor) -> None:
+        """A script's hook may keep `.grad`, or start a collective on it, which only a stand-in can follow."""
+        number = self._numbers[id(parameter)]
+        if backward_id() != NO_BACKWARD and self._enter(number):
+            self._take_grad(number)
 
     def _take(self, parameter: Tensor) -> None:
         number, grads = self._numbers.get(id(parameter)), self._grads
@@ -244,9 +239,7 @@ class Intake:
     @torch.no_grad()
     def sync_this_backward(self) -> None:
         if backward_id() == NO_BACKWARD:
-            raise StateError(
-                "Gradient buffers cannot follow DDP's join(). Give all ranks equally many batches."
-            )
+            refuse_join()
         self._enter(None)
         self._pass_syncs = self._ddp_reduces = True
         if not self._is_scheduled and self._open_round():
@@ -372,7 +365,7 @@ class Intake:
         )
         if are_same and sum(map(len, tables)) == self._hook_count:
             return []
-        moved = []
+        moved, first = [], self._weak_hook(Intake._show_stand_in)
         self._hooked.clear()
         for slot, table, handle in zip(self._slots, tables, handles, strict=False):
             parameter = slot.member.parameter
@@ -382,7 +375,7 @@ class Intake:
                 moved += [slot.number] if next(reversed(table)) != handle.id else []
                 last, others = table.pop(handle.id), dict(table)
                 table.clear()
-                table.update({_BEFORE_SCRIPTS: self._hook_before_scripts(), **others, handle.id: last})
+                table.update({_BEFORE_SCRIPTS: first, **others, handle.id: last})
             self._are_plain[slot.number] = not (slot.number in self._hooked or self._is_large(slot.member))
         self._hook_count = sum(map(len, tables))
         return moved

@@ -267,7 +267,7 @@ def stop_reducer(ddp: Any, on_syncing_forward: Callable[[], None]) -> None:
     ddp.reducer._remove_autograd_hooks()
     ddp.reducer = ddp.logger = idle = IdleReducer(ddp, on_syncing_forward)
     vars(ddp).update(dict.fromkeys(idle.flags, False))  # with either, it copies the model's outputs
-    vars(ddp).update(join=_join, join_hook=_refuse_join)
+    vars(ddp).update(join=_join, join_hook=refuse_join)
 
 
 def restart_reducer(ddp: Any) -> None:
@@ -286,10 +286,10 @@ def restart_reducer(ddp: Any) -> None:
 
 
 def _join(divide_by_initial_world_size: bool = True, enable: bool = True, *_: Any, **__: Any) -> Any:
-    return _refuse_join() if enable else contextlib.nullcontext()
+    return refuse_join() if enable else contextlib.nullcontext()
 
 
-def _refuse_join(**_: Any) -> NoReturn:
+def refuse_join(**_: Any) -> NoReturn:
     raise StateError("Gradient buffers cannot follow DDP's join(). Give all ranks equally many batches.")
 
 

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -162,9 +162,7 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
             )
         if self._is_due and not self._is_due():
             return None
-        if self._kept is None:
-            return with_step_hooks(self._theirs, self._step, closure)
-        with self._kept.called_with(options) as results:
+        with self._kept.called_with(options) if self._kept else nullcontext(()) as results:
             loss = with_step_hooks(self._theirs, self._step, closure)
         return results[0] if results and loss is None else loss
 
@@ -289,7 +287,6 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         raise StateError("A ComposedOptimizer is tied to its buffers and cannot be copied. Use state_dict().")
 
-    @untraced
     def _zero_with(self, zero: Callable[[Plan], object]) -> None:
         if self._follows_step_on_zeros():  # then it means only the zeros that torch has put in `.grad`
             return super().zero_grad()

@@ -153,9 +153,14 @@ class StandIn(WithoutFunctionOverrides):
             return self.dtype == root.dtype
         return self.dtype == root.dtype and self.numel() == root.numel() and self.is_contiguous()
 
+    def _owner(self) -> "Grads | None":
+        """Of a root: the buffers, unless they have closed or have left it values of its own."""
+        grads = self._grads() if self._kept is None else None
+        return grads if grads is not None and vars(grads) else None
+
     def _live(self) -> "Grads | None":
-        """Of a root: the buffers, unless they have moved on."""
-        if self._kept is None and (grads := self._grads()) is not None and vars(grads):
+        """The same, once they have taken in what the script did to this `.grad`."""
+        if (grads := self._owner()) is not None:
             grads.notice_for([self._number])
             return grads if self._kept is None else None
         if self._kept is None:
@@ -225,7 +230,7 @@ def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _during_backward(func: Any, args: Sequence[Any], kwargs: dict[str, Any], stand_ins: list[StandIn]) -> Any:
     root = stand_ins[0]._root
-    if root._kept is not None or (grads := root._grads()) is None or not vars(grads):
+    if (grads := root._owner()) is None:
         return NotImplemented
     if func in DDPS_COPIES and grads.passes.is_ddps_access(root._number):
         return None if isinstance(args[0], list) else kwargs.get("out", args[0])
@@ -241,7 +246,7 @@ def _has_arrived(args: Sequence[Any], kwargs: dict[str, Any], is_in_place: bool 
         return False
     if not isinstance(term, Tensor) or isinstance(term, StandIn) or is_dtensor(term):
         return False
-    if root._kept is not None or (grads := root._grads()) is None or not vars(grads):
+    if (grads := root._owner()) is None:
         return False
     with torch.inference_mode(False), torch.no_grad():
         return grads.passes.arrives(root._number, term, is_in_place)
@@ -257,7 +262,7 @@ def _by_shortcut(func: Any, args: Sequence[Any], kwargs: dict[str, Any], count: 
         return NotImplemented
     positions = [at for at, tensor in enumerate(tensors) if isinstance(tensor, StandIn) and tensor._is_all]
     for root in (tensors[at]._root for at in positions[:1] if shortcut.zeroes):
-        if root._kept is None and (owner := root._grads()) is not None and vars(owner):
+        if (owner := root._owner()) is not None:
             owner.passes.recover(is_zeroing=True)
     results: dict[int, Any] = {}
     for grads, places in _places_of([tensors[at]._root for at in positions]).items():

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError, StateError
+from gradkit.kernels.internal import untraced
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.rules.adamw import FusedAdamW
 from gradkit.step.rules.choice import Kept, OptimizerFactory, accepted_by
@@ -108,6 +109,7 @@ def redirect(schedulers: Iterable[Any], optimizer: Optimizer) -> None:
 
 def _own_zero_grad(old: Optimizer, new: ComposedOptimizer) -> Callable[..., None]:
     @functools.wraps(old.zero_grad)  # frameworks look whether it takes `set_to_none`
+    @untraced
     def zero_grad(*args: Any, **kwargs: Any) -> None:
         with as_itself(old):
             new._zero_with(lambda _: old.zero_grad(*args, **kwargs))

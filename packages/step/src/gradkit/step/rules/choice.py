@@ -71,9 +71,10 @@ class Chooser:
                 source, defaults = _Source(request.factory, {}), dict(request.factory.optimizer.defaults)
                 _check_formats(request.factory.optimizer, request)
             else:
-                example = _example(request)
+                arguments = _own_arguments(request)
+                example = _example(request, arguments)
                 defaults = options_of(example.param_groups[0])
-                hidden = {k: v for k, v in _own_arguments(request).items() if k not in defaults}
+                hidden = {k: v for k, v in arguments.items() if k not in defaults}
                 source = _Source(request.factory, hidden)
                 _complete(request.group, defaults)
                 if own := vars(type(example)).get("_rule_class"):  # a subclass may have changed the rule
@@ -149,13 +150,13 @@ def _own_arguments(request: Request) -> Options:
     return accepted_by(request.factory, options_of(request.group), by_name_only=True)
 
 
-def _example(request: Request) -> Optimizer:
+def _example(request: Request, own_arguments: Options) -> Optimizer:
     """Empty stand-ins show what the factory makes, and let it refuse the group on every rank alike."""
     parameters = request.group["params"]
     device = local_tensor(parameters[0]).device if parameters else None
     dims = sorted({parameter.dim() for parameter in parameters}) or [2]
     empty = [torch.zeros((0,) * dim, device=device, requires_grad=True) for dim in dims]
-    example = _checked(request.factory(empty, **request.arguments | _own_arguments(request)), 1)
+    example = _checked(request.factory(empty, **request.arguments | own_arguments), 1)
     _check_formats(example, request)
     return example
 

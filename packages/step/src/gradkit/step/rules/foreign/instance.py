@@ -53,8 +53,8 @@ class Instance:
         self.hides_state = any(each.state is not optimizer.state for each in inner)
         with as_itself(optimizer):
             self.has_extras = self.hides_state or bool(extra_keys(optimizer))
-        self._holders = [each for each in (optimizer, *inner) if each.state is optimizer.state]
-        self._holders = [each for each in self._holders if not _has_read_only_state(each)]
+        sharing = (each for each in (optimizer, *inner) if each.state is optimizer.state)
+        self._holders = [each for each in sharing if not _has_read_only_state(each)]
         # Some constructors make the state, so a twin cannot start without any.
         self.first_state = {} if self.is_torchs else toy_state(optimizer)
         self.starts_with_state = not self.is_torchs and any(
