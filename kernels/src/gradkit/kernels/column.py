@@ -4,6 +4,7 @@ Reading an attribute of a tensor takes as long as a kernel does for a hundred el
 tensors the speed of a call is the number of attributes that it reads.
 """
 
+import struct
 from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -76,7 +77,7 @@ class Column(list[Tensor]):
 
     @cached_property
     def address_words(self) -> bytes:
-        return array("q", self.addresses).tobytes()
+        return struct.pack(f"{len(self)}n", *self.addresses)  # several times as fast as an array
 
     def holding(self, tensors: Iterable[Tensor], addresses: list[int] | None = None) -> "Column":
         """What was read here, for other tensors that differ in nothing but their `addresses`."""

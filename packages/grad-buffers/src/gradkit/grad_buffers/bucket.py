@@ -151,7 +151,7 @@ class Bucket:
                 self._accumulated.add(position)
         again = held.keys() & self._accumulated if self._accumulated else ()
         for overwrite, chosen in ((True, held.keys() - again if again else held), (False, again)):
-            if positions := sorted(chosen):
+            if positions := range(len(views)) if len(chosen) == len(views) else sorted(chosen):
                 # A lone gradient, or one for borrowed memory, would not come back to the same launch.
                 recurs = len(positions) > 1 and self._borrowed is None
                 launch = self._launches[overwrite] if recurs else PreparedAccumulate(once=True)

@@ -5,9 +5,8 @@ backward, before a step, and when its stand-in is used.
 """
 
 import sys
-from collections import deque
 from collections.abc import Collection, Iterable, Sequence
-from itertools import compress, count, repeat
+from itertools import compress, count, filterfalse, repeat
 from operator import attrgetter, gt, is_, is_not
 from typing import Protocol
 
@@ -110,7 +109,7 @@ class Grads:
     def drop_spent(self, numbers: Collection[int] | None = None, spares: Collection[int] = ()) -> None:
         """They start afresh in place, so a stand-in that the script has kept goes on being the `.grad`."""
         spent = list(self.contents.spent) if numbers is None else numbers
-        self._hide([number for number in spent if number not in spares] if spares else spent)
+        self._hide(filterfalse(set(spares).__contains__, spent))
         self.contents.drop(spent)
 
     def show(self, numbers: Iterable[int] | None = None) -> None:
@@ -330,16 +329,12 @@ class Grads:
             if loan.is_over:
                 del self._loans[number]
 
-    def _hide(self, numbers: Collection[int]) -> None:
-        is_all = len(numbers) == len(self._all)
-        parameters = self._parameters if is_all else map(self._parameters.__getitem__, numbers)
+    def _hide(self, numbers: Iterable[int]) -> None:
+        parameters, expected = self._parameters, self.expected
         with without_subclass_functions():
-            # It runs for every tensor in every step, where a loop would take twice as long.
-            deque(map(set_raw_grad, parameters, repeat(None)), maxlen=0)
-        if is_all:
-            self.expected[:] = repeat(None, len(numbers))
-        else:
-            deque(map(self.expected.__setitem__, numbers, repeat(None)), maxlen=0)
+            for number in numbers:
+                set_raw_grad(parameters[number], None)
+                expected[number] = None
 
     def _let_kept_ones_go(self, numbers: Collection[int]) -> None:
         """In torch, a `.grad` that the script still holds keeps its values. Making new ones is too slow."""
