@@ -11,6 +11,7 @@ import torch
 from gradkit import kernels
 from gradkit.tools.bench import checkpoint_workloads, split_timing, suites, timing
 from gradkit.tools.bench.collective_workloads import WORKLOADS
+from gradkit.tools.bench.run import Settings, run_suite
 from gradkit.tools.bench.workload import Workload
 from gradkit.tools.errors import CommandError
 from gradkit.tools.kernel_table import BENCHMARKS
@@ -215,7 +216,7 @@ def test_overhead_at_scale_counts_launches(tmp_path):
 
 def run_quietly(suite, path):
     with contextlib.redirect_stdout(io.StringIO()):
-        suites.run_suite(suite, suites.Settings(2, None, None, path, None), torch.device("cpu"))
+        run_suite(suite, Settings(2, None, None, path, None), torch.device("cpu"))
 
 
 def test_collectives_agree_with_their_peers(ranks, tmp_path):

@@ -26,6 +26,7 @@ from gradkit.tools.bench import (
     training_workloads,
 )
 from gradkit.tools.bench.kernel_workloads import Case
+from gradkit.tools.bench.run import Settings, run_suite
 from gradkit.tools.bench.timing import check_all
 from gradkit.tools.errors import CommandError
 from testing.command import gradkit
@@ -38,7 +39,7 @@ TRAINING = functools.partial(training_workloads.training_step, training_contende
 
 def run_quietly(suite, path):
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        suites.run_suite(suite, suites.Settings(2, None, None, path, None), CPU)
+        run_suite(suite, Settings(2, None, None, path, None), CPU)
     return output.getvalue()
 
 

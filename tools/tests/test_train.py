@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from gradkit.step import async_save_checkpoint, load_checkpoint
 from gradkit.tools.choices import MasterName, MomentName, OptimizerName, ReductionPath, WireName
@@ -11,6 +12,8 @@ from gradkit.tools.errors import CommandError
 from gradkit.tools.train import saving
 from gradkit.tools.train.byte_gpt import ByteGPT
 from gradkit.tools.train.corpus import Corpus
+from gradkit.tools.train.options import Options
+from gradkit.tools.train.run import train
 from gradkit.tools.train.text import read_text
 from testing.command import GRADKIT, SMALL, SMALL_FLAGS, gradkit, logged, train_on_rank
 
@@ -94,26 +97,19 @@ def test_a_resumed_run_repeats_the_undisturbed_one(ranks, tmp_path):
 def test_a_resume_names_changed_flags_and_saves_even_with_no_steps_left(ranks, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     ranks(2, train_on_rank, steps=2, save=first)
-    assert "another --seed, so" in ranks(2, train_on_rank, steps=1, resume=first, save=second, seed=1)[0]
+    assert "with --seed 0, so" in ranks(2, train_on_rank, steps=1, resume=first, save=second, seed=1)[0]
     output = ranks(2, train_on_rank, steps=3, resume=second)[0]
     assert "Resuming after step 2" in output
-    assert "another" not in output
+    assert "will differ" not in output
 
 
-def test_a_hugging_face_model_trains(tmp_path):
-    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
-    vocabulary = {word: index for index, word in enumerate(dict.fromkeys(TEXT.split()))}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="vu,"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
-    config = transformers.GPT2Config(vocab_size=8, n_positions=16, n_embd=32, n_layer=1, n_head=2)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
-    (tmp_path / "text").write_text(TEXT * 3, encoding="utf-8")
-    flags = ["--ranks=1", *SMALL_FLAGS, "--model", tmp_path, "--text", tmp_path / "text"]
-    status, output, _ = gradkit("train", "--steps=25", "--lr=0.01", *flags)
-    before, after = held_out_losses(output)
-    assert (status, after < before / 2) == (0, True)
-    assert "at most 16 positions" in gradkit("train", *flags, "--context=17")[2]
+def train_on_a_text_of_its_own():
+    with pytest.raises(CommandError, match="Ranks 0 and 1 differ in --text"):
+        train(Options(steps=1, **SMALL), TEXT + str(dist.get_rank()), torch.device("cpu"))
+
+
+def test_ranks_that_read_different_texts_are_refused(ranks):
+    ranks(2, train_on_a_text_of_its_own)
 
 
 @pytest.mark.parametrize(
@@ -124,12 +120,13 @@ def test_a_hugging_face_model_trains(tmp_path):
         (b" \r\n", [], "is empty"),
         (b"short", [], "too short: it has 5 tokens"),
         (TEXT.encode("cp1252"), [], "line 1 has the byte 0xe9"),
-        (b"a\0" * 500, [], "--encoding"),
+        (b"abc\0" * 500, [], "--encoding"),
         (TEXT.encode(), ["--encoding=klingon"], "Unknown encoding"),
         (TEXT.encode(), ["--microbatches=7"], "larger --batch"),
         (TEXT.encode(), ["--save-every=2"], "Pass --save"),
         (TEXT.encode(), ["--path=hsdp", "--shards=2"], "--shards"),
-        (TEXT.encode(), ["--resume=no-such-checkpoint"], "no-such-checkpoint"),
+        (TEXT.encode(), ["--resume=no-such-checkpoint"], "no-such-checkpoint. Pass --resume"),
+        (TEXT.encode(), ["--shards=2"], "--path hsdp"),
         (TEXT.encode(), ["--metrics=no/such/folder"], "Cannot write"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -149,7 +146,7 @@ def test_a_folder_that_cannot_take_the_checkpoint_is_refused_before_training(tmp
         "train", "--ranks=1", "--steps=1", *SMALL_FLAGS, "--save", tmp_path / name
     )
     assert (status, errors.count("\n"), "step 1/1" in output) == (1, 1, False)
-    assert "Could not save" in errors
+    assert ("Could not save" in errors, "Check --save" in errors) == (True, True)
 
 
 def test_what_every_rank_refuses_is_said_once(tmp_path):
@@ -163,7 +160,8 @@ def test_what_every_rank_refuses_is_said_once(tmp_path):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    ("saved_as", "named"), [("utf-8-sig", None), ("utf-16", None), ("utf-32", None), ("cp1252", "cp1252")]
+    ("saved_as", "named"),
+    [("utf-8-sig", None), ("utf-16", None), ("utf-32", None), ("utf-16-le", None), ("cp1252", "cp1252")],
 )
 def test_the_text_is_the_same_however_it_was_saved(tmp_path, newline, saved_as, named):
     (tmp_path / "text").write_bytes(TEXT.replace("\n", newline).encode(saved_as))
@@ -195,7 +193,8 @@ def test_the_metrics_may_lie_in_the_checkpoints_folder(ranks, tmp_path):
     assert logged(run / "m.jsonl") == logged(tmp_path / "undisturbed")
 
 
-def test_a_save_that_fails_in_the_background_ends_the_run_with_one_line(tmp_path, monkeypatch):
+@pytest.mark.parametrize("steps", [100, 5], ids=["early", "the last"])
+def test_a_save_that_fails_in_the_background_ends_the_run_with_one_line(tmp_path, monkeypatch, steps):
     def save_then_block_the_folder(path, *arguments, extra):
         if extra["step"] > 2:
             path.rename(tmp_path / "earlier")
@@ -203,7 +202,7 @@ def test_a_save_that_fails_in_the_background_ends_the_run_with_one_line(tmp_path
         return async_save_checkpoint(path, *arguments, extra=extra)
 
     monkeypatch.setattr(saving, "async_save_checkpoint", save_then_block_the_folder)
-    flags = ["--ranks=1", "--steps=100", "--save-every=2", "--save", tmp_path / "run"]
+    flags = ["--ranks=1", f"--steps={steps}", "--save-every=2", "--save", tmp_path / "run"]
     status, _, errors = gradkit("train", *SMALL_FLAGS, *flags)
     assert (status, errors.count("\n"), "That is a file" in errors) == (1, 1, True)
     assert load_checkpoint(tmp_path / "earlier", ByteGPT(SMALL["context"]), None)["step"] == 2

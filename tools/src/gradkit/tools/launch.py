@@ -73,8 +73,12 @@ def _start_ranks(main: RankMain, ranks: int, kind: str) -> None:
                 pass
         except (ProcessExitedException, ProcessRaisedException) as error:
             refusals = [path.read_text(encoding="utf-8") for path in sorted(Path(folder).glob("refusal-*"))]
-            failure = f"Rank {error.error_index} failed: {str(error).strip()}"
-            raise CommandError(refusals[0] if refusals else failure) from None
+            if refusals:
+                raise CommandError(refusals[0]) from None
+            cause = str(error).strip()
+            if isinstance(error, ProcessRaisedException):  # no mistake of the user's, so its traceback stays
+                print(cause, file=sys.stderr)
+            raise CommandError(f"Rank {error.error_index} failed: {cause.splitlines()[-1]}") from None
         finally:
             for process in context.processes:
                 process.kill()

@@ -31,14 +31,23 @@ def check_memory(nbytes: float, what: str, way_out: str) -> None:
 def check_writable(path: Path, flag: str) -> None:
     """It leaves the file, or its absence, as it is."""
     try:
-        if not path.exists():
-            with tempfile.TemporaryFile(dir=path.parent, buffering=0) as probe:
+        target = Path(os.path.realpath(path))
+        if not path.exists() and not target.is_symlink():  # which only a loop of links still is
+            with tempfile.TemporaryFile(dir=target.parent, buffering=0) as probe:
                 probe.write(b"\n")
         elif not path.is_fifo():  # whose reader would take this for the end
             with path.open("ab", buffering=0) as file:
                 file.write(b"")  # a full device refuses even that
     except OSError as error:
         raise cannot_write(path, flag, error) from None
+
+
+def beginning_of(path: Path) -> bytes:
+    """Enough to tell what wrote a file. Empty if there is none, or if it is a pipe or a device."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(256).strip()
 
 
 def cannot_write(path: Path, flag: str, error: OSError) -> CommandError:

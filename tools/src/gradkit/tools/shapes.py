@@ -1,5 +1,6 @@
 """The parameter shapes of some models, layer by layer."""
 
+import math
 from collections.abc import Callable
 
 from gradkit.tools.errors import CommandError
@@ -49,3 +50,7 @@ def layers_of(model: str) -> list[Layer]:
     if model not in MODELS:
         raise CommandError(f"Unknown model {model!r}. Choose from {', '.join(MODELS)}.")
     return MODELS[model]()
+
+
+def numel_of(model: str) -> int:
+    return sum(math.prod(shape) for layer in layers_of(model) for shape in layer)

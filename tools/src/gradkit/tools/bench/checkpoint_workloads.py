@@ -1,7 +1,6 @@
 """How long a checkpoint keeps training waiting: from the call until the weights may change again."""
 
 import functools
-import math
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -25,19 +24,21 @@ from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ComposedOptimizer, async_save_checkpoint, load_checkpoint, save_checkpoint
 from gradkit.tools.bench.step_contenders import Job
 from gradkit.tools.bench.workload import OURS, Workload
-from gradkit.tools.errors import CommandError
+from gradkit.tools.errors import CommandError, cause_of
 from gradkit.tools.limits import check_memory
-from gradkit.tools.shapes import layers_of
+from gradkit.tools.shapes import layers_of, numel_of
 
 BLOCKING = "save_checkpoint"
 _STATE_BYTES = 14  # a parameter: its bf16 weight, the master and two moments
 _COPIES = 4  # at least: the contenders' snapshots, and the copy that checks them
 
 
+def check_fits(model: str) -> None:
+    check_memory(numel_of(model) * _STATE_BYTES * _COPIES, model, "Pass a smaller --model.")
+
+
 def pause(model: str, folder: Path, device: torch.device) -> Workload:
     job = Job(layers_of(model), 1, device)
-    numel = sum(math.prod(shape) for layer in job.layers for shape in layer)
-    check_memory(numel * _STATE_BYTES * _COPIES, model, "Pass a smaller --model.")
     bench = _Bench(job, folder)
     ours: dict[str, Callable[..., Any]] = {
         f"{OURS}, async_save_checkpoint": async_save_checkpoint,
@@ -52,7 +53,7 @@ def pause(model: str, folder: Path, device: torch.device) -> Workload:
             contenders[name], bench.load_with_gradkit if name in ours else bench.load_with_torch
         )
 
-    label = f"pause, {model}: {numel / 1e6:.1f}M parameters"
+    label = f"pause, {model}: {numel_of(model) / 1e6:.1f}M parameters"
     return Workload(label, dict(contenders), error_of, tolerance=0, peer_tolerance=0, after=bench.clear)
 
 
@@ -128,8 +129,9 @@ class _Bench:
             try:
                 self._pending.result()
             except CheckpointException as error:
+                cause = cause_of(next(iter(error.failures.values()))[0])
                 raise CommandError(
-                    f"dcp.async_save failed: {next(iter(error.failures.values()))[0]}"
+                    f"dcp.async_save failed: {cause}. Pass a --folder with room, which all ranks share."
                 ) from error
 
     def state(self) -> dict[str, dict[str, Tensor]]:

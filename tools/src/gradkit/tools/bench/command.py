@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import os
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +11,7 @@ from typer import Option, Typer
 
 from gradkit.tools.choices import Device
 from gradkit.tools.errors import CommandError
-from gradkit.tools.limits import MOST_THREADS, check_writable
+from gradkit.tools.limits import MOST_THREADS, beginning_of, check_writable
 from gradkit.tools.plan.setting import MAX_RANKS
 
 app = Typer(
@@ -195,7 +197,9 @@ def checkpoint(
     """How long a save keeps training waiting, beside a blocking one and dcp.async_save."""
     if folder:
         check_writable(folder / "gradkit-bench", "--folder")
-    _run("checkpoint_suite", (model, folder), ranks, device, repeats, threads, None, json, plot)
+    # It is made here, since a rank that is killed, as by Ctrl-C, would leave its gigabytes behind.
+    with tempfile.TemporaryDirectory(prefix="gradkit-bench-", dir=folder) as own:
+        _run("checkpoint_suite", (model, Path(own)), ranks, device, repeats, threads, None, json, plot)
 
 
 @app.command()
@@ -238,9 +242,9 @@ def overhead(
         )
     _check_outputs(json, plot)
 
-    from gradkit.tools.bench import suites
+    from gradkit.tools.bench import run
 
-    suites.run_at_scale(model, as_rank_of, suites.Settings(repeats or 21, threads, None, json, plot))
+    run.run_at_scale(model, as_rank_of, run.Settings(repeats or 21, threads, None, json, plot))
 
 
 def _run(
@@ -256,20 +260,24 @@ def _run(
 ) -> None:
     _check_outputs(json, plot)
 
-    from gradkit.tools.bench import suites
+    from gradkit.tools.bench import run, suites
     from gradkit.tools.launch import run_on_ranks
 
     workloads = functools.partial(getattr(suites, suite), *arguments)
     is_of_kernels = suite == "kernel_suite"
     only = arguments[0] if is_of_kernels else ()
-    settings = suites.Settings(repeats, threads, backend, json, plot, is_of_kernels, only)
-    run_on_ranks(functools.partial(suites.run_suite, workloads, settings), ranks, device)
+    settings = run.Settings(repeats, threads, backend, json, plot, is_of_kernels, only)
+    run_on_ranks(functools.partial(run.run_suite, workloads, settings), ranks, device)
 
 
 def _check_outputs(json: Path | None, plot: Path | None) -> None:
     for flag, path in (("--json", json), ("--plot", plot)):
         if path:
             check_writable(path, flag)  # found out now, not after minutes of measuring
+    if json and (beginning := beginning_of(json)) and b'"machine"' not in beginning:
+        raise CommandError(f"{json} holds something other than results. Pass another file to --json.")
+    if json and plot and os.path.realpath(json) == os.path.realpath(plot):
+        raise CommandError(f"The plot would replace the JSON in {json}. Pass --plot a file of its own.")
     if plot and plot.suffix not in (".png", ".svg", ".pdf"):
         raise CommandError(f"Cannot draw into {plot}. End its name with .png, .svg or .pdf.")
     if plot and importlib.util.find_spec("matplotlib") is None:

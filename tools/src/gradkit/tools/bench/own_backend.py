@@ -10,7 +10,7 @@ import torch
 
 from gradkit import kernels
 from gradkit.tools.bench.workload import OURS, Workload
-from gradkit.tools.errors import CommandError
+from gradkit.tools.errors import CommandError, cause_of
 from gradkit.tools.kernel_checks import disagreement
 from gradkit.tools.kernel_table import KERNELS
 
@@ -23,9 +23,12 @@ def load_backend(name: str) -> str | kernels.Backend:
     sys.path.insert(0, os.getcwd())
     try:
         found = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise CommandError(f"Cannot load the back end {name!r}: {error}. Pass module:Class.") from None
-    backend: kernels.Backend = found() if isinstance(found, type) else found
+        backend: kernels.Backend = found() if isinstance(found, type) else found
+    except Exception as error:  # the user's own code runs here
+        raise CommandError(
+            f"Cannot load the back end {name!r}: {cause_of(error)}. "
+            "Pass module:Class, for a class that takes no arguments."
+        ) from None
     return backend
 
 

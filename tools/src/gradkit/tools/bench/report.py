@@ -17,6 +17,7 @@ from rich.table import Table
 from gradkit import kernels
 from gradkit.tools.bench.timing import Result
 from gradkit.tools.bench.workload import OURS
+from gradkit.tools.errors import printable
 
 JSON_FORMAT = 2
 
@@ -45,22 +46,28 @@ def describe_machine(device: torch.device) -> dict[str, object]:
     }
 
 
-def print_table(results: Sequence[Result], machine: dict[str, object]) -> None:
+def print_header(machine: dict[str, object]) -> None:
+    print(printable(_caption(machine)), flush=True)
+
+
+def print_results(results: Sequence[Result]) -> None:
+    """A table for each workload. The console flushes it."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = console.width if console.is_terminal else 160
+    for workload, rows in groupby(results, lambda result: result.workload):
+        console.print("", _table(workload, list(rows)))
+
+
+def _table(workload: str, results: Sequence[Result]) -> Table:
     shown = [field for field in _COLUMNS if any(getattr(result, field) is not None for result in results)]
-    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(workload, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for field in shown:
         table.add_column(_COLUMNS[field][0], justify="right", no_wrap=field != "precision")
-    for workload, rows in groupby(results, lambda result: result.workload):
-        table.add_row(workload, style="bold")
-        for index, result in enumerate(rows):
-            values = (None if field == "ratio" and not index else getattr(result, field) for field in shown)
-            cells = [
-                "" if v is None else _COLUMNS[field][1](v) for field, v in zip(shown, values, strict=True)
-            ]
-            table.add_row(f"  {result.contender}", *cells)
-    console = Console(markup=False, highlight=False)
-    console.width = console.width if console.is_terminal else 160
-    console.print(_caption(machine), table)
+    for index, result in enumerate(results):
+        values = (None if field == "ratio" and not index else getattr(result, field) for field in shown)
+        cells = ["" if v is None else _COLUMNS[field][1](v) for field, v in zip(shown, values, strict=True)]
+        table.add_row(printable(result.contender), *cells)
+    return table
 
 
 def write_json(path: Path, results: Sequence[Result], machine: dict[str, object]) -> None:

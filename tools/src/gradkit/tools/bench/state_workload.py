@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradkit.step import FusedAdamW
+from gradkit.tools.bench.activity import ACTIVITY
 from gradkit.tools.bench.kernel_workloads import Case
 from gradkit.tools.bench.peak_memory import PeakMemory
 from gradkit.tools.bench.torch_private import inner_tensors
@@ -44,6 +45,7 @@ def formats(case: Case, with_peers: bool = True) -> Workload:
         for master, moment in FORMATS
     }
     for name, build in (contenders | dict(_installed_peers() if with_peers else ())).items():
+        ACTIVITY.info("setting up %s", name)
         errors[name] = _error_of(build, case)  # it also loads the code, which is not its memory
         memory = PeakMemory(case.device)
         optimizer = build(_with_gradients(case), **OPTIONS)

@@ -10,6 +10,7 @@ import torch
 from gradkit.step import CheckReplicas, NoiseScale, SkipNonFinite, SkipSpikes
 from gradkit.step.internal import Stage
 from gradkit.tools.bench import step_contenders as contenders
+from gradkit.tools.bench.activity import ACTIVITY
 from gradkit.tools.bench.deepspeed_peer import deepspeed_zero1, has_shared_memory
 from gradkit.tools.bench.peak_memory import PeakMemory
 from gradkit.tools.bench.step_check import error_of_steps, exact_steps
@@ -90,6 +91,7 @@ def _beside_gradkit(
     workload = Workload(label, {}, errors.__getitem__, tolerance=0.015, peer_tolerance=0.05)
     workload.lossy[PEERS["lean"].name] = workload.peer_tolerance
     for contender in [GRADKIT, *others]:
+        ACTIVITY.info("setting up %s", contender.name)
         # Libraries and compiled code are not its memory.
         contender.build(replace(job, layers=layers_of("tiny"))).step()
         memory = PeakMemory(device)

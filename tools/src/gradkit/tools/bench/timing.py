@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from gradkit.tools.bench.activity import ACTIVITY
 from gradkit.tools.bench.workload import Run, Workload
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ def measure(workload: Workload, device: torch.device, repeats: int) -> list[Resu
 
 def check_all(workload: Workload) -> None:
     for name in workload.contenders:
+        ACTIVITY.info("checking %s", name)
         workload.check(name)
 
 
@@ -57,7 +59,9 @@ def in_turn(workload: Workload, repeats: int, clock: Callable[[Run], T]) -> dict
     """What `clock` reads in each round after the warm-up, for each contender and the yardstick."""
     runs = {**workload.contenders, **({YARDSTICK: workload.yardstick} if workload.yardstick else {})}
     readings: dict[str, list[T]] = {name: [] for name in runs}
-    for _ in range(WARM_UP_RUNS + repeats):
+    ACTIVITY.info("timing")
+    for done in range(WARM_UP_RUNS + repeats):
+        ACTIVITY.debug("round %d of %d", done + 1, WARM_UP_RUNS + repeats)
         for name, run in runs.items():
             workload.prepare.get(name, workload.before)()
             readings[name].append(clock(run))

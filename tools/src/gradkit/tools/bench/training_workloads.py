@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradkit.tools.bench import training_contenders as contenders
+from gradkit.tools.bench.activity import ACTIVITY
 from gradkit.tools.bench.trainer import CHECKED_STEPS, Contender, Trainer, chosen, whole
 from gradkit.tools.bench.training_contenders import Job
 from gradkit.tools.bench.workload import OURS, Numerics, Workload, worst
@@ -46,6 +47,7 @@ def training_step(job: Job, peers: Sequence[str]) -> Workload:
     errors: dict[str, float] = {}
     workload = Workload(label, {}, errors.__getitem__, TOLERANCE, peer_tolerance=TOLERANCE)
     for contender in everyone:
+        ACTIVITY.info("setting up %s", contender.name)
         trainer = contender.build(job)
         errors[contender.name] = _error_of_steps(trainer, exact)
         workload.contenders[contender.name] = trainer.step

@@ -11,7 +11,7 @@ from rich.table import Table
 from typer import Option
 
 from gradkit.tools.choices import MasterName, MomentName
-from gradkit.tools.errors import CommandError
+from gradkit.tools.errors import CommandError, printable
 from gradkit.tools.format_flags import MasterFlag, MomentFlag
 from gradkit.tools.plan.model import local_layers, model_layers, with_frozen
 from gradkit.tools.plan.setting import data_parallel_per_node, nest, parse_mesh
@@ -59,7 +59,7 @@ def plan(
         raise CommandError(
             f"Groups of {shards} do not fit {sizes['dp']} ranks with {per_node} a node. Change --shards."
         )
-    if device_memory is not None and not math.isfinite(device_memory):
+    if device_memory is not None and not math.isfinite(device_memory * 2**30):
         raise CommandError(f"No device has {device_memory} GiB. Pass a finite --device-memory.")
     layers = local_layers(with_frozen(model_layers(model), frozen, lora), sizes, expert_ranks)
     if not (nest(shards, expert_ranks) and nest(per_node, expert_ranks)):
@@ -80,13 +80,13 @@ def plan(
         print(json_module.dumps({"format": JSON_FORMAT, **counts, "costs": costs}, indent=2))
         return
     unit, name = (2**30, "GiB") if counts["parameters"] > 2**28 else (2**20, "MiB")
-    console = Console(markup=False, highlight=False)
+    console = Console(markup=False, emoji=False, highlight=False)
     console.width = max(console.width, 160)
     console.print(
-        f"{model}: {counts['parameters']:,} parameters in {len(held)} tensors on each of {sizes['dp']} "
-        f"data-parallel ranks, {per_node} a node. {counts['trained']:,} are trained, with {state:g} bytes of "
-        f"state each.\nhsdp shards over {shards}. {name} that a rank stores, and sends in a step of "
-        f"{microbatches} microbatches. Activations are not counted.",
+        f"{printable(model)}: {counts['parameters']:,} parameters in {len(held)} tensors on each of "
+        f"{sizes['dp']} data-parallel ranks, {per_node} a node. {counts['trained']:,} are trained, with "
+        f"{state:g} bytes of state each.\nhsdp shards over {shards}. {name} that a rank stores, and sends in "
+        f"a step of {microbatches} microbatches. Activations are not counted.",
         _table(costs, unit, device_bytes),
     )
 

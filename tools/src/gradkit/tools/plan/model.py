@@ -2,11 +2,13 @@
 
 import math
 import re
+import warnings
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from gradkit.tools.errors import CommandError
+from gradkit.tools.errors import CommandError, cause_of
+from gradkit.tools.hugging_face import import_transformers, opened_config
 from gradkit.tools.shapes import MODELS, layers_of
 
 
@@ -39,10 +41,8 @@ def model_layers(model: str) -> list[Layer]:
 
 def with_frozen(layers: list[Layer], pattern: str | None, lora: int | None) -> list[Layer]:
     """LoRA freezes the whole model, and adds two matrices for each linear one that is not named as frozen."""
-    try:
-        named = {p.name for layer in layers for p in layer if pattern and re.search(pattern, p.name)}
-    except re.error as error:
-        raise CommandError(f"--frozen is not a regular expression: {error}.") from None
+    expression = _compiled(pattern) if pattern else None
+    named = {p.name for layer in layers for p in layer if expression and expression.search(p.name)}
     if pattern and not named:
         raise CommandError(f"--frozen matches no parameter. Their names are like {layers[-1][0].name!r}.")
     result = [
@@ -60,6 +60,18 @@ def with_frozen(layers: list[Layer], pattern: str | None, lora: int | None) -> l
     return result
 
 
+def _compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")  # as for [[:digit:]], which Python reads otherwise than grep does
+            return re.compile(pattern)
+    except Exception as error:  # re raises several kinds beside its own
+        raise CommandError(
+            f"--frozen is not a regular expression: {cause_of(error)}. "
+            "Pass one like 'embed|lm_head', with .* for any text."
+        ) from None
+
+
 def local_layers(layers: list[Layer], mesh: Mapping[str, int], expert_ranks: int) -> list[Layer]:
     """The largest pipeline stage, with matrices cut by tensor parallelism and experts shared out."""
     counts = {p.experts for layer in layers for p in layer} - {0}
@@ -70,7 +82,9 @@ def local_layers(layers: list[Layer], mesh: Mapping[str, int], expert_ranks: int
             f"--expert-ranks must divide the {mesh['dp']} data-parallel ranks and the {max(counts)} experts."
         )
     if mesh["pp"] > len(layers):
-        raise CommandError(f"The model has {len(layers)} layers, too few for {mesh['pp']} pipeline stages.")
+        raise CommandError(
+            f"The model has {len(layers)} layers, too few for {mesh['pp']} pipeline stages. Change --mesh."
+        )
 
     def local(p: Parameter) -> Parameter:
         rows, *rest = p.shape or (1,)
@@ -88,15 +102,9 @@ def local_layers(layers: list[Layer], mesh: Mapping[str, int], expert_ranks: int
 def _hugging_face_layers(name: str) -> list[Layer]:
     import torch
 
-    from gradkit.tools.train.models import cannot_load, import_transformers
-
-    transformers = import_transformers()
-    try:
-        config = transformers.AutoConfig.from_pretrained(name)
-        with torch.device("meta"):
-            model = _model_class(transformers, config).from_config(config)
-    except (OSError, ValueError) as error:
-        raise CommandError(f"{cannot_load(name, error)} Built in are: {', '.join(MODELS)}.") from error
+    way_out = f"Check the name. Built in are: {', '.join(MODELS)}."
+    with opened_config(name, way_out) as config, torch.device("meta"):
+        model = _model_class(config).from_config(config, trust_remote_code=False)
     parameters, layers = dict(model.named_parameters()), dict[str, Layer]()
     for path, parameter in parameters.items():
         shape, numbered = tuple(parameter.shape), re.match(r".*?\.\d+\.", path)
@@ -112,9 +120,14 @@ def _hugging_face_layers(name: str) -> list[Layer]:
     return list(layers.values())
 
 
-def _model_class(transformers: Any, config: Any) -> Any:
+def _model_class(config: Any) -> Any:
     """As a causal model, an encoder-decoder one would lose its encoder."""
+    transformers = import_transformers()
     if not getattr(config, "is_encoder_decoder", False):
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise CommandError(
+                f"Cannot plan for the model_type {config.model_type}. Pass a causal or encoder-decoder model."
+            )
         return transformers.AutoModelForCausalLM
     takes_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     return transformers.AutoModelForSeq2SeqLM if takes_text else transformers.AutoModel

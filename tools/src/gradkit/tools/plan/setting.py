@@ -19,7 +19,8 @@ def parse_mesh(text: str) -> dict[str, int]:
         )
     if math.prod(mesh.values()) > MAX_RANKS:
         raise CommandError(
-            f"The mesh has {math.prod(mesh.values()):,} ranks, and the limit is {MAX_RANKS:,}."
+            f"The mesh has {math.prod(mesh.values()):,} ranks, and the limit is {MAX_RANKS:,}. "
+            "Pass a smaller --mesh."
         )
     return {**{axis: 1 for axis in AXES if axis not in mesh}, **mesh}
 

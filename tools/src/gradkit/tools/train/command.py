@@ -10,6 +10,7 @@ from typer import Option
 from gradkit.tools.choices import Device, OptimizerName, ReductionPath, WireName
 from gradkit.tools.errors import CommandError
 from gradkit.tools.format_flags import MasterFlag, MomentFlag
+from gradkit.tools.train.existing_files import check_keeps_checkpoint, check_keeps_metrics_file, reserved
 from gradkit.tools.train.options import Options
 from gradkit.tools.train.text import read_text
 
@@ -38,7 +39,7 @@ def train(
     ] = None,
     wire: Annotated[WireName, Option(help="What gradients travel as.")] = Options.wire,
     save: Annotated[
-        Path | None, Option(help="A folder for the checkpoint, written after the last step.")
+        Path | None, Option(help="A folder for the checkpoint. If it holds one, --resume must name it too.")
     ] = None,
     save_every: Annotated[
         int | None, Option(min=1, help="Also save every so many steps, while training goes on.")
@@ -56,6 +57,8 @@ def train(
     """Train a language model with bf16 weights, fp32 gradients, ZeRO-1, a bf16 wire and clipping."""
     if save_every and not save:
         raise CommandError("--save-every needs a folder. Pass --save too.")
+    if encoding and not text:
+        raise CommandError("--encoding is that of a file. Pass --text too.")
     if shards and path is not ReductionPath.hsdp:
         raise CommandError("--shards is for --path hsdp. Pass that too.")
     if lr is not None and not math.isfinite(lr):
@@ -79,9 +82,12 @@ def train(
         moment_dtype,
         optimizer,
     )
+    check_keeps_metrics_file(metrics)
     content = read_text(text, encoding)
+    with reserved(save):
+        check_keeps_checkpoint(options)
 
-    from gradkit.tools.launch import run_on_ranks
-    from gradkit.tools.train import run
+        from gradkit.tools.launch import run_on_ranks
+        from gradkit.tools.train import run
 
-    run_on_ranks(functools.partial(run.train, options, content), ranks, device)
+        run_on_ranks(functools.partial(run.train, options, content), ranks, device)

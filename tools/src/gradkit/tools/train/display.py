@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from pathlib import Path
 
 from rich.console import Console
@@ -16,7 +17,7 @@ class Display:
     """A progress bar on a terminal, and a line now and then anywhere else."""
 
     def __init__(self, steps: int, metrics: Path | None, quiet: bool) -> None:
-        self._console = Console(quiet=quiet, markup=False, highlight=False, soft_wrap=True)
+        self._console = Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._steps, self._metrics = steps, None if quiet else metrics
         columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
         self.bar = Progress(*columns, console=self._console, disable=quiet or not self._console.is_terminal)
@@ -25,7 +26,7 @@ class Display:
     def check_metrics(self) -> None:
         if self._metrics is not None:
             check_writable(self._metrics, "--metrics")
-        self._append("")
+            self._append("\n" if _ends_inside_a_line(self._metrics) else "")
 
     def say(self, line: str) -> None:
         self._console.print(line)
@@ -49,3 +50,12 @@ class Display:
                     file.write(text)
             except OSError as error:
                 raise cannot_write(self._metrics, "--metrics", error) from None
+
+
+def _ends_inside_a_line(path: Path) -> bool:
+    """As after a full disk, or an editor. The next record would be lost in that line."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    with path.open("rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read() != b"\n"

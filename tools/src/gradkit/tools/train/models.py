@@ -1,11 +1,13 @@
 """The model to train, and the text as its tokens."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradkit.tools.errors import CommandError
+from gradkit.tools.errors import CommandError, cause_of
+from gradkit.tools.hugging_face import import_transformers, opened_config
 from gradkit.tools.train.byte_gpt import ByteGPT
 from gradkit.tools.train.corpus import check_length
 
@@ -16,32 +18,57 @@ def model_and_tokens(name: str | None, text: str, context: int) -> tuple[nn.Modu
         tokens = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
         check_length(len(tokens), context)  # first, since the model has an embedding for each position
         return ByteGPT(context), tokens
+    if Path(name).is_file():
+        raise CommandError(f"{name} is a file. Pass the folder with the weights and tokenizer to --model.")
+    with opened_config(name) as config:
+        if context > (longest := getattr(config, "max_position_embeddings", None) or context):
+            raise CommandError(f"{name} takes at most {longest} positions. Pass a smaller --context.")
+        model = _pretrained(name, config)
+        tokens = _tokens(name, config, text, len(model.get_input_embeddings().weight))
+    return _Logits(model).train(), tokens
+
+
+def _pretrained(name: str, config: Any) -> Any:
     transformers = import_transformers()
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-    except (OSError, ValueError) as error:
-        raise cannot_load(name, error) from error
-    if context > (longest := getattr(model.config, "max_position_embeddings", context)):
-        raise CommandError(f"{name} takes at most {longest} positions. Pass a smaller --context.")
-    return _Logits(model).train(), torch.tensor(tokenizer(text, verbose=False)["input_ids"])
-
-
-def import_transformers() -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise CommandError("--model needs the `hf` extra. Run `pip install transformers`.") from None
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
-
-
-def cannot_load(name: str, error: Exception) -> CommandError:
-    reason = str(error).strip().partition("\n")[0]
-    return CommandError(
-        f"Cannot load {name!r} as a Hugging Face language model. Check the name or folder. ({reason})"
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise CommandError(f"{name} has the model_type {config.model_type}. Pass a causal language model.")
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        name,
+        config=config,
+        generation_config=transformers.GenerationConfig(),  # or it would read config.json again
+        dtype=torch.bfloat16,
+        trust_remote_code=False,
+        ignore_mismatched_sizes=True,  # its own error does not name them
+        output_loading_info=True,
     )
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        model.config, "is_decoder", 0
+    ):
+        raise CommandError(f"{name} would see the tokens that it must predict. Pass a causal language model.")
+    # transformers would give these random values.
+    if unloaded := sorted({*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}):
+        raise CommandError(
+            f"The weights of {name} have no {unloaded[0]} of the shape that its config.json asks for. "
+            "Put back the config.json that was saved with them."
+        )
+    return model
+
+
+def _tokens(name: str, config: Any, text: str, vocabulary: int) -> Tensor:
+    transformers, way_out = import_transformers(), "Save the model's own tokenizer in its folder."
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+        tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    except Exception as error:  # the tokenizers library raises plain ones
+        raise CommandError(f"Cannot use the tokenizer of {name}: {cause_of(error)}. {way_out}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # as transformers makes one up, if it finds no files
+        raise CommandError(f"{name} has no tokenizer. {way_out}")
+    if (tokens >= vocabulary).any():
+        raise CommandError(
+            f"The tokenizer of {name} gives the token {int(tokens.max())}, and vocab_size is {vocabulary}. "
+            f"{way_out}"
+        )
+    return tokens
 
 
 class _Logits(nn.Module):

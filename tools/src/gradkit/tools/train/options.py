@@ -1,5 +1,6 @@
 """The settings of one training run."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,12 @@ class Options:
     @property
     def formats(self) -> dict[str, object]:
         return {"master_dtype": self.master_dtype.dtype, "moment_dtype": self.moment_dtype.dtype}
+
+    @property
+    def resumes_in_place(self) -> bool:
+        if self.save is None or self.resume is None:
+            return False
+        return os.path.realpath(self.save) == os.path.realpath(self.resume)
 
     @property
     def learning_rate(self) -> float:

@@ -1,6 +1,5 @@
 """One rank of `gradkit train`: everything around the loop."""
 
-import hashlib
 import os
 from typing import Any
 
@@ -12,13 +11,14 @@ from gradkit import kernels
 from gradkit.core import Mesh
 from gradkit.step import ComposedOptimizer, load_checkpoint
 from gradkit.tools.choices import OptimizerName, ReductionPath
-from gradkit.tools.errors import CommandError
+from gradkit.tools.errors import CommandError, printable
 from gradkit.tools.limits import check_memory
 from gradkit.tools.train.corpus import Corpus
 from gradkit.tools.train.display import Display
 from gradkit.tools.train.loop import set_up, summed_loss, train_step
 from gradkit.tools.train.models import model_and_tokens
 from gradkit.tools.train.options import Options
+from gradkit.tools.train.recipe import Recipe, agreed_recipe, as_typed, changed_flags
 from gradkit.tools.train.saving import Saver
 from gradkit.tools.train.stopwatch import Stopwatch
 
@@ -36,12 +36,14 @@ def train(options: Options, text: str, device: torch.device) -> None:
             f"A batch of {options.batch} rows cannot fill {options.microbatches} microbatches on each of "
             f"{ranks} ranks. Pass a larger --batch or fewer --microbatches."
         )
+    recipe = agreed_recipe(options, text)
     display = Display(options.steps, options.metrics, quiet=rank != 0)
     torch.manual_seed(options.seed)
     model, tokens = model_and_tokens(options.model, text, options.context)
+    _round_weights(model)
     corpus = Corpus(tokens, options.context, options.seed)
     _check_batch_fits(options, ranks, device)
-    model.to(device, torch.bfloat16)
+    model.to(device)
     stopwatch = Stopwatch(model, device)
     muon = options.optimizer is OptimizerName.muon
     buffers, optimizer = set_up(
@@ -49,7 +51,6 @@ def train(options: Options, text: str, device: torch.device) -> None:
     )
     stopwatch.attach(optimizer)
     display.say(_headline(options, model, len(tokens), device))
-    recipe = _recipe(options, text)
     progress = _resume(options, recipe, model, optimizer, display)
     done = progress["step"]
     saver = Saver(options.save, model, optimizer) if options.save else None
@@ -57,6 +58,7 @@ def train(options: Options, text: str, device: torch.device) -> None:
     loss_before = held_out_loss(model, corpus, device)
 
     with display.bar:
+        display.bar.console.show_cursor()  # Ctrl-C kills a rank before it could bring the cursor back
         for step in range(done + 1, options.steps + 1):
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(options, step)
@@ -120,6 +122,12 @@ def held_out_loss(model: nn.Module, corpus: Corpus, device: torch.device) -> flo
     return _sum_over_ranks(total) / corpus.held_out[:, 1:].numel()
 
 
+def _round_weights(model: nn.Module) -> None:
+    """`model.to` would round the buffers too, and rotary frequencies in bf16 misplace the later tokens."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+
+
 def _check_batch_fits(options: Options, ranks: int, device: torch.device) -> None:
     tokens = options.batch * options.context
     at_once = tokens // (options.microbatches * ranks) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -130,15 +138,8 @@ def _check_batch_fits(options: Options, ranks: int, device: torch.device) -> Non
     )
 
 
-def _recipe(options: Options, text: str) -> dict[str, Any]:
-    """What decides the loss curve of a given model. The rest only changes its rounding."""
-    sizes = {"--batch": options.batch, "--context": options.context}
-    digest = hashlib.sha256(text.encode()).hexdigest()
-    return {"--text": digest, "--seed": options.seed, "--lr": options.learning_rate, **sizes}
-
-
 def _resume(
-    options: Options, recipe: dict[str, Any], model: nn.Module, optimizer: ComposedOptimizer, display: Display
+    options: Options, recipe: Recipe, model: nn.Module, optimizer: ComposedOptimizer, display: Display
 ) -> dict[str, Any]:
     """How many steps are already done, and by which recipe."""
     if options.resume is None:
@@ -146,19 +147,27 @@ def _resume(
     try:
         extra = load_checkpoint(options.resume, model, optimizer)
     except FileNotFoundError:
-        if options.save is None or options.save.resolve() != options.resume.resolve():
-            raise
-        display.say(f"There is no checkpoint in {options.resume} yet, so this run starts afresh.")
+        if not options.resumes_in_place:
+            raise CommandError(
+                f"There is no checkpoint in {options.resume}. Pass --resume the folder of an earlier --save."
+            ) from None
+        display.say(f"There is no checkpoint in {printable(options.resume)} yet, so this run starts afresh.")
         return {"step": 0}
-    if not isinstance(extra, dict) or "step" not in extra:
+    if not isinstance(extra, dict) or not isinstance(extra.get("step"), int):
         raise CommandError(
-            f"{options.resume} was not saved by `gradkit train`, so it has no step to resume from."
+            f"{options.resume} was not saved by `gradkit train`, so it has no step to resume from. "
+            "Pass another --resume."
+        )
+    saved = extra.get("recipe", {})
+    changed = changed_flags(saved, recipe)
+    if changed and options.resumes_in_place:  # a forgotten --text would cost the checkpoint
+        raise CommandError(
+            f"{options.resume} was trained with {as_typed(saved, changed)}, and this run would replace it. "
+            "Pass the same flags again, or another folder to --save."
         )
     display.say(f"Resuming after step {extra['step']}.")
-    if changed := [flag for flag, saved in extra.get("recipe", {}).items() if recipe.get(flag) != saved]:
-        display.say(
-            f"The checkpoint was trained with another {', '.join(changed)}, so the curve will differ."
-        )
+    if changed:
+        display.say(f"The checkpoint was trained with {as_typed(saved, changed)}, so the curve will differ.")
     return extra
 
 
@@ -169,7 +178,7 @@ def _sum_over_ranks(value: Tensor) -> float:
 
 def _headline(options: Options, model: nn.Module, tokens: int, device: torch.device) -> str:
     backend, ranks = kernels.backend_for(device).name, dist.get_world_size()
-    name, numel = options.model or "Byte-level GPT", sum(p.numel() for p in model.parameters())
+    name, numel = printable(options.model or "Byte-level GPT"), sum(p.numel() for p in model.parameters())
     return (
         f"{name}: {numel:,} bf16 parameters, {tokens:,} tokens of text.\n"
         f"{ranks} rank{'s' * (ranks > 1)} on {device.type} ({dist.get_backend()}), "

@@ -8,13 +8,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gradkit.core import CheckpointError
 from gradkit.step import ComposedOptimizer, async_save_checkpoint, save_checkpoint
 from gradkit.step.internal import check_can_save
+from gradkit.tools.errors import CommandError
 
 
 class Saver:
     def __init__(self, path: Path, model: nn.Module, optimizer: ComposedOptimizer) -> None:
-        check_can_save(path)  # now, not once the training would be lost
+        try:
+            check_can_save(path)  # now, not once the training would be lost
+        except CheckpointError as error:
+            raise CommandError(f"{str(error).rstrip('.')}. Check --save.") from error
         self._arguments = path, model, optimizer
         self._saving: Future[None] | None = None
         self._has_saved = False

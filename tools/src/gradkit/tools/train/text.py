@@ -1,25 +1,16 @@
 """Reading the text to train on."""
 
 import codecs
-import sys
+import json
 from collections.abc import Iterator
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
 
 from gradkit.tools.errors import CommandError
 from gradkit.tools.limits import check_memory
 
 _BLOCK_BYTES = 1 << 20
 _COPIES = 4  # of the text, at least, as it is decoded and handed to the ranks
-
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 
 
 def read_text(path: Path | None, encoding: str | None = None) -> str:
@@ -38,26 +29,16 @@ def read_text(path: Path | None, encoding: str | None = None) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decoded_blocks(path: Path, file: BinaryIO, encoding: str | None) -> Iterator[str]:
+def _decoded_blocks(path: Path, file: BufferedReader, encoding: str | None) -> Iterator[str]:
     """Checked one by one, so that a device or a pipe with no end is refused early."""
-    block, size, lines = file.read(_BLOCK_BYTES), 0, 1
-    encoding = encoding or next((name for mark, name in _MARKS if block.startswith(mark)), "utf-8")
+    encoding, lines = encoding or json.detect_encoding(file.peek()), 1  # UTF-8, UTF-16 or UTF-32
     try:
         "x".encode(encoding)  # also refuses codecs that are not for text, such as hex
-        if codecs.lookup(encoding).name in ("utf-16", "utf-32") and not block.startswith(tuple(dict(_MARKS))):
-            encoding = f"{codecs.lookup(encoding).name}-{sys.byteorder[0]}e"  # as bytes.decode takes it
-        decoder = codecs.getincrementaldecoder(encoding)()
-        while block:
-            size += len(block)
-            check_memory(_COPIES * max(size, path.stat().st_size), str(path), "Pass a shorter --text.")
-            following = file.read(_BLOCK_BYTES)
-            text = decoder.decode(block, final=not following)
+        for text in codecs.iterdecode(_blocks(path, file), encoding):
             if "\0" in text:
-                raise CommandError(
-                    f"{path} has NUL bytes. If it is text, name its --encoding, such as utf-16-le."
-                )
+                raise CommandError(f"{path} has NUL bytes. If it is text, name its --encoding.")
             yield text
-            block, lines = following, lines + text.count("\n")
+            lines += text.count("\n")
     except LookupError:
         raise CommandError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
     except UnicodeDecodeError as error:
@@ -68,3 +49,11 @@ def _decoded_blocks(path: Path, file: BinaryIO, encoding: str | None) -> Iterato
         ) from None
     except UnicodeError as error:
         raise CommandError(f"{path} is not {encoding} text: {error}. Name another --encoding.") from None
+
+
+def _blocks(path: Path, file: BufferedReader) -> Iterator[bytes]:
+    size = 0
+    while block := file.read(_BLOCK_BYTES):
+        size += len(block)
+        check_memory(_COPIES * max(size, path.stat().st_size), str(path), "Pass a shorter --text.")
+        yield block
