@@ -91,7 +91,7 @@ def forms(state):
 
 def through_state_dicts(_, saving, loading):
     loading[0].load_state_dict(copy.deepcopy(saving[0].state_dict()))
-    loading[1].load_state_dict(reloaded(saving[1].state_dict()))
+    loading[1].load_state_dict(reloaded(getattr(saving[1], "shard_state_dict", saving[1].state_dict)()))
 
 
 def through_a_whole_state(_, saving, loading):

@@ -3,6 +3,8 @@
 import torch
 from torch import optim
 
+from gradkit.step import SkipNonFinite
+
 
 class Lean(optim.Optimizer):
     """Keeps a moment of each dtype, a table that is not shaped like the weights, and a list of tensors."""
@@ -39,3 +41,10 @@ class Counting(optim.Optimizer):
             for p in group["params"]:
                 if p.requires_grad and p.grad is not None:
                     p.data = p.data - group["lr"] * p.grad / (group["step"] * self.state["calls"])
+
+
+def skip_beside_any_clip():
+    """For random scripts, which know themselves what a clip by value does to an inf."""
+    stage = SkipNonFinite()
+    stage.looks_for_inf = False
+    return stage

@@ -6,9 +6,10 @@ import torch
 from torch import nn
 
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ComposedOptimizer, FusedAdamW, LossScale, SkipNonFinite
+from gradkit.step import ComposedOptimizer, FusedAdamW, LossScale
 from testing.buffers import every_path
 from testing.machine.set_ups import AXES, BLOCKS, LOSS_SCALE, ON_REQUEST
+from testing.optimizers import skip_beside_any_clip
 
 
 class Planned(Exception):
@@ -119,7 +120,7 @@ class Trainer:
     def build_optimizer(self):
         self.tripwire = Tripwire()
         self.loss_scale = LossScale(**LOSS_SCALE) if self["loss_scale"] else None
-        stages = [self.loss_scale or SkipNonFinite(), self.tripwire, *self["clip"].stages()]
+        stages = [self.loss_scale or skip_beside_any_clip(), self.tripwire, *self["clip"].stages()]
         self.optimizer = ComposedOptimizer([self.group(*group) for group in self.groups], stages=stages)
 
     def close(self):

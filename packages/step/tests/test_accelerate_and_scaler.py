@@ -1,6 +1,7 @@
 """What docs/frameworks.md says of Accelerate and of torch.amp.GradScaler."""
 
 import importlib.util
+import itertools
 import os
 from contextlib import contextmanager
 from unittest import mock
@@ -108,7 +109,9 @@ def saves_and_loads(folder):
     with accelerator_of_this_rank() as accelerator:
         model, optimizer, composed = with_buffers(accelerator)
         train(accelerator, model, optimizer, range(4))
-        accelerator.save_state(folder / "shard")
+        if dist.get_rank() == 0:
+            with pytest.raises(GradkitError, match="only one rank's shard"):
+                accelerator.save_state(folder / "shard")
         composed.consolidate_state_dict(to=0)
         accelerator.save_state(folder / "whole")
         whole = train(accelerator, model, optimizer, range(4, 8))
@@ -116,13 +119,10 @@ def saves_and_loads(folder):
         model, optimizer, _ = with_buffers(accelerator)
         accelerator.load_state(folder / "whole")
         torch.testing.assert_close(train(accelerator, model, optimizer, range(4, 8)), whole, rtol=0, atol=0)
-        if dist.get_rank() == 1:
-            with pytest.raises(GradkitError, match="consolidate_state_dict"):
-                accelerator.load_state(folder / "shard")
 
 
 @needs_accelerate
-def test_accelerate_resumes_only_from_a_consolidated_state(ranks, tmp_path):
+def test_accelerate_saves_only_a_consolidated_state(ranks, tmp_path):
     ranks(2, saves_and_loads, tmp_path)
 
 
@@ -253,3 +253,28 @@ def test_a_disabled_grad_scaler_works_with_buffers():
     loss_of(plain, 0).backward()
     torch.optim.AdamW(plain.parameters(), **ADAM).step()
     assert_close(model.state_dict(), plain.state_dict())
+
+
+def with_a_stage_that_skips():
+    for has_scaler, steps_wrapper in itertools.product((False, True), repeat=2):
+        with accelerator_of_this_rank() as accelerator:
+            if has_scaler:
+                with_fp16_on_cpus(accelerator)
+                accelerator.scaler._init_scale = 1.0
+            model, plan = network(), [False, True, True, False]
+            optimizer = torch.optim.AdamW(model.parameters(), lr=1.0)
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.01 / (1 + step))
+            model, wrapper, schedule = accelerator.prepare(model, optimizer, schedule)
+            composed = compose(model, wrapper, stages=[lambda grads, plan=plan: grads.skip_if(plan.pop(0))])
+            optimizer, seen = wrapper if steps_wrapper else composed, []
+            for first in range(0, 8, 2):
+                train(accelerator, model, optimizer, range(first, first + 2), scheduler=schedule)
+                assert optimizer.step_was_skipped is accelerator.optimizer_step_was_skipped
+                seen.append((optimizer.step_was_skipped, schedule.get_last_lr()[0]))
+            # Accelerate steps a schedule once for each rank.
+            assert seen == [(False, 0.01 / 3), (True, 0.01 / 3), (True, 0.01 / 3), (False, 0.01 / 5)]
+
+
+@needs_accelerate
+def test_accelerates_schedule_waits_when_a_stage_skips(ranks):
+    ranks(2, with_a_stage_that_skips)

@@ -148,15 +148,19 @@ def fails_on_one_rank(path):
         failed_save().result()
     saving = failed_save()
     assert rank() == 0 or isinstance(saving.exception(), CheckpointError)  # one rank that asks is enough
-    for call in (save_checkpoint, async_save_checkpoint, load_checkpoint):
-        failed_save()
-        with pytest.raises(CheckpointError, match=r"no rank asked.*\(rank 1\).*File too large"):
-            call(path, run.model, run.optimizer)
+    assert loaded(path)[0] == "old"
+    failed_save()
+    with pytest.raises(CheckpointError, match=r"no rank asked.*\(rank 1\).*File too large"):
+        load_checkpoint(path, run.model, run.optimizer)
     assert_identical(loaded(path)[1], run.everything())
     assert loaded(path)[0] == "old"
     assert sorted(path.rglob("*")) == before
     with pytest.raises(CheckpointError, match=r"\(rank 1\). `extra` could not be loaded"):
         async_save_checkpoint(path, run.model, run.optimizer, extra=Run if rank() == 1 else None)
+    for number, call in enumerate((save_checkpoint, async_save_checkpoint)):  # a failure costs no later save
+        failed_save()
+        call(path, run.model, run.optimizer, extra=number)
+        assert loaded(path)[0] == number
 
 
 def test_a_failure_reaches_every_rank_asked_for_or_not(ranks, tmp_path):
@@ -239,5 +243,42 @@ def test_a_save_outlasts_the_process_group_and_the_script(tmp_path):
             stack.callback(processes[-1].kill)
         assert [process.wait(120) for process in processes] == [0, 0]
     model = nn.ParameterDict({"w": torch.zeros(3)})
-    assert load_checkpoint(tmp_path / "run", model, None) == 5
+    assert load_checkpoint(tmp_path / "run", model, None, if_ranks_differed="first") == 5
     assert model["w"].tolist() == [1, 1, 1]
+
+
+FAILS_UNREAD = """
+import atexit, multiprocessing, sys, torch
+from gradkit.step import async_save_checkpoint, save_checkpoint
+from testing.checkpoints import files_limited_to
+from concurrent.futures import wait
+
+def run(folder, then):
+    model = torch.nn.Linear(99, 99)
+    with files_limited_to(1000):
+        wait([saving := async_save_checkpoint(f"{folder}/{then}", model, None)])
+    if then == "asks":
+        saving.exception()
+    if then.startswith("saves"):
+        save_checkpoint(f"{folder}/saves again", model, None)
+
+atexit.register(print, "an earlier handler ran")
+for then in ("ends", "asks", "saves again", "saves elsewhere"):
+    child = multiprocessing.get_context("fork").Process(target=run, args=(sys.argv[1], then))
+    child.start()
+    child.join()
+    print(child.exitcode)
+log = open(f"{sys.argv[1]}/log", "w")
+log.write("never flushed")
+open(f"{sys.argv[1]}/a file", "w").close()
+async_save_checkpoint(f"{sys.argv[1]}/a file", torch.nn.Linear(1, 1), None)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_failure_that_nobody_asks_for_fails_the_process(tmp_path):
+    ended = subprocess.run([sys.executable, "-c", FAILS_UNREAD, tmp_path], capture_output=True, text=True)
+    assert ended.stdout.splitlines() == ["1", "0", "0", "1", "an earlier handler ran"], ended.stderr
+    assert ended.returncode == 1
+    assert "The exit status is 1, because a save in the background failed" in ended.stderr
+    assert (tmp_path / "log").read_text() == "never flushed"

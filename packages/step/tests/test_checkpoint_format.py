@@ -74,7 +74,7 @@ def write(path):
 
 def check(path):
     model, optimizer = build()
-    extra = load_checkpoint(path, model, optimizer)
+    extra = load_checkpoint(path, model, optimizer, if_ranks_differed="first")
     assert_identical(dict(model.state_dict()), expected_model())
     assert_identical(optimizer.consolidate_state_dict()["state"], expected_state())
     group = optimizer.param_groups[0]
@@ -86,7 +86,7 @@ def check(path):
 
 def test_version_1_opens_in_narrow_formats():
     model, optimizer = build(master_dtype=torch.int16, moment_dtype=torch.int8)
-    load_checkpoint(VERSION_1, model, optimizer)
+    load_checkpoint(VERSION_1, model, optimizer, if_ranks_differed="first")
     found, expected = optimizer.state_dict()["state"][0], expected_state()[0]
     torch.testing.assert_close(precise(model.kernel, found).float(), expected["master"], rtol=2e-7, atol=0)
     for name in ("exp_avg", "exp_avg_sq"):

@@ -11,7 +11,7 @@ from torch import nn, optim
 
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import CheckpointError, ComposedOptimizer, FusedAdamW, load_checkpoint, save_checkpoint
-from testing.checkpoints import Run, assert_identical, rank
+from testing.checkpoints import Run, assert_identical
 
 
 def save(run, path):
@@ -296,23 +296,3 @@ def test_odd_tensors_come_back_as_they_were(tmp_path):
     load_checkpoint(tmp_path, other, other_optimizer)
     assert_identical(other.state_dict(), model.state_dict())
     assert_identical(other_optimizer.state_dict()["state"], optimizer.state_dict()["state"])
-
-
-def save_own(path):
-    model = nn.BatchNorm1d(1)
-    model.running_mean.fill_(rank() + 1)
-    save_checkpoint(path, model, None, extra={"position": rank(), "generator": torch.tensor([rank()])})
-
-
-def load_own(path):
-    model = nn.BatchNorm1d(1)
-    extra = load_checkpoint(path, model, None)
-    return extra["position"], extra["generator"].item(), model.running_mean.item()
-
-
-def test_extra_and_buffers_return_to_their_rank_or_else_are_the_first_ranks(ranks, tmp_path):
-    ranks(2, save_own, tmp_path)
-    assert ranks(2, load_own, tmp_path) == [(0, 0, 1.0), (1, 1, 2.0)]
-    assert ranks(3, load_own, tmp_path) == [(0, 0, 1.0)] * 3
-    with pytest.warns(UserWarning, match=r"model\.running_mean differed between the 2 ranks"):
-        assert load_own(tmp_path) == (0, 0, 1.0)

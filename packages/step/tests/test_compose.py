@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR, LinearLR, OneCycleLR
@@ -248,23 +247,6 @@ def test_narrow_state_is_narrow_and_keeps_the_moments_that_it_was_given():
     optimizer.step()
     dtypes = {value.dtype for value in optimizer.state[model[0].weight].values() if value.dim()}
     assert dtypes == {torch.int16, torch.bfloat16}
-
-
-def warns_of_what_would_be_silent():
-    model = mlp()
-    optimizer = compose(model, OPTIMIZERS["adamw"](model), zero_stage=1)
-    train(model, optimizer, halving(optimizer), range(1))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        optimizer.state_dict()
-        get_optimizer_state_dict(model, optimizer)
-        optimizer.consolidate_state_dict(to=0)
-        optimizer.state_dict()
-    assert ["only rank 0's shard" in str(each.message) for each in caught] == [True] * (rank() == 0)
-
-
-def test_a_save_of_one_shard_warns(ranks):
-    ranks(2, warns_of_what_would_be_silent)
 
 
 @pytest.mark.parametrize(

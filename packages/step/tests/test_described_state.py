@@ -37,7 +37,7 @@ def resumes_on_the_same_set_up(folder):
         model, optimizer = build(dtype, table=True)
         step(model, optimizer)
         save_checkpoint(folder, model, optimizer)
-        saved = reloaded((model.state_dict(), optimizer.state_dict()))
+        saved = reloaded((model.state_dict(), optimizer.shard_state_dict()))
         expected = step(model, optimizer)
         for from_folder in (True, False):
             model, optimizer = build(dtype, table=True)

@@ -283,7 +283,7 @@ def test_a_clip_that_is_called_before_the_step_cannot_hide_a_spike(clip_, has_bu
     optimizer = compose(model, optimizer) if has_buffers else optimizer
     give(model, [5.0])
     clip_(model)
-    with pytest.raises(StateError, match="a stage, such as ClipNorm, after SkipSpikes"):
+    with pytest.raises(StateError, match=r"a stage, such as Clip(Norm|Value), after SkipSpikes"):
         optimizer.step()
     for _ in range(2):  # a clip of others, one to inf, and one in a later stage are no fault
         give(model, [5.0])
@@ -295,21 +295,23 @@ def test_a_clip_that_is_called_before_the_step_cannot_hide_a_spike(clip_, has_bu
 
 @CLIP_FUNCTIONS
 @pytest.mark.parametrize("kind", [LossScale, TokenMean])
-def test_a_clip_of_gradients_that_are_still_scaled_warns(clip_, kind):
+@pytest.mark.parametrize("has_buffers", [False, True])
+def test_a_clip_of_gradients_that_are_still_scaled_is_refused(clip_, kind, has_buffers):
     model, stage = weights(2), kind()
-    optimizer = compose(model, torch.optim.SGD(model.parameters()), stages=[stage])
+    optimizer = ComposedOptimizer(model, torch.optim.SGD, stages=[stage], lr=1.0)
+    optimizer = compose(model, optimizer) if has_buffers else optimizer
 
-    def warned_after(call):
+    def step_after(call):
         give(model, [5.0])
         stage.add(10) if kind is TokenMean else stage.scale(torch.ones(()))
         call(model)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            optimizer.step()
-        return [f"ClipNorm, after {kind.__name__}" in str(each.message) for each in caught]
+        optimizer.step()
 
-    assert warned_after(clip_) == [True]
-    assert warned_after(lambda model: clip.clip_grad_norm_(model, math.inf)) == []
+    with pytest.raises(StateError, match=f"ClipNorm, after {kind.__name__}|ClipValue, after {kind.__name__}"):
+        step_after(clip_)
+    assert (model[0] == 1).all()
+    step_after(lambda model: clip.clip_grad_norm_(model, math.inf))
+    assert (model[0] < 1).all()
 
 
 def flip(weight, element, bit):

@@ -19,7 +19,7 @@ from transformers import Seq2SeqTrainer, Trainer, TrainerCallback  # noqa: E402
 
 from gradkit.core import GradkitError  # noqa: E402
 from gradkit.kernels import use_backend  # noqa: E402
-from gradkit.step import ComposedOptimizer, FusedAdamW, LossScale, SkipNonFinite  # noqa: E402
+from gradkit.step import ComposedOptimizer, FusedAdamW, LossScale, SkipNonFinite, compose  # noqa: E402
 from gradkit.step.huggingface import ComposedTrainer  # noqa: E402
 from testing import checkpoints  # noqa: E402
 from testing.collectives import record_collectives  # noqa: E402
@@ -439,3 +439,25 @@ def test_a_missing_or_unfit_transformers_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ImportError, match=r"needs transformers.*gradkit\[hf\]"):
         __import__("gradkit.step.huggingface")
+
+
+def test_the_schedule_waits_when_a_stage_skips(tmp_path):
+    plain, plan = run(Trainer, tmp_path)["learning_rate"], [False, True, False, False, False, False]
+    ours = run(ComposedTrainer, tmp_path, stages=[lambda grads: grads.skip_if(plan.pop(0))])
+    assert_equal(ours["learning_rate"], plain[[0, 1, 1, 2, 3, 4]])
+    assert ours["grad_norm"].isfinite().all()
+
+
+def saves_a_shard(folder):
+    with launched():
+        model = tiny_llama()
+        optimizer = compose(model, torch.optim.AdamW(model.parameters()), zero_stage=1)
+        trainer = build(Trainer, folder, {"max_steps": 1}, model=model, optimizers=(optimizer, None))
+        trainer.train()
+        if dist.get_rank() == 0:
+            with pytest.raises(GradkitError, match=r"(?s)only one rank's shard.*ComposedTrainer"):
+                trainer._save_optimizer_and_scheduler(str(folder))
+
+
+def test_the_plain_trainer_does_not_save_a_shard(ranks, tmp_path):
+    ranks(2, saves_a_shard, tmp_path)

@@ -43,7 +43,7 @@ def through_whole_dict(run, folder):
 
 
 def through_own_dict(run, folder):
-    return through_dict(run, run.optimizer.state_dict())
+    return through_dict(run, run.optimizer.shard_state_dict())
 
 
 def through_torch(run, folder, options=None):
@@ -201,7 +201,7 @@ def test_a_checkpoint_for_weights_of_another_dtype_keeps_the_remainder(tmp_path)
 def sizes(path, shape, folder):
     run = Run(path, shapes=[shape]).train([0])
     through_checkpoint(run, folder / "ours"), through_torch(run, folder / "torch")
-    torch.save(run.optimizer.state_dict(), file := io.BytesIO())
+    torch.save(run.optimizer.shard_state_dict(), file := io.BytesIO())
     on_disk = [sum(each.stat().st_size for each in (folder / name).rglob("*")) for name in ("ours", "torch")]
     return [size / (shape[0] * shape[1]) for size in (file.tell() * world_size(), *on_disk)]
 

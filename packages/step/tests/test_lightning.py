@@ -20,7 +20,7 @@ from lightning.pytorch.utilities import grad_norm as lightnings_grad_norm  # noq
 
 from gradkit.core import GradkitError  # noqa: E402
 from gradkit.norms import grad_norm  # noqa: E402
-from gradkit.step import ComposedOptimizer, SkipNonFinite, TokenMean  # noqa: E402
+from gradkit.step import ComposedOptimizer, SkipNonFinite, TokenMean, compose  # noqa: E402
 from gradkit.step.lightning import ComposedStrategy  # noqa: E402
 from testing.collectives import record_collectives  # noqa: E402
 from testing.fp16 import OVERFLOWING_SCALE  # noqa: E402
@@ -371,3 +371,25 @@ def test_a_missing_lightning_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "lightning.pytorch", None)
     with pytest.raises(ImportError, match=r"gradkit\[lightning\]"):
         __import__("gradkit.step.lightning")
+
+
+class Sharding(Regression):
+    def configure_optimizers(self):
+        return compose(self, torch.optim.AdamW(self.parameters()), zero_stage=1)
+
+
+def saves_under_lightnings_ddp(path):
+    trainer = build(DDPStrategy(), max_epochs=1)
+    trainer.fit(Sharding())
+    trainer.save_checkpoint(path)
+
+
+def test_lightnings_own_strategy_saves_the_whole_state(ranks, tmp_path):
+    ranks(2, saves_under_lightnings_ddp, tmp_path / "last.ckpt")
+    (saved,) = torch.load(tmp_path / "last.ckpt")["optimizer_states"]
+    assert [tuple(state["exp_avg"].shape) for state in saved["state"].values()] == [
+        (9, 5),
+        (9,),
+        (9,),
+        (3, 9),
+    ]

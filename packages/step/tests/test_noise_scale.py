@@ -112,7 +112,7 @@ def with_skips_scales_and_a_resume():
     run.optimizer.zero_grad()
     run.train([2], factor=32.0)
     resumed = Run(path, [NoiseScale(BATCH), LossScale(64.0), SkipNonFinite(), ClipNorm(1.0)])
-    resumed.optimizer.load_state_dict(reloaded(run.optimizer.state_dict()))
+    resumed.optimizer.load_state_dict(reloaded(run.optimizer.shard_state_dict()))
     assert resumed.train([3, 4], factor=32.0) == pytest.approx(by_the_paper(range(5), False), rel=1e-4)
 
 

@@ -343,7 +343,8 @@ def hooks_and_methods():
         with pytest.raises(StateError, match="Under ZeRO"):
             each.used()
     model = zeros(1)
-    assert compose(model, Descent(model.parameters())).used() == []
+    optimizer = compose(model, Descent(model.parameters()))
+    assert optimizer.used() == []
 
 
 def test_hooks_run_once_on_whole_weights_and_own_methods_need_the_whole_state(ranks):

@@ -118,7 +118,7 @@ def write_composed(folder):
         take_step(model, optimizer, step)
     # A run cannot end both on good steps and on skipped ones.
     optimizer.stages[1].load_state_dict({"streak": torch.tensor(2)})
-    torch.save(optimizer.state_dict(), folder / SHARD.format(rank()))
+    torch.save(optimizer.shard_state_dict(), folder / SHARD.format(rank()))
     if whole := optimizer.consolidate_state_dict(to=0):
         torch.save(whole, folder / CONSOLIDATED)
 

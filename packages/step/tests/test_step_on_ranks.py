@@ -132,7 +132,7 @@ def plain_state_loads_before_late_buffers_and_consolidates():
     step(reference, plain.a)
     step(optimizer, model.a)
     torch.testing.assert_close(model.a, plain.a)
-    dist.all_gather_object(shards := [None, None], optimizer.state_dict())
+    dist.all_gather_object(shards := [None, None], optimizer.shard_state_dict())
     optimizer.load_state_dict(by_rank(*shards))
     with pytest.raises(ValueError, match="shard of"):
         optimizer.load_state_dict(by_rank(*reversed(shards)))

@@ -1,5 +1,6 @@
 """get_state_dict, set_state_dict and torch.distributed.checkpoint, as users and torchtitan call them."""
 
+import copy
 import pickle
 from multiprocessing.reduction import ForkingPickler
 
@@ -36,7 +37,8 @@ def resumes(folder, paths, cases=((0, None), (3, FLAT), (5, None))):
             run = Run(path).train(range(done))
             dcp.save(run.dicts(options), checkpoint_id=folder / f"{path}{done}{options is None}")
             resumed = Run(path, seed=1).load(folder / f"{path}{done}{options is None}", options)
-            from_file = Run(path, seed=1).set(reloaded(run.dicts(options)), options)
+            copied = copy.deepcopy if run.optimizer._is_sharded else reloaded  # a shard cannot be written
+            from_file = Run(path, seed=1).set(copied(run.dicts(options)), options)
             for each in (run, resumed, from_file):
                 assert_identical(each.train(range(done, 6)).outcome(), expected)
 
@@ -203,9 +205,10 @@ def own_state(folder):
     run = Run("zero-1", 1, rules, torch.float32).load(folder, FLAT)
     assert_identical(run.train(range(3, 6)).outcome(), expected)
 
-    dist.all_gather_object(theirs := [None, None], run.dicts())
+    shard = run.optimizer.shard_state_dict()
+    dist.all_gather_object(theirs := [None, None], {key: shard[key] for key in ("state", "param_groups")})
     with pytest.raises(GradkitError, match="updates another one"):
-        run.set(theirs[1 - rank()])
+        run.optimizer.load_state_dict(theirs[1 - rank()])
 
     GradBuffers(model := weights(300), shard="dp")
     with pytest.raises(CheckpointException, match="belongs to each rank's own shard"):

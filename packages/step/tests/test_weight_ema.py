@@ -1,5 +1,6 @@
 """WeightEMA against an fp64 average of the masters, and what it costs and leaves behind."""
 
+import copy
 import inspect
 import re
 
@@ -10,9 +11,9 @@ import torch.distributed.checkpoint as dcp
 import gradkit.step
 from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ComposedOptimizer, WeightEMA, load_checkpoint, running_step, save_checkpoint
+from gradkit.step import ComposedOptimizer, WeightEMA, compose, load_checkpoint, running_step, save_checkpoint
 from testing.buffers import give, weights
-from testing.checkpoints import assert_identical
+from testing.checkpoints import assert_identical, rank
 from testing.collectives import record_collectives
 from testing.lean import BF16, FP32, INT8, INT16, Run
 
@@ -177,3 +178,66 @@ def test_it_uses_only_the_public_interface():
     imported = re.findall(r"^from gradkit\.step\S* import (.*)", source, re.MULTILINE)
     assert set(", ".join(imported).split(", ")) <= set(gradkit.step.__all__)
     assert not re.search(r"(?<!self)\._\w", source)
+
+
+class Counted(torch.nn.Sequential):
+    calls = 0
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3, affine=False))
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, state):
+        self.calls = state
+
+
+def gives_the_whole_model_back(how):
+    def run(inside):
+        model, ema = Counted(), WeightEMA(DECAY)
+        if how == "compose":
+            optimizer = compose(model, torch.optim.AdamW(model.parameters()), zero_stage=1, stages=[ema])
+        else:
+            if how == "buffers":
+                GradBuffers(model)
+            optimizer = ComposedOptimizer(model if how == "module" else model.parameters(), stages=[ema])
+        batches, states = torch.randn(3, 4, 3, generator=torch.Generator().manual_seed(rank())), []
+        for batch in batches:
+            model(batch).pow(3).sum().backward()
+            optimizer.step()
+            with ema.applied():
+                inside(model, batches + 10)
+            states.append(copy.deepcopy(model.state_dict()))
+        assert not torch.nn.modules.module._global_forward_pre_hooks
+        return states
+
+    expected = run(lambda *_: None)
+    assert_identical(run(lambda model, batches: torch.optim.swa_utils.update_bn(batches, model)), expected)
+    assert_identical(run(lambda model, batches: model(batches[0])), expected)
+    if how != "buffers":  # whose `.grad` cannot be cast
+        assert_identical(run(lambda model, _: model.zero_grad() or model.half()), expected)
+
+
+@pytest.mark.parametrize("how", ["compose", "buffers", "module", "parameters"])
+def test_statistics_extra_state_and_dtypes_come_back(how):
+    gives_the_whole_model_back(how)
+
+
+def test_so_they_do_on_ranks_with_statistics_of_their_own(ranks):
+    ranks(2, gives_the_whole_model_back, "compose")
+
+
+def test_a_model_that_the_optimizer_has_never_seen_must_be_named():
+    model, ema = Counted(), WeightEMA(DECAY)
+    _optimizer = ComposedOptimizer(model.parameters(), stages=[ema])
+    with pytest.raises(GradkitError, match=r"ema\.applied\(model\)"), ema.applied():
+        model(torch.randn(4, 3))
+    with ema.applied(model):
+        model(torch.randn(4, 3))
+    assert_identical(model.state_dict(), Counted().state_dict())

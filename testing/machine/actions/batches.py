@@ -116,12 +116,12 @@ def norms_by_group(m):
 def _before_clip(m):
     m.clipped = True
     m.allow_bf16_gradients()
-    return m.oracle.scale
 
 
 @action(2, clippable)
 def clip_by_norm(m):
-    limit = _before_clip(m) * m.random.choice([6.0, 12.0, 1000.0])
+    _before_clip(m)
+    limit = m.random.choice([6.0, 12.0, 1000.0])
     m.note("to", limit)
     found = clip_grad_norm_(m.trainer.model.parameters(), limit)
     m.compare_norm("the norm before the clip", found, m.oracle.norm(), m.oracle.scale)
@@ -130,7 +130,8 @@ def clip_by_norm(m):
 
 @action(1, clippable)
 def clip_by_group(m):
-    (halves, groups), limit = _halves(m), _before_clip(m) * 6.0
+    (halves, groups), limit = _halves(m), 6.0
+    _before_clip(m)
     for half, found in clip_grad_norms_(groups, limit).items():
         m.compare_norm(f"the {half} norm", found, m.oracle.norm(names=halves[half]), m.oracle.scale)
         m.oracle.clip_norm(limit, names=halves[half])
@@ -138,14 +139,16 @@ def clip_by_group(m):
 
 @action(1, clippable)
 def clip_by_value(m):
-    limit = _before_clip(m) * 0.375
+    _before_clip(m)
+    limit = 0.375
     clip_grad_value_(m.trainer.model.parameters(), limit)
     m.oracle.clip_value(limit)
 
 
 @action(1, clippable)
 def clip_by_unit(m):
-    clipping = _before_clip(m) * 0.375
+    _before_clip(m)
+    clipping = 0.375
     clip_grad_unitwise_(m.trainer.model.parameters(), clipping, 0.5)
     m.oracle.clip_units(clipping, 0.5)
 

@@ -30,7 +30,7 @@ def _save_dicts(m, optimizer_state):
 
 
 def _save_own(m):
-    return _save_dicts(m, m.trainer.optimizer.state_dict())
+    return _save_dicts(m, m.trainer.optimizer.shard_state_dict())
 
 
 def _save_consolidated(m):

@@ -35,8 +35,8 @@ def pending(m):
 
 
 def clippable(m):
-    """How far a NaN spreads before a clip sees it depends on the wire."""
-    return pending(m) and not m.poisoned
+    """How far a NaN spreads before a clip sees it depends on the wire. A loss scale refuses any."""
+    return pending(m) and not m.poisoned and m.trainer.loss_scale is None
 
 
 def level(m):

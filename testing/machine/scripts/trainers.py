@@ -7,9 +7,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradkit import clip, norms
-from gradkit.step import ClipNorm, SkipNonFinite, compose
+from gradkit.step import ClipNorm, compose
 from testing.buffers import mesh_of
 from testing.machine.scripts.set_ups import NAMES, Model
+from testing.optimizers import skip_beside_any_clip
 
 
 class Trainer:
@@ -47,7 +48,7 @@ class Composed(Trainer):
         for part in set_up.value("optimizers"):
             optimizer = part.make(self.parameters_of(part.names))
             if part.composed:
-                stages = [SkipNonFinite(), ClipNorm(max_norm)] if max_norm else []
+                stages = [skip_beside_any_clip(), ClipNorm(max_norm)] if max_norm else []
                 optimizer = compose(self.model, optimizer, stages=stages, **options)
                 self.composed.append(optimizer)
             self.optimizers.append(optimizer)

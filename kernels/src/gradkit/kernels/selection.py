@@ -72,8 +72,9 @@ def check_mode(tensor: torch.Tensor) -> None:
     """Work on a real tensor would write values that were never computed, or through a null address."""
     if makes_stand_ins() and not (is_fake(tensor) or tensor.is_meta):
         raise ArgumentError(
-            "These are real tensors, but FakeTensorMode or functionalization is on, and gradkit's kernels "
-            "need real memory beside them. Leave the mode, or build the model under FakeTensorMode too."
+            "These are real tensors, but FakeTensorMode, functionalization or make_fx is on, and gradkit's "
+            "kernels need real memory beside them. Leave the mode, or build the model under FakeTensorMode "
+            "too."
         )
 
 

@@ -42,11 +42,14 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 def makes_stand_ins() -> bool:
-    """Whether new tensors, and so a kernel's temporaries, get no memory: they are fake or functional."""
+    """Whether new tensors, and so a kernel's temporaries, get no memory: they are fake or functional.
+
+    A trace by `make_fx` counts too, since it would leave the kernels out.
+    """
     native: Any = torch._C
     if native._len_torch_dispatch_stack():
         keys = native._TorchDispatchModeKey
-        if native._get_dispatch_mode(keys.FAKE) or native._get_dispatch_mode(keys.FUNCTIONAL):
+        if any(map(native._get_dispatch_mode, (keys.FAKE, keys.FUNCTIONAL, keys.PROXY))):
             return True
     transforms = native._functorch.get_interpreter_stack()
     return bool(transforms) and any(

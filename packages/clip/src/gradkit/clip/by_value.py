@@ -40,7 +40,7 @@ def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | 
     writable_locals(gradients)
     summed = sum_copies(gradients, find_missing=True)
     clamp_([gradient.local for gradient in summed if gradient.local is not None], bound)
-    end_clip_(gradients)
+    end_clip_(gradients, clamps=True)
     for original, total in zip(gradients, summed, strict=True):
         if original.layout.partial and total.local is not None:
             _store_as_partial(original, total.local)

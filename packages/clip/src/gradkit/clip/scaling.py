@@ -38,9 +38,9 @@ def scale_locals_(tensors: Column, factor: Tensor) -> None:
         kernels.scale_([tensor for tensor in tensors if tensor.device == device], factor.to(device))
 
 
-def end_clip_(gradients: Sequence[Gradient], factor: Tensor | None = None) -> None:
+def end_clip_(gradients: Sequence[Gradient], factor: Tensor | None = None, *, clamps: bool = False) -> None:
     """Tells the step and the buffers of the clip, and of its factor if it has just one."""
-    note_clip(gradients)
+    note_clip(gradients, clamps)
     if not isinstance(gradients, PlainGradients):
         for store in stores_of(gradient.owner for gradient in gradients):
             store.end_clip(factor)

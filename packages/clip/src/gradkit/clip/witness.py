@@ -13,12 +13,15 @@ class ClipWitness:
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self.ids, self.has_seen = frozenset(map(id, parameters)), False
+        self.has_seen_clamp = False
         _witnesses.add(self)
 
 
 _witnesses = weakref.WeakSet[ClipWitness]()
 
 
-def note_clip(gradients: Sequence[Gradient]) -> None:
+def note_clip(gradients: Sequence[Gradient], clamps: bool) -> None:
     for witness in _witnesses:
-        witness.has_seen |= any(id(gradient.owner) in witness.ids for gradient in gradients)
+        if any(id(gradient.owner) in witness.ids for gradient in gradients):
+            witness.has_seen = True
+            witness.has_seen_clamp |= clamps

@@ -84,6 +84,10 @@ class PlainGradients(Sequence[Gradient]):
         return self._each[index]
 
 
+class RecurringGradients(list[Gradient]):
+    """A list that never changes, so that a store may remember it, weakly, from one step to the next."""
+
+
 def column_of(values: Sequence[Values]) -> Column | None:
     return values.column if isinstance(values, PlainGradients) else None
 
@@ -121,17 +125,18 @@ class StandsForGradient(Tensor):
 @dataclass
 class _Holder:
     store: GradientStore
+    owner: object
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a pickled or copied parameter is not in the buffers
 
 
-def set_store(parameter: Tensor, store: GradientStore | None) -> None:
-    """Records where the parameter's gradient is kept. The store then lives as long as the parameter."""
+def set_store(parameter: Tensor, store: GradientStore | None, owner: object = None) -> None:
+    """Records where the parameter's gradient is kept. The store and its owner then live as long as it."""
     if store is None:
         vars(parameter).pop(_HOLDER, None)
     else:
-        setattr(parameter, _HOLDER, _Holder(store))
+        setattr(parameter, _HOLDER, _Holder(store, owner))
 
 
 def store_of(parameter: Tensor) -> GradientStore | None:

@@ -18,6 +18,7 @@ from gradkit.core.gradients import (
     KeptSquares,
     Parameters,
     PlainGradients,
+    RecurringGradients,
     StandsForGradient,
     V,
     Values,

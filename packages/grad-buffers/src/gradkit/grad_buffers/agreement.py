@@ -24,18 +24,30 @@ READ_ON_ALL_RANKS = (
     "Under ZeRO each rank keeps only a shard of `.grad`, so reading it is a collective. Make the same reads "
     "on every rank, and log on one."
 )
+_SAVE_ON_ALL_RANKS = (
+    "Under ZeRO each rank keeps only a shard of it. Call consolidate_state_dict(), or a framework's "
+    "save_state(), on every rank: outside any `if rank == 0`."
+)
 
 
 class Purpose(Enum):
     FINISHING = auto()
     STEPPING = auto()  # finishing from inside an optimizer's step
     READING = auto()  # other ranks' shards of `.grad`
+    SAVING = auto()  # other ranks' shards of the optimizer state
     DISCARDING = auto()
     DISCARDING_SOME = auto()
 
     @property
     def finishes(self) -> bool:
         return self in (Purpose.FINISHING, Purpose.STEPPING)
+
+
+# What one rank may try alone: what for, and the way out.
+_TRIED_ALONE = {
+    Purpose.READING: ("read `.grad`", READ_ON_ALL_RANKS),
+    Purpose.SAVING: ("gather the optimizer state", _SAVE_ON_ALL_RANKS),
+}
 
 
 class Settled(NamedTuple):
@@ -93,6 +105,7 @@ class _Status(NamedTuple):
     finishing: bool = False
     stepping: bool = False
     reading: bool = False
+    saving: bool = False
     discarding: bool = False
     discarding_some: bool = False
     looked: bool = False
@@ -123,6 +136,7 @@ class HostAgreement(Agreement):
             finishing=purpose.finishes,
             stepping=purpose is Purpose.STEPPING,
             reading=purpose is Purpose.READING,
+            saving=purpose is Purpose.SAVING,
             discarding=purpose is Purpose.DISCARDING,
             discarding_some=purpose is Purpose.DISCARDING_SOME,
             looked=self._progress.has_looked,
@@ -194,7 +208,8 @@ class HostAgreement(Agreement):
         self, exchange: Pending[list[bool]], purpose: Purpose, join_round: Callable[[], None]
     ) -> list[bool]:
         """The others may not get here before they have this rank's share of a backward that it never ran."""
-        warn_at = time.monotonic() + LONE_READ_SECONDS if purpose is Purpose.READING else None
+        warn_at = time.monotonic() + LONE_READ_SECONDS if purpose in _TRIED_ALONE else None
+        action, way_out = _TRIED_ALONE.get(purpose, ("", ""))
         while not exchange.ends_within(POLL_SECONDS):
             if self.usage is not None and self._progress.phase is not Phase.SENT and self.usage.is_behind():
                 if self._sends_in_backward:
@@ -203,13 +218,13 @@ class HostAgreement(Agreement):
                     self.usage.post(self._progress.used)
             if warn_at is not None and time.monotonic() > warn_at:
                 warn_at = None
-                warn_caller(f"This rank is still waiting for the others to read `.grad`. {READ_ON_ALL_RANKS}")
+                warn_caller(f"This rank is still waiting for the others to {action}. {way_out}")
         try:
             return exchange.wait()
         except RuntimeError as error:
-            if purpose is not Purpose.READING:
+            if purpose not in _TRIED_ALONE:
                 raise
-            raise StateError(f"Not all ranks came to read `.grad`. {READ_ON_ALL_RANKS} ({error})") from error
+            raise StateError(f"Not all ranks came to {action}. {way_out} ({error})") from error
 
     def _in_background(self, flags: list[bool]) -> Pending[list[bool]]:
         hosts = self._hosts
@@ -217,8 +232,13 @@ class HostAgreement(Agreement):
 
 
 def _check_purposes(status: _Status) -> None:
-    if status.finishing + status.reading + status.discarding + status.discarding_some < 2:
+    if status.finishing + status.reading + status.saving + status.discarding + status.discarding_some < 2:
         return
+    if status.saving:
+        raise OutOfStepError(
+            "Only some ranks came to gather the optimizer state, so all have discarded the step. "
+            f"{_SAVE_ON_ALL_RANKS}"
+        )
     if status.reading:
         raise OutOfStepError(
             f"Only some ranks read `.grad`, so all have discarded the step. {READ_ON_ALL_RANKS}"

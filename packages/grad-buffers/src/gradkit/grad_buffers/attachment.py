@@ -12,15 +12,15 @@ from gradkit.grad_buffers.torch_private import pickled_attributes
 class Attachment:
     """A copied or pickled parameter is in no buffers, and a stale `main_grad` would hide its `.grad`."""
 
-    def __init__(self, parameter: Tensor, store: GradientStore, main_grad: Tensor | None) -> None:
-        self._parameter, self._main_grad = parameter, main_grad
-        # Converting a DTensor swaps away its hooks and attributes, silently. torch refuses while this exists.
-        self._bar_to_swapping = weakref.ref(parameter)
+    def __init__(
+        self, parameter: Tensor, store: GradientStore, owner: object, main_grad: Tensor | None
+    ) -> None:
+        self._parameter, self._main_grad = weakref.ref(parameter), main_grad
         attributes = vars(parameter)
         attributes.pop("main_grad", None)
         before = set(attributes)
         attributes["__getstate__"] = self  # ahead of main_grad, for `__deepcopy__`
-        set_store(parameter, store)
+        set_store(parameter, store, owner)
         if main_grad is not None:
             attributes["main_grad"] = main_grad
         self._added = set(attributes) - before
@@ -28,19 +28,24 @@ class Attachment:
     @property
     def lost_main_grad(self) -> bool:
         """Whether another tensor has been assigned in its place."""
-        return self._main_grad is not None and vars(self._parameter).get("main_grad") is not self._main_grad
+        if self._main_grad is None or (parameter := self._parameter()) is None:
+            return False
+        return vars(parameter).get("main_grad") is not self._main_grad
 
     def remove(self) -> None:
-        set_store(self._parameter, None)
-        for name in self._added:
-            vars(self._parameter).pop(name, None)
+        if (parameter := self._parameter()) is not None:
+            set_store(parameter, None)
+            for name in self._added:
+                vars(parameter).pop(name, None)
 
     def __call__(self) -> Any:
         """The parameter's state for pickling."""
-        attributes = vars(self._parameter)
+        parameter = self._parameter()
+        assert parameter is not None
+        attributes = vars(parameter)
         attributes["__getstate__"] = None
         try:
-            state = pickled_attributes(self._parameter)
+            state = pickled_attributes(parameter)
         finally:
             attributes["__getstate__"] = self
         own = {name: value for name, value in attributes.items() if name not in self._added}

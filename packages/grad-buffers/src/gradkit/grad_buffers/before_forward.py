@@ -14,6 +14,7 @@ from gradkit.core.internal import Team, stores_of
 from gradkit.grad_buffers.ddp import check_can_take_over, take_over
 from gradkit.grad_buffers.forward_overlap import Hook
 from gradkit.grad_buffers.intake import Intake
+from gradkit.grad_buffers.members import Members
 from gradkit.grad_buffers.module_buffers import ModuleBuffers
 from gradkit.grad_buffers.torch_private import (
     NO_BACKWARD,
@@ -26,14 +27,14 @@ from gradkit.kernels.internal import never_traced
 
 
 class BeforeForward:
-    def __init__(self, root: nn.Module | None, intake: Intake, module_buffers: ModuleBuffers) -> None:
+    def __init__(self, members: Members, intake: Intake, module_buffers: ModuleBuffers) -> None:
         self._intake, self._module_buffers = intake, module_buffers
-        modules = []
+        root, modules = members.root, []
         if root is not None and dist.is_available() and dist.is_initialized():
             modules = [] if isinstance(root, torch.jit.ScriptModule) else [root]
             modules += [ddp for ddp in ddps_in(root) if ddp is not root]
         self._is_inside = False
-        self._root, hook = root, _Unsaved(self._run)
+        self._members, hook = members, _Unsaved(self._run)
         self._handles = [before_other_hooks(module, hook) for module in modules]
 
     def remove_if_needless(self) -> None:
@@ -48,8 +49,9 @@ class BeforeForward:
     @contextmanager
     def as_one_forward(self) -> Iterator[None]:
         """For a framework whose DDP would wrap another method, which may call `forward` or not."""
-        assert self._root is not None
-        self._run(self._root, False)
+        root = self._members.root
+        assert root is not None
+        self._run(root, False)
         was_inside, self._is_inside = self._is_inside, True
         try:
             yield
@@ -65,7 +67,7 @@ class BeforeForward:
         with torch.inference_mode(False), torch.no_grad():
             if ddp is not None and not is_idle(ddp):
                 _take_over_found(ddp, self._intake)
-            if module is not self._root or not self._module_buffers.are_followed:
+            if module is not self._members.root or not self._module_buffers.are_followed:
                 return
             if is_training:
                 self._module_buffers.before_training(self._intake.syncing)

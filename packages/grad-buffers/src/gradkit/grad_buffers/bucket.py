@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core import ArgumentError, Residuals, Wire
-from gradkit.core.internal import CastWire, Gradient, Pending, Pool, attach_layout, profiled, write_count
+from gradkit.core.internal import CastWire, Layout, Pending, Pool, attach_layout, profiled, write_count
 from gradkit.grad_buffers.contributions import Contributions
 from gradkit.grad_buffers.members import Member
 from gradkit.grad_buffers.plan import BucketPlan
@@ -29,19 +29,20 @@ class Slot(NamedTuple):
     number: int  # among all members
     bucket: int
     position: int  # in the bucket
-    gradient: Gradient
+    local: Tensor  # the shard, with `layout` and `start` as in a `Gradient`
+    layout: Layout
+    start: int | None
 
     def lent(self) -> Tensor:
         """The result for a user, who may do anything to the view itself, such as assign to its `.data`."""
-        assert self.gradient.local is not None
-        attach_layout(view := self.gradient.local.detach(), self.gradient.layout)
+        attach_layout(view := self.local.detach(), self.layout)
         return view
 
     def own_part_of(self, whole: Tensor) -> Tensor:
         """What belongs to this rank's shard, of a tensor that is shaped like the parameter."""
-        _, shard, _, start = self.gradient
-        assert shard is not None
-        return whole if start is None else whole.permute(self.member.order).reshape(-1)[start:][: len(shard)]
+        if self.start is None:
+            return whole
+        return whole.permute(self.member.order).reshape(-1)[self.start :][: len(self.local)]
 
 
 def _blaming_members(

@@ -181,13 +181,12 @@ class GradBuffers:
         Of a tensor-parallel parameter, it is the gradient of this rank's slice.
         """
         store, slot = store_behind(self), self._finished(parameter)
-        assert slot.gradient.local is not None
         if store.settings.sharded:
-            full, gathering = store.reduction.gather(slot, slot.gradient.local)
+            full, gathering = store.reduction.gather(slot, slot.local)
             gathering.wait()
         else:
-            full = slot.gradient.local.clone()
-        attach_layout(full, replace(slot.gradient.layout, cuts=slot.member.layout.cuts))
+            full = slot.local.clone()
+        attach_layout(full, replace(slot.layout, cuts=slot.member.layout.cuts))
         return full
 
     @untraced

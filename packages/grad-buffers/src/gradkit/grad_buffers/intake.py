@@ -88,7 +88,7 @@ class Intake:
         # A hook that held its owner would form a cycle through autograd's C++ side, which is never collected.
         owner, are_plain = weakref.ref(self), self._are_plain
         stand_ins, expected = self._grads.stand_ins, self._grads.expected
-        _, number, index, position, _ = slot
+        _, number, index, position = slot[:4]
         awaited, held = self._awaited[index], self._buckets[index].held
 
         def on_gradient(parameter: Tensor) -> None:
@@ -137,7 +137,7 @@ class Intake:
             return
         if not self._take_grad(number) or number == self._hooked_late:
             return  # if the script's hooks have yet to see it, it leaves at the end of the pass
-        member, _, index, position, _ = self._slots[number]
+        member, _, index, position = self._slots[number][:4]
         bucket, awaited = self._buckets[index], self._awaited[index]
         if bucket.contributions.are_measured and not (position in awaited or position in self._absent[index]):
             self._spoil_if_sent(index, member)
@@ -156,7 +156,7 @@ class Intake:
 
     def arrives(self, number: int, gradient: Tensor, is_in_place: bool) -> bool:
         """Whether it has taken what a backward adds to a stand-in. With `create_graph`, the hook will."""
-        member, _, index, _, _ = self._slots[number]
+        member, _, index = self._slots[number][:3]
         is_autograds = accumulating_parameter() is member.parameter
         if not (is_in_place or (is_autograds and number not in self._hooked)):
             return False
@@ -176,7 +176,7 @@ class Intake:
 
     def is_ddps_access(self, number: int) -> bool:
         """Whether a copy from or to a stand-in is that of a DDP's reducer, whose buckets are never sent."""
-        member, _, index, position, _ = self._slots[number]
+        member, _, index, position = self._slots[number][:4]
         if is_between_nodes():
             return self._ddp_reduces
         is_scripts = number in self._hooked and (not self._watched or position in self._awaited[index])
@@ -295,7 +295,7 @@ class Intake:
         return gradient is not None
 
     def _hold(self, number: int, gradient: Tensor) -> None:
-        member, _, index, position, _ = self._slots[number]
+        member, _, index, position = self._slots[number][:4]
         self._buckets[index].hold(position, member.local_gradient(gradient))
         self._progress.used[number] = True
 

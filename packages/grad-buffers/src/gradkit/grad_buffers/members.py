@@ -1,7 +1,7 @@
 """The parameters that one set of buffers serves, and the checks that they stay what they were."""
 
-import operator
-from collections.abc import Collection, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,7 @@ from gradkit.grad_buffers.aliases import sharing_memory
 from gradkit.grad_buffers.plan import Entry
 from gradkit.grad_buffers.settings import Settings
 from gradkit.grad_buffers.torch_private import direct_contents
+from gradkit.grad_buffers.weak import WeakList
 from gradkit.kernels.internal import FLOATS, Unchanged
 
 Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
@@ -57,11 +58,13 @@ class SharedSum(NamedTuple):
 
 
 class Member:
-    """One trainable parameter."""
+    """One trainable parameter. It owns the buffers, so they do not keep it alive."""
 
     def __init__(self, name: str, parameter: Tensor, settings: Settings) -> None:
         local = local_tensor(parameter)
-        self.name, self.parameter = name, parameter
+        # Converting a DTensor swaps away its hooks and attributes. torch refuses that while this exists.
+        self.name, self.reference = name, weakref.ref(parameter)
+        self._placeholder: Tensor | None = None
         self.shape, self.dtype, self.device = local.shape, local.dtype, local.device
         self.grad_dtype = (
             getattr(parameter, "grad_dtype", None) or local.dtype if parameter.is_leaf else local.dtype
@@ -73,6 +76,17 @@ class Member:
         self.shared_sums = _shared_sums(self.layout, settings.reducing_team)
         self._declared = declared_layout(parameter)
         self._check_usable(settings.reducing_team)
+
+    @property
+    def parameter(self) -> Tensor:
+        """Once the model has dropped it, a tensor of its kind that never gets a gradient."""
+        if (parameter := self.reference()) is not None:
+            return parameter
+        if self._placeholder is None:
+            with torch.inference_mode(False):
+                zeros = torch.zeros(self.shape.numel(), dtype=self.dtype, device=self.device)
+                self._placeholder, self._declared = self.view_in(zeros, 0), None
+        return self._placeholder
 
     @property
     def entry(self) -> Entry:
@@ -151,15 +165,17 @@ class Members:
     def __init__(self, root: nn.Module | None, chosen: Chosen, settings: Settings) -> None:
         named, sparse, outside = chosen
         self.outside = frozenset(map(id, outside))
-        self._root, self._moves_weights = root, settings.sharded
-        self.modules = [] if self._root is None else list(named_modules(self._root))
+        self._root: Callable[[], nn.Module | None] = (lambda: None) if root is None else weakref.ref(root)
+        self.has_modules, self._moves_weights = root is not None, settings.sharded
         self.sparse = {id(parameter): parameter for parameter in sparse}  # which stay out of the buckets
         self.trainable = [Member(name, p, settings) for name, p in named.items() if self._needs_buffers(p)]
-        self.frozen = {name: p for name, p in named.items() if not self._needs_buffers(p)}
-        self.parameters = [member.parameter for member in self.trainable]
+        self._dropped: list[object] = []
+        self.references = [weakref.ref(member.parameter, self._dropped.append) for member in self.trainable]
+        self._drops_followed = 0
+        frozen = {name: p for name, p in named.items() if not self._needs_buffers(p)}
+        self._note_model([] if root is None else list(named_modules(root)), frozen)
         self._is_unchanged = Unchanged(local_tensors(self.parameters))
         self._layout_changes = layout_changes()
-        self._contents = self._current_contents()
         if not named:
             raise ArgumentError("There are no parameters. If this is a generator, it may be exhausted.")
         tensors = self.parameters or list(named.values())
@@ -171,6 +187,26 @@ class Members:
                     "Build one GradBuffers for each device."
                 )
         self._check_separate()
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        if self._dropped:
+            return [member.parameter for member in self.trainable]
+        return [reference() for reference in self.references]  # type: ignore[misc]
+
+    @property
+    def root(self) -> nn.Module | None:
+        """None for a list of parameters, and for a container that was made only for the call."""
+        return self._root()
+
+    @property
+    def modules(self) -> list[tuple[str, nn.Module]]:
+        pairs = zip(self._prefixes, self._modules.each(), strict=True)
+        return [(prefix, module) for prefix, module in pairs if module is not None]
+
+    @property
+    def frozen(self) -> dict[str, Tensor]:
+        return self._frozen_among(self._current_contents())
 
     def module_buffers(self) -> dict[str, Tensor]:
         return {
@@ -187,9 +223,11 @@ class Members:
             self._check_separate()
             self._is_unchanged, self._layout_changes = Unchanged(weights), layout_changes()
         contents = self._current_contents()
-        if len(contents) != len(self._contents) or not all(map(operator.is_, contents, self._contents)):
+        # An id says nothing once its parameter is gone.
+        if list(map(id, contents)) != self._content_ids or len(self._dropped) != self._drops_followed:
             self._follow_changed_model()
-        for name, parameter in self.frozen.items():
+            contents = self._current_contents()
+        for name, parameter in self._frozen_among(contents).items():
             if self._needs_buffers(parameter) and store_of(parameter) is None:
                 raise StateError(
                     f"{name} was frozen when the buffers were built, so nothing reduces its gradient. "
@@ -210,22 +248,37 @@ class Members:
                     "places, or give one a clone, before building the buffers."
                 )
 
+    def _note_model(self, modules: list[tuple[str, nn.Module]], frozen: Mapping[str, Tensor]) -> None:
+        """Frozen parameters are known by their ids, since a weak reference would bar converting them."""
+        self._prefixes, self._modules = [prefix for prefix, _ in modules], WeakList(m for _, m in modules)
+        self._content_ids = list(map(id, self._current_contents()))
+        inside = set(self._content_ids)
+        self._frozen_names = {id(p): name for name, p in frozen.items() if id(p) in inside}
+        self._frozen_outside = {name: p for name, p in frozen.items() if id(p) not in inside}
+
+    def _frozen_among(self, contents: Iterable[Any]) -> dict[str, Tensor]:
+        names = self._frozen_names
+        inside = {names[id(each)]: each for each in contents if id(each) in names} if names else {}
+        return inside | self._frozen_outside
+
     def _current_contents(self) -> list[object]:
-        return [each for _, module in self.modules for each in direct_contents(module)]
+        return [each for module in self._modules.alive() for each in direct_contents(module)]
 
     def _follow_changed_model(self) -> None:
         """Wrapping a module, as `torch.compile` does, is harmless. A trained parameter that is new is not."""
-        assert self._root is not None
-        named = named_parameters(self._root)
+        tops = self.modules[:1] if self.root is not None else self.modules
+        found = (pair for prefix, top in tops for pair in named_modules(top, prefix))
+        modules = list({id(module): (prefix, module) for prefix, module in found}.values())
+        named = {prefix + name: p for prefix, top in tops for name, p in named_parameters(top).items()}
         for name, parameter in named.items():
             if self._needs_buffers(parameter) and store_of(parameter) is None:
                 raise StateError(
                     f"{name} was replaced or added after the buffers were built, so nothing reduces its "
                     "gradient. Finish changing the model first, or close() the buffers and build new ones."
                 )
-        self.modules = list(named_modules(self._root))
-        self.frozen = {name: p for name, p in named.items() if store_of(p) is None}
-        self._contents = self._current_contents()
+        frozen = {name: p for name, p in named.items() if store_of(p) is None}
+        self._note_model(modules, frozen | self._frozen_outside)
+        self._drops_followed = len(self._dropped)
 
 
 def is_cut_along(layout: Layout, team: Team) -> bool:

@@ -5,7 +5,8 @@ DDP's users evaluate on one rank through `.module`. Without DDP there is no such
 must need no other rank. It takes the values that the first rank had when the buffers were last finished.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 
 import torch
@@ -43,6 +44,10 @@ class ModuleBuffers:
                 a.is_meta or a.equal(b) for a, b in zip(tensors, before, strict=True)
             )
 
+    def followed(self) -> list[Tensor]:
+        named = self._members.module_buffers()
+        return [named[name] for name in self._current()] if self.are_followed else []
+
     def shapes(self) -> list[tuple[str, str]]:
         tensors = self._current() if self.are_followed else {}
         return [(name, f"{tensor.dtype} {tuple(tensor.shape)}") for name, tensor in tensors.items()]
@@ -76,6 +81,20 @@ class ModuleBuffers:
             is_untouched = (tensor == own[name]).all()  # what the script has put there since is meant to stay
             overwrite(tensor, torch.where(is_untouched, received.to(tensor.device), tensor))
             self._is_current = True
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """For a caller that puts the module buffers back: the forwards inside leave no other trace."""
+        if not self.are_followed:
+            yield
+            return
+        flat, received = self._flat, self._flat.clone()
+        before = self._is_due, self._is_current, self._has_seen_forward, self._at_finish
+        try:
+            yield
+        finally:
+            flat.copy_(received)
+            self._is_due, self._is_current, self._has_seen_forward, self._at_finish = before
 
     def catch_up(self) -> None:
         """Before other traffic, joins the broadcast of a forward that this rank may have left out."""

@@ -150,7 +150,7 @@ class Reduction:
     def gather(self, slot: Slot, shard: Tensor) -> tuple[Tensor, Pending[None]]:
         """Starts to make one member's whole gradient of each rank's `shard`."""
         member, plan = slot.member, self._buckets[slot.bucket].plan
-        numel, start = member.shape.numel(), slot.gradient.start
+        numel, start = member.shape.numel(), slot.start
         flat = shard.new_empty(numel)
         whole = member.view_in(flat, 0)
         (whole if start is None else flat[start : start + len(shard)]).copy_(shard)

@@ -5,10 +5,11 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradkit.core.internal import Gradient, GradientStore, Team, Values, store_of
 from gradkit.grad_buffers.grad.factors import Factor
+from gradkit.grad_buffers.module_buffers import ModuleBuffers
 from gradkit.grad_buffers.weights import ShardedWeights
 
 
@@ -35,13 +36,17 @@ class AroundReduction(NamedTuple):
 
 
 class Buffers(GradientStore, Protocol):
-    owner: Any  # the GradBuffers
     device: torch.device
     weights: ShardedWeights
+    module_buffers: ModuleBuffers
     reducing_team: Team
     averages: bool  # over that team, rather than summing
     has_residuals: bool
     names_axes: bool  # False if they were told to reduce over none
+
+    @property
+    def owner(self) -> Any:
+        """The GradBuffers."""
 
     @property
     def closed(self) -> bool: ...
@@ -54,6 +59,17 @@ class Buffers(GradientStore, Protocol):
 
     def was_clipped(self, numbers: Collection[int]) -> bool:
         """By the script, through `.grad`."""
+
+    def was_clamped(self, numbers: Collection[int]) -> bool: ...
+
+    def modules(self) -> list[nn.Module]:
+        """The outermost ones that they were given."""
+
+    def meet_to_save(self) -> None:
+        """Before the ranks join their shards. If only some come, all raise as soon as the others step."""
+
+    def main_grad_writes(self) -> list[int]:
+        """They change whenever a `main_grad` is written."""
 
     def bind(self) -> None:
         """To a composed optimizer."""

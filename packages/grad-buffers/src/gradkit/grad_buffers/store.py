@@ -1,17 +1,30 @@
 """Where gradients are kept from the autograd hook to the step. Norms, clipping and the step ask here."""
 
 import math
+import sys
+import weakref
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradkit import kernels
 from gradkit.core import ArgumentError, OutOfStepError, StateError
-from gradkit.core.internal import CPU, Cut, Gradient, KeptSquares, Layout, Pool, Values, profiled
+from gradkit.core.internal import (
+    CPU,
+    Cut,
+    Gradient,
+    KeptSquares,
+    Layout,
+    Pool,
+    RecurringGradients,
+    Values,
+    profiled,
+)
 from gradkit.grad_buffers.agreement import READ_ON_ALL_RANKS, Purpose, Settled
 from gradkit.grad_buffers.attachment import Attachment
 from gradkit.grad_buffers.before_forward import BeforeForward, ddps_in
@@ -22,6 +35,7 @@ from gradkit.grad_buffers.grad.contents import Contents
 from gradkit.grad_buffers.grad.factors import Factor
 from gradkit.grad_buffers.grad.grads import Grads
 from gradkit.grad_buffers.intake import Intake
+from gradkit.grad_buffers.main_grads import MainGrads
 from gradkit.grad_buffers.members import Members, sharing_teams
 from gradkit.grad_buffers.module_buffers import ModuleBuffers
 from gradkit.grad_buffers.phase import Phase, Progress
@@ -31,13 +45,14 @@ from gradkit.grad_buffers.settings import Settings
 from gradkit.grad_buffers.shards import AroundReduction, Buffers, Place
 from gradkit.grad_buffers.sparse import SparseTables
 from gradkit.grad_buffers.startup import all_or_none, check_ranks_agree
+from gradkit.grad_buffers.weak import weakly
 from gradkit.grad_buffers.weights import ShardedWeights
 from gradkit.kernels.internal import check_mode, untraced
 
 
 class Store(Buffers):
     def __init__(self, members: Members, settings: Settings, owner: object) -> None:
-        self.owner = owner
+        self._owner = weakref.ref(owner)
         self.members, self.settings, self.device = members, settings, members.device
         self.reducing_team, self.averages = settings.reducing_team, settings.average
         self.names_axes = bool(settings.replicate + settings.shard)
@@ -48,37 +63,44 @@ class Store(Buffers):
             check_ranks_agree(members, settings)
             self.buckets = _make_buckets(members, settings, self._pool)
         self.reduction = reduction = Reduction(self.buckets, self.progress, settings, members, sharing)
-        reduction.listener = self
+        reduction.listener = weakref.proxy(self)
         self._sparse = SparseTables(list(members.sparse.values()), self.reducing_team, self.device)
         if settings.broadcast:
             broadcast_weights(members, settings)
-        root = members.modules[0][1] if members.modules else None
+        root = members.root
         is_under_ddp = root is not None and bool(ddps_in(root))
         self.module_buffers = ModuleBuffers(members, settings, reduction.broadcast, is_under_ddp)
         slots = sorted(self._make_slots(), key=lambda slot: slot.number)
         self._slots = {id(slot.member.parameter): slot for slot in slots}
-        self._absent = {key: slot.gradient._replace(local=None) for key, slot in self._slots.items()}
-        self._bucket_of = {
-            id(each): s.bucket for s in slots for each in (s.gradient, self._absent[id(s.gradient.owner)])
-        }
-        self._whole = {
-            s.bucket: Gradient(s.gradient.owner, self.buckets[s.bucket].result, s.gradient.layout)
-            for s in slots
-        }
-        self._last_asked: tuple[Sequence[Values], list[int]] = (), []  # gradients, and the buckets they fill
+        self._layouts = {slot.bucket: slot.layout for slot in slots}
+        # The gradients that a step last asked about, and the buckets that they fill.
+        self._last_asked: tuple[Callable[[], object], list[int]] = lambda: None, []
         self._contributed: dict[int, Layout] = {}  # by measured bucket: that of what the ranks put in
-        self._reduced: list[Values] = []  # and the squares of what came out
+        self._reduced: dict[int, Tensor] = {}  # and the squares of what came out
         self._others_are_stepping = False  # they met this rank's `finish()` from inside their step
         self._has_news = self._had_backward = False  # since the last `finish()`, whatever was read between
-        self.contents = Contents(slots, self.buckets, self.progress, reduction, settings, self._settle)
-        self.grads = Grads(slots, self.contents, self.progress, reduction)
+        self.contents = Contents(
+            slots, self.buckets, self.progress, reduction, settings, weakly(self._settle)
+        )
+        self.grads = Grads(slots, members, self.contents, self.progress, reduction)
         self.intake = Intake(slots, members, self.buckets, self.progress, reduction, settings, self.grads)
-        self.grads.passes = self.intake
-        self.before_forward = BeforeForward(root, self.intake, self.module_buffers)
+        self.grads.passes = weakref.proxy(self.intake)
+        self.before_forward = BeforeForward(members, self.intake, self.module_buffers)
         self.weights = ShardedWeights(self.buckets, reduction.transport, members, settings)
+        self._main_grads = MainGrads(self.buckets, slots)
         self._attachments = [
-            Attachment(s.gradient.owner, self, s.lent() if s.gradient.start is None else None) for s in slots
+            Attachment(s.member.parameter, self, owner, self._main_grads.of(s)) for s in slots
         ]
+
+    def __del__(self) -> None:
+        """It goes with its last parameter, and a script may keep a gradient for longer."""
+        if hasattr(self, "_attachments") and not sys.is_finalizing():
+            self.grads.outlive_buffers()
+            self.progress.phase = Phase.CLOSED
+
+    @property
+    def owner(self) -> Any:
+        return self._owner()
 
     @property
     def closed(self) -> bool:
@@ -89,22 +111,28 @@ class Store(Buffers):
         return self.progress.used
 
     def slot(self, parameter: Tensor) -> Slot:
-        if id(parameter) not in self._slots:
+        slot = self._slots.get(id(parameter))
+        if slot is None or slot.member.reference() is not parameter:
             frozen = next((name for name, other in self.members.frozen.items() if other is parameter), None)
             which = f"{frozen} is frozen, and" if frozen else "This parameter"
             raise ArgumentError(f"{which} has no gradient in these buffers. Pass one that they train.")
-        return self._slots[id(parameter)]
+        return slot
 
     def place_of(self, parameter: Tensor) -> Place:
-        member, number, bucket, _, gradient = self.slot(parameter)
-        assert gradient.local is not None
-        name = member.name if self.members.modules else None
+        member, number, bucket, _, local, layout, start = self.slot(parameter)
+        name, gradient = (
+            member.name if self.members.has_modules else None,
+            Gradient(parameter, local, layout, start),
+        )
         team = self.settings.shard_team if self.settings.sharded else None
-        return Place(name, gradient, gradient.local.numel(), bucket, member.order, team, member.whole, number)
+        return Place(name, gradient, local.numel(), bucket, member.order, team, member.whole, number)
 
     def gradient(self, parameter: Tensor) -> Gradient:
-        slot = self._slots[id(parameter)]
-        return slot.gradient if self.progress.used[slot.number] else self._absent[id(parameter)]
+        _, number, _, _, local, layout, start = self._slots[id(parameter)]
+        # The class's own constructor is Python code, and would be most of this method's time.
+        return tuple.__new__(
+            Gradient, (parameter, local if self.progress.used[number] else None, layout, start)
+        )
 
     @untraced
     @torch.inference_mode(False)  # staging memory outlives the call
@@ -123,6 +151,7 @@ class Store(Buffers):
         else:
             self._settle(Purpose.FINISHING)
         self.contents.expose()
+        self._main_grads.allow_writes(self.progress.used)
 
     @untraced
     @torch.inference_mode(False)
@@ -185,6 +214,7 @@ class Store(Buffers):
     def end_step(self, optimizer: object, numbers: Collection[int], factor: Factor) -> None:
         self.contents.spend(id(optimizer), numbers, factor)
         self.grads.refresh_loans(numbers)
+        self._main_grads.end_step(is_last=len(self.contents.spent) == len(self._slots))
 
     @untraced
     @torch.inference_mode(False)
@@ -206,6 +236,24 @@ class Store(Buffers):
 
     def was_clipped(self, numbers: Collection[int]) -> bool:
         return not self.contents.clipped.isdisjoint(numbers)
+
+    def was_clamped(self, numbers: Collection[int]) -> bool:
+        return not self.contents.clamped.isdisjoint(numbers)
+
+    def modules(self) -> list[nn.Module]:
+        modules = [module for _, module in self.members.modules]
+        return modules if self.members.root is None else modules[:1]
+
+    def main_grad_writes(self) -> list[int]:
+        return self._main_grads.writes()
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def meet_to_save(self) -> None:
+        if not (self.settings.static_graph or self.contents.in_backward or self.contents.in_step):
+            self.intake.recover()
+            self.module_buffers.catch_up()
+            self._settle(Purpose.SAVING)
 
     def end_clip(self, factor: Tensor | None) -> None:
         if self.has_residuals:  # what the wire still owes of a spike must not come back unclipped
@@ -236,26 +284,27 @@ class Store(Buffers):
             before += [KeptSquares(members[0].parameter, each, layout) for each in contributions.squares]
             rounds = max([rounds, *contributions.rounds.values()])
         factor = next(iter(self.contents.unscaling.values()), 1.0)
-        return AroundReduction(before, self._reduced, rounds * self.reducing_team.size, factor)
+        after: list[Values] = [self._standing_for(index, each) for index, each in self._reduced.items()]
+        return AroundReduction(before, after, rounds * self.reducing_team.size, factor)
 
     def forget_squares(self) -> None:
         for bucket in self.buckets:
             bucket.forget_squares()
 
     def by_bucket(self, values: Sequence[Values], p: float) -> Sequence[Values]:
-        if values is not self._last_asked[0]:  # every step asks about the same list
-            distinct = dict(zip(map(id, values), values, strict=True))
+        last, full = self._last_asked
+        if values is not last():
+            distinct = {(id(each.owner), id(each.local)): each for each in values}
             if len(distinct) < len(values):  # in a merged bucket it counts once, so it must everywhere
                 return self.by_bucket(list(distinct.values()), p)
-            counts = Counter(map(self._bucket_of.get, distinct))
-            full = [
-                index for index, bucket in enumerate(self.buckets) if counts[index] == len(bucket.members)
-            ]
-            self._last_asked = values if None not in counts else (), full
-        merged = {index: whole for index in self._last_asked[1] if (whole := self._as_one(index, p))}
+            counts = Counter(map(self._bucket_of, values))
+            full = [index for index, each in enumerate(self.buckets) if counts[index] == len(each.members)]
+            if isinstance(values, RecurringGradients):
+                self._last_asked = weakref.ref(values), full
+        merged = {index: whole for index in full if (whole := self._as_one(index, p))}
         if sum(len(self.buckets[index].members) for index in merged) == len(values):
             return list(merged.values())
-        return [*merged.values(), *(each for each in values if self._bucket_of.get(id(each)) not in merged)]
+        return [*merged.values(), *(each for each in values if self._bucket_of(each) not in merged)]
 
     @untraced
     @torch.inference_mode(False)
@@ -316,7 +365,6 @@ class Store(Buffers):
             for attachment in self._attachments:
                 attachment.remove()
             give_back(self.intake)
-            del self.reduction.listener
             # An optimizer, an old graph or a kept `.grad` may still hold one of them.
             for part in (self.grads, self.contents, self.before_forward, self):
                 vars(part).clear()
@@ -343,7 +391,9 @@ class Store(Buffers):
         progress, reduction = self.progress, self.reduction
         was_finished = progress.phase is Phase.FINISHED
         self._had_backward |= progress.passes > 0
+        lost = self._main_grads.lost_writes() if purpose.finishes else []
         if purpose.finishes:
+            progress.note_edit("main_grad", lost)
             progress.follow_capture()
             self.members.check_unchanged()
             self.module_buffers.catch_up()
@@ -356,13 +406,18 @@ class Store(Buffers):
             with profiled("reduce"):
                 shapes = self.module_buffers.shapes()
                 settled = reduction.settle(purpose, (read, shapes))
+                if lost:
+                    self._refuse_lost_write(lost[0])
                 if settled.facts_differ:
                     self._refuse_difference(purpose, read, shapes)
                 self.grads.learn(settled.used, are_reduced=True)
                 if purpose.finishes:
                     return self._complete(settled, purpose)
                 self._has_news |= reduction.complete([])
-                if purpose is Purpose.READING:  # what is being discarded must not cost the others theirs
+                if purpose in (
+                    Purpose.READING,
+                    Purpose.SAVING,
+                ):  # what is being discarded must not cost the others theirs
                     reduction.clear_residuals_of_overflow()
         except OutOfStepError:
             self._restart()
@@ -389,7 +444,7 @@ class Store(Buffers):
         self.contents.after_finishing(has_news)
         self.grads.show()
         if has_news:  # taken now, since a clip may write to the result before the step asks
-            self._reduced = [self._squares_of(index) for index in self._contributed]
+            self._reduced = {index: self._squares_of(index) for index in self._contributed}
         # After a look at empty buffers, the next `finish()` must meet a rank that has had gradients since.
         is_empty = not (has_gradients or reduction.shared.others_have_gradients)
         progress.phase = Phase.ACCUMULATING if is_empty else Phase.FINISHED
@@ -400,9 +455,9 @@ class Store(Buffers):
         self.progress.reduced, self.contents.has_holes = list(self.progress.used), False
         for bucket in self.buckets:
             bucket.complete()
-        for _, number, _, _, gradient in self._slots.values() if self.has_residuals else ():
-            if not self.progress.used[number] and gradient.local is not None:
-                gradient.local.zero_()  # what arrived is a residual, not a gradient
+        for slot in self._slots.values() if self.has_residuals else ():
+            if not self.progress.used[slot.number]:
+                slot.local.zero_()  # what arrived is a residual, not a gradient
 
     def _refuse_difference(self, purpose: Purpose, read: object, shapes: object) -> None:
         agreement = self.reduction.agreement
@@ -420,25 +475,40 @@ class Store(Buffers):
             "one rank has failed, call buffers.zero() on all of them: zero_grad() concerns only its own."
         )
 
+    def _refuse_lost_write(self, number: int) -> None:
+        self.reduction.wait()
+        self._restart()
+        raise StateError(
+            f"A `main_grad`, such as that of {self.members.trainable[number].name}, was written while it "
+            "stood for no gradient, so the step is discarded. It does only from finish() until the next "
+            "backward, and only if the parameter was used. Assign `.grad` or call buffers.add(), and turn "
+            "off a layer's own accumulation into `main_grad`."
+        )
+
     def _lost_main_grads(self) -> list[int]:
         return [number for number, attachment in enumerate(self._attachments) if attachment.lost_main_grad]
+
+    def _bucket_of(self, values: Values) -> int | None:
+        """None unless they are a gradient as these buffers hold it."""
+        slot = self._slots.get(id(values.owner)) if type(values) is Gradient else None
+        return slot.bucket if slot and (values.local is slot.local or values.local is None) else None
 
     def _as_one(self, index: int, p: float) -> Values | None:
         """What has the p-norm of all of a bucket's gradients."""
         bucket = self.buckets[index]
         if p == 2 and (squares := bucket.kept_squares()) is not None:
-            owner, _, layout, _ = self._whole[index]
-            return KeptSquares(owner, squares, layout)
+            return self._standing_for(index, squares)
         # The padding is zeros, which only the smallest magnitude would notice.
-        used = self.progress.used
-        all_used = all(map(used.__getitem__, bucket.plan.members))
-        return self._whole[index] if all_used and p != -math.inf else None
+        if p == -math.inf or not all(map(self.progress.used.__getitem__, bucket.plan.members)):
+            return None
+        return Gradient(bucket.members[0].parameter, bucket.result, self._layouts[index])
 
-    def _squares_of(self, index: int) -> KeptSquares:
-        if isinstance(kept := self._as_one(index, 2.0), KeptSquares):
-            return kept
-        owner, _, layout, _ = self._whole[index]
-        return KeptSquares(owner, kernels.sum_of_squares(self.buckets[index].result), layout)
+    def _standing_for(self, index: int, squares: Tensor) -> KeptSquares:
+        return KeptSquares(self.buckets[index].members[0].parameter, squares, self._layouts[index])
+
+    def _squares_of(self, index: int) -> Tensor:
+        kept = self.buckets[index].kept_squares()
+        return kernels.sum_of_squares(self.buckets[index].result) if kept is None else kept
 
     def _restart(self) -> None:
         """Once the ranks are in step, forgets all gradients and all that was done to them."""
@@ -456,7 +526,7 @@ class Store(Buffers):
                 member = bucket.members[position]
                 layout = layouts.setdefault(member.layout, _layout_of_shard(member.layout, self.settings))
                 local, start = bucket.own_shard(bucket.result, position)
-                yield Slot(member, number, index, position, Gradient(member.parameter, local, layout, start))
+                yield Slot(member, number, index, position, local, layout, start)
 
 
 def _make_buckets(members: Members, settings: Settings, pool: Pool) -> list[Bucket]:

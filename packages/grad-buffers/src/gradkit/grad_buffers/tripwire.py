@@ -6,14 +6,13 @@ Waiting gives the class back, so a weight that has arrived costs nothing.
 
 import functools
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from itertools import repeat
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from gradkit.core.internal import DYNAMOS_FIRST_QUESTION, leaves_of, local_tensors, without_subclass_functions
+from gradkit.grad_buffers.weak import WeakList
 from gradkit.kernels.internal import untraced
 
 # What says nothing about the values. `zero_grad()` asks some of it of every weight, right after the step.
@@ -27,31 +26,34 @@ _armed: "weakref.WeakSet[Tripwire]" = weakref.WeakSet()
 
 
 class Tripwire:
-    """While armed, it calls `wait` before any use of these parameters. `wait` must disarm it, or raise."""
+    """While armed, it calls `wait` before any use of some parameters. `wait` must disarm it, or raise."""
 
-    def __init__(self, parameters: list[Tensor], wait: Callable[[], None]) -> None:
-        self._parameters, self.wait = parameters, wait
-        self._tensors: list[Tensor] = []
+    def __init__(self, wait: Callable[[], None]) -> None:
+        self.wait = wait
+        self._tensors = WeakList[Tensor](())
         self._classes: list[type] = []
 
-    def arm(self) -> None:
+    def arm(self, parameters: list[Tensor]) -> None:
         self.disarm()
-        self._tensors = self._parameters
-        if (locals_ := local_tensors(self._parameters)) is not self._parameters:
+        tensors = parameters
+        if (locals_ := local_tensors(parameters)) is not parameters:
             # A DTensor hands out its local tensor without any torch operation.
-            self._tensors = list({id(tensor): tensor for tensor in self._parameters + locals_}.values())
-        self._classes = list(map(type, self._tensors))
+            tensors = list({id(tensor): tensor for tensor in parameters + locals_}.values())
+        self._tensors, self._classes = WeakList(tensors), list(map(type, tensors))
         _armed.add(self)
-        _set_classes(self._tensors, map(_in_transit, self._classes))
+        for tensor, kind in zip(tensors, self._classes, strict=True):
+            tensor.__class__ = _in_transit(kind)
 
     def disarm(self) -> None:
-        if self._tensors:
-            _set_classes(self._tensors, self._classes)
-            self._tensors = []
+        if self._classes:
+            for tensor, kind in zip(self._tensors.each(), self._classes, strict=True):
+                if tensor is not None:
+                    tensor.__class__ = kind
+            self._tensors, self._classes = WeakList(()), []
             _armed.discard(self)
 
     def guards_any(self, identities: set[int]) -> bool:
-        return not identities.isdisjoint(map(id, self._tensors))
+        return not identities.isdisjoint(map(id, self._tensors.alive()))
 
 
 class _InTransit:
@@ -95,7 +97,3 @@ def _in_transit(kind: type) -> type:
     members = {"__slots__": (), DYNAMOS_FIRST_QUESTION: property(_answer_dynamo, _keep_answer)}
     subclass: type = type(kind)(f"{kind.__name__}InTransit", (_InTransit, kind), members)
     return subclass
-
-
-def _set_classes(tensors: list[Tensor], classes: Iterable[type]) -> None:
-    deque(map(setattr, tensors, repeat("__class__"), classes), maxlen=0)

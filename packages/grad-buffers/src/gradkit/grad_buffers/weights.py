@@ -1,5 +1,6 @@
 """Sharded updates: each rank updates its row of the weights in place, and the rows are gathered."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from gradkit.grad_buffers.forward_overlap import ForwardOverlap
 from gradkit.grad_buffers.members import Members
 from gradkit.grad_buffers.settings import Settings
 from gradkit.grad_buffers.tripwire import Tripwire
+from gradkit.grad_buffers.weak import weakly
 
 _OVERLAP_ENDS = (
     "Compiled code used a weight that was still being gathered, outside the module that holds it. A graph "
@@ -73,17 +75,16 @@ class FlatWeights:
             if self._tripwire is not None:
                 self._tripwire.disarm()
 
-    def watch(self, on_use: Callable[["FlatWeights"], None]) -> None:
+    def watch(self, on_use: Callable[[], None]) -> None:
         """Until the gather is waited for, any use of a weight calls `on_use` first."""
         if self._tripwire is None:
-            self._tripwire = Tripwire([m.parameter for m in self._bucket.members], partial(on_use, self))
+            self._tripwire = Tripwire(on_use)
         if self._gather is not None:
-            self._tripwire.arm()
+            self._tripwire.arm([member.parameter for member in self._bucket.members])
 
     def stop_watching(self) -> None:
         if self._tripwire is not None:
             self._tripwire.disarm()
-            self._tripwire = None  # a cycle, which would keep the bucket's memory until the next collection
 
     def _home(self, position: int) -> Tensor:
         member, offset = self._bucket.members[position], self._bucket.plan.offsets[position]
@@ -105,14 +106,17 @@ class ShardedWeights:
         self._places = {
             id(m.parameter): (i, at) for i, b in enumerate(buckets) for at, m in enumerate(b.members)
         }
-        self._parameters = [member.parameter for bucket in buckets for member in bucket.members]
+        self._members = members
         self._addresses: list[int] = []  # of their homes
         # For each bucket that is gathered, the mean length of a row.
         self.row_lengths = [b.plan.numel // settings.shard_team.size for b in buckets if settings.sharded]
         self._flats: list[FlatWeights] = []
         self._overlap, self._device = None, members.device
         if settings.overlap_gather and settings.sharded:
-            self._overlap = ForwardOverlap(members.modules[0][1], self.wait)
+            buckets_by_id = {key: bucket for key, (bucket, _) in self._places.items()}
+            self._overlap = ForwardOverlap(
+                members.modules[0][1], buckets_by_id, weakref.WeakMethod(self.wait)
+            )
         self._overlaps = self._overlap is not None
         self._met_compiled_code = False
 
@@ -121,7 +125,7 @@ class ShardedWeights:
         self.wait()
         if (
             not self._sharded
-            or list(map(Tensor.data_ptr, local_tensors(self._parameters))) == self._addresses
+            or list(map(Tensor.data_ptr, local_tensors(self._members.parameters))) == self._addresses
         ):
             return
         for flat in self._flats:
@@ -129,7 +133,7 @@ class ShardedWeights:
         self._flats = self._flats or [FlatWeights(bucket, self._transport) for bucket in self._buckets]
         for flat in self._flats:
             flat.adopt()
-        self._addresses = [address for flat in self._flats for address in flat.addresses]
+        self._addresses = list(map(Tensor.data_ptr, local_tensors(self._members.parameters)))
 
     def shard(self, parameter: Tensor) -> Tensor:
         """The elements of a weight that this rank's shard of the gradient is for."""
@@ -149,20 +153,20 @@ class ShardedWeights:
             if self._overlap.runs_eagerly:  # otherwise the model is one graph, and there was nothing to lose
                 warn_caller(_OVERLAP_ENDS)
         else:
-            for flat in self._flats:
-                flat.watch(self._on_use)
+            for bucket, flat in enumerate(self._flats):
+                flat.watch(partial(weakly(self._on_use), bucket))
             self._overlap.expect_forward()
 
-    def wait(self, parameters: Sequence[Tensor] | None = None) -> None:
-        """Waits for the gathers of these parameters, or of all."""
+    def wait(self, buckets: Sequence[int] | None = None) -> None:
+        """Waits for the gathers of these buckets, or of all."""
         flats = self._flats
         if self._overlap is not None and self._overlaps and is_capturing(self._device):
             raise StateError(
                 "A CUDA graph cannot leave a gather running for the next replay. Build the buffers without "
                 "overlap_gather."
             )
-        if flats and parameters is not None:
-            flats = [flats[self._places[id(p)][0]] for p in parameters if id(p) in self._places]
+        if flats and buckets is not None:
+            flats = [flats[bucket] for bucket in buckets]
         for flat in flats:
             flat.wait()
 
@@ -173,10 +177,10 @@ class ShardedWeights:
             self._overlap.remove_hooks()
             self._overlap = None
 
-    def _on_use(self, flat: FlatWeights) -> None:
+    def _on_use(self, bucket: int) -> None:
         """A weight is used that no hook has waited for."""
         if is_being_compiled():
             # That graph will not wait when it runs, and would be compiled again after every step.
             self._met_compiled_code = True
             self.wait()
-        flat.wait()
+        self._flats[bucket].wait()

@@ -27,7 +27,8 @@ class DirectWrites:
         grads = [getattr(parameter, "main_grad", parameter.grad) for parameter in self._loose]
         present = [grad for grad in grads if grad is not None]
         tensors = (*self._buckets, *present, *map(local_tensor, present))
-        return [write_count(tensor) for tensor in tensors if not tensor.is_inference()]
+        counts = [write_count(tensor) for tensor in tensors if not tensor.is_inference()]
+        return counts + [count for buffers in self._buffers for count in buffers.main_grad_writes()]
 
     def happened_since(self, counts: list[int], teams: Sequence[Team]) -> bool:
         wrote = self.counts() != counts

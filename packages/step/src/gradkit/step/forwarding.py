@@ -1,5 +1,6 @@
 """Letting a script reach its own optimizer's attributes through the composed one."""
 
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,11 @@ from torch.optim import Optimizer
 class Forwarding:
     """An attribute that only one of `_theirs` has is read there, and set on all of them that have it."""
 
-    _theirs: Sequence[Optimizer] = ()
+    _their_references: Sequence["weakref.ref[Optimizer]"] = ()
+
+    @property
+    def _theirs(self) -> list[Any]:
+        return [reference() for reference in self._their_references]
 
     if not TYPE_CHECKING:  # or any misspelt name would pass the check
 

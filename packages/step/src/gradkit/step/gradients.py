@@ -1,5 +1,6 @@
 """What a stage is given: the step's gradients, as one logical vector."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -235,7 +236,8 @@ class Gradients(Decisions):
 
     def _expect_norm(self, norm_type: float | str) -> tuple[Any, ...]:
         key = (checked_order(norm_type), _ALL)
-        self._requests.expect_norms(key, key[0], lambda: [self._gradients])
+        own = weakref.proxy(self)  # a request that is never answered must not form a cycle
+        self._requests.expect_norms(key, key[0], lambda: [own._gradients])
         return key
 
     def _expect_norms(
@@ -251,8 +253,10 @@ class Gradients(Decisions):
             [places.get(id(p)) for p in distinct_tensors(groups.get(name, []))] for name in wire_order(names)
         ]
 
+        own = weakref.proxy(self)
+
         def measured() -> list[list[Values]]:
-            values: Sequence[Values] = self._gradients
+            values: Sequence[Values] = own._gradients
             if of is not None:
                 values = [Values(owner, of.get(owner), layout, start) for owner, _, layout, start in values]
             return [[values[index] for index in group if index is not None] for group in members]

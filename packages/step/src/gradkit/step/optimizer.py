@@ -16,9 +16,10 @@ from gradkit.kernels.internal import never_traced, untraced
 from gradkit.step.binding import Binding
 from gradkit.step.forwarding import Forwarding
 from gradkit.step.loose import discard_gradient
+from gradkit.step.models import Models
 from gradkit.step.modes import switch_mode
 from gradkit.step.momentum import OwnClassGroup, defaults_for_schedulers
-from gradkit.step.plan import Plan
+from gradkit.step.plan import Plan, buffers_among
 from gradkit.step.rules.adamw import FusedAdamW
 from gradkit.step.rules.choice import Chooser, Kept, OptimizerFactory, Request, request_for
 from gradkit.step.rules.foreign.extras import extras_of, load_extras
@@ -37,16 +38,17 @@ from gradkit.step.state.dicts import (
     check_record,
     complete_for_torch,
     load_state_dict,
-    marked,
     own_record,
     present,
     saved_stages,
     with_extras,
 )
+from gradkit.step.state.guard import are_sharded, guard
+from gradkit.step.state.marking import marked, with_slices_marked
 from gradkit.step.state.placeholders import Placeholders
 from gradkit.step.step_on_zeros import optimizer_step, with_gradients
 from gradkit.step.topology import Topology
-from gradkit.step.torch_private import UnderGradScaler, wanted_export, with_step_hooks
+from gradkit.step.torch_private import Export, UnderGradScaler, wanted_export, with_step_hooks
 
 _STEPS_OWN = {"optimizer_class", "elementwise", "master_dtype"}  # of the keys of a group
 
@@ -97,7 +99,12 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
         **defaults: Any,
     ) -> None:
         self.report: dict[str, Tensor] = {}
-        self._rebind(stages, mesh, pipeline)
+        # `compose` makes a second object with these attributes. The first lives as long as either.
+        self._lasting = weakref.ref(self)
+        self._handed_out: weakref.ref[ComposedOptimizer] | None = None
+        self._models = Models()
+        self._set_stages(stages, mesh, pipeline)
+        self._report_skip: Callable[[ComposedOptimizer, bool], object] | None = None  # to a framework
         self._wrappers_no_sync: Sequence[Callable[[], AbstractContextManager[object]]] = ()
         self._is_due: Callable[[], bool] | None = None  # if a framework says when accumulation is over
         self._give_buffers: Callable[[ComposedOptimizer], object] | None = None  # to a group that comes later
@@ -111,7 +118,9 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
         self._placeholders = Placeholders()
         self._consumed: list[tuple[Tensor, torch.dtype]] = []
         self._last_record: tuple[Record | None, Record] = None, {}  # as handed out, and as it was then
-        params = params.named_parameters() if isinstance(params, torch.nn.Module) else params
+        if isinstance(params, torch.nn.Module):
+            self._models.add(params)
+            params = params.named_parameters()
         if (mesh is not None or pipeline is not None) and not isinstance(params, Tensor):
             params = list(params) or [{"params": []}]  # a pipeline stage with no weights still takes part
         super().__init__(params, {})
@@ -119,6 +128,7 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
         self._give_rules(requests)
         self.defaults = defaults_for_schedulers(self._chooser.first_defaults or {}, self.param_groups)
         self._plan()
+        self._stages.bind(self)
 
     @property
     def stages(self) -> Sequence[Stage]:
@@ -168,15 +178,16 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         self._binding.check_own_weights("a step")
+        self._stages.check_own(self._lasting)
         loss = run_closure(closure)
-        self._placeholders.remove_unwritten(self.state)
+        self._placeholders.before_update(self.state)
         with torch.no_grad():
             plan, stages = self._plan(), self._stages
             plan.backward_watch.check()
             if plan.loose and self._check_loose:
                 self._check_loose(plan.shards)
             for buffers, numbers in plan.numbers.items():
-                buffers.begin_step(self, numbers)
+                buffers.begin_step(self._binding, numbers)
             gradients = plan.gradients()
             for buffers in plan.buffers:
                 buffers.weights.adopt()
@@ -196,6 +207,9 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
                 stages.discard()
                 raise
             self.report = report
+            self._models.stop_seeking()
+            if self._report_skip is not None:
+                self._report_skip(self, grads.is_skipped_by_a_stage())
             self._consumed = self._spend(plan, grads, is_complete=True)
             stages.after_step(report["skipped"])
         return loss
@@ -228,31 +242,14 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, with a record of which shard that is. It never communicates.
 
-        From `consolidate_state_dict()` until the next step, it is the whole state.
+        Under ZeRO, `torch.save` refuses it, since the other shards would be lost. From
+        `consolidate_state_dict()` until the next step, it is the whole state.
         """
-        self._binding.check_own_weights("saving the optimizer beside them")
-        groups = self._groups_of_state()  # first, since buffers that came late cut the state
-        export, whole = wanted_export(), self._consolidated
-        if export is not None:
-            self._make_state()
-            is_wanted_whole = export.whole and any(shard.team for group in groups for shard in group.shards)
-            whole = (self._consolidate(export.to) or {}) if is_wanted_whole else None
+        return self._state_dict(wanted_export(), self._consolidated, may_be_written=False)
 
-        extras = extras_of(parts_by_instance(groups, self.param_groups), self.state)
-
-        def complete(_: object, saved: dict[str, Any]) -> None:
-            own = {number: state for number, state in saved["state"].items() if state}
-            saved["state"] = marked(groups, self.param_groups, own) if whole is None else dict(whole)
-            present(saved, [group.rule for group in groups], export is not None)
-            if export is not None:
-                saved["state"] = saved["state"] if whole is None else in_row_order(saved["state"])
-                return complete_for_torch(saved, self.param_groups, self._stages.state_dict(), extras)
-            saved.update(extras)
-            saved[RECORD] = own_record(groups, self._stages.state_dict(), whole is not None)
-            self._last_record = saved[RECORD], copy.deepcopy({**saved[RECORD], "stages": None})
-
-        with self.register_state_dict_post_hook(complete, prepend=True):
-            return super().state_dict()
+    def shard_state_dict(self) -> dict[str, Any]:
+        """This rank's state, for a file of its own. Every rank must save its one, and load that again."""
+        return self._state_dict(None, None, may_be_written=True)
 
     def consolidate_state_dict(self, to: int | None = None) -> dict[str, Any] | None:
         """Returns the whole state, on the CPU of every rank or only of rank `to`.
@@ -274,18 +271,51 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
         try:
             if stages is not None:
                 self._stages.load_state_dict(stages)
-            load_state_dict(self, state_dict, plan.groups, record)
+            load_state_dict(self, state_dict, plan.groups, record, self._placeholders)
         except Exception:
             self._stages.load_state_dict(stages_before)
             raise
         self._consolidated, self._placeholders, self._binding.mode = None, Placeholders(), ""
         self._binding.forget_plan()
+        for instance in instances_of(self._binding.rules):
+            instance.lender.release()
         load_extras(parts_by_instance(plan.groups, self.param_groups), self.state, with_extras(state_dict))
         for buffers in plan.buffers:
             buffers.clear_residuals_if(True)
 
     def __getstate__(self) -> dict[str, Any]:
         raise StateError("A ComposedOptimizer is tied to its buffers and cannot be copied. Use state_dict().")
+
+    def _state_dict(
+        self, export: Export | None, whole: dict[int, State] | None, may_be_written: bool
+    ) -> dict[str, Any]:
+        self._binding.check_own_weights("saving the optimizer beside them")
+        groups = self._groups_of_state()  # first, since buffers that came late cut the state
+        if export is not None:
+            self._make_state()
+            whole = (self._consolidate(export.to) or {}) if export.whole and are_sharded(groups) else None
+        extras = extras_of(parts_by_instance(groups, self.param_groups), self.state)
+
+        def complete(_: object, saved: dict[str, Any]) -> None:
+            own = {number: state for number, state in saved["state"].items() if state}
+            saved["state"] = (
+                marked(groups, self.param_groups, own, may_be_written) if whole is None else dict(whole)
+            )
+            present(saved, [group.rule for group in groups], export is not None)
+            if whole is None and not (export and export.whole):
+                saved["state"] = with_slices_marked(groups, saved["state"])
+            if export is not None:
+                saved["state"] = saved["state"] if whole is None else in_row_order(saved["state"])
+                self._placeholders.hand_out(saved, self.param_groups, self.state, export.on_cpu)
+                return complete_for_torch(saved, self.param_groups, self._stages.state_dict(), extras)
+            saved.update(extras)
+            saved[RECORD] = own_record(groups, self._stages.state_dict(), whole is not None)
+            self._last_record = saved[RECORD], copy.deepcopy({**saved[RECORD], "stages": None})
+            if whole is None and not may_be_written and are_sharded(groups):
+                guard(saved)
+
+        with self.register_state_dict_post_hook(complete, prepend=True):
+            return super().state_dict()
 
     def _zero_with(self, zero: Callable[[Plan], object]) -> None:
         if self._follows_step_on_zeros():  # then it means only the zeros that torch has put in `.grad`
@@ -318,17 +348,26 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
                 buffers.clear_residuals_if(grads.has_stale_residuals() if is_complete else True)
                 if is_complete and grads.share_left_by_clips is not None:
                     buffers.scale_residuals(grads.share_left_by_clips)
-            buffers.end_step(self, numbers, grads.pending_factor)
+            buffers.end_step(self._binding, numbers, grads.pending_factor)
         consumed = [(p, g.dtype) for p in plan.loose if (g := p.grad) is not None and not g.is_sparse]
         for parameter in plan.loose:
             discard_gradient(parameter)
         return consumed
 
     def _rebind(self, stages: Iterable[Stage], mesh: MeshLike | None, pipeline: Pipeline | None) -> None:
+        before = self._stages
+        self._set_stages(stages, mesh, pipeline)
+        before.release()
+        self._stages.bind(self._lasting())
+
+    def _set_stages(self, stages: Iterable[Stage], mesh: MeshLike | None, pipeline: Pipeline | None) -> None:
         if mesh is not None:
             Participants.find((), mesh, pipeline)
         self._stages, self._mesh, self._pipeline = StageSequence(stages), mesh, pipeline
-        self._stages.bind(self)
+
+    @property
+    def _is_sharded(self) -> bool:
+        return are_sharded(self._groups_of_state())
 
     def _plan(self) -> Plan:
         return self._binding.plan(self, self._stages)
@@ -349,7 +388,7 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
     def _take_over(self, instance: Instance, groups: Sequence[Group], options: Sequence[Any]) -> None:
         """`compose` calls this itself, once nothing can be refused any more."""
         instance.attach(groups, options, self.state)
-        self._theirs = [*self._theirs, instance.optimizer]
+        self._their_references = [*self._their_references, weakref.ref(instance.optimizer)]
 
     def _make_state(self) -> None:
         self._placeholders.add(self._groups_of_state(), self.param_groups, self.state)
@@ -370,15 +409,17 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
         return self._binding.groups_of_state(self, self._stages)
 
     def _consolidate(self, to: int | None) -> dict[int, State] | None:
-        stages = self._stages.state_dict()
-        return consolidated_state(self._groups_of_state(), self.param_groups, self.state, stages, to)
+        stages, groups = self._stages.state_dict(), self._groups_of_state()
+        for buffers in buffers_among([shard for group in groups for shard in group.shards if shard.team]):
+            buffers.meet_to_save()
+        return consolidated_state(groups, self.param_groups, self.state, stages, to)
 
     @untraced
     def _switch_mode(self, mode: str) -> None:
         """Frameworks call `train()` for every batch, so a repeated call does nothing."""
         if mode != self._binding.mode and any(rule.has_modes for rule in self._binding.rules):
             self._binding.check_own_weights(f"{mode}()")
-            self._placeholders.remove_unwritten(self.state)
+            self._placeholders.before_update(self.state)
             switch_mode(mode, self._groups_of_state(), self.param_groups, self.state)
             self._consolidated = None
         self._binding.mode = mode

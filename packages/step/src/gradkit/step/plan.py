@@ -9,14 +9,14 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_, is_not, itemgetter
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from gradkit.core import DtypeError
-from gradkit.core.internal import Gradient, local_tensors, profiled, stores_of
+from gradkit.core.internal import Gradient, RecurringGradients, local_tensors, profiled, stores_of
 from gradkit.grad_buffers.internal import Buffers
 from gradkit.kernels.internal import Views
 from gradkit.step.capture import BackwardWatch
@@ -103,7 +103,9 @@ class Plan:
         self.loose = [self.parameters[index] for index in self._loose_indices]  # those in no buffers
         self._passed_over = stores_of(self.loose)  # by a rule that runs alone
         self.backward_watch = BackwardWatch(self.loose)
-        self._buffered: list[Any] = [shard.place and shard.place.gradient for shard in self.shards]
+        self._buffered: list[Any] = RecurringGradients(
+            cast(Gradient, shard.place and shard.place.gradient) for shard in self.shards
+        )
         self._buffered_dtypes = {shard.parameter.dtype for shard in self.shards if shard.buffers}
         self._views = [gradient and gradient.local for gradient in self._buffered]
         self._batches = self._make_batches()
@@ -160,22 +162,22 @@ class Plan:
             [run.work(None if gradients is self._views else gradients, states) for run in batch.runs]
             for batch in self._batches
         ]
-        failure: Exception | None = None
+        failures: list[Exception] = []
         for (runs, buckets), works in zip(self._batches, work, strict=True):
             try:
-                if failure is None:
+                if not failures:
                     with watch([index for run in runs for index in run.indices]) if watch else nullcontext():
                         self._update_batch(runs, works, param_groups, state, decided)
             except Exception as error:  # the gathers go on, or ranks would hang or keep different weights
-                failure = error
+                failures.append(error)
             for buffers, bucket in buckets:
                 buffers.weights.gather(bucket)
         for buffers in self.buffers:
             buffers.weights.end_step()
         updated = compress(self.parameters, map(is_not, gradients, repeat(None)))
         increment_version(self.parameters if gradients is self._views else list(updated))
-        if failure is not None:
-            raise failure
+        if failures:
+            raise failures.pop()  # in a variable, it would form a cycle with its traceback
 
     def _update_batch(
         self,

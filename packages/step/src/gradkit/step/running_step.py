@@ -25,15 +25,25 @@ from gradkit.step.views import AfterUpdate, Declared, Loans
 
 class StepGradients(Gradients):
     share_left_by_clips: Tensor | None = None  # of the norm, if error feedback has to follow it
+    _scalers_skip: Tensor | None = None
 
     @property
     def pending_factor(self) -> float | Tensor:
         """What the gradients' memory still lacks."""
         return self._factor
 
+    def is_skipped_by_a_stage(self) -> bool:
+        """The host waits for it, if any may have asked. A GradScaler's skip does not count."""
+        return self._skip is not self._scalers_skip and bool(self.skipping) and not self._scalers_skip
+
+    @property
+    def were_clamped(self) -> bool:
+        """By the script, through `.grad`."""
+        return any(buffers.was_clamped(numbers) for buffers, numbers in self._plan.numbers.items())
+
     @property
     def were_clipped(self) -> bool:
-        """By the script, through `.grad`."""
+        """Likewise, by value or by a factor."""
         return any(buffers.was_clipped(numbers) for buffers, numbers in self._plan.numbers.items())
 
     def take_scripts_factor(self, may_defer: bool) -> None:
@@ -48,6 +58,7 @@ class StepGradients(Gradients):
             self.scale(1 / scale.double())
         if overflows is not None:
             self.skip_if(overflows > 0)
+            self._scalers_skip = self._skip
 
     def run(self, stage: Callable[[Gradients], object], declared: Declared) -> None:
         self._declared, direct = declared, self._plan.direct_writes

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from gradkit.core.internal import local_tensor
 from gradkit.kernels.internal import never_traced
-from gradkit.step.torch_private import is_view
+from gradkit.step.torch_private import hidden_from_schedulers, is_view, mark_as_stepped
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -30,11 +30,12 @@ def optimizer_step(step: F) -> F:
         passes_no_closure = args == (None,) or kwargs.get("closure", ...) is None
         if passes_no_closure and _is_on_zeros(optimizer):
             return optimizer._step_on_zeros()
+        mark_as_stepped(optimizer)
         is_outermost = type(optimizer).step is step_or_make_state  # torch hooks a subclass's own step
         return (hooked if is_outermost else step)(optimizer, *args, **kwargs)
 
     vars(step_or_make_state)["hooked"] = True  # or torch would wrap it again
-    return cast(F, never_traced(step_or_make_state))
+    return cast(F, hidden_from_schedulers(never_traced(step_or_make_state)))
 
 
 def with_gradients(optimizer: Optimizer) -> list[Tensor]:

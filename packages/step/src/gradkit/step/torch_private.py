@@ -167,6 +167,13 @@ def ignored_by_ddp(model: torch.nn.Module) -> list[str]:
     return sorted(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def buffers_followed_by(ddp: Any) -> list[Tensor]:
+    """Those that it copies from its first rank before a forward."""
+    is_plain_copy = ddp.broadcast_buffers and not hasattr(ddp, "buffer_hook")
+    ignored = ddp.parameters_to_ignore
+    return [each for name, each in ddp.module.named_buffers() if is_plain_copy and name not in ignored]
+
+
 def step_through_scaler(wrapper: Any) -> None:
     """Makes the optimizer inside Accelerate's wrapper step as the wrapper does, through its GradScaler.
 
@@ -180,6 +187,13 @@ def step_through_scaler(wrapper: Any) -> None:
         vars(optimizer)["step_was_skipped"] = wrapper.step_was_skipped
 
     vars(optimizer)["step"] = wrapper._optimizer_original_step_method = hidden_from_schedulers(step)
+
+
+def set_skipped(wrapper: Any, is_skipped: bool) -> None:
+    """From inside its step, sets the `step_was_skipped` of Accelerate's wrapper, which schedulers read."""
+    wrapper._is_overflow = is_skipped
+    if is_skipped:
+        wrapper._accelerate_step_called = False  # from which it works that out again, if it has a scaler
 
 
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
@@ -206,6 +220,27 @@ def rejects_key(module: torch.nn.Module, key: str) -> bool:
     return name not in module._parameters and name not in module._buffers
 
 
+def persistent_buffers(module: torch.nn.Module) -> dict[str, Tensor]:
+    """Its own, without its children's."""
+    left_out = getattr(module, "_non_persistent_buffers_set", ())
+    return {name: each for name, each in module._buffers.items() if each is not None and name not in left_out}
+
+
+def has_own_loading(module: torch.nn.Module) -> bool:
+    """Whether any code but torch's and gradkit's has a say in its state dict, which may then refuse one."""
+    tables = (
+        module._load_state_dict_pre_hooks,
+        module._load_state_dict_post_hooks,
+        module._state_dict_pre_hooks,
+        module._state_dict_hooks,
+    )
+    hooks = [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
+    names = ("state_dict", "load_state_dict", "_load_from_state_dict", "_save_to_state_dict")
+    functions = [getattr(each, "func", each) for each in (*hooks, *(getattr(module, name) for name in names))]
+    known = ("torch.nn.modules.", "torch.distributed.", "gradkit.")
+    return not all(str(getattr(each, "__module__", "")).startswith(known) for each in functions)
+
+
 def unregistered_gloo_group(name: str, timeout: timedelta | None) -> Any:
     """A group of all ranks that torch has no record of, so that `destroy_process_group()` leaves it alone."""
     c10d: Any = dist.distributed_c10d
@@ -220,6 +255,7 @@ class Export(NamedTuple):
 
     whole: bool = False
     to: int | None = None  # the only rank that keeps a whole one
+    on_cpu: bool = False
 
 
 def wanted_export() -> Export | None:
@@ -235,7 +271,7 @@ def wanted_export() -> Export | None:
     options = frames["_get_optim_state_dict"].f_locals["info"] if "_get_optim_state_dict" in frames else None
     if options is not None and options.full_state_dict:
         return Export(whole=True, to=0 if options.cpu_offload else None)
-    return Export() if frames else None
+    return Export(on_cpu=options is not None and options.cpu_offload) if frames else None
 
 
 class UnderGradScaler:
@@ -244,10 +280,8 @@ class UnderGradScaler:
     Scripts notice the difference: Accelerate holds a scheduler back only if `step` was never called.
     """
 
-    _theirs: Sequence[Any]
-
     @property
-    def _step_supports_amp_scaling(self) -> bool:
+    def _step_supports_amp_scaling(self: Any) -> bool:
         return any(getattr(optimizer, "_step_supports_amp_scaling", False) for optimizer in self._theirs)
 
     def _left_by_grad_scaler(self) -> tuple[Tensor | None, Tensor | None]:

@@ -2,10 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 from torch.autograd.graph import increment_version
 
 from gradkit.core import StateError
@@ -24,26 +25,25 @@ class Weights:
     def __init__(self, optimizer: Any, declared: Declared) -> None:
         self._optimizer: Callable[[], Any] = weakref.ref(optimizer)
         self._declared = declared
+        if not _modules_of([shard for group in optimizer._groups_of_state() for shard in group.shards]):
+            optimizer._models.seek(p for group in optimizer.param_groups for p in group["params"])
 
     @contextmanager
     @never_traced
-    def replaced_by(self, name: str) -> Iterator[None]:
+    def replaced_by(self, name: str, model: nn.Module | None = None) -> Iterator[None]:
         """Inside, the weights are that entry of the stage's `element_state`, wherever it exists.
 
-        All ranks must enter it. The weights wait on the CPU, so leaving it needs no other rank.
+        All ranks must enter it. The weights wait on the CPU, so leaving it needs no other rank. That also
+        gives the model its buffers and extra state back. Name it if the optimizer has not been given it.
         """
         if name not in self._declared:
             raise StateError(f"The stage has no state {name!r}. Declare it in element_state.")
         if (optimizer := self._optimizer()) is None:
             raise StateError("The optimizer that held this stage's state is gone. Keep a reference to it.")
         key, state, binding = self._declared[name][0], optimizer.state, optimizer._binding
-        optimizer._placeholders.remove_unwritten(state)
-        shards = [
-            shard
-            for group in optimizer._groups_of_state()
-            for shard in group.shards
-            if shard.team is not None or key in state.get(shard.parameter, ())
-        ]
+        optimizer._placeholders.before_update(state)
+        every = [shard for group in optimizer._groups_of_state() for shard in group.shards]
+        shards = [shard for shard in every if shard.team is not None or key in state.get(shard.parameter, ())]
         with changing_weights(shards, gathers=False):
             kept = [local_tensor(shard.parameter).to(CPU, copy=True) for shard in shards]
         were_replaced, binding.are_weights_replaced = binding.are_weights_replaced, True
@@ -52,7 +52,13 @@ class Weights:
                 for shard in shards:
                     if key in (own := state.get(shard.parameter, {})):
                         shard.weight.copy_(local_tensor(own[key]))
-            yield
+            with ExitStack() as undo:
+                for buffers in buffers_among(every):
+                    undo.enter_context(buffers.module_buffers.preserved())
+                undo.enter_context(
+                    optimizer._models.preserved(_modules_of(every) + [model] * (model is not None))
+                )
+                yield
         finally:
             binding.are_weights_replaced = were_replaced
             with changing_weights(shards, gathers=False):
@@ -80,6 +86,10 @@ def changing_weights(shards: Sequence[Shard], gathers: bool = True) -> Iterator[
             increment_version(parameters := [shard.parameter for shard in shards])
             drop_gathered_copies(parameters)
             torch.clear_autocast_cache()  # which ignores versions
+
+
+def _modules_of(shards: Sequence[Shard]) -> list[Any]:
+    return [module for buffers in buffers_among(shards) for module in buffers.modules()]
 
 
 def _gather_without_buffers(shard: Shard, team: Team) -> None:

@@ -53,7 +53,7 @@ class Contents:
         self.unscaling = Factors(device)  # those of them that are no clip, if a stage measures contributions
         self.spent = progress.spent
         self._last_spent: tuple[Collection[int], dict[int, tuple[int]]] = (), {}
-        self.clipped: set[int] = set()
+        self.clipped, self.clamped = set[int](), set[int]()  # the second are among the first
         self.has_holes = False  # whether the results may still hold gradients that have been dropped
         self.in_backward = self.in_step = self.has_optimizer = False
         self.seen, self._is_exposed = Seen.NOTHING, False
@@ -147,7 +147,7 @@ class Contents:
         self._progress.used[number] = True
         is_reduced = self._shows_reduced(number)
         if self._is_alone or (is_reduced and not self._has_local(number)):
-            target = self._unsent(number) if self._is_alone else slot.gradient.local
+            target = self._unsent(number) if self._is_alone else slot.local
             if target is None:
                 return self._replace_local(number, values, self._settings.scale)
             if values is not target:
@@ -242,6 +242,7 @@ class Contents:
             self.spent.update(was_spent)
         if not self.in_step and (live := [number for number in numbers if number not in self.spent]):
             self._note_clip(live, None)
+            self.clamped.update(live)
 
     def zero(self, numbers: Sequence[int]) -> None:
         if self.in_step:  # which has found its gradients already
@@ -269,6 +270,7 @@ class Contents:
                 self.unscaling,
                 self.spent,
                 self.clipped,
+                self.clamped,
                 self._zeroed,
                 self._written,
             ):
@@ -281,6 +283,7 @@ class Contents:
             self.spent.pop(number, None)
             self._zeroed.discard(number)
             self.clipped.discard(number)
+            self.clamped.discard(number)
         if is_all or not (any(progress.used) or self.in_backward):
             self._end_batch()
             progress.owes = self._has_local_pass = self._reduction.shared.are_due = False
@@ -355,7 +358,7 @@ class Contents:
         self.factors.remove(numbers)
         if not is_one(factor):
             self.factors.update(dict.fromkeys(numbers, factor))
-        for table in filter(None, (self._written, self.clipped)):
+        for table in filter(None, (self._written, self.clipped, self.clamped)):
             table.difference_update(numbers)
         self._forget_fetched()
         was_captured = self._progress.is_captured
@@ -400,9 +403,7 @@ class Contents:
 
     def _result(self, number: int) -> tuple[Tensor, Factor]:
         self._bucket(number).wait()
-        shard = self._slots[number].gradient.local
-        assert shard is not None
-        return shard, self.factors.get(number, 1.0)
+        return self._slots[number].local, self.factors.get(number, 1.0)
 
     def _whole(self, number: int, in_full: bool = False) -> tuple[Tensor, Factor]:
         """The gradient is their product. What is sharded must have been gathered."""

@@ -4,11 +4,12 @@ torch tells nobody when a script assigns `.grad`. So each is compared with what 
 backward, before a step, and when its stand-in is used.
 """
 
+import functools
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import compress, count, filterfalse, repeat
 from operator import attrgetter, gt, is_, is_not
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ from gradkit.grad_buffers.grad.contents import Contents
 from gradkit.grad_buffers.grad.loans import Loan
 from gradkit.grad_buffers.grad.stand_in import StandIn
 from gradkit.grad_buffers.grad.undecided import Undecided
+from gradkit.grad_buffers.members import Members
 from gradkit.grad_buffers.phase import Phase, Progress
 from gradkit.grad_buffers.reduction import Reduction
 from gradkit.grad_buffers.torch_private import is_grad_held_elsewhere, raw_grad, set_raw_grad
@@ -47,11 +49,16 @@ class Grads:
     passes: Passes
 
     def __init__(
-        self, slots: Sequence[Slot], contents: Contents, progress: Progress, reduction: Reduction
+        self,
+        slots: Sequence[Slot],
+        members: Members,
+        contents: Contents,
+        progress: Progress,
+        reduction: Reduction,
     ) -> None:
         self._slots, self.contents, self._progress, self._reduction = slots, contents, progress, reduction
-        self._parameters = [slot.member.parameter for slot in slots]
-        self._all, self._has_dtensors = range(len(slots)), any(map(is_dtensor, self._parameters))
+        self._members = members
+        self._all, self._has_dtensors = range(len(slots)), any(map(is_dtensor, members.parameters))
         self.stand_ins: list[Tensor] = [self._new_stand_in(slot) for slot in slots]
         self._locals = list(map(local_tensor, self.stand_ins))  # a DTensor's is inside it
         self.expected: list[Tensor | None] = [None] * len(slots)
@@ -80,14 +87,14 @@ class Grads:
         """The same, in constant time if nothing has happened to these."""
         self.passes.recover()
         with without_subclass_functions():
-            is_changed = any(raw_grad(self._parameters[n]) is not self.expected[n] for n in numbers)
+            is_changed = any(raw_grad(self.parameter(n)) is not self.expected[n] for n in numbers)
         if is_changed and not self._is_copying:
             self.notice()
 
     def changed(self) -> list[int]:
         read = raw_grad if self._undecided else _GRAD
         with without_subclass_functions():  # a weight that is being gathered would answer in Python
-            return list(compress(count(), map(is_not, map(read, self._parameters), self.expected)))
+            return list(compress(count(), map(is_not, map(read, self._members.parameters), self.expected)))
 
     def drop(self, numbers: Collection[int], spares: int | None = None) -> None:
         """As `p.grad = None`. What autograd has put in the `.grad` of `spares` stays there."""
@@ -121,7 +128,7 @@ class Grads:
 
     def put_stand_in(self, number: int) -> None:
         try:
-            set_raw_grad(self._parameters[number], self.stand_ins[number])
+            set_raw_grad(self.parameter(number), self.stand_ins[number])
         except RuntimeError:
             self._slots[number].member.check_unchanged()
             raise
@@ -152,9 +159,9 @@ class Grads:
         """What the pass has put in a cleared `.grad` by hand, and no hook has taken."""
         found = []
         for number in compress(count(), map(is_, self.expected, repeat(None))):
-            if (grad := self._parameters[number].grad) is not None:
+            if (grad := self.parameter(number).grad) is not None:
                 found.append((number, grad))
-                self._parameters[number].grad = None
+                self.parameter(number).grad = None
         return found
 
     def end_pass(self) -> None:
@@ -170,17 +177,17 @@ class Grads:
     def abort_pass(self, is_zeroing: bool) -> None:
         """An exception has left some `.grad`s cleared, where a `zero_grad()` since has not found them."""
         self.contents.in_backward = False
-        gone = [number for number in self.changed() if self._parameters[number].grad is None]
+        gone = [number for number in self.changed() if self.parameter(number).grad is None]
         if is_zeroing or gone:
             cleared = [number for number in self._all if self.expected[number] is None]
-            self.drop([number for number in cleared if self._parameters[number].grad is None])
+            self.drop([number for number in cleared if self.parameter(number).grad is None])
         self._add_raw(self.take_assigned())
         self.show()
 
     def restore(self) -> None:
         """After a DDP that still runs has written its own buckets to `.grad`."""
         for number in self.changed():
-            set_raw_grad(self._parameters[number], self.expected[number])
+            set_raw_grad(self.parameter(number), self.expected[number])
 
     # Gradients that only other ranks have
 
@@ -203,14 +210,14 @@ class Grads:
             progress.used[number], progress.reduced[number] = True, progress.reduced[number] or are_reduced
         if not self.contents.in_backward:
             # A script's hook may be asking, before the buffers have heard of its backward.
-            unshown = [(n, self._parameters[n].grad) for n in found if self.expected[n] is None]
+            unshown = [(n, self.parameter(n).grad) for n in found if self.expected[n] is None]
             self._add_raw([(number, grad) for number, grad in unshown if grad is not None])
             self.show(found)
 
     # For stand-ins
 
     def parameter(self, number: int) -> Tensor:
-        return self._parameters[number]
+        return self._slots[number].member.parameter
 
     def before_use(self, numbers: Sequence[int]) -> None:
         self._progress.check_still_capturing()
@@ -251,17 +258,24 @@ class Grads:
         if self._progress.phase not in (Phase.SENDING, Phase.SENT):  # which may wait for a lost peer
             self._let_kept_ones_go(self._all)
 
-    def __del__(self) -> None:
-        """A script may keep a gradient for longer than its model."""
-        # vars() would make a new dict, through which the collector finds all that it holds alive.
-        if hasattr(self, "_asking") and not sys.is_finalizing():
-            self.close()
+    def outlive_buffers(self) -> None:
+        """Leaves values to the stand-ins that the script keeps. It neither waits nor communicates."""
+        self.expected[:] = [None] * len(self._all)
+        kept, contents = self._kept_among(self._all), self.contents
+        if self._progress.phase in (Phase.SENDING, Phase.SENT) or self._progress.owes:
+            fetches: Mapping[int, Callable[[], Tensor]] = {
+                n: functools.partial(_read, contents, n) for n in kept
+            }
+        else:
+            fetches = contents.copies_of(kept)
+        for number, fetch in fetches.items():
+            cast(StandIn, self._locals[number]).keep(fetch)
 
     def _follow(self, changed: list[int], firing: int | None) -> None:
         assigned: list[tuple[int, Tensor, bool]] = []
         dropped = []
         for number in changed:
-            parameter = self._parameters[number]
+            parameter = self.parameter(number)
             if raw_grad(parameter) is not None:
                 if self._is_own(number, raw_grad(parameter)):
                     set_raw_grad(parameter, self.expected[number])
@@ -312,9 +326,9 @@ class Grads:
         local, own = local_tensor(grad), self._locals[number]
         if isinstance(local, StandIn):
             return self.expected[number] is not None and local.is_same_as(own)
-        result = self._slots[number].gradient.local
+        result = self._slots[number].local
         is_plain = type(local) is Tensor and local.layout is torch.strided and local.numel() > 0
-        return is_plain and result is not None and not local.is_meta and local.data_ptr() == result.data_ptr()
+        return is_plain and not local.is_meta and local.data_ptr() == result.data_ptr()
 
     def _absorb(self, numbers: Sequence[int]) -> None:
         for number in numbers:
@@ -330,27 +344,29 @@ class Grads:
                 del self._loans[number]
 
     def _hide(self, numbers: Iterable[int]) -> None:
-        parameters, expected = self._parameters, self.expected
+        references, expected = self._members.references, self.expected
         with without_subclass_functions():
             for number in numbers:
-                set_raw_grad(parameters[number], None)
+                parameter = references[number]()
+                set_raw_grad(self.parameter(number) if parameter is None else parameter, None)
                 expected[number] = None
 
     def _let_kept_ones_go(self, numbers: Collection[int]) -> None:
         """In torch, a `.grad` that the script still holds keeps its values. Making new ones is too slow."""
-        counts = self._count_references()
-        if counts == self._references:
+        if not (kept := self._kept_among(numbers)):
             return
-        kept = sorted(set(compress(count(), map(gt, counts, self._references))).intersection(numbers))
-        if kept:
-            self._absorb([number for number in kept if number in self._loans])
-            self.contents.send_owed()
+        self._absorb([number for number in kept if number in self._loans])
+        self.contents.send_owed()
         for number, fetch in self.contents.copies_of(kept).items():
-            local = self._locals[number]
-            assert isinstance(local, StandIn)
-            local.keep(fetch)
+            cast(StandIn, self._locals[number]).keep(fetch)
             self.stand_ins[number] = self._new_stand_in(self._slots[number])
             self._locals[number] = local_tensor(self.stand_ins[number])
+
+    def _kept_among(self, numbers: Collection[int]) -> list[int]:
+        counts = self._count_references()
+        if counts == self._references:
+            return []
+        return sorted(set(compress(count(), map(gt, counts, self._references))).intersection(numbers))
 
     def _count_references(self) -> list[int]:
         counts = list(map(sys.getrefcount, self._locals))
@@ -371,8 +387,12 @@ class Grads:
 
     def _watch_undecided(self) -> None:
         if not self.contents.in_backward:
-            self._asking.watch(self._parameters[n] for n in self._undecided if self.expected[n] is None)
+            self._asking.watch(self.parameter(n) for n in self._undecided if self.expected[n] is None)
 
     def _end_undecided(self) -> None:
         self._asking.release()
         self._undecided = []
+
+
+def _read(contents: Contents, number: int) -> Tensor:
+    return contents.read([number])[0].clone()

@@ -10,38 +10,38 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradkit.grad_buffers.torch_private import plain_functions_of
+from gradkit.grad_buffers.weak import WeakList
 from gradkit.kernels.internal import never_traced
 
-_deciders: "dict[int, weakref.WeakMethod[Callable[[], None]]]" = {}  # by the id of a parameter
+_deciders = WeakIdKeyDictionary()  # by parameter
 
 
 class Undecided:
     def __init__(self, decide: Callable[[], None]) -> None:
         """`decide` is a method, and must call `release`."""
         self._decide = weakref.WeakMethod(decide)
-        self._watched: list[Tensor] = []
+        self._watched = WeakList[Tensor](())
 
     def watch(self, parameters: Iterable[Tensor]) -> None:
         self.release()
-        self._watched = list(parameters)
-        for parameter in self._watched:
-            _deciders[id(parameter)] = self._decide
+        self._watched = WeakList(parameters)
+        for parameter in self._watched.alive():
+            _deciders[parameter] = self._decide
             parameter.__class__ = _asking(type(parameter))
 
     def release(self) -> None:
-        while self._watched:
-            parameter = self._watched.pop()
+        watched, self._watched = self._watched.alive(), WeakList(())
+        for parameter in watched:
             parameter.__class__ = type(parameter).__bases__[0]
-            del _deciders[id(parameter)]
-
-    __del__ = release
+            del _deciders[parameter]
 
 
 @never_traced
 def _get(parameter: Tensor) -> Tensor | None:
-    decide = _deciders[id(parameter)]()
+    decide = _deciders[parameter]()
     assert decide is not None
     decide()
     return parameter.grad

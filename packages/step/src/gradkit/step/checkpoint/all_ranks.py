@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 from gradkit.core import CheckpointError, GradkitError, NoCheckpointError
-from gradkit.step.checkpoint.background import Outcome, finish_last_save
+from gradkit.step.checkpoint.background import finish_last_save, forget_failures, read_failures
 from gradkit.step.checkpoint.messages import Messages
 
 T = TypeVar("T")
@@ -22,21 +22,28 @@ class _Failure(NamedTuple):
 class AllRanks:
     """One save or load. It starts once the last save has ended, and all that can fail belongs in a phase."""
 
-    def __init__(self, action: str, path: str | os.PathLike[str]) -> None:
-        self._task, last_save = f"Could not {action} {path}", finish_last_save()
+    def __init__(self, action: str, path: str | os.PathLike[str], *, reads: bool = False) -> None:
+        self._task = f"Could not {action} {path}"
+        finish_last_save()
         try:
             self._messages = Messages()
         except RuntimeError as error:
             raise CheckpointError(f"{self._task}. The ranks could not connect: {error}") from error
         self.rank, self.size = self._messages.rank, self._messages.size
 
-        def announce() -> tuple[str, Outcome]:
+        def announce() -> tuple[str, list[Path]]:
             if "://" in os.fspath(path) or not os.fspath(path):
                 raise CheckpointError("Pass the path of a folder on a file system that all ranks share.")
             self.path = Path(os.path.abspath(path))
-            return f"{action} {self.path}", last_save
+            return f"{action} {self.path}", read_failures()
 
-        self.combine(announce, _check_start)
+        forget_failures(self.combine(announce, _check_start))  # one rank that has asked speaks for all
+        with self.together() if reads else contextlib.nullcontext():
+            for cause in forget_failures([self.path] if reads else []):
+                raise CheckpointError(
+                    "The last async_save_checkpoint to it failed, and no rank asked its future. This call "
+                    f"did nothing. Repeat it to load what was there before. The failure was: {cause}"
+                )
 
     def share_out(self, on_each: Callable[[], T], on_first: Callable[[list[T]], Sequence[R]]) -> R:
         """Runs `on_each`. From all ranks' results, rank 0 then makes one answer for each."""
@@ -101,16 +108,11 @@ class AllRanks:
             return _Failure(f"{self._task}. Another rank died or never made the call (rank {rank}): {error}")
 
 
-def _check_start(announced: Sequence[tuple[str, Outcome]]) -> None:
+def _check_start(announced: Sequence[tuple[str, list[Path]]]) -> set[Path]:
     first, *others = dict.fromkeys(call for call, _ in announced)
     if others:
         raise CheckpointError(f"One rank would {first}, and another {others[0]}. Make the same call on all.")
-    failed = [outcome for _, outcome in announced if outcome.error]
-    if failed and not any(outcome.was_read for outcome in failed):
-        raise CheckpointError(
-            "The last async_save_checkpoint failed, and no rank asked its future. This call did nothing, and "
-            f"may be repeated. The failure was: {failed[0].error}"
-        )
+    return {path for _, paths in announced for path in paths}
 
 
 def _cause(error: Exception) -> str:

@@ -21,6 +21,7 @@ Blobs = dict[str, Tensor | bytes]
 class Holders(NamedTuple):
     team: tuple[int, ...] = ()  # the ranks among which ZeRO shares out this optimizer state
     tied: bool = False
+    leader: int | None = None  # the rank whose value of this module buffer all replicas go on from
 
 
 ALONE = Holders()

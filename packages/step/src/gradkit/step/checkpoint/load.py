@@ -1,10 +1,12 @@
-"""Loading: read into copies, agree that all went well, and only then install."""
+"""Loading: check all, let users' code refuse, and only then read the weights and state into their places.
+
+So a bad checkpoint changes nothing, although no rank holds anything twice.
+"""
 
 import contextlib
 import os
-import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import torch
 
@@ -21,23 +23,24 @@ from gradkit.step.checkpoint.reader import Reader
 _ATTEMPTS = 5  # against another job's saves, where no lock can keep them off the generation that is read
 
 
-class _Loaded(NamedTuple):
-    models: ModelState
-    optimizers: list[OptimizerState]
-    new: list[Any]  # for the models and for each optimizer
-    old: list[Any]
-    extra: Any
-
-
-def load_checkpoint(path: str | os.PathLike[str], model: Models, optimizer: Optimizers | None) -> Any:
+def load_checkpoint(
+    path: str | os.PathLike[str],
+    model: Models,
+    optimizer: Optimizers | None,
+    *,
+    if_ranks_differed: Literal["refuse", "first"] = "refuse",
+) -> Any:
     """Loads what `save_checkpoint` saved, on any number of ranks, and returns its `extra`.
 
     Every rank calls it. With `optimizer=None` it loads only the model. Pending gradients are discarded.
-    Each rank gets its own `extra` if there are as many as saved it, and otherwise rank 0's.
+
+    Args:
+        if_ranks_differed: As many ranks as saved it each get their own `extra`, module buffers and options.
+            Where those differed, another number is refused, or with "first" gets the first rank's.
 
     Raises:
-        CheckpointError: On every rank, if any fails. Model and optimizer are then as they were. It is also a
-            `FileNotFoundError` if no save to `path` ever completed, and only then.
+        CheckpointError: On every rank, if any fails. A bad checkpoint changes nothing.
+            It is also a `FileNotFoundError` if no save to `path` ever completed, and only then.
 
     >>> import tempfile, torch
     >>> from gradkit.step import ComposedOptimizer, save_checkpoint
@@ -48,67 +51,104 @@ def load_checkpoint(path: str | os.PathLike[str], model: Models, optimizer: Opti
     ...     load_checkpoint(path, model, optimizer)
     {'step': 7}
     """
-    ranks = AllRanks("load the checkpoint at", path)
+    ranks = AllRanks("load the checkpoint at", path, reads=True)
+    with ranks.together():
+        if if_ranks_differed not in ("refuse", "first"):
+            raise CheckpointError(f"if_ranks_differed is 'refuse' or 'first', not {if_ranks_differed!r}.")
+    load = _Load(ranks, model, optimizer, takes_first=if_ranks_differed == "first")
     # Tensors made under inference_mode could not be updated by the steps that follow.
     with torch.inference_mode(False), torch.no_grad():
-        loaded = _read_current(ranks, model, optimizer)
-        _install(ranks, [loaded.models, *loaded.optimizers], loaded.new, loaded.old)
+        try:
+            return load.current()
+        except CheckpointError as error:
+            if not load.has_committed:
+                raise
+            raise CheckpointError(
+                f"{error} That happened after the checkpoint had passed its checks, so model and optimizer "
+                "are partly loaded. Load again before using them."
+            ) from error
+
+
+class _Load:
+    def __init__(
+        self, ranks: AllRanks, model: Models, optimizer: Optimizers | None, takes_first: bool
+    ) -> None:
+        self._ranks, self._model, self._optimizer, self._takes_first = ranks, model, optimizer, takes_first
+        self.has_committed = False
+
+    def current(self) -> Any:
+        ranks = self._ranks
+
+        def current() -> tuple[str, str]:
+            generation, index_sha256 = folder.current_generation(ranks.path)
+            held.enter_context(locked(ranks.path / generation / INDEX, shared=True))
+            return generation, index_sha256
+
+        with contextlib.ExitStack() as held:
+            pointer = ranks.on_first(current)
+            for _ in range(_ATTEMPTS):
+                try:
+                    return self._generation(*pointer)
+                except CheckpointError:
+                    tried, pointer = pointer, ranks.on_first(current)
+                    if pointer == tried:
+                        raise
+        raise CheckpointError(
+            f"Another job replaced the checkpoint at {ranks.path} {_ATTEMPTS} times while it was being "
+            "loaded. Try again, or have that job save less often or to a new folder each time."
+        )
+
+    def _generation(self, name: str, index_sha256: str) -> Any:
+        ranks = self._ranks
+        models = located_models(ranks, self._model)
         with ranks.together():
-            for each in loaded.optimizers:
+            reader = Reader(ranks.path / name, index_sha256, ranks.rank, ranks.size, self._takes_first)
+            if ranks.rank == 0:
+                reader.check_files()
+        with ranks.together():
+            optimizers, scopes = optimizer_states(self._optimizer, models, to_load=True)
+        extra = self._check_and_begin(reader, models, optimizers, scopes)
+        self.has_committed = True
+        with ranks.together():
+            if models.loads_in_place:
+                with models.writable():
+                    weights = models.read_in_place(reader)
+                    for each in optimizers:
+                        each.convert_weights(reader, weights)
+            for each in optimizers:
+                each.read_state(reader)
+        with ranks.together():
+            for each in optimizers:
                 each.optimizer.zero_grad()
-            loaded.models.discard_gradients()
-    return loaded.extra
+            models.discard_gradients()
+        return extra
 
-
-def _read_current(ranks: AllRanks, model: Models, optimizer: Optimizers | None) -> _Loaded:
-    def current() -> tuple[str, str]:
-        generation, index_sha256 = folder.current_generation(ranks.path)
-        held.enter_context(locked(ranks.path / generation / INDEX, shared=True))
-        return generation, index_sha256
-
-    with contextlib.ExitStack() as held:
-        pointer = ranks.on_first(current)
-        for _ in range(_ATTEMPTS):
-            try:
-                return _read(ranks, *pointer, model, optimizer)
-            except CheckpointError:
-                tried, pointer = pointer, ranks.on_first(current)
-                if pointer == tried:
-                    raise
-    raise CheckpointError(
-        f"Another job replaced the checkpoint at {ranks.path} {_ATTEMPTS} times while it was being loaded. "
-        "Try again, or have that job save less often or to a new folder each time."
-    )
-
-
-def _read(
-    ranks: AllRanks, generation: str, index_sha256: str, model: Models, optimizer: Optimizers | None
-) -> _Loaded:
-    models = located_models(ranks, model)
-    with ranks.together():
-        reader = Reader(ranks.path / generation, index_sha256, ranks.rank, ranks.size)
-        if ranks.rank == 0:
-            reader.check_files()
-    with ranks.together():
-        optimizers, scopes = optimizer_states(optimizer, models, to_load=True)
-        weights = models.read(reader)
-        new = [weights, *(each.read(reader) for each in optimizers)]
-        for each in optimizers:
-            each.convert_weights(reader, weights)
-        extra = reader.read_object(EXTRA, reader.version(EXTRA, or_first=True))
-    taken = {*models.values, *(key for each in optimizers for key in each.group_keys)}
-    ranks.combine(
-        lambda: (taken, models.scopes, scopes), lambda wishes: _check_nothing_is_lost(reader, wishes)
-    )
-    with ranks.together():
-        if models.taken_from_first:
-            warnings.warn(
-                f"{listed(models.taken_from_first)} differed between the {reader.index.ranks} ranks that "
-                "saved them. This rank takes the first one's.",
-                stacklevel=4,
-            )
-        old = [models.snapshot(), *(each.snapshot() for each in optimizers)]
-    return _Loaded(models, optimizers, new, old, extra)
+    def _check_and_begin(
+        self, reader: Reader, models: ModelState, optimizers: Sequence[OptimizerState], scopes: set[str]
+    ) -> Any:
+        """Returns `extra`. All that can be refused happens here, and the old state goes with this call."""
+        ranks = self._ranks
+        with ranks.together():
+            weights = models.read(reader, "meta" if models.loads_in_place else "cpu")
+            settings = [each.read_settings(reader) for each in optimizers]
+            for each in optimizers:
+                each.convert_weights(reader, weights)
+            extra = reader.read_object(EXTRA, reader.version(EXTRA, or_first=True))
+        taken = {*models.values, *(key for each in optimizers for key in each.group_keys)}
+        ranks.combine(
+            lambda: (taken, models.scopes, scopes), lambda wishes: _check_nothing_is_lost(reader, wishes)
+        )
+        with ranks.together():
+            if models.loads_in_place:
+                models.check_writable()
+            of_models = [] if models.loads_in_place else [(models, weights, models.snapshot())]
+            of_optimizers = [
+                (each, new, each.snapshot()) for each, new in zip(optimizers, settings, strict=True)
+            ]
+        _install(
+            ranks, of_models, of_optimizers
+        )  # the models first, so that their failure costs no residuals
+        return extra
 
 
 def _check_nothing_is_lost(reader: Reader, wishes: Sequence[tuple[set[str], set[str], set[str]]]) -> None:
@@ -139,18 +179,17 @@ def _of_labels_left_out(reader: Reader, taken: set[str], model_scopes: set[str])
     return set[str]().union(*left_out)
 
 
-def _install(ranks: AllRanks, targets: Sequence[Any], loaded: Sequence[Any], before: Sequence[Any]) -> None:
+def _install(ranks: AllRanks, *phases: Sequence[tuple[Any, Any, Any]]) -> None:
     """A user's hook, stage or `set_extra_state` can still refuse. Then every rank puts back what it had."""
-    touched = 0
+    touched = []
     try:
-        for_all = list(zip(targets, loaded, strict=True))
-        for phase in (for_all[:1], for_all[1:]):  # the models first, so that their failure costs no residuals
+        for phase in phases:
             with ranks.together():
-                for target, values in phase:
-                    touched += 1
-                    target.install(values)
+                for target, new, old in phase:
+                    touched.append((target, old))
+                    target.install(new)
     except CheckpointError:
-        for target, values in zip(targets[:touched], before, strict=False):
+        for target, old in touched:
             with contextlib.suppress(Exception):  # a hook that always raises must not stop the rest
-                target.install(values)
+                target.install(old)
         raise

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from gradkit.core import CheckpointError
-from gradkit.core.internal import local_tensor, unwrapped_key, wrapped_like
-from gradkit.grad_buffers.internal import Buffers, buffers_of
+from gradkit.core.internal import Team, local_tensor, unwrapped_key, wrapped_like
+from gradkit.grad_buffers.internal import Buffers, buffers_of, ddps_in
 from gradkit.step.checkpoint.all_ranks import AllRanks
-from gradkit.step.checkpoint.contents import Contents, is_dense, on_host
+from gradkit.step.checkpoint.contents import Contents, Holders, is_dense, on_host
 from gradkit.step.checkpoint.errors import listed
-from gradkit.step.checkpoint.index import SET_UP
-from gradkit.step.checkpoint.loadable import check_entry, check_not_expanded
+from gradkit.step.checkpoint.index import SET_UP, Version
+from gradkit.step.checkpoint.loadable import check_entry, check_not_expanded, plain_values
 from gradkit.step.checkpoint.reader import Reader
 from gradkit.step.state.regions import PlainShard, Region, plain_region, plain_shards, region_of
-from gradkit.step.torch_private import copied_to
+from gradkit.step.torch_private import buffers_followed_by, copied_to, has_own_loading
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 
@@ -50,7 +50,6 @@ class ModelState:
             if nn.parameter.is_lazy(tensor) or local_tensor(tensor).is_meta:
                 raise CheckpointError(f"{key} has no memory yet. Materialise the model first.")
         self.rank, self.shards = 0, [dict[str, PlainShard]()]  # of every rank
-        self.taken_from_first: list[str] = []
         self._keys_by_id: dict[int, list[str]] = {}
         for key, tensor in self.tensors.items():
             self._keys_by_id.setdefault(id(tensor), []).append(key)
@@ -75,35 +74,65 @@ class ModelState:
         for member in self._members:
             for own, value in member.state.items():
                 check_entry(member.module, own, value)
+        leaders = self._leaders()
         for key, value in self.values.items():
             if key not in self.tensors:
                 contents.add_object([key], value, key)
         for keys in self._keys_by_id.values():
             local = local_tensor(self.tensors[keys[0]])
             check_not_expanded(local, keys[0])
+            holders = Holders(leader=leaders.get(id(self.tensors[keys[0]])))
             for region in dict.fromkeys(self.regions[key] for key in keys):
-                contents.add_tensor([key for key in keys if self.regions[key] == region], local, region)
+                contents.add_tensor(
+                    [key for key in keys if self.regions[key] == region], local, region, holders
+                )
         set_up = {
             "labels": {each.label: list(each.keys.values()) for each in self._members if each.label},
             "replicas": [sorted(buffers.reducing_team.members) for buffers in self._buffers],
         }
         contents.add_object([SET_UP], set_up, "The labels", later=True)
 
-    def read(self, reader: Reader) -> dict[str, Any]:
-        """What `install` takes, on the CPU."""
+    @functools.cached_property
+    def loads_in_place(self) -> bool:
+        """Whether `load_state_dict` would do nothing but copy, and so cannot refuse."""
+        modules = [module for member in self._members for module in member.module.modules()]
+        own = {id(each) for m in self._members for each in (*m.module.parameters(), *m.module.buffers())}
+        return not any(map(has_own_loading, modules)) and all(
+            key in self.tensors and id(value) in own and type(local_tensor(value)) in (Tensor, nn.Parameter)
+            for key, value in self.values.items()
+        )
+
+    def read(self, reader: Reader, device: str) -> dict[str, Any]:
+        """What `install` takes. With "meta", its tensors are only checked."""
         if missing := [key for key in self.values if not reader.has(key)]:
             raise CheckpointError(
                 f"The checkpoint lacks {listed(missing)}. Load it into the model that saved it."
             )
-        loaded = {key: self._read(reader, key) for key in self.values}
+        loaded = {key: self._read(reader, key, device) for key in self.values}
         for first, *others in self._keys_by_id.values():
             for other in others:
-                if not torch.equal(_bits(loaded[first]), _bits(loaded[other])):
+                if not self._are_equal(reader, first, other):
                     raise CheckpointError(
                         f"{first} and {other} are one tensor here, but differ in the checkpoint. Untie them."
                     )
                 loaded[other] = loaded[first]
         return loaded
+
+    def check_writable(self) -> None:
+        for key, tensor in self.tensors.items():
+            check_not_expanded(plain_values(local_tensor(tensor), key), key)
+
+    def read_in_place(self, reader: Reader) -> dict[str, Tensor]:
+        """Returns the model's own local tensors."""
+        own = {key: local_tensor(tensor).detach() for key, tensor in self.tensors.items()}
+        for key, *_ in self._keys_by_id.values():
+            reader.read_into(key, self._version(reader, key), self.regions[key].boxes(own[key]))
+        return own
+
+    def writable(self) -> contextlib.AbstractContextManager[object]:
+        """A model that was built under inference_mode can only be written to there."""
+        is_for_inference = any(local_tensor(tensor).is_inference() for tensor in self.tensors.values())
+        return torch.inference_mode() if is_for_inference else contextlib.nullcontext()
 
     def snapshot(self) -> dict[str, Any]:
         return {
@@ -114,15 +143,13 @@ class ModelState:
         }
 
     def install(self, loaded: Mapping[str, Any]) -> None:
-        # A model that was built under inference_mode can only be written to there.
-        is_for_inference = any(local_tensor(tensor).is_inference() for tensor in self.tensors.values())
         for member in self._members:
             state = copy.copy(member.state)  # keeps the module versions that torch attaches
             for own, key in member.keys.items():
                 state[own] = (
                     wrapped_like(self.tensors[key], loaded[key]) if key in self.tensors else loaded[key]
                 )
-            with torch.inference_mode() if is_for_inference else contextlib.nullcontext():
+            with self.writable():
                 member.module.load_state_dict(state)
 
     def discard_gradients(self) -> None:
@@ -132,19 +159,34 @@ class ModelState:
         for member in self._members:
             member.module.zero_grad()
 
-    def _read(self, reader: Reader, key: str) -> Any:
-        value, region = self.values[key], self.regions.get(key)
+    def _leaders(self) -> dict[int, int]:
+        """By the id of a module buffer, the rank whose value the next forward would give this one."""
+        followed = [(each.reducing_team, each.module_buffers.followed()) for each in self._buffers]
+        for ddp in (ddp for member in self._members for ddp in ddps_in(member.module)):
+            followed.append((Team.of(ddp.process_group), buffers_followed_by(ddp)))
+        return {id(tensor): team.ranks[0] for team, tensors in followed for tensor in tensors}
+
+    def _version(self, reader: Reader, key: str) -> Version:
+        value = self.values[key]
         # Buffers such as a batch norm's differ between replicas as a matter of course. Weights must not.
-        version = reader.version(key, region, or_first=not isinstance(value, nn.Parameter))
-        if not reader.is_own(version):
-            self.taken_from_first.append(key)
+        version = reader.version(key, self.regions.get(key), or_first=not isinstance(value, nn.Parameter))
         if version.ranks is not None and isinstance(value, nn.Parameter):
             _check_replicas(reader, key, value, version.ranks)
-        if region is None:
+        return version
+
+    def _read(self, reader: Reader, key: str, device: str) -> Any:
+        value, version = self.values[key], self._version(reader, key)
+        if key not in self.tensors:
             return reader.read_object(key, version)
-        loaded = torch.empty(local_tensor(value).shape, dtype=value.dtype, device="cpu")
-        reader.read_into(key, version, region.boxes(loaded))
+        loaded = torch.empty(local_tensor(value).shape, dtype=value.dtype, device=device)
+        reader.read_into(key, version, self.regions[key].boxes(loaded))
         return loaded
+
+    def _are_equal(self, reader: Reader, first: str, other: str) -> bool:
+        places = [(self.regions[key], self._version(reader, key).chunks) for key in (first, other)]
+        return places[0] == places[1] or torch.equal(
+            *(_bits(self._read(reader, key, "cpu")) for key in (first, other))
+        )
 
 
 def located_models(ranks: AllRanks, given: Models) -> ModelState:

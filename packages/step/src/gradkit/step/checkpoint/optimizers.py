@@ -15,8 +15,14 @@ from gradkit.core import CheckpointError
 from gradkit.step.checkpoint.contents import Contents
 from gradkit.step.checkpoint.errors import listed
 from gradkit.step.checkpoint.models import MODEL, ModelState, labelled
-from gradkit.step.checkpoint.parameter_state import Trained, convert_weight, read_state, save_state
-from gradkit.step.checkpoint.reader import Reader
+from gradkit.step.checkpoint.parameter_state import (
+    Trained,
+    check_state,
+    convert_weight,
+    read_state,
+    save_state,
+)
+from gradkit.step.checkpoint.reader import Reader, comparable
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.rules.choice import rule_of
 from gradkit.step.rules.rule import Group, Options, options_of
@@ -30,7 +36,7 @@ _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")  # of thi
 
 class Loaded(NamedTuple):
     settings: dict[str, Any]  # a state dict with no parameter's state
-    state: dict[Any, Any]
+    state: dict[Any, Any]  # to put in beside it
 
 
 class OptimizerState:
@@ -73,7 +79,8 @@ class OptimizerState:
         for trained in self._all:
             save_state(contents, trained, self.optimizer.state.get(trained.shard.parameter, {}))
 
-    def read(self, reader: Reader) -> Loaded:
+    def read_settings(self, reader: Reader) -> Loaded:
+        """All but the parameters' state, which it only checks."""
         if missing := [t.weight_key for t in self._all if not reader.has(f"{t.keys[0]}/group")]:
             raise CheckpointError(
                 f"The checkpoint has no state in {self._scope} for {listed(missing)}. Train those that "
@@ -83,15 +90,23 @@ class OptimizerState:
         settings = {**self._settings, "param_groups": groups}
         state: dict[Any, Any] = {}
         if self._all:
+            if self._record:
+                _check_stages_agreed(reader, f"{self._all[0].keys[0]}/shared")
             shared = _common(reader, self._all, "shared", "optimizers with different state")
             settings |= shared["other"]
             state |= shared["state"]
             if self._record:
                 self._check_stages(shared["stages"], self._record["stages"])
-                _check_stages_agreed(reader, f"{self._all[0].keys[0]}/shared")
                 settings[RECORD] = {**self._record, "stages": shared["stages"]}
-        state |= {t.shard.parameter: own for t in self._all if (own := read_state(reader, t))}
+        for trained in self._all:
+            check_state(reader, trained)
         return Loaded(settings, state)
+
+    def read_state(self, reader: Reader) -> None:
+        """After the settings have gone in, and with that the old state out."""
+        for trained in self._all:
+            if own := read_state(reader, trained):
+                self.optimizer.state[trained.shard.parameter] = own
 
     def convert_weights(self, reader: Reader, weights: Mapping[str, Tensor]) -> None:
         for trained in self._all:
@@ -193,7 +208,7 @@ def _check_stages_agreed(reader: Reader, key: str) -> None:
     """A rank that saved nothing of its own takes the first one's, which must then have been everyone's."""
     versions = reader.index.entries[key]
     if not any(map(reader.is_own, versions)):
-        first, *others = (_comparable(reader.read_object(key, version)["stages"]) for version in versions)
+        first, *others = (comparable(reader.read_object(key, version)["stages"]) for version in versions)
         if odd := {name for theirs in others for name in theirs if theirs[name] != first.get(name)}:
             raise CheckpointError(
                 f"The state of the stages {listed(odd)} differed between the ranks that saved it, so it "
@@ -201,12 +216,9 @@ def _check_stages_agreed(reader: Reader, key: str) -> None:
             )
 
 
-def _comparable(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _comparable(each) for key, each in value.items() if key not in _IMPLEMENTATION}
-    if isinstance(value, list | tuple):
-        return list(map(_comparable, value))
-    return repr(value.tolist() if isinstance(value, Tensor) else value)
+def _comparable(saved: Mapping[str, Any]) -> Any:
+    options = {key: each for key, each in saved.get("options", {}).items() if key not in _IMPLEMENTATION}
+    return comparable({**saved, "options": options})
 
 
 def _plain(option: Any) -> Any:

@@ -13,12 +13,12 @@ from gradkit.step.checkpoint.contents import Contents, Holders, Share
 from gradkit.step.checkpoint.index import Version, dtype_name, dtype_named
 from gradkit.step.checkpoint.loadable import plain_values
 from gradkit.step.checkpoint.reader import Reader
-from gradkit.step.checkpoint.scales import read_scales, save_scales
+from gradkit.step.checkpoint.scales import read_own_blocks, read_scales, save_scales
 from gradkit.step.rules.rule import Group, Options
 from gradkit.step.shard import Shard, is_plain
 from gradkit.step.state.converting import whole_master
 from gradkit.step.state.description import MASTER, MASTERS, STAGE_PREFIX, Extent, State
-from gradkit.step.state.loading import Saved, restored
+from gradkit.step.state.loading import Saved, entries_to_load, restored
 from gradkit.step.state.regions import Region, local_shape, placed_region, region_of
 
 _SCALARS = (int, float, bool, str, type(None))
@@ -79,12 +79,27 @@ def save_state(contents: Contents, trained: Trained, state: State) -> None:
     contents.add_object([f"{key}/state" for key in keys], record, what, holders, slice, later=is_private)
 
 
+def check_state(reader: Reader, trained: Trained) -> None:
+    """Refuses all that `read_state` would, and keeps nothing."""
+    group, options, shard, *_ = trained
+    if shard.is_elsewhere:
+        return
+    saved = _saved_state(reader, trained)
+    for name, entry in entries_to_load(group, shard, options, saved).items():
+        if entry.extent is Extent.ELEMENT and saved.blocks(name) is None:
+            saved.fill(name, torch.empty_like(shard.weight, device="meta", requires_grad=False))
+
+
 def read_state(reader: Reader, trained: Trained) -> State:
     """This rank's shard of the state, ready to use."""
+    group, options, shard, *_ = trained
+    state = {} if shard.is_elsewhere else restored(group, shard, options, _saved_state(reader, trained))
+    return {MASTER if name == _OWN_MASTER else name: value for name, value in state.items()}
+
+
+def _saved_state(reader: Reader, trained: Trained) -> Saved:
     group, options, shard, keys, weight_key, region = trained
     key = f"{keys[0]}/state"
-    if shard.is_elsewhere:
-        return {}
     slices = {version.slice for version in reader.index.entries.get(key, ())} - {""}
     if slices and _slice_of(shard) not in slices:
         raise CheckpointError(
@@ -114,6 +129,9 @@ def read_state(reader: Reader, trained: Trained) -> State:
             return read_scales(reader, f"{key}/{name}", shard, region, out)
         reader.read_into(sources[name], versions[name], trained.boxes(out))
 
+    def blocks(name: str) -> Tensor | None:
+        return read_own_blocks(reader, f"{key}/{name}", shard, region) if name in scales else None
+
     def weight() -> Tensor:
         out = torch.empty_like(shard.weight, dtype=saved_dtype, requires_grad=False)
         reader.read_into(weight_key, reader.version(weight_key, region), trained.boxes(out))
@@ -129,11 +147,10 @@ def read_state(reader: Reader, trained: Trained) -> State:
         )
     )
     values = group.rule.accept_saved(shard, options, values)
-    saved = Saved(
-        values, {*sources, *scales}, fill, [dtype_named(record["dtype"])], has_same_elements, weight
+    arithmetic = [dtype_named(record["dtype"])]
+    return Saved(
+        values, {*sources, *scales}, fill, arithmetic, has_same_elements, weight, saved_dtype, blocks
     )
-    state = restored(group, shard, options, saved)
-    return {MASTER if name == _OWN_MASTER else name: value for name, value in state.items()}
 
 
 def convert_weight(reader: Reader, trained: Trained, weight: Tensor) -> None:
@@ -150,6 +167,8 @@ def convert_weight(reader: Reader, trained: Trained, weight: Tensor) -> None:
         return values
 
     saved, master = read(trained.weight_key, version), read(key, reader.version(key, region))
+    if weight.is_meta:
+        return
     master = master if master.is_floating_point() or master.is_complex() else whole_master(saved, master)
     weight.copy_(formats.load_master(saved, master))
 

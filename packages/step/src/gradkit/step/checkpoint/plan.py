@@ -36,7 +36,7 @@ def merge_claims(claims_by_rank: Sequence[Sequence[Claim]]) -> dict[str, list[Ve
     for (key, _), by_owners in copies.items():
         held = list(by_owners.values())
         joined = _joined(held)
-        entries.setdefault(key, []).extend([joined] if joined else _kept_apart(held))
+        entries.setdefault(key, []).extend([joined] if joined else _kept_apart(held) + _of_leaders(held))
     return entries
 
 
@@ -51,6 +51,14 @@ def _joined(copies: Sequence[_Copy]) -> Version | None:
     whole = _Copy(copies[0].claim, chunks=[chunk for copy in by_region.values() for chunk in copy.chunks])
     is_covered_once = sum(math.prod(c.sizes) for c in whole.chunks) == math.prod(whole.claim.region.shape)
     return whole.version() if is_covered_once else None
+
+
+def _of_leaders(copies: Sequence[_Copy]) -> list[Version]:
+    """For any other number of ranks, where training would have dropped all values but the leaders'."""
+    leaders = {copy.claim.holders.leader for copy in copies}
+    theirs = [copy for copy in copies if leaders.intersection(copy.ranks)]
+    joined = _joined(theirs) if len(theirs) == len(leaders) else None
+    return [joined] if joined else []
 
 
 def _are_replicas(one: _Copy, other: _Copy) -> bool:

@@ -3,24 +3,28 @@
 import hashlib
 import importlib
 import io
+import math
 import pickle
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gradkit.core import CheckpointError
-from gradkit.core.internal import Box
+from gradkit.core.internal import Box, boxes_of, local_tensor
+from gradkit.step.checkpoint.blobs import WINDOW_BYTES, Blob
 from gradkit.step.checkpoint.errors import damaged
-from gradkit.step.checkpoint.index import INDEX, SET_UP, Index, Version
+from gradkit.step.checkpoint.index import INDEX, SET_UP, Chunk, Index, Version, dtype_named
 from gradkit.step.state.regions import Region
 
 
 class Reader:
-    def __init__(self, folder: Path, index_sha256: str, rank: int, ranks: int) -> None:
-        self._folder, self._rank, self._ranks = folder, rank, ranks
+    def __init__(self, folder: Path, index_sha256: str, rank: int, ranks: int, takes_first: bool) -> None:
+        """With `takes_first`, another number of ranks gets the first one's value wherever one will do."""
+        self._folder, self._rank, self._ranks, self._takes_first = folder, rank, ranks, takes_first
+        self._checked: set[str] = set()
         # As a save does before its trial of `weights_only`, which takes DTensors only after this import.
         importlib.import_module("torch.distributed.checkpoint")
         if not (folder / INDEX).is_file():
@@ -40,7 +44,7 @@ class Reader:
                 raise damaged(f"{file} is missing")
             if (found := self._path_of(file).stat().st_size) < size:
                 raise damaged(f"{file} is truncated to {found} of its {size} bytes")
-        self._checked_bytes(".metadata")
+        self._blob(".metadata").check()
 
     def has(self, key: str) -> bool:
         return key in self.index.entries
@@ -51,7 +55,7 @@ class Reader:
     def version(
         self, key: str, region: Region | None = None, *, slice: str = "", or_first: bool = False
     ) -> Version:
-        """This rank's value of a key. If only other ranks have one, `or_first` takes the first's."""
+        """This rank's value of a key. `or_first` says that the first rank's could stand in for it."""
         if not self.has(key):
             raise CheckpointError(f"The checkpoint has no {key}. Load it into what saved it.")
         versions = self._of_slice(key, region.slice if region else slice)
@@ -63,6 +67,12 @@ class Reader:
                     f"The {self.index.ranks} ranks that saved {key} held different values under that name, "
                     "so it loads only on the same ranks. To reshard it, load it there, give each stage or "
                     "expert names of its own or declare the sharding with set_layout, and save again."
+                )
+            if not (own or self._takes_first or self._are_equal(key, versions)):
+                raise CheckpointError(
+                    f"{key} differed between the {self.index.ranks} ranks that saved it, so this one of "
+                    f"{self._ranks} has none of its own. To give every rank the first one's, pass "
+                    "if_ranks_differed='first', and derive each rank's seed and data position from that."
                 )
             version = (own or versions)[0]
         if region is not None and (version.dtype is None or version.shape != region.shape):
@@ -85,17 +95,41 @@ class Reader:
         return [self.read_object(SET_UP, version) for version in versions if not own or self.is_own(version)]
 
     def read_into(self, key: str, version: Version, boxes: Sequence[Box]) -> None:
+        """For boxes on the meta device, it only checks that it could."""
         missing = sum(box.values.numel() for box in boxes)
         for number, items in _read_items(key, version, boxes).items():
-            saved = self._decoded(key, version.chunks[number].blob)
-            for item in items:
-                target = boxes[item.dest_index.index].values[_window(item.dest_offsets, item.lengths)]
-                missing -= target.copy_(saved[_window(item.storage_offsets, item.lengths)]).numel()
+            chunk, targets = version.chunks[number], [boxes[item.dest_index.index] for item in items]
+            missing -= sum(math.prod(item.lengths) for item in items)
+            if not targets[0].values.is_meta:
+                for source in self._pieces(key, chunk, dtype_named(version.dtype)):
+                    for target in targets:
+                        copy_overlap(target, source)
+            elif chunk.blob not in self._checked:
+                self._blob(chunk.blob).check()
+                self._checked.add(chunk.blob)
         if missing:
             raise CheckpointError(
                 f"Ranks saved different values as {key}, and this rank now needs other elements of it. "
                 "Load it on the layout that saved it."
             )
+
+    def _pieces(self, key: str, chunk: Chunk, dtype: torch.dtype) -> Iterator[Box]:
+        blob, whole = self._blob(chunk.blob), torch.empty(chunk.sizes, dtype=dtype, device="meta")
+        if blob.length <= WINDOW_BYTES or (start := blob.start_of_elements(whole.nbytes)) is None:
+            yield Box(chunk.offsets, self._decoded(key, chunk.blob))
+            return
+        done = 0
+        for flat in blob.elements(start, whole.nbytes, dtype):
+            for offsets, values in boxes_of(flat, whole, done):
+                yield Box(tuple(map(sum, zip(chunk.offsets, offsets, strict=True))), values)
+            done += len(flat)
+
+    def _are_equal(self, key: str, versions: Sequence[Version]) -> bool:
+        """Equal objects differ in their bytes if, for one, their tensors were on different devices."""
+        if any(version.dtype is not None for version in versions):
+            return False
+        first = comparable(self.read_object(key, versions[0]))
+        return all(comparable(self.read_object(key, version)) == first for version in versions[1:])
 
     def _of_slice(self, key: str, slice: str) -> list[Version]:
         versions = self.index.entries[key]
@@ -109,21 +143,16 @@ class Reader:
 
     def _decoded(self, key: str, blob: str) -> Any:
         try:
-            return torch.load(io.BytesIO(self._checked_bytes(blob)), map_location="cpu", weights_only=True)
+            return torch.load(io.BytesIO(self._blob(blob).content()), map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             raise CheckpointError(
                 f"Loading {key} would run code. If you trust it, first import the library that made it, or "
                 f"allow its classes with torch.serialization.safe_globals. torch says: {error}"
             ) from error
 
-    def _checked_bytes(self, blob: str) -> bytes:
-        file, offset, length, crc32 = self.index.blobs[blob]
-        with self._path_of(file).open("rb") as stream:
-            stream.seek(offset)
-            content = stream.read(length)
-        if len(content) != length or zlib.crc32(content) != crc32:
-            raise damaged(f"{file} is corrupted, for the checksum of {length} bytes at {offset} is wrong")
-        return content
+    def _blob(self, name: str) -> Blob:
+        location = self.index.blobs[name]
+        return Blob(self._path_of(location.file), location)
 
     def _path_of(self, file: str) -> Path:
         return self._folder / Path(file).name  # an index cannot point outside its folder
@@ -143,5 +172,23 @@ def _read_items(key: str, version: Version, boxes: Sequence[Box]) -> dict[int, l
     return by_chunk
 
 
-def _window(offsets: Sequence[int], lengths: Sequence[int]) -> tuple[slice, ...]:
-    return tuple(slice(offset, offset + length) for offset, length in zip(offsets, lengths, strict=True))
+def copy_overlap(target: Box, source: Box) -> None:
+    into, taken = target.values, source.values
+    for dim, (ours, theirs) in enumerate(zip(target.offsets, source.offsets, strict=True)):
+        first = max(ours, theirs)
+        length = min(ours + into.shape[dim], theirs + taken.shape[dim]) - first
+        if length <= 0:
+            return
+        into, taken = into.narrow(dim, first - ours, length), taken.narrow(dim, first - theirs, length)
+    into.copy_(taken)
+
+
+def comparable(value: Any) -> Any:
+    """Equal wherever the numbers and strings in it are."""
+    if isinstance(value, Mapping):
+        return {key: comparable(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(comparable, value))
+    if isinstance(value, Tensor):
+        return repr(local_tensor(value).to_dense().tolist())
+    return repr(value)

@@ -10,7 +10,7 @@ import torch
 
 from gradkit.step.checkpoint import folder
 from gradkit.step.checkpoint.all_ranks import AllRanks
-from gradkit.step.checkpoint.background import start_save
+from gradkit.step.checkpoint.background import forget_failures, start_save
 from gradkit.step.checkpoint.contents import Contents
 from gradkit.step.checkpoint.index import EXTRA, Version
 from gradkit.step.checkpoint.models import Models, located_models
@@ -48,8 +48,8 @@ def async_save_checkpoint(
 
     Returns:
         A future that is done when the checkpoint is complete. If the writing fails on any rank, it holds a
-        `CheckpointError` on every rank. That is also logged, and if no rank asks its future, the next save
-        or load raises it.
+        `CheckpointError` on every rank. That is also logged. Unless the future is asked, or a later save to
+        `path` succeeds, a load from `path` raises it, or else the process exits with status 1.
 
     Raises:
         CheckpointError: On every rank, if any cannot take its snapshot.
@@ -63,7 +63,7 @@ def async_save_checkpoint(
     """
     ranks = AllRanks(_ACTION, path)
     contents = _describe(ranks, model, optimizer, extra, as_snapshot=True)
-    return start_save(lambda: _write(ranks, contents))
+    return start_save(ranks.path, lambda: _write(ranks, contents))
 
 
 def check_can_save(path: str | os.PathLike[str]) -> None:
@@ -117,3 +117,4 @@ def _write(ranks: AllRanks, contents: Contents) -> None:
         generation = ranks.on_first(lambda: held.enter_context(folder.new_generation(ranks.path)))
         own_plan = ranks.share_out(lambda: (claims, planner.create_local_plan()), plan)
         ranks.combine(write, complete)
+    forget_failures([ranks.path])  # this save would have replaced that one

@@ -2,13 +2,14 @@
 
 import gc
 import sys
+import weakref
 from typing import Any
 
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError
 from gradkit.step.optimizer import ComposedOptimizer
-from gradkit.step.torch_private import step_through_scaler
+from gradkit.step.torch_private import set_skipped, step_through_scaler
 
 
 class Accelerated:
@@ -32,7 +33,8 @@ class Accelerated:
     def attach(self, composed: ComposedOptimizer) -> None:
         accelerator, state = self._accelerator, self._wrapper.gradient_state
         self._wrapper.optimizer = composed
-        vars(composed)["step_was_skipped"] = False  # the wrapper's, which speaks of a GradScaler alone
+        vars(composed)["step_was_skipped"] = False
+        report_skips(composed, self._wrapper)
         composed._is_due = lambda: bool(state.sync_gradients)
         if self._wrapper.scaler is not None:
             step_through_scaler(self._wrapper)
@@ -40,12 +42,26 @@ class Accelerated:
             return
         to = None if accelerator.project_configuration.save_on_each_node else 0
 
+        reference = weakref.ref(composed)  # the hook outlasts `accelerator.free_memory()`
+
         def before_saving(*_: object) -> None:
             """All ranks come here, and only those that save write their state dict."""
-            if any(shard.team for group in composed._groups_of_state() for shard in group.shards):
-                composed.consolidate_state_dict(to=to)
+            if (optimizer := reference()) is not None and optimizer._is_sharded:
+                optimizer.consolidate_state_dict(to=to)
 
         accelerator.register_save_state_pre_hook(before_saving)
+
+
+def report_skips(composed: ComposedOptimizer, wrapper: Any) -> None:
+    """A step that a stage skips then counts as one that a GradScaler has skipped."""
+    reference = weakref.ref(wrapper)
+
+    def after_step(optimizer: ComposedOptimizer, is_skipped: bool) -> None:
+        vars(optimizer)["step_was_skipped"] = is_skipped
+        if (wrapper := reference()) is not None:
+            set_skipped(wrapper, is_skipped)
+
+    composed._report_skip = after_step
 
 
 def _accelerator_of(wrapper: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError
-from gradkit.core.internal import DATA_AXIS, MeshLike, Pipeline, as_mesh, named_parameters, warn_caller
+from gradkit.core.internal import DATA_AXIS, MeshLike, Pipeline, as_mesh, named_parameters
 from gradkit.grad_buffers import GradBuffers
 from gradkit.kernels.internal import untraced
 from gradkit.step.integrations.accelerated import Accelerated
@@ -19,7 +19,6 @@ from gradkit.step.integrations.taking_over import composed_like, hand_over, own_
 from gradkit.step.integrations.wrappers import Wrappers
 from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.sequence import Stage
-from gradkit.step.state.dicts import RECORD
 from gradkit.step.topology import has_one_data_axis
 
 _BUFFER_OPTIONS = frozenset(inspect.signature(GradBuffers).parameters) - {"model", "mesh", "zero_stage"}
@@ -79,6 +78,7 @@ def compose(
     composed = composed_like(optimizer, own_formats(master_dtype, moment_dtype))
     with contextlib.ExitStack() as undo:
         undo.callback(composed._rebind, composed.stages, composed._mesh, composed._pipeline)
+        composed._models.add(model)
         composed._rebind(
             [*composed.stages, *(s for s in stages if not any(s is own for own in composed.stages))],
             composed._mesh if mesh is None else mesh,
@@ -92,26 +92,14 @@ def compose(
             with unfrozen_if_all_are_frozen(composed):
                 buffers = ModelBuffers.of(model, composed, mesh, options, undo)
         composed._plan()  # finds the buffers, and refuses a pairing that cannot work
-        if composed is not optimizer:
-            hand_over(optimizer, composed)
+        composed = hand_over(optimizer, composed)
         undo.pop_all()
     composed._wrappers_no_sync = wrappers.no_syncs()
     if buffers is not None:
         buffers.serve(model, composed)
     if accelerated:
         accelerated.attach(composed)
-    if zero_stage and composed is not optimizer:
-        composed.register_state_dict_post_hook(_warn_of_shard)
     return composed
-
-
-def _warn_of_shard(_: Optimizer, saved: dict[str, Any]) -> None:
-    """A DDP script saves only on rank 0, and would find out when the other shards are lost."""
-    if (record := saved.get(RECORD)) and record["rank"] == 0 and any(record["extents"]):
-        warn_caller(
-            "Under ZeRO this state dict is only rank 0's shard. Unless every rank saves its own, call "
-            "optimizer.consolidate_state_dict(to=0) on all ranks first, or use save_checkpoint."
-        )
 
 
 def check_zero_stage(zero_stage: int) -> None:

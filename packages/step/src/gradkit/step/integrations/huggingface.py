@@ -13,6 +13,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.training_args import ParallelMode
 
 from gradkit.core import ArgumentError, StateError
+from gradkit.step.integrations.accelerated import report_skips
 from gradkit.step.integrations.adapter import Adapter, clip_next_step, has_stages, world_size
 from gradkit.step.integrations.wrappers import fsdp_modules
 from gradkit.step.optimizer import ComposedOptimizer
@@ -59,6 +60,8 @@ class ComposedTrainer(Trainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.accelerator.sync_gradients:
+            if isinstance(self.optimizer, AcceleratedOptimizer):
+                report_skips(self._composed(), self.optimizer)
             return super().training_step(*args, **kwargs)
         with self._adapter.no_sync():
             return super().training_step(*args, **kwargs)
@@ -116,11 +119,13 @@ class ComposedTrainer(Trainer):
 
     def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
         report = self._composed().report
-        if report and report is not self._last_noted:  # the end of an epoch comes here once more
+        # A GradScaler's skip leaves the last report, and the end of an epoch comes here once more.
+        if is_new := report and report is not self._last_noted:
             self._last_noted, skips = report, report["skipped"].long() + self._unlogged.get("skipped", 0)
             self._unlogged |= {**report, "skipped": skips}
         if grad_norm is None:
-            grad_norm = math.inf if self.accelerator.optimizer_step_was_skipped else report.get("grad_norm")
+            has_overflowed = self.accelerator.optimizer_step_was_skipped and not is_new
+            grad_norm = math.inf if has_overflowed else report.get("grad_norm")
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:

@@ -1,5 +1,6 @@
 """The buffers of `compose`: they serve all of a model's optimizers, and all else that those train."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -34,12 +35,14 @@ class ModelBuffers(GradBuffers):
         inside: Mapping[str, Tensor],
         outside: Mapping[str, Tensor],
     ) -> None:
-        self._model, self._mesh, self._options = model, mesh, options
+        self._model, self._mesh, self._options = weakref.ref(model), mesh, options
         named, tables = {**inside, **outside}, _sparse_tables(model, optimizer)
-        self._wanted = Chosen(named, [p for p in named.values() if id(p) in tables], list(outside.values()))
+        self._tables = [parameter for parameter in named.values() if id(parameter) in tables]
+        self._wanted = Chosen(named, self._tables, list(outside.values()))
         self._further: list[ModelBuffers] = []
         options = {"split": _split_for(optimizer), **options, **_precision_for(named.values(), options)}
         super().__init__(model, mesh, **options)
+        del self._wanted  # its parameters own these buffers
 
     @classmethod
     def of(
@@ -56,7 +59,7 @@ class ModelBuffers(GradBuffers):
         earlier = [store.owner for store in stores if isinstance(store.owner, ModelBuffers)]
         for each in earlier:
             each._check_options(options)
-        served = {id(p) for each in earlier for p in each._wanted.sparse}
+        served = {id(p) for each in earlier for p in each._tables}
         served |= {id(p) for p in named.values() if (store := buffers_of(p)) and store.owner in earlier}
         missing = {name: p for name, p in named.items() if id(p) not in served}
         if earlier and not any(p.requires_grad for p in missing.values()):
@@ -98,9 +101,14 @@ class ModelBuffers(GradBuffers):
     def _all(self) -> list["ModelBuffers"]:
         return [self, *(further for further in self._further if further._store is not None)]
 
+    def _model_or_empty(self) -> nn.Module:
+        """A container may have been made only for the call."""
+        model = self._model()
+        return nn.Module() if model is None else model
+
     def _serve_new_groups(self, optimizer: ComposedOptimizer) -> None:
         if self._store is not None and self._cover(optimizer):
-            self.serve(self._model, optimizer)
+            self.serve(self._model_or_empty(), optimizer)
 
     def _check_loose(self, shards: Iterable[Shard]) -> None:
         """One that is frozen again by the time of the step shows only by its gradient."""
@@ -116,8 +124,9 @@ class ModelBuffers(GradBuffers):
 
     def _cover(self, optimizer: ComposedOptimizer) -> list["ModelBuffers"]:
         """Builds further ones for what has none yet."""
-        named = named_parameters(self._model)
-        known = {id(p) for each in self._all() for p in (*each._wanted.sparse, *each._passed_over)}
+        model = self._model_or_empty()
+        named = named_parameters(model)
+        known = {id(p) for each in self._all() for p in (*each._tables, *each._passed_over)}
         by_device: dict[torch.device, tuple[dict[str, Tensor], dict[str, Tensor]]] = {}
         sides: list[Mapping[str, Tensor]] = [named, _outside(named, optimizer)]
         for side, parameters in enumerate(sides):
@@ -126,7 +135,7 @@ class ModelBuffers(GradBuffers):
                     by_device.setdefault(_device_of(parameter), ({}, {}))[side][name] = parameter
         options = {**self._options, "broadcast_buffers": False}
         for inside, outside in by_device.values():
-            self._further.append(ModelBuffers(self._model, optimizer, self._mesh, options, inside, outside))
+            self._further.append(ModelBuffers(model, optimizer, self._mesh, options, inside, outside))
         return self._further[len(self._further) - len(by_device) :]
 
     def _choose(self, named: dict[str, Tensor], reducing: Team) -> Chosen:

@@ -1,6 +1,7 @@
 """Making a composed optimizer of one that is built already, and putting it in that one's place."""
 
-import functools
+import inspect
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from gradkit.step.rules.foreign.methods import as_itself, cover, has_own_zero_gr
 from gradkit.step.rules.foreign.rule import instances_of
 from gradkit.step.rules.muon.rule import Muon
 from gradkit.step.state.formats import MASTER_DTYPE, MOMENT_DTYPE, check_formats
+from gradkit.step.state.guard import refusal_to_write
 from gradkit.step.torch_private import (
     has_patched_step,
     hidden_from_schedulers,
@@ -24,7 +26,7 @@ from gradkit.step.torch_private import (
     share_state_dict_hooks,
 )
 
-SUCCESSOR = "_gradkit_successor"
+_SUCCESSOR = "_gradkit_successor"
 
 _FORWARDED = ("add_param_group", "train", "eval", "zero_grad", "state_dict", "load_state_dict")
 _OURS: dict[type, OptimizerFactory] = {
@@ -43,7 +45,8 @@ def own_formats(master_dtype: torch.dtype | None, moment_dtype: torch.dtype) -> 
 
 def successor_of(optimizer: Optimizer) -> Optimizer:
     """The composed one that has taken it over, or else itself."""
-    return getattr(optimizer, SUCCESSOR, optimizer)
+    successor = getattr(optimizer, _SUCCESSOR, None)
+    return optimizer if successor is None else _owning(successor, optimizer)
 
 
 def composed_like(optimizer: Optimizer, own_options: Mapping[str, Any]) -> ComposedOptimizer:
@@ -64,20 +67,16 @@ def composed_like(optimizer: Optimizer, own_options: Mapping[str, Any]) -> Compo
     return ComposedOptimizer(groups, factory, **{**accepted_by(factory, optimizer.defaults), **own_options})
 
 
-def hand_over(old: Optimizer, new: ComposedOptimizer) -> None:
-    """A scheduler may stay with the old one, or come to it later."""
+def hand_over(old: Optimizer, new: ComposedOptimizer) -> ComposedOptimizer:
+    """Returns what the script gets. A scheduler may stay with the old one, or come to it later."""
     if successor_of(old) is new:
-        return
+        return new
     groups = [dict(group) for group in new.param_groups]  # with the very tensors that a user may fill
     is_kept = isinstance(new._factory, Kept)
     if old.state and not is_kept:
         with as_itself(old):
             saved = old.state_dict()
         new.load_state_dict(saved)
-    # A scheduler marks its optimizer's step when it is built, and warns about one without the mark.
-    for group in new.param_groups:
-        group.update(lr=0.0, initial_lr=0.0)  # it would write into a tensor
-    torch.optim.lr_scheduler.LambdaLR(new, lambda _: 1.0)
     # Whoever kept the old one or one of its groups, say to set a rate by hand, still reaches those in use.
     for number, (group, options) in enumerate(zip(new.param_groups, groups, strict=True)):
         in_use = old.param_groups[number] if type(group) is dict else group
@@ -93,11 +92,14 @@ def hand_over(old: Optimizer, new: ComposedOptimizer) -> None:
             vars(new)["zero_grad"] = _own_zero_grad(old, new)
     else:
         old.state.clear()
-        old.state, new._theirs = new.state, [old, *new._theirs]
+        old.state, new._their_references = new.state, [weakref.ref(old), *new._their_references]
     mark_as_stepped(old)
     share_state_dict_hooks(old, new)
     forwarded = {name: getattr(new, name) for name in _FORWARDED if hasattr(old, name)}
-    cover(old, {**forwarded, "step": _refusal(type(old).__name__), SUCCESSOR: new})
+    if new._is_sharded:
+        forwarded["__getstate__"] = refusal_to_write  # which would pickle this rank's share of the state
+    cover(old, {**forwarded, "step": _refusal(type(old).__name__), _SUCCESSOR: new})
+    return _owning(new, old)
 
 
 def redirect(schedulers: Iterable[Any], optimizer: Optimizer) -> None:
@@ -107,13 +109,30 @@ def redirect(schedulers: Iterable[Any], optimizer: Optimizer) -> None:
         redirect(inner_schedulers(scheduler), optimizer)
 
 
+def _owning(successor: ComposedOptimizer, old: Optimizer) -> ComposedOptimizer:
+    """The successor once more, with the very same attributes, as an object that keeps the old one alive.
+
+    A script may keep either optimizer, and each needs the other. So this owns the old one, which owns its
+    successor. So all are freed as soon as the script drops them, with no collection.
+    """
+    if (owner := successor._handed_out() if successor._handed_out else None) is None:
+        owner = object.__new__(type(successor))
+        owner.__dict__ = vars(successor)
+        # A callback lives as long as its referent, which so owns what the shared attributes must not.
+        successor._handed_out = weakref.ref(owner, lambda _: old)
+    return owner
+
+
 def _own_zero_grad(old: Optimizer, new: ComposedOptimizer) -> Callable[..., None]:
-    @functools.wraps(old.zero_grad)  # frameworks look whether it takes `set_to_none`
+    references: list[Any] = [weakref.ref(old), weakref.ref(new)]
+
     @untraced
     def zero_grad(*args: Any, **kwargs: Any) -> None:
+        old, new = (reference() for reference in references)
         with as_itself(old):
             new._zero_with(lambda _: old.zero_grad(*args, **kwargs))
 
+    vars(zero_grad)["__signature__"] = inspect.signature(old.zero_grad)  # frameworks look for `set_to_none`
     return zero_grad
 
 

@@ -1,7 +1,9 @@
 """The DDP or FSDP2 that a model may already be under."""
 
 import contextlib
+import functools
 import sys
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -58,7 +60,10 @@ class Wrappers:
             check_can_take_over(ddp)
 
     def no_syncs(self) -> list[Callable[[], Any]]:
-        return [lambda: _without_fsdp_sync(self.fsdp)] if self.fsdp else [ddp.no_sync for ddp in self.ddp]
+        """As in torch, an optimizer does not keep its model alive."""
+        if self.fsdp:
+            return [functools.partial(_without_fsdp_sync, weakref.WeakSet(self.fsdp))]
+        return [functools.partial(_without_ddp_sync, weakref.ref(ddp)) for ddp in self.ddp]
 
 
 def fsdp_modules(model: nn.Module) -> list[Any]:
@@ -70,9 +75,13 @@ def _modules(model: nn.Module, kind: type) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, kind)]
 
 
+def _without_ddp_sync(reference: Callable[[], Any]) -> Any:
+    return contextlib.nullcontext() if (ddp := reference()) is None else ddp.no_sync()
+
+
 @contextlib.contextmanager
 @never_traced
-def _without_fsdp_sync(modules: Sequence[Any]) -> Iterator[None]:
+def _without_fsdp_sync(modules: Collection[Any]) -> Iterator[None]:
     for module in modules:
         module.set_requires_gradient_sync(False, recurse=False)
     try:

@@ -1,9 +1,9 @@
 """Which rule each group of a composed optimizer gets, and which groups share an instance."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -21,11 +21,15 @@ from gradkit.step.state.formats import MASTER_DTYPE, MOMENT_DTYPE, formats_of
 OptimizerFactory = Callable[..., Optimizer]
 
 
-@dataclass(frozen=True)
 class Kept:
     """As an `optimizer_class`, it stands for an optimizer that is built already, with the first groups."""
 
-    optimizer: Optimizer
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._reference = weakref.ref(optimizer)
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return cast(Optimizer, self._reference())
 
     def __call__(self, params: Any) -> Optimizer:
         return self.optimizer
@@ -101,7 +105,7 @@ class Chooser:
                 return instance
         is_kept = isinstance(source.factory, Kept)
         optimizer = _checked(source.factory(None), None) if is_kept else _built(source, requests)
-        instance = Instance(optimizer, finds_buffers=isinstance(optimizer, RuleOptimizer))
+        instance = Instance(optimizer, is_kept=is_kept, finds_buffers=isinstance(optimizer, RuleOptimizer))
         self._built.append((source, instance))
         return instance
 

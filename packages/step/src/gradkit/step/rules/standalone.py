@@ -1,5 +1,6 @@
 """A rule as a torch optimizer of its own, on `.grad`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,10 +26,15 @@ class RuleOptimizer(torch.optim.Optimizer):
     _rule_class: type[Rule]
     _plan: Plan | None = None  # torch leaves it out of copies
 
+    @functools.cached_property
+    def _placeholders(self) -> Placeholders:
+        return Placeholders()
+
     @optimizer_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns what `closure` did."""
         loss = run_closure(closure)
+        self._placeholders.before_update(self.state)
         with torch.no_grad():
             plan = self._current_plan()
             gradients = plain_gradients(plan.parameters) or _gradients(plan.parameters)
@@ -46,19 +52,23 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch. It also loads into this class's counterpart there."""
+        export = wanted_export()
 
         def complete(_: object, saved: dict[str, Any]) -> None:
-            present(saved, [self._rule_class()] * len(self.param_groups), wanted_export() is not None)
+            present(saved, [self._rule_class()] * len(self.param_groups), export is not None)
+            if export is not None:
+                self._placeholders.hand_out(saved, self.param_groups, self.state, export.on_cpu)
 
         with self.register_state_dict_post_hook(complete, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads this class's state or that of its counterpart in torch, in the formats of this optimizer."""
-        load_state_dict(self, state_dict, self._current_plan().groups, None)
+        load_state_dict(self, state_dict, self._current_plan().groups, None, self._placeholders)
+        self._placeholders = Placeholders()
 
     def _step_on_zeros(self) -> None:
-        Placeholders().add(self._current_plan().groups, self.param_groups, self.state)
+        self._placeholders.add(self._current_plan().groups, self.param_groups, self.state)
 
     def _current_plan(self) -> Plan:
         if self._plan is None or not self._plan.is_current(self.param_groups):

@@ -82,9 +82,9 @@ class ClipAdaptive:
 
 
 class ClipValue:
-    """Clamps each element to `[-clip_value, clip_value]`. That hides an inf, so put `SkipNonFinite` first."""
+    """Clamps each element to `[-clip_value, clip_value]`. That hides an inf, so it stands after skips."""
 
-    clips = True
+    clips = hides_inf = True
 
     def __init__(self, clip_value: float) -> None:
         self.clip_value = checked_limit("clip_value", clip_value)

@@ -65,6 +65,9 @@ class ReportNorms:
         for kind, tensors in measured.items():
             _report(grads, kind, grads.norms(self._groups, self._norm_type, names=self._names, of=tensors))
 
+    def discard(self) -> None:
+        self._grads = None
+
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps}
 

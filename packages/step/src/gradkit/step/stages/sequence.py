@@ -1,6 +1,7 @@
 """The stage protocol, and running stages in order."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from gradkit.clip.internal import ClipWitness
 from gradkit.core import ArgumentError, StateError
-from gradkit.core.internal import profiled, warn_caller
+from gradkit.core.internal import profiled
 from gradkit.step.gradients import Gradients
 from gradkit.step.running_step import StepGradients, is_foreign
 from gradkit.step.state.description import STAGE_PREFIX, Entry, Extent
@@ -35,8 +36,13 @@ Stage = Callable[[Gradients], object] | _AfterUpdate
 - `element_state`, a dict from names to dtypes, and `starts_as_weight`, some of those names;
 - `whole_matrices`, `needs_old_weights`, `sees_unused` or `needs_norms_around_reduction`, set to True;
 - `clips = True` or `unscales = True`, which place the reported norm between the two kinds;
-- `needs_true_norm = True`, which refuses any other place for the stage, and a clip before the step.
+- `needs_true_norm = True`, which refuses any other place for the stage, and a clip before the step;
+- `hides_inf = True` or `looks_for_inf = True`, which refuse the first kind before the second.
 """
+
+# A stage with any of these keeps something from one step to the next, and so serves one optimizer.
+_LASTING = ("state_dict", "after_step", "bind_weights")
+_holders = weakref.WeakValueDictionary[int, "StageSequence"]()  # by the id of such a stage
 
 
 class StageSequence:
@@ -51,6 +57,13 @@ class StageSequence:
         self._check_order(unscales, clips, "{0} would clip gradients that {1} has not yet unscaled.")
         self._check_order(unscales, judges, "{0} would judge a norm that {1} has not yet unscaled.")
         self._check_order(judges, clips, "{1} would judge a norm that {0} has already clipped.")
+        lookers = self._places_of("looks_for_inf")
+        self._check_order(lookers, self._places_of("hides_inf"), "{0} would hide an inf from {1}.")
+        self._lasting = [stage for stage in self.stages if any(hasattr(stage, name) for name in _LASTING)]
+        for index, stage in enumerate(self._lasting):
+            if any(stage is other for other in self._lasting[:index]):
+                raise ArgumentError(f"One {type(stage).__name__} is listed twice. List it once, or make two.")
+        self._lookers = [type(self.stages[index]).__name__ for index in lookers]
         self._judges = [type(self.stages[index]).__name__ for index in judges]
         self._unscalers = [type(self.stages[index]).__name__ for index in unscales]
         self._witness: ClipWitness | None = None
@@ -76,12 +89,12 @@ class StageSequence:
         self.needing_matrices = [type(s).__name__ for s in self.stages if getattr(s, "whole_matrices", False)]
 
     def watch_for_clips(self, parameters: Iterable[Tensor]) -> None:
-        if self._judges or self._unscalers:
+        if self._judges or self._unscalers or self._lookers:
             self._witness = ClipWitness(parameters)
 
     def run(self, grads: StepGradients) -> None:
         if self._witness and (self._witness.has_seen or grads.were_clipped):
-            self._object_to_early_clip()
+            self._check_early_clip(by_value=self._witness.has_seen_clamp or grads.were_clamped)
         if self.measures_contributions:
             grads.expect_norms_around_reduction()
         for prepare, declared, label in self._hooks("prepare"):
@@ -100,8 +113,28 @@ class StageSequence:
         grads.update(self._after_update)
 
     def bind(self, optimizer: object) -> None:
+        """The last optimizer to take a stage has it, so a script may build a new one for its next phase."""
+        _holders.update(dict.fromkeys(map(id, self._lasting), self))
         for bind_weights, declared, _ in self._hooks("bind_weights"):
             bind_weights(Weights(optimizer, declared))
+
+    def release(self) -> None:
+        for stage in self._lasting:
+            if _holders.get(id(stage)) is self:
+                del _holders[id(stage)]
+
+    def check_own(self, optimizer: Callable[[], object]) -> None:
+        """It takes back the stages of an optimizer that is gone."""
+        holders = [_holders.get(id(stage)) for stage in self._lasting]
+        for stage, holder in zip(self._lasting, holders, strict=True):
+            if holder not in (None, self):
+                raise StateError(
+                    f"This optimizer's {type(stage).__name__} is also a stage of a later one, and would mix "
+                    "up their steps. Give each optimizer stages of its own, or make them the groups of one. "
+                    "A torch.amp.GradScaler can serve several."
+                )
+        if None in holders:
+            self.bind(optimizer())
 
     def after_step(self, skipped: Tensor) -> None:
         """The step is done, so every stage hears of it even if one of them raises."""
@@ -128,22 +161,30 @@ class StageSequence:
         for key, state in saved.items():
             stateful[key].load_state_dict(state)
 
-    def _object_to_early_clip(self) -> None:
+    def _check_early_clip(self, by_value: bool) -> None:
         if self._judges:
-            raise StateError(
-                f"{self._judges[0]} would judge a norm that a clipping function has already clipped. Replace "
-                f"that call by a stage, such as ClipNorm, after {self._judges[0]}. To only read the norm, "
-                "call gradkit.norms.grad_norm."
+            stage, problem = (
+                self._judges[0],
+                "would judge a norm that a clipping function has already clipped",
             )
-        warn_caller(  # no refusal, since the caller may have scaled its limit to match
-            f"A clipping function has clipped gradients that {self._unscalers[-1]} has not yet unscaled. So "
-            "the update is far too small, unless you scaled the limit too. Replace that call by a stage, "
-            f"such as ClipNorm, after {self._unscalers[-1]}."
+        elif self._unscalers:
+            stage, problem = (
+                self._unscalers[-1],
+                "would unscale gradients that a clipping function has clipped",
+            )
+        elif by_value:
+            stage, problem = self._lookers[0], "would miss an inf that a clip by value has hidden"
+        else:
+            return
+        raise StateError(
+            f"{stage} {problem}. Replace that call by a stage, such as "
+            f"{'ClipValue' if by_value else 'ClipNorm'}, after {stage}. To only read the norm, call "
+            "gradkit.norms.grad_norm."
         )
 
     def _forget_clips(self) -> None:
         if self._witness:
-            self._witness.has_seen = False
+            self._witness.has_seen = self._witness.has_seen_clamp = False
 
     def _keyed(self, having: str) -> dict[str, Any]:
         """Keyed by class, not by position, so that stages can be added and moved between runs."""

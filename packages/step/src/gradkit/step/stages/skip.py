@@ -32,6 +32,8 @@ class SkipNonFinite:
             a later skip warns anew.
     """
 
+    looks_for_inf = True
+
     def __init__(self, max_consecutive: int | None = 100, *, watch_steps: int = 100) -> None:
         if max_consecutive is not None and max_consecutive < 1:
             raise ArgumentError(f"max_consecutive must be 1 or more, or None, not {max_consecutive}.")

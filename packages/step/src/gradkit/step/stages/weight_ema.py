@@ -3,6 +3,8 @@
 from contextlib import AbstractContextManager
 from types import MappingProxyType
 
+from torch import nn
+
 from gradkit.core import ArgumentError, StateError
 from gradkit.step.views import ShardView
 from gradkit.step.weights import Weights
@@ -49,11 +51,12 @@ class WeightEMA:
         for shard in shards:
             shard.state["average"].lerp_(shard.new_weight, 1 - self.decay)
 
-    def applied(self) -> AbstractContextManager[None]:
+    def applied(self, model: nn.Module | None = None) -> AbstractContextManager[None]:
         """Inside, the model has the average as its weights. Afterwards it has every bit back.
 
-        All ranks must enter it, between steps.
+        All ranks must enter it, between steps. Module buffers and extra state come back too: those of
+        `model`, and of the one that the optimizer was given or has seen run.
         """
         if self._weights is None:
             raise StateError("This WeightEMA has no weights. Put it in the stages of a ComposedOptimizer.")
-        return self._weights.replaced_by("average")
+        return self._weights.replaced_by("average", model)

@@ -12,10 +12,15 @@ from gradkit.step.state.formats import CODES, SCALES, coded_moments
 
 
 def convert_moments(state: State, declared: Description, dtype: torch.dtype) -> None:
-    """Its tensors are local, and scales are one for each element. Undeclared moments get `dtype`."""
+    """Its tensors are local. Scales are one for each element, unless they fit the group's blocks already.
+
+    Undeclared moments get `dtype`.
+    """
     for name in coded_moments(list(state)):
         codes, scales = state.pop(name + CODES), state.pop(name + SCALES)
-        if name + CODES in declared and (kept := blocks.for_each_block(codes, scales)) is not None:
+        if scales.numel() != codes.numel():
+            state[name + CODES], state[name + SCALES] = codes, scales
+        elif name + CODES in declared and (kept := blocks.for_each_block(codes, scales)) is not None:
             state[name + CODES], state[name + SCALES] = codes, kept
         else:
             state[name] = formats.decoded(codes, scales).to(wide(dtype))
@@ -29,23 +34,27 @@ def convert_moments(state: State, declared: Description, dtype: torch.dtype) -> 
 
 
 def convert_master(
-    state: State, declared: Description, dtype: torch.dtype, saved_weight: Callable[[], Tensor]
+    state: State,
+    declared: Description,
+    dtype: torch.dtype,
+    saved_dtype: torch.dtype,
+    saved_weight: Callable[[], Tensor],
 ) -> None:
     """For a weight of `dtype`. A remainder means something only beside the weight that it was saved with."""
     found = {name: state.pop(name) for name in MASTERS.values() if name in state}
     wanted = next(((kind, name) for kind, name in MASTERS.items() if name in declared), None)
     if not found or wanted is None:
         return
-    (kind, name), weight = wanted, None
+    kind, name = wanted
     source = next((other for other in found if other != name), name)
     master = found[source]
     if source != MASTER:
-        if (weight := saved_weight()).dtype == dtype and source == name:
+        if saved_dtype == dtype and source == name:
             state[name] = master
             return
-        if weight.dtype != torch.bfloat16 and master.dtype == torch.int16:
+        if saved_dtype != torch.bfloat16 and master.dtype == torch.int16:
             return  # the weights have been cast since
-        master = whole_master(weight, master)
+        master = whole_master(saved_weight(), master)
     state[name] = master if name == MASTER else formats.remainder_beside(master.to(dtype), master, kind)
 
 

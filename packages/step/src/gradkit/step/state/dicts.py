@@ -20,11 +20,12 @@ from gradkit.step.rules.rule import (
     members_of,
 )
 from gradkit.step.shard import Shard
-from gradkit.step.state.description import MASTER, NARROW, Extent, State
+from gradkit.step.state.description import MASTER, NARROW, State
 from gradkit.step.state.formats import CODES, SCALES
-from gradkit.step.state.loading import restored, saved_in_memory
+from gradkit.step.state.loading import Saved, entries_to_load, restored, saved_in_memory
+from gradkit.step.state.placeholders import Placeholders
 from gradkit.step.state.presenting import as_stored, presented
-from gradkit.step.state.shard_tensor import Position, ShardTensor, extent_of
+from gradkit.step.state.shard_tensor import ShardTensor, extent_of
 
 FORMAT = 2
 RECORD = "gradkit"
@@ -55,27 +56,6 @@ def check_record(record: Record, groups: Sequence[Group]) -> None:
     theirs = [_NAMES_IN_FORMAT_1.get(name, name) for name in record["optimizers"]]
     if theirs != (ours := [group.rule.name for group in groups]):
         raise ArgumentError(f"The saved groups use {theirs}, and these {ours}. Build the same groups.")
-
-
-def marked(
-    groups: Sequence[Group], param_groups: Sequence[Options], state: Mapping[int, State]
-) -> dict[int, State]:
-    """The state with each of ZeRO's tensors saying which shard it is."""
-    result = dict(state)
-    for number, (group, options, shard) in enumerate(members_of(groups, param_groups)):
-        if shard.team is None or not (own := state.get(number)):
-            continue
-        entries = group.describe(shard, options, own, shard.shaped_alike(own))
-        can_be_joined = shard.start is None or all(entries[name].extent is not Extent.OPAQUE for name in own)
-        position = Position.of(shard, can_be_joined)
-        result[number] = {
-            name: ShardTensor(value, position)
-            if type(value) is Tensor
-            and (entries[name].extent in (Extent.ELEMENT, Extent.BLOCK) or not can_be_joined)
-            else value
-            for name, value in own.items()
-        }
-    return result
 
 
 def present(saved: dict[str, Any], rules: Sequence[Rule], for_checkpoint: bool) -> None:
@@ -154,9 +134,10 @@ def load_state_dict(
     state_dict: dict[str, Any],
     groups: Sequence[Group],
     record: Record | None,
+    placeholders: Placeholders,
 ) -> None:
-    """torch's, hooks included, without its cast to the weights' dtype. An error changes nothing."""
-    state: dict[Tensor, State] = {}
+    """torch's, hooks included, without its cast to the weights' dtype. A refusal changes nothing."""
+    checked: list[tuple[Group, Options, Shard, Saved]] = []
     old_groups, old_state = optimizer.param_groups, optimizer.state
 
     def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
@@ -178,15 +159,15 @@ def load_state_dict(
                 options.update({SHARED_OPTION: shared} if group.rule.joint_update else {})
         keys = (key for options in merged for key in options["params"])
         for number, (group, options, shard) in enumerate(members_of(groups, merged)):
-            values = saved["state"].get(next(keys), {})
+            values = placeholders.filled(shard.name, saved["state"].get(next(keys), {}))
             is_cut = (
                 _says_own_shard(shard, values) if record is None else _is_own_shard(shard, record, number)
             )
             values = {name: v.local if isinstance(v, ShardTensor) else v for name, v in values.items()}
             values = group.rule.accept_saved(shard, options, as_stored(values))
             source = saved_in_memory(shard, values, _arithmetic(record, number, shard, values), is_cut)
-            if own := restored(group, shard, options, source):
-                state[shard.parameter] = own
+            entries_to_load(group, shard, options, source)
+            checked.append((group, options, shard, source))
         return {"state": {}, "param_groups": merged}
 
     def install(_: object) -> None:
@@ -194,9 +175,12 @@ def load_state_dict(
         for old, new in zip(old_groups, optimizer.param_groups, strict=True):
             old.clear()
             old.update(new)
-        old_state.clear()
-        old_state.update(state)
         optimizer.param_groups, optimizer.state = old_groups, old_state
+        replaced = {shard.parameter: old_state.get(shard.parameter, {}) for _, _, shard, _ in checked}
+        old_state.clear()
+        for group, options, shard, source in checked:  # one at a time, so that the state is never there twice
+            if own := restored(group, shard, options, source, replaced.pop(shard.parameter, {})):
+                old_state[shard.parameter] = own
 
     with (
         optimizer.register_load_state_dict_pre_hook(take_state),

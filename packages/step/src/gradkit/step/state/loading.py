@@ -27,27 +27,46 @@ class Saved(NamedTuple):
     arithmetic: Collection[torch.dtype]  # the dtype that the update then used, or all that it may have
     has_same_elements: bool  # whether the shard that saved it is the one that loads
     weight: Callable[[], Tensor]  # the shard's elements of the weight that it was saved beside
+    weight_dtype: torch.dtype
+    blocks: Callable[[str], Tensor | None] = lambda _: None  # scales that were saved for this shard's blocks
+
+
+def entries_to_load(group: Group, shard: Shard, options: Options, saved: Saved) -> dict[str, Entry]:
+    """It refuses state that does not fit, before any is read."""
+    entries = _as_saved(group, shard, options, saved)
+    if group.stage_entries is None:
+        entries = {name: entry for name, entry in entries.items() if not str(name).startswith(STAGE_PREFIX)}
+    for name, entry in entries.items():
+        _check(group, shard, saved, name, entry)
+    return {} if shard.is_elsewhere else entries  # only now, so that all ranks refuse
 
 
 @torch.no_grad()
-def restored(group: Group, shard: Shard, options: Options, saved: Saved) -> State:
-    """A copy of the shard's share of the state, as its description has it."""
+def restored(
+    group: Group, shard: Shard, options: Options, saved: Saved, replaced: State | None = None
+) -> State:
+    """A copy of the shard's share of the state, as its description has it.
+
+    What is the memory of the state that it has `replaced`, as after `dcp.load`, needs no copy.
+    """
     state, own_dtype = {}, shard.parameter.dtype
     arithmetic, declared = group.rule.arithmetic(own_dtype), group.rule.declare(options, own_dtype)
-    entries = _as_saved(group, shard, options, saved)
+    entries = entries_to_load(group, shard, options, saved)
     for name, entry in entries.items():
         value = saved.values[name]
-        if group.stage_entries is None and str(name).startswith(STAGE_PREFIX):
-            continue
-        # Before the look at this rank's elements, so that all ranks refuse.
-        _check(group, shard, saved, name, entry)
-        if shard.is_elsewhere:
-            continue
         follows = is_plain(value) and entry.extent is not Extent.TENSOR and value.dtype in saved.arithmetic
         dtype = entry.dtype or (
             (arithmetic if value.is_complex() else arithmetic.to_real()) if follows else None
         )
-        if entry.extent is Extent.ELEMENT:
+        if (
+            name in declared
+            and declared[name].extent is Extent.BLOCK
+            and (scales := saved.blocks(name)) is not None
+        ):
+            state[name] = scales
+        elif entry.extent is Extent.ELEMENT and _is_in_use(value, (replaced or {}).get(name), dtype, shard):
+            state[name] = local_tensor(value)
+        elif entry.extent is Extent.ELEMENT:
             state[name] = torch.empty_like(shard.weight, dtype=dtype or value.dtype, requires_grad=False)
             saved.fill(name, state[name])
         else:
@@ -55,9 +74,21 @@ def restored(group: Group, shard: Shard, options: Options, saved: Saved) -> Stat
             state[name] = copied_to(value if dtype is None else torch.as_tensor(value).to(dtype), device)
     as_loaded = {name for name, entry in entries.items() if entry.extent is not Extent.ELEMENT}
     convert_moments(state, declared, arithmetic)
-    convert_master(state, declared, own_dtype, saved.weight)
+    convert_master(state, declared, own_dtype, saved.weight_dtype, saved.weight)
     as_loaded |= {name for name, entry in declared.items() if entry.extent is Extent.BLOCK}
     return {name: value if name in as_loaded else shard.as_state(value) for name, value in state.items()}
+
+
+def _is_in_use(value: Tensor, own: Any, dtype: torch.dtype | None, shard: Shard) -> bool:
+    if not is_plain(own):
+        return False
+    value, own, weight = local_tensor(value), local_tensor(own), shard.weight
+    forms = {(each.shape, each.stride(), each.device) for each in (value, own, weight)}
+    return (
+        len(forms) == 1
+        and value.dtype == own.dtype == (dtype or own.dtype)
+        and value.data_ptr() == own.data_ptr()
+    )
 
 
 def _as_saved(group: Group, shard: Shard, options: Options, saved: Saved) -> dict[str, Entry]:
@@ -98,7 +129,9 @@ def saved_in_memory(shard: Shard, values: State, arithmetic: Collection[torch.dt
     values = {name: _placed_like(parameter, value) for name, value in values.items()}
     shaped = {name for name, value in values.items() if is_plain(value) and value.shape in shapes}
     has_same_elements = is_cut or shard.start is None or shard.is_elsewhere
-    return Saved(values, shaped, fill, arithmetic, has_same_elements, lambda: shard.weight.detach())
+    return Saved(
+        values, shaped, fill, arithmetic, has_same_elements, lambda: shard.weight.detach(), parameter.dtype
+    )
 
 
 def _placed_like(parameter: Tensor, value: Any) -> Any:

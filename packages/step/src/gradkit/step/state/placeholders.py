@@ -1,21 +1,35 @@
-"""State before its first update, because torch's checkpoint code loads only into what it finds."""
+"""State before its first update, because torch's checkpoint code loads only into what it finds.
 
-from collections.abc import MutableMapping, Sequence
+That code fills tensors in place, and with `allow_partial_load` says nothing of those that it leaves. So their
+writes are counted from when they were handed out.
+"""
+
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from gradkit.core.internal import local_tensor, write_count
+from gradkit.core import CheckpointError
+from gradkit.core.internal import CPU, local_tensor, write_count
 from gradkit.step.rules.rule import Group, Options
+from gradkit.step.shard import is_plain
 from gradkit.step.state.description import State, rule_entries
+from gradkit.step.state.formats import CODES, SCALES
+from gradkit.step.state.shard_tensor import ShardTensor
 
 
 class Placeholders:
     """They go again before an update, so asking for a state dict never changes how training goes on."""
 
     def __init__(self) -> None:
-        self._added: list[tuple[dict[str, Any], dict[str, Any], list[int]]] = []  # to a state or a group
+        self._in_state: list[
+            tuple[str, State, State]
+        ] = []  # a parameter's name, its state, and what was added
+        self._in_groups: list[tuple[Options, Options, list[int]]] = []
+        self._blank = _Writes()  # of placeholders
+        self._real: _Writes | None = None  # of other state, until an update, whose writes are not counted
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -27,30 +41,123 @@ class Placeholders:
             own = [shard for shard in shards if shard.parameter.requires_grad and not shard.is_elsewhere]
             new = [shard for shard in own if not rule_entries(state.get(shard.parameter, {}))]
             found, found_options = rule.probe(options, [shard for shard in new if shard.parameter.numel()])
-            self._insert(options, found_options)
+            if added := _insert(options, found_options):
+                self._in_groups.append((options, added, _counts(added)))
             for shard in own:
                 entries = {**state.get(shard.parameter, {}), **found.get(shard, {})}
                 declared = {**rule.declare(options, shard.parameter.dtype), **(stage_entries or {})}
                 for entry in declared.items():
                     shard.entry_in(entries, *entry)
-                if entries:
-                    self._insert(state[shard.parameter], entries)
+                if entries and (added := _insert(state[shard.parameter], entries)):
+                    self._in_state.append((shard.name, state[shard.parameter], added))
+                    for value in added.values():
+                        self._blank.watch(value)
 
-    def remove_unwritten(self, state: MutableMapping[Any, State]) -> None:
-        """`dcp.load` fills them in place, and then they are real."""
-        added, self._added = self._added, []
-        for owner, entries, writes in added:
-            if all(owner.get(name) is entries[name] for name in entries) and _writes(entries) == writes:
-                for name in entries:
-                    del owner[name]
-        for parameter in [parameter for parameter, own in state.items() if not own] if added else ():
+    def hand_out(
+        self, saved: dict[str, Any], param_groups: Sequence[Options], state: Mapping[Any, State], on_cpu: bool
+    ) -> None:
+        """Follows the tensors of a state dict, of which some are copies. `on_cpu` makes torch's too."""
+        self._real = self._real or _Writes()
+        for group, options in zip(saved["param_groups"], param_groups, strict=True):
+            for number, parameter in zip(group["params"], options["params"], strict=True):
+                if not (shown := saved["state"].get(number)):
+                    continue
+                if on_cpu:
+                    shown = {name: v.to(CPU) if isinstance(v, Tensor) else v for name, v in shown.items()}
+                    saved["state"][number] = shown
+                for name, value in shown.items():
+                    is_blank = self._blank.is_unwritten(state.get(parameter, {}).get(name))
+                    (self._blank if is_blank else self._real).watch(value)
+
+    def filled(self, name: str, values: State) -> State:
+        """One parameter's entries without those that a load has left. It refuses half of a rule's state."""
+        unfilled = {key for key, value in values.items() if self._blank.is_unwritten(value)}
+        step = values.get("step")
+        if self._real is not None and self._real.is_written(step) and _has_begun(step):  # an older run's stay
+            unfilled |= {key for key, value in values.items() if self._real.is_unwritten(value)}
+        if not unfilled:
+            return values
+        kept = {key: value for key, value in values.items() if key not in unfilled}
+        own = rule_entries(values)
+        missing = [key for key in own if key in unfilled and not _has_other_form(key, kept)]
+        if not missing:
+            return kept
+        is_loaded = any(_values_of(own[key]) is not None for key in own.keys() - unfilled)
+        if _has_begun(step) if "step" in kept else is_loaded:
+            raise CheckpointError(
+                f"The load filled some of the optimizer state of {name}, and not {', '.join(missing)}. Build "
+                "the optimizer as it was saved, with the same moment_dtype, and load again. "
+                "load_state_dict(optimizer.state_dict()) converts it afterwards."
+            )
+        return {key: value for key, value in kept.items() if key not in own}
+
+    def before_update(self, state: MutableMapping[Any, State]) -> None:
+        """Those that `dcp.load` has filled in place are real. The others go."""
+        self._real = None
+        if not (self._in_state or self._in_groups):
+            return
+        kept = [self.filled(name, own) for name, own, _ in self._in_state]
+        for (_, own, added), real in zip(self._in_state, kept, strict=True):
+            is_untouched = all(own.get(name) is value for name, value in added.items()) and not any(
+                map(self._blank.is_written, added.values())
+            )
+            for name in [name for name in own if name not in real or (is_untouched and name in added)]:
+                del own[name]
+        for options, added, counts in self._in_groups:
+            if all(options.get(name) is added[name] for name in added) and _counts(added) == counts:
+                for name in added:
+                    del options[name]
+        self._in_state, self._in_groups = [], []
+        for parameter in [parameter for parameter, own in state.items() if not own]:
             del state[parameter]  # or torch would not make state again before it loads
 
-    def _insert(self, owner: dict[str, Any], entries: dict[str, Any]) -> None:
-        if new := {name: value for name, value in entries.items() if name not in owner}:
-            owner.update(new)
-            self._added.append((owner, new, _writes(new)))
+
+class _Writes:
+    """A tensor is known by its memory, since torch's code passes on views."""
+
+    def __init__(self) -> None:
+        self._counts = WeakIdKeyDictionary()
+
+    def watch(self, value: object) -> None:
+        if (values := _values_of(value)) is not None:
+            self._counts.setdefault(values.untyped_storage(), write_count(values))
+
+    def is_written(self, value: object) -> bool:
+        return bool(self._since_watched(value))
+
+    def is_unwritten(self, value: object) -> bool:
+        return self._since_watched(value) == 0
+
+    def _since_watched(self, value: object) -> int | None:
+        values = _values_of(value)
+        first = None if values is None else self._counts.get(values.untyped_storage())
+        return None if values is None or first is None else write_count(values) - first
 
 
-def _writes(entries: dict[str, Any]) -> list[int]:
+def _values_of(value: Any) -> Tensor | None:
+    """None where there is nothing to fill, or writes are not counted."""
+    value = value.local if isinstance(value, ShardTensor) else value
+    if not is_plain(value):
+        return None
+    local = local_tensor(value)
+    return local if local.numel() and not (local.is_inference() or local.is_meta) else None
+
+
+def _has_begun(step: Any) -> bool:
+    return bool(torch.as_tensor(step).any())
+
+
+def _has_other_form(key: Any, entries: State) -> bool:
+    """torch's broadcast adds a moment, as it was saved, beside the one that it finds."""
+    moment = str(key).removesuffix(CODES).removesuffix(SCALES)
+    return moment + CODES in entries if moment == key else moment in entries
+
+
+def _insert(owner: dict[str, Any], entries: dict[str, Any]) -> dict[str, Any]:
+    new = {name: value for name, value in entries.items() if name not in owner}
+    owner.update(new)
+    return new
+
+
+def _counts(entries: dict[str, Any]) -> list[int]:
     return [write_count(local_tensor(value)) for value in entries.values() if isinstance(value, Tensor)]

@@ -11,6 +11,7 @@ from torch import Tensor
 from gradkit.core import CheckpointError
 from gradkit.core.internal import Box, boxes_of, is_dtensor, local_tensor, sharded_dimension, view_in_order
 from gradkit.step.shard import Shard
+from gradkit.step.state.guard import refusal_to_write
 
 EXTENT = "gradkit_extent"  # the attribute that a saved one keeps. It is part of the stored format.
 
@@ -28,7 +29,7 @@ _OWN_SHARD = (
 
 class Position(NamedTuple):
     name: str
-    extent: list[int]  # as a shard's
+    extent: list[int]  # as a shard's. Empty where ZeRO does not share the tensor out.
     is_flat: bool
     local_shape: Sequence[int]
     offsets: Sequence[int]  # of the local weight in the whole one
@@ -36,9 +37,11 @@ class Position(NamedTuple):
     cuts_in_a_row: int = 1
     block: int = 1  # how many elements along a row each value is for
     refusal: str = _OWN_SHARD  # why `shape` is None
+    slice: Sequence[int] = ()  # the coordinates of a plain slice, of which torch knows nothing
+    may_be_written: bool = True
 
     @classmethod
-    def of(cls, shard: Shard, can_be_joined: bool) -> "Position":
+    def of(cls, shard: Shard, can_be_joined: bool, may_be_written: bool) -> "Position":
         parameter, local_shape = shard.parameter, tuple(local_tensor(shard.parameter).shape)
         chunks: Any = parameter.__create_chunk_list__() if is_dtensor(parameter) else None
         offsets = tuple(chunks[0].offsets) if chunks else (0,) * len(local_shape)
@@ -51,7 +54,14 @@ class Position(NamedTuple):
             offsets,
             shape,
             cuts_in_a_row(parameter),
+            slice=() if is_dtensor(parameter) else shard.slice_coordinates,
+            may_be_written=may_be_written,
         )
+
+    @classmethod
+    def of_slice(cls, shard: Shard, values: Tensor) -> "Position":
+        shape = tuple(values.shape)
+        return cls(shard.name, [], False, shape, (0,) * len(shape), shape, slice=shard.slice_coordinates)
 
     def in_blocks(self, block: int) -> "Position":
         assert self.shape is not None
@@ -102,17 +112,22 @@ class ShardTensor(Tensor):
         return self.local.new_empty(*size, **options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if not self.position.may_be_written:
+            refusal_to_write()
         plain = self.local.detach()
-        setattr(plain, EXTENT, self.position.extent)
+        if self.position.extent:
+            setattr(plain, EXTENT, self.position.extent)
         return plain.__reduce_ex__(protocol)
 
     def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
         from torch.distributed.checkpoint import metadata, planner
 
+        from gradkit.step.state.slice_index import index_of
+
         properties = metadata.TensorProperties.create_from_tensor(self.local)
         return [
             planner.WriteItem(
-                metadata.MetadataIndex(fqn, chunk.offsets),
+                index_of(fqn, chunk.offsets, self.position.slice),
                 planner.WriteItemType.SHARD,
                 tensor_data=planner.TensorWriteData(chunk, properties, self.size()),
             )
@@ -128,11 +143,12 @@ class ShardTensor(Tensor):
         return next(box.values for box in self._boxes() if box.offsets == tuple(index.offset))
 
     def _boxes(self) -> list[Box]:
-        name, (start, _, *order), is_flat, local_shape, offsets, shape, _, block, refusal = self.position
+        name, extent, is_flat, local_shape, offsets, shape, _, block, refusal, *_ = self.position
         if shape is None:
             raise CheckpointError(f"The optimizer state of {name} {refusal}")
-        if not self.local.numel():  # with no chunk, its key would be missing
+        if not (extent and self.local.numel()):  # with no chunk, its key would be missing
             return [Box(tuple(offsets), self.local)]
+        start, _, *order = extent
         like = view_in_order(torch.empty(torch.Size(local_shape).numel(), device="meta"), local_shape, order)
         return [
             Box(tuple(map(sum, zip(offsets, box.offsets, strict=True))), box.values)
@@ -156,7 +172,7 @@ def cuts_in_a_row(tensor: Any) -> int:
 
 def extent_of(value: object) -> list[int] | None:
     """Which shard a value of a state dict says that it is."""
-    return value.position.extent if isinstance(value, ShardTensor) else getattr(value, EXTENT, None)
+    return value.position.extent or None if isinstance(value, ShardTensor) else getattr(value, EXTENT, None)
 
 
 def call_unwrapped(

@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, optim
@@ -39,11 +39,12 @@ TORCHS_OWN = ELEMENTWISE | {optim.Adafactor, optim.Muon, optim.SparseAdam}
 class Instance:
     """Between calls, its groups and state are the composed optimizer's. A call shows it only its own.
 
-    `finds_buffers` marks a subclass of gradkit's optimizers, which would look behind a real parameter.
+    `finds_buffers` marks a subclass of gradkit's optimizers, which would look behind a real parameter. One
+    that `is_kept` is the script's, which owns this instance and so is not owned by it.
     """
 
-    def __init__(self, optimizer: Optimizer, *, finds_buffers: bool) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, *, is_kept: bool, finds_buffers: bool) -> None:
+        self._reference, self._owned = weakref.ref(optimizer), None if is_kept else optimizer
         self.is_torchs = type(optimizer) in TORCHS_OWN and not has_patched_step(optimizer)
         self.has_modes = all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
         self.lender = Lender(
@@ -54,7 +55,7 @@ class Instance:
         with as_itself(optimizer):
             self.has_extras = self.hides_state or bool(extra_keys(optimizer))
         sharing = (each for each in (optimizer, *inner) if each.state is optimizer.state)
-        self._holders = [each for each in sharing if not _has_read_only_state(each)]
+        self._holders = [weakref.ref(each) for each in sharing if not _has_read_only_state(each)]
         # Some constructors make the state, so a twin cannot start without any.
         self.first_state = {} if self.is_torchs else toy_state(optimizer)
         self.starts_with_state = not self.is_torchs and any(
@@ -63,6 +64,10 @@ class Instance:
         self.is_sharded = False  # by ZeRO
         self.tried_with = 0  # how many parameters it had when it passed the trial
         self._call: tuple[Options, list[Any]] | None = None
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return cast(Optimizer, self._reference())
 
     def attach(
         self, groups: Sequence[Group], param_groups: Sequence[Options], state: MutableMapping[Any, State]
@@ -164,7 +169,7 @@ class Instance:
                     group[SHARED_OPTION] = shared
 
     def _set_state(self, state: Any) -> None:
-        for holder in self._holders:
+        for holder in filter(None, (reference() for reference in self._holders)):
             holder.state = state
 
 

@@ -56,6 +56,14 @@ class Lender:
             yield lent
         round_to_weights(weights)
 
+    def release(self) -> None:
+        """Lets go of masters that a load has replaced. The stand-ins stay: the optimizer may know them."""
+        for key, known in list(self._stand_ins.items()):
+            if is_dtensor(known):
+                del self._stand_ins[key]
+            else:
+                known.data = known.new_empty(0)
+
     def known_as(self, shard: Shard) -> Tensor:
         """The tensor that the optimizer has seen for a shard."""
         if self._is_disguised(shard):
