@@ -4,7 +4,7 @@ import pytest
 
 from gradkit.norms import grad_norm
 from testing.machine.actions.batches import backward, drop_uneven_batch, step
-from testing.machine.actions.table import action, clippable, idle
+from testing.machine.actions.table import action, finite, idle
 from testing.machine.trainer import Planned
 
 SPIKE = 2.0**14
@@ -88,7 +88,7 @@ def one_rank_fails_before_backward(m):
     drop_uneven_batch(m)
 
 
-@action(2, clippable)
+@action(2, finite)
 def discard_some(m):
     names = m.some(m.trainable())
     m.note(names)

@@ -34,9 +34,13 @@ def pending(m):
     return m.backwards > 0
 
 
+def finite(m):
+    """How far a NaN spreads before a clip or a discard meets it depends on the wire."""
+    return pending(m) and not m.poisoned
+
+
 def clippable(m):
-    """How far a NaN spreads before a clip sees it depends on the wire. A loss scale refuses any."""
-    return pending(m) and not m.poisoned and m.trainer.loss_scale is None
+    return finite(m) and m.trainer.loss_scale is None  # which refuses a clip before the step
 
 
 def level(m):
