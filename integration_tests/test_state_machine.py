@@ -19,7 +19,7 @@ from testing.ranks import RankFailure
 
 LONG = os.environ.get("GRADKIT_LONG") == "1"
 SIZES = [1, 2, 3, 4]
-QUICK_SEEDS = range(12)
+QUICK_SEEDS = range(14)
 
 
 @pytest.mark.parametrize("size", SIZES)

@@ -337,3 +337,17 @@ def one_rank_grows_a_cache():
 
 def test_module_buffers_of_different_shapes_are_not_broadcast(ranks):
     ranks(2, one_rank_grows_a_cache)
+
+
+def waits_for_a_rank_that_had_no_backward():
+    weight = torch.zeros(2, requires_grad=True)
+    buffers = GradBuffers([weight, torch.zeros(2, requires_grad=True)], overlap=False)
+    if torch.distributed.get_rank():
+        (4 * weight).sum().backward()
+    with buffers.no_sync():
+        weight.sum().backward()
+    assert buffers.full_grad(weight).tolist() == [3, 3]
+
+
+def test_without_overlap_a_local_pass_may_follow_one_that_a_rank_left_out(ranks):
+    ranks(2, waits_for_a_rank_that_had_no_backward, timeout=30)

@@ -43,7 +43,7 @@ def through_whole_dict(run, folder):
 
 
 def through_own_dict(run, folder):
-    return through_dict(run, run.optimizer.shard_state_dict())
+    return through_dict(run, getattr(run.optimizer, "shard_state_dict", run.optimizer.state_dict)())
 
 
 def through_torch(run, folder, options=None):

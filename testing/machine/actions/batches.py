@@ -106,7 +106,7 @@ def norm(m):
     m.compare_norm("the norm", found, m.oracle.norm(norm_type), m.oracle.scale)
 
 
-@action(1, clippable)
+@action(2, clippable)
 def norms_by_group(m):
     (halves, groups), m.finished = _halves(m), True
     for half, found in grad_norms(groups).items():
@@ -128,7 +128,7 @@ def clip_by_norm(m):
     m.oracle.clip_norm(limit)
 
 
-@action(1, clippable)
+@action(2, clippable)
 def clip_by_group(m):
     (halves, groups), limit = _halves(m), 6.0
     _before_clip(m)
@@ -137,7 +137,7 @@ def clip_by_group(m):
         m.oracle.clip_norm(limit, names=halves[half])
 
 
-@action(1, clippable)
+@action(2, clippable)
 def clip_by_value(m):
     _before_clip(m)
     limit = 0.375
@@ -145,7 +145,7 @@ def clip_by_value(m):
     m.oracle.clip_value(limit)
 
 
-@action(1, clippable)
+@action(2, clippable)
 def clip_by_unit(m):
     _before_clip(m)
     clipping = 0.375

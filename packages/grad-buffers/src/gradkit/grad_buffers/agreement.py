@@ -211,7 +211,8 @@ class HostAgreement(Agreement):
         warn_at = time.monotonic() + LONE_READ_SECONDS if purpose in _TRIED_ALONE else None
         action, way_out = _TRIED_ALONE.get(purpose, ("", ""))
         while not exchange.ends_within(POLL_SECONDS):
-            if self.usage is not None and self._progress.phase is not Phase.SENT and self.usage.is_behind():
+            has_joined = self._sends_in_backward and self._progress.phase is Phase.SENT
+            if self.usage is not None and not has_joined and self.usage.is_behind():
                 if self._sends_in_backward:
                     join_round()
                 else:

@@ -34,4 +34,5 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def collectives_so_far(device: torch.device) -> int:
     """Those that this rank has launched, on any group and from any thread."""
-    return sum(launch_counter(group, device)() for group in all_groups())
+    groups = (group for group in all_groups() if device.type in {each.type for each in group._device_types})
+    return sum(launch_counter(group, device)() for group in groups)

@@ -18,7 +18,7 @@ def convert_moments(state: State, declared: Description, dtype: torch.dtype) -> 
     """
     for name in coded_moments(list(state)):
         codes, scales = state.pop(name + CODES), state.pop(name + SCALES)
-        if scales.numel() != codes.numel():
+        if scales.shape != codes.shape:
             state[name + CODES], state[name + SCALES] = codes, scales
         elif name + CODES in declared and (kept := blocks.for_each_block(codes, scales)) is not None:
             state[name + CODES], state[name + SCALES] = codes, kept

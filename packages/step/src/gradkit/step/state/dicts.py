@@ -1,7 +1,8 @@
 """State dicts: torch's, plus the composed optimizer's record of the shard, the rules and the stages."""
 
+import functools
 import io
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from gradkit.step.rules.rule import (
 from gradkit.step.shard import Shard
 from gradkit.step.state.description import MASTER, NARROW, State
 from gradkit.step.state.formats import CODES, SCALES
-from gradkit.step.state.loading import Saved, entries_to_load, restored, saved_in_memory
+from gradkit.step.state.loading import restored, saved_in_memory
 from gradkit.step.state.placeholders import Placeholders
 from gradkit.step.state.presenting import as_stored, presented
 from gradkit.step.state.shard_tensor import ShardTensor, extent_of
@@ -136,8 +137,8 @@ def load_state_dict(
     record: Record | None,
     placeholders: Placeholders,
 ) -> None:
-    """torch's, hooks included, without its cast to the weights' dtype. A refusal changes nothing."""
-    checked: list[tuple[Group, Options, Shard, Saved]] = []
+    """torch's, hooks included, without its cast to the weights' dtype. An error changes nothing."""
+    makers: dict[Tensor, Callable[[], State]] = {}
     old_groups, old_state = optimizer.param_groups, optimizer.state
 
     def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
@@ -160,14 +161,10 @@ def load_state_dict(
         keys = (key for options in merged for key in options["params"])
         for number, (group, options, shard) in enumerate(members_of(groups, merged)):
             values = placeholders.filled(shard.name, saved["state"].get(next(keys), {}))
-            is_cut = (
-                _says_own_shard(shard, values) if record is None else _is_own_shard(shard, record, number)
-            )
-            values = {name: v.local if isinstance(v, ShardTensor) else v for name, v in values.items()}
-            values = group.rule.accept_saved(shard, options, as_stored(values))
-            source = saved_in_memory(shard, values, _arithmetic(record, number, shard, values), is_cut)
-            entries_to_load(group, shard, options, source)
-            checked.append((group, options, shard, source))
+            own = old_state.get(shard.parameter, {})
+            make = functools.partial(_loaded, group, options, shard, number, record, values, own)
+            make()  # only to see that it can. To keep the result would hold all the state twice
+            makers[shard.parameter] = make
         return {"state": {}, "param_groups": merged}
 
     def install(_: object) -> None:
@@ -176,17 +173,38 @@ def load_state_dict(
             old.clear()
             old.update(new)
         optimizer.param_groups, optimizer.state = old_groups, old_state
-        replaced = {shard.parameter: old_state.get(shard.parameter, {}) for _, _, shard, _ in checked}
         old_state.clear()
-        for group, options, shard, source in checked:  # one at a time, so that the state is never there twice
-            if own := restored(group, shard, options, source, replaced.pop(shard.parameter, {})):
-                old_state[shard.parameter] = own
+        for parameter in list(makers):  # each lets go of the state that it replaces
+            if own := makers.pop(parameter)():
+                old_state[parameter] = own
 
     with (
         optimizer.register_load_state_dict_pre_hook(take_state),
         optimizer.register_load_state_dict_post_hook(install, prepend=True),
     ):
         torch.optim.Optimizer.load_state_dict(optimizer, state_dict)
+
+
+def _loaded(
+    group: Group,
+    options: Options,
+    shard: Shard,
+    number: int,
+    record: Record | None,
+    values: State,
+    replaced: State,
+) -> State:
+    is_cut = _says_own_shard(shard, values) if record is None else _is_own_shard(shard, record, number)
+    values = {name: v.local if isinstance(v, ShardTensor) else v for name, v in values.items()}
+    declared = group.rule.declare(options, shard.parameter.dtype)
+
+    def keeps_blocks(name: str, codes: Tensor) -> bool:
+        is_own = name in declared and (is_cut or shard.start is None)
+        return is_own and (codes.shape, codes.stride()) == (shard.weight.shape, shard.weight.stride())
+
+    values = group.rule.accept_saved(shard, options, as_stored(values, keeps_blocks))
+    source = saved_in_memory(shard, values, _arithmetic(record, number, shard, values), is_cut)
+    return restored(group, shard, options, source, replaced)
 
 
 def _check_nothing_was_left_out(group: Group, old: Options, new: Options, saved: Mapping[Any, State]) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor, local_tensor, wrapped_like
+from gradkit.kernels.internal import block_count
 from gradkit.step.rules.rule import Group, Options
 from gradkit.step.shard import Shard, is_plain
 from gradkit.step.state.converting import convert_master, convert_moments
@@ -126,11 +127,30 @@ def saved_in_memory(shard: Shard, values: State, arithmetic: Collection[torch.dt
             value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
         out.copy_(local_tensor(value) if is_cut else shard.cut_from(local_tensor(value)))
 
+    def blocks(name: str) -> Tensor | None:
+        codes = values.get(str(name).removesuffix(SCALES) + CODES)
+        if codes is None or not str(name).endswith(SCALES) or values[name].shape == codes.shape:
+            return None
+        scales = local_tensor(values[name]).reshape(-1)
+        fits = (
+            len(scales) == block_count(shard.weight.numel())
+            and local_tensor(codes).shape == shard.weight.shape
+        )
+        return scales.to(shard.weight.device, torch.float32, copy=True) if fits else None
+
     values = {name: _placed_like(parameter, value) for name, value in values.items()}
     shaped = {name for name, value in values.items() if is_plain(value) and value.shape in shapes}
+    shaped |= {name for name in values if blocks(name) is not None}
     has_same_elements = is_cut or shard.start is None or shard.is_elsewhere
     return Saved(
-        values, shaped, fill, arithmetic, has_same_elements, lambda: shard.weight.detach(), parameter.dtype
+        values,
+        shaped,
+        fill,
+        arithmetic,
+        has_same_elements,
+        lambda: shard.weight.detach(),
+        parameter.dtype,
+        blocks,
     )
 
 

@@ -97,8 +97,8 @@ def presented(state: Mapping[int, State], for_checkpoint: bool) -> dict[int, Sta
     return result
 
 
-def as_stored(values: State) -> State:
-    """The inverse, for one parameter, with a scale for each element."""
+def as_stored(values: State, keeps_blocks: Callable[[str, Tensor], bool] = lambda *_: False) -> State:
+    """The inverse, for one parameter, with a scale for each element, unless it `keeps_blocks` of codes."""
     values = dict(values)
     if getattr(values.get(_REMAINDER), "dtype", None) == torch.float16:
         values[_REMAINDER] = _viewed(values[_REMAINDER], torch.int16)
@@ -109,6 +109,8 @@ def as_stored(values: State) -> State:
             values[name + CODES] = values.pop(name)
         if (codes := values.get(name + CODES)) is None:
             del values[name + SCALES]  # torch's AdamW has carried them along
+        elif keeps_blocks(name + CODES, local_tensor(codes)):
+            continue
         elif isinstance(scales := values[name + SCALES], Tensor) and _are_of_blocks(codes, scales):
             values[name + SCALES] = blocks.for_each_element(codes, scales)
     return values
