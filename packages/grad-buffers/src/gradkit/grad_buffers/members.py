@@ -262,7 +262,7 @@ class Members:
         return inside | self._frozen_outside
 
     def _current_contents(self) -> list[object]:
-        return [each for module in self._modules.alive() for each in direct_contents(module)]
+        return list(direct_contents(self._modules.alive()))
 
     def _follow_changed_model(self) -> None:
         """Wrapping a module, as `torch.compile` does, is harmless. A trained parameter that is new is not."""

@@ -2,7 +2,9 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -20,10 +22,12 @@ T = TypeVar("T", bound=Tensor)
 
 NO_BACKWARD = -1
 
+_TABLES, _VALUES = attrgetter("_parameters", "_modules"), methodcaller("values")
 
-def direct_contents(module: nn.Module) -> list[object]:
-    """A module's own parameters and children, at a small part of the cost of the public generators."""
-    return [*module._parameters.values(), *module._modules.values()]
+
+def direct_contents(modules: Iterable[nn.Module]) -> Iterator[object]:
+    """Each one's own parameters and children, at a small part of the cost of the public generators."""
+    return chain.from_iterable(map(_VALUES, chain.from_iterable(map(_TABLES, modules))))
 
 
 def pickled_attributes(tensor: Tensor) -> Any:
