@@ -278,3 +278,22 @@ def with_a_stage_that_skips():
 @needs_accelerate
 def test_accelerates_schedule_waits_when_a_stage_skips(ranks):
     ranks(2, with_a_stage_that_skips)
+
+
+def saves_on_the_main_process(folder):
+    with accelerator_of_this_rank() as accelerator:
+        model = network()
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        optimizer = compose(model, optimizer, zero_stage=1)
+        train(accelerator, model, optimizer, range(2))
+        optimizer.consolidate_state_dict(to=0)
+        if accelerator.is_main_process:
+            accelerator.save_state(folder)
+        train(accelerator, model, optimizer, range(2))
+
+
+@needs_accelerate
+def test_a_state_that_is_gathered_is_saved_by_the_main_process_alone(ranks, tmp_path):
+    ranks(2, saves_on_the_main_process, tmp_path)
+    shapes = [state["exp_avg"].shape for state in torch.load(tmp_path / "optimizer.bin")["state"].values()]
+    assert shapes == [parameter.shape for parameter in network().parameters()]

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import CheckpointError, load_checkpoint, save_checkpoint
+from gradkit.step import CheckpointError, compose, load_checkpoint, save_checkpoint
 from testing.checkpoints import assert_identical, rank
 
 
@@ -81,3 +81,26 @@ def test_the_caller_says_what_another_number_of_ranks_gets(ranks, tmp_path):
     loads(tmp_path)
     with pytest.raises(CheckpointError, match="is 'refuse' or 'first'"):
         load_checkpoint(tmp_path / "equal", *built(), if_ranks_differed="last")
+
+
+def evaluates_after_a_load(folder):
+    def run(wrap):
+        model = wrap(nn.BatchNorm1d(2))
+        return model, compose(model, torch.optim.SGD(model.parameters()))
+
+    for wrap in (lambda model: model, nn.parallel.DistributedDataParallel):
+        model, optimizer = run(wrap)
+        model(torch.eye(2) + 10 * rank()).sum().backward()
+        optimizer.step()
+        save_checkpoint(folder, model, optimizer)
+        with torch.no_grad():
+            expected = model.eval()(torch.ones(1, 2))
+        for loading in ((model, optimizer), run(wrap)):
+            load_checkpoint(folder, *loading)
+            with torch.no_grad():
+                assert_identical(loading[0].eval()(torch.ones(1, 2)), expected)
+    return expected
+
+
+def test_an_evaluation_after_a_load_has_the_first_ranks_statistics(ranks, tmp_path):
+    assert_identical(*ranks(2, evaluates_after_a_load, tmp_path))

@@ -1,4 +1,4 @@
-"""What `dcp.load` did not fill is never taken for state."""
+"""What a load did not fill is never taken for state."""
 
 import copy
 
@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ComposedOptimizer, FusedAdamW, WeightEMA
+from gradkit.step import ComposedOptimizer, FusedAdamW, WeightEMA, load_checkpoint, save_checkpoint
 from testing.checkpoints import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -113,3 +113,42 @@ def test_what_was_loaded_in_place_is_not_copied_again(tmp_path):
     load(tmp_path, model, optimizer)
     assert optimizer.state[model.weight]["exp_avg"].data_ptr() == moment.data_ptr()
     assert optimizer.state[model.weight]["step"] == 1
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda ours, theirs: ours.data.copy_(theirs),
+        lambda ours, theirs: ours.numpy().__setitem__(..., theirs.numpy()),
+    ],
+)
+def test_writes_that_torch_does_not_count_fill_too(fill):
+    _, saved = get_state_dict(*built(steps=3, stages=[WeightEMA(0.5)]))
+    model, optimizer = built(stages=[WeightEMA(0.5)])
+    weights, state = get_state_dict(model, optimizer)
+    for name, entries in state["state"].items():
+        for key, values in entries.items():
+            fill(values, saved["state"][name][key])
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+    assert_identical(optimizer.state[model.weight], saved["state"]["weight"])
+
+
+class CountsInItsGroups(torch.optim.SGD):
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+        super().step()
+
+
+@pytest.mark.parametrize("options", [{"kind": CountsInItsGroups}, {"optimizer_class": CountsInItsGroups}])
+def test_a_count_that_the_saved_groups_lack_does_not_outlast_the_load(tmp_path, options):
+    model, optimizer = built(**options)
+    save_checkpoint(tmp_path, model, optimizer)
+    saved = copy.deepcopy(optimizer.state_dict())
+    for roll_back in (
+        lambda: load_checkpoint(tmp_path, model, optimizer),
+        lambda: optimizer.load_state_dict(saved),
+    ):
+        assert trained(model, optimizer, 2)[1].param_groups[0]["count"] == 2
+        roll_back()
+        assert "count" not in optimizer.param_groups[0]

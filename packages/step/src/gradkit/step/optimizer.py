@@ -115,6 +115,7 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
         self._requests: list[Request] | None = []  # the first groups, which get their rules together
         self._first_zeros: tuple[Tensor, weakref.ref[Tensor]] | None = None  # of the last step on zeros
         self._consolidated: dict[int, State] | None = None
+        self._consolidated_for: tuple[int | None, ...] = ()  # its `to`, which every rank knows
         self._placeholders = Placeholders()
         self._consumed: list[tuple[Tensor, torch.dtype]] = []
         self._last_record: tuple[Record | None, Record] = None, {}  # as handed out, and as it was then
@@ -194,7 +195,7 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
             if plan.topology is None or plan.loose:  # whose layouts and devices may change
                 plan.topology = Topology(gradients, plan.buffers, self._mesh, self._pipeline)
             grads = StepGradients(plan, gradients, plan.topology, self.param_groups, self.state)
-            self._consolidated = None
+            self._consolidated, self._consolidated_for = None, ()
             try:
                 grads.take_scripts_factor(stages.may_defer_factor)
                 grads.unscale(*self._left_by_grad_scaler())
@@ -256,7 +257,7 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
 
         All ranks must call it. The result loads on any number of ranks.
         """
-        self._consolidated = self._consolidate(to)
+        self._consolidated, self._consolidated_for = self._consolidate(to), (to,)
         return None if self._consolidated is None else self.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -275,7 +276,8 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
         except Exception:
             self._stages.load_state_dict(stages_before)
             raise
-        self._consolidated, self._placeholders, self._binding.mode = None, Placeholders(), ""
+        self._consolidated, self._consolidated_for = None, ()
+        self._placeholders, self._binding.mode = Placeholders(), ""
         self._binding.forget_plan()
         for instance in instances_of(self._binding.rules):
             instance.lender.release()
@@ -421,5 +423,5 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
             self._binding.check_own_weights(f"{mode}()")
             self._placeholders.before_update(self.state)
             switch_mode(mode, self._groups_of_state(), self.param_groups, self.state)
-            self._consolidated = None
+            self._consolidated, self._consolidated_for = None, ()
         self._binding.mode = mode

@@ -121,6 +121,7 @@ class _Load:
             for each in optimizers:
                 each.optimizer.zero_grad()
             models.discard_gradients()
+            models.follow_first_rank()
         return extra
 
     def _check_and_begin(

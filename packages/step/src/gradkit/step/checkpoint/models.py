@@ -159,6 +159,13 @@ class ModelState:
         for member in self._members:
             member.module.zero_grad()
 
+    def follow_first_rank(self) -> None:
+        """Each rank has its own module buffers back, and its next forward must take the first one's again."""
+        for buffers in self._buffers:
+            buffers.module_buffers.after_settling(has_news=True, had_backward=False)
+        for ddp in (ddp for member in self._members for ddp in ddps_in(member.module)):
+            ddp.require_forward_param_sync = True
+
     def _leaders(self) -> dict[int, int]:
         """By the id of a module buffer, the rank whose value the next forward would give this one."""
         followed = [(each.reducing_team, each.module_buffers.followed()) for each in self._buffers]

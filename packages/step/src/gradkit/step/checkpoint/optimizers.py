@@ -140,6 +140,8 @@ class OptimizerState:
                 f"{members[0].weight_key} was trained with {saved['rule']}, not {self._rules[number].name}. "
                 "Use the same optimizer, or pass optimizer=None to load only the weights."
             )
+        lasting = self._rules[number].lasting_options(group)
+        group = {key: value for key, value in group.items() if key in lasting or key in saved["options"]}
         for key, value in saved["options"].items():
             if isinstance(group.get(key), Tensor) and isinstance(value, Tensor):
                 group[key] = value.to(group[key].device)

@@ -45,8 +45,9 @@ class Accelerated:
         reference = weakref.ref(composed)  # the hook outlasts `accelerator.free_memory()`
 
         def before_saving(*_: object) -> None:
-            """All ranks come here, and only those that save write their state dict."""
-            if (optimizer := reference()) is not None and optimizer._is_sharded:
+            """Unless the script has gathered the state, all ranks come here. Only some then write it."""
+            optimizer = reference()
+            if optimizer and optimizer._is_sharded and {None, to}.isdisjoint(optimizer._consolidated_for):
                 optimizer.consolidate_state_dict(to=to)
 
         accelerator.register_save_state_pre_hook(before_saving)

@@ -116,6 +116,10 @@ class Rule(ABC):
     def saved_options(self, options: Options) -> Options:
         return {name: value for name, value in options.items() if name not in self.unsaved_options}
 
+    def lasting_options(self, options: Options) -> Options:
+        """Those that stay if a load does not bring them."""
+        return options
+
     def arithmetic(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which it updates weights of `dtype`."""
         return wide(dtype)

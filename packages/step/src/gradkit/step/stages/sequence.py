@@ -130,8 +130,8 @@ class StageSequence:
             if holder not in (None, self):
                 raise StateError(
                     f"This optimizer's {type(stage).__name__} is also a stage of a later one, and would mix "
-                    "up their steps. Give each optimizer stages of its own, or make them the groups of one. "
-                    "A torch.amp.GradScaler can serve several."
+                    "up their steps. Make them the groups of one optimizer, or give each stages of its own. "
+                    "To scale a loss that they share, use torch.amp.GradScaler."
                 )
         if None in holders:
             self.bind(optimizer())

@@ -149,7 +149,8 @@ def load_state_dict(
                 f"The saved groups have {theirs} parameters and these {ours}. Build the same groups."
             )
         merged = [
-            {**old, **{k: v for k, v in group.rule.saved_options(new).items() if k not in _CARRIED}}
+            group.rule.lasting_options(old)
+            | {k: v for k, v in group.rule.saved_options(new).items() if k not in _CARRIED}
             for group, old, new in zip(groups, old_groups, saved["param_groups"], strict=True)
         ]
         for group, old, new in zip(groups, old_groups, merged, strict=True) if record is None else ():

@@ -11,7 +11,8 @@ from gradkit.core import CheckpointError
 from gradkit.step.rules.rule import Group
 
 _MESSAGE = """\
-Under ZeRO this is only one rank's shard of the optimizer state, so the rest would be lost. Gather it first:
+Under ZeRO this is only one rank's shard of the optimizer state, so the rest would be lost. Nothing usable \
+was written, and torch.save has emptied its file. Gather the state first:
 
     optimizer.consolidate_state_dict(to=0)  # on every rank, so outside any `if rank == 0`
     if rank == 0:

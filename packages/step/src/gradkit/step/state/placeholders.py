@@ -14,10 +14,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradkit.core import CheckpointError
 from gradkit.core.internal import CPU, local_tensor, write_count
 from gradkit.step.rules.rule import Group, Options
-from gradkit.step.shard import is_plain
+from gradkit.step.shard import is_plain, real_view
 from gradkit.step.state.description import State, rule_entries
 from gradkit.step.state.formats import CODES, SCALES
 from gradkit.step.state.shard_tensor import ShardTensor
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Placeholders:
@@ -28,7 +30,7 @@ class Placeholders:
             tuple[str, State, State]
         ] = []  # a parameter's name, its state, and what was added
         self._in_groups: list[tuple[Options, Options, list[int]]] = []
-        self._blank = _Writes()  # of placeholders
+        self._blank = _Writes(compares_values=True)  # of placeholders
         self._real: _Writes | None = None  # of other state, until an update, whose writes are not counted
 
     @torch.inference_mode(False)
@@ -57,7 +59,7 @@ class Placeholders:
         self, saved: dict[str, Any], param_groups: Sequence[Options], state: Mapping[Any, State], on_cpu: bool
     ) -> None:
         """Follows the tensors of a state dict, of which some are copies. `on_cpu` makes torch's too."""
-        self._real = self._real or _Writes()
+        self._real = self._real or _Writes(compares_values=False)
         for group, options in zip(saved["param_groups"], param_groups, strict=True):
             for number, parameter in zip(group["params"], options["params"], strict=True):
                 if not (shown := saved["state"].get(number)):
@@ -113,25 +115,37 @@ class Placeholders:
 
 
 class _Writes:
-    """A tensor is known by its memory, since torch's code passes on views."""
+    """A tensor is known by its memory, since torch's code passes on views.
 
-    def __init__(self) -> None:
-        self._counts = WeakIdKeyDictionary()
+    Writes through `.data`, NumPy or a collective are not counted. `compares_values` finds those too.
+    """
+
+    def __init__(self, compares_values: bool) -> None:
+        self._compares_values, self._first = compares_values, WeakIdKeyDictionary()
 
     def watch(self, value: object) -> None:
-        if (values := _values_of(value)) is not None:
-            self._counts.setdefault(values.untyped_storage(), write_count(values))
+        if (values := _values_of(value)) is not None and values.untyped_storage() not in self._first:
+            self._first[values.untyped_storage()] = self._mark_of(values)
 
     def is_written(self, value: object) -> bool:
-        return bool(self._since_watched(value))
+        return self._has_changed(value) is True
 
     def is_unwritten(self, value: object) -> bool:
-        return self._since_watched(value) == 0
+        return self._has_changed(value) is False
 
-    def _since_watched(self, value: object) -> int | None:
+    def _has_changed(self, value: object) -> bool | None:
         values = _values_of(value)
-        first = None if values is None else self._counts.get(values.untyped_storage())
-        return None if values is None or first is None else write_count(values) - first
+        first = None if values is None else self._first.get(values.untyped_storage())
+        if values is None or first is None:
+            return None
+        return bool(write_count(values) != first[0] or self._mark_of(values) != first)
+
+    def _mark_of(self, values: Tensor) -> tuple[int, ...]:
+        if not self._compares_values:
+            return (write_count(values),)
+        real = real_view(values.detach())
+        words = real.view(_INTEGERS[real.itemsize])
+        return write_count(values), *map(int, (words.sum(dtype=words.dtype), words.amax()))
 
 
 def _values_of(value: Any) -> Tensor | None:

@@ -11,7 +11,7 @@ from gradkit.core.internal import is_dtensor
 from gradkit.step.rules.foreign.instance import ELEMENTWISE, TORCHS_OWN, Instance, is_before_first_step
 from gradkit.step.rules.foreign.probe import probe
 from gradkit.step.rules.foreign.trial import check_under_zero
-from gradkit.step.rules.rule import Decided, Group, Options, Part, Rule, Update, Work
+from gradkit.step.rules.rule import Decided, Group, Options, Part, Rule, Update, Work, options_of
 from gradkit.step.shard import Shard, is_plain
 from gradkit.step.state.description import Description, Entry, Extent, State, rule_entries
 from gradkit.step.state.formats import master_entries
@@ -22,6 +22,7 @@ _THEIR_ELEMENT_STATE = frozenset(
     {"acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq", "momentum_buffer"}
     | {"prev", "square_avg", "step_size", "sum", "variance"}
 )
+_OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
 _PACKED_BY_BITSANDBYTES = "__bnb_optimizer_quant_state__"  # in the state dicts of its optimizers alone
 
 
@@ -39,6 +40,7 @@ class Wrapped(Rule):
     ) -> None:
         kind = type(optimizer)
         self.name, self.instance, self._is_known = kind.__name__, instance, kind in TORCHS_OWN
+        self._settings = {*optimizer.defaults, *_OF_SCHEDULERS}
         self.has_masters, self.has_modes = has_masters, instance is not None and instance.has_modes
         self.is_declared_elementwise = bool(elementwise or getattr(optimizer, "elementwise", False))
         self.needs_sparse = isinstance(optimizer, optim.SparseAdam)
@@ -46,6 +48,11 @@ class Wrapped(Rule):
         # Any but torch's own may count its calls, or take statistics across parameters.
         if instance is not None and not instance.is_torchs:
             self.piecewise, self.joint_update = False, instance.step
+
+    def lasting_options(self, options: Options) -> Options:
+        """Any other may be state, such as a count of steps."""
+        state = set() if self._is_known else options_of(options).keys() - self._settings
+        return {name: value for name, value in options.items() if name not in state}
 
     def arithmetic(self, dtype: torch.dtype) -> torch.dtype:
         return super().arithmetic(dtype) if self.has_masters else dtype
