@@ -1,5 +1,7 @@
 """Values that differed between the ranks reach another number of them only if the caller asks."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -31,14 +33,10 @@ def saves(folder):
         save_checkpoint(folder / name, *parts, extra=extra)
 
     def with_own_means(wrap):
-        def change(model, _):
-            wrapped = wrap(model)
-            model.running_mean.fill_(5 + rank())
-            save_checkpoint(
-                folder / wrap.__name__, wrapped if isinstance(wrapped, nn.Module) else model, None
-            )
-
-        change(*built())
+        model, _ = built()
+        wrapped = wrap(model)
+        model.running_mean.fill_(5 + rank())
+        save_checkpoint(folder / wrap.__name__, wrapped if isinstance(wrapped, nn.Module) else model, None)
 
     save("generator", extra=torch.Generator().manual_seed(rank()).get_state())
     save("buffer", lambda model, _: model.running_mean.fill_(5 + rank()))
@@ -61,7 +59,7 @@ def loads(folder):
     }
     for name, is_right in found.items():
         if not is_same_number:
-            before = model.state_dict()
+            before = copy.deepcopy(model.state_dict())
             with pytest.raises(
                 CheckpointError, match=r"differed between the 2 ranks.*if_ranks_differed='first'"
             ):

@@ -264,26 +264,26 @@ def test_spikes_are_judged_only_on_the_true_norm(stages):
 
 
 CLIP_FUNCTIONS = pytest.mark.parametrize(
-    "clip_",
+    ("clip_", "way_out"),
     [
-        lambda model: clip.clip_grad_norm_(model, 1.0),
-        lambda model: clip.clip_grads_with_norm_(model, 1.0, 2.0),
-        lambda model: clip.clip_grad_norms_({"all": model}, 1.0),
-        lambda model: clip.clip_grad_value_(model, 1.0),
-        clip.clip_grad_unitwise_,
+        (lambda model: clip.clip_grad_norm_(model, 1.0), "ClipNorm"),
+        (lambda model: clip.clip_grads_with_norm_(model, 1.0, 2.0), "ClipNorm"),
+        (lambda model: clip.clip_grad_norms_({"all": model}, 1.0), "ClipNorm"),
+        (lambda model: clip.clip_grad_value_(model, 1.0), "ClipValue"),
+        (clip.clip_grad_unitwise_, "ClipNorm"),
     ],
 )
 
 
 @CLIP_FUNCTIONS
 @pytest.mark.parametrize("has_buffers", [False, True])
-def test_a_clip_that_is_called_before_the_step_cannot_hide_a_spike(clip_, has_buffers):
+def test_a_clip_that_is_called_before_the_step_cannot_hide_a_spike(clip_, way_out, has_buffers):
     model, other = weights(2), weights(2)
     optimizer = ComposedOptimizer(model, stages=[SkipSpikes(), lambda _: clip_(model)])
     optimizer = compose(model, optimizer) if has_buffers else optimizer
     give(model, [5.0])
     clip_(model)
-    with pytest.raises(StateError, match=r"a stage, such as Clip(Norm|Value), after SkipSpikes"):
+    with pytest.raises(StateError, match=f"a stage, such as {way_out}, after SkipSpikes"):
         optimizer.step()
     for _ in range(2):  # a clip of others, one to inf, and one in a later stage are no fault
         give(model, [5.0])
@@ -296,7 +296,7 @@ def test_a_clip_that_is_called_before_the_step_cannot_hide_a_spike(clip_, has_bu
 @CLIP_FUNCTIONS
 @pytest.mark.parametrize("kind", [LossScale, TokenMean])
 @pytest.mark.parametrize("has_buffers", [False, True])
-def test_a_clip_of_gradients_that_are_still_scaled_is_refused(clip_, kind, has_buffers):
+def test_a_clip_of_gradients_that_are_still_scaled_is_refused(clip_, way_out, kind, has_buffers):
     model, stage = weights(2), kind()
     optimizer = ComposedOptimizer(model, torch.optim.SGD, stages=[stage], lr=1.0)
     optimizer = compose(model, optimizer) if has_buffers else optimizer
@@ -307,7 +307,7 @@ def test_a_clip_of_gradients_that_are_still_scaled_is_refused(clip_, kind, has_b
         call(model)
         optimizer.step()
 
-    with pytest.raises(StateError, match=f"ClipNorm, after {kind.__name__}|ClipValue, after {kind.__name__}"):
+    with pytest.raises(StateError, match=f"{way_out}, after {kind.__name__}"):
         step_after(clip_)
     assert (model[0] == 1).all()
     step_after(lambda model: clip.clip_grad_norm_(model, math.inf))

@@ -1,7 +1,6 @@
 """One rank's part of the state is never written as if it were all of it."""
 
 import copy
-import io
 import pickle
 import re
 import textwrap
@@ -18,6 +17,7 @@ from gradkit.core import CheckpointError, GradkitError, Mesh, set_layout
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ComposedOptimizer, compose, load_checkpoint, save_checkpoint
 from testing.checkpoints import assert_identical
+from testing.resumable import reloaded
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -48,11 +48,6 @@ def step(model, optimizer):
     optimizer.step()
 
 
-def through_a_file(value):
-    torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()))
-
-
 def refuses_every_way():
     for how in ("AdamW", "SGD", "int8", "one owner", "by hand", "built, then composed"):
         for steps in (0, 1):
@@ -62,13 +57,13 @@ def refuses_every_way():
             forms += [old] if old is not optimizer else []
             forms += [saved["state"], get_optimizer_state_dict(model, optimizer)] if saved["state"] else []
             for form in forms:
-                for write in (through_a_file, pickle.dumps):
+                for write in (reloaded, pickle.dumps):
                     with pytest.raises(CheckpointError, match="only one rank's shard"):
                         write(form)
         step(model, optimizer)
         expected = optimizer.consolidate_state_dict()["state"]
         model, resumed, _ = built(how, 0)
-        resumed.load_state_dict(through_a_file(optimizer.shard_state_dict()))
+        resumed.load_state_dict(reloaded(optimizer.shard_state_dict()))
         assert_identical(resumed.consolidate_state_dict()["state"], expected, how)
 
 
@@ -79,7 +74,7 @@ def test_a_shard_is_written_only_on_purpose(ranks):
 def follows_the_message(path):
     _, optimizer, _ = built("AdamW")
     with pytest.raises(CheckpointError) as refusal:
-        through_a_file(optimizer.state_dict())
+        reloaded(optimizer.state_dict())
     lines = textwrap.dedent("\n".join(re.findall(r"^    .*", str(refusal.value), re.MULTILINE)))
     exec(lines, {"optimizer": optimizer, "torch": torch, "rank": dist.get_rank(), "path": path})
     dist.barrier()
@@ -120,7 +115,7 @@ def test_save_checkpoint_after_compose_is_silent(ranks, tmp_path):
 
 def test_one_process_has_the_whole_state():
     _, optimizer, _ = built("AdamW")
-    assert through_a_file(optimizer.state_dict())["state"][0]["exp_avg"].shape == (16, 16)
+    assert reloaded(optimizer.state_dict())["state"][0]["exp_avg"].shape == (16, 16)
 
 
 def slices_through_dcp(folder, shape):
@@ -142,7 +137,7 @@ def slices_through_dcp(folder, shape):
     for saved in (optimizer, optimizer.state_dict(), get_optimizer_state_dict(model, optimizer)):
         with pytest.raises(dcp.CheckpointException, match="different slices under the name"):
             dcp.save({"optimizer": saved}, checkpoint_id=folder / "shared")
-    assert through_a_file(optimizer.shard_state_dict())["state"][0]["exp_avg"][0] == [0.1, 1.0][place]
+    assert reloaded(optimizer.shard_state_dict())["state"][0]["exp_avg"][0] == [0.1, 1.0][place]
 
     dcp.save(
         get_optimizer_state_dict(*sliced(f"expert{place}", [1.0, 10.0][place])), checkpoint_id=folder / "own"

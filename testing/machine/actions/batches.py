@@ -5,7 +5,7 @@ import torch
 
 from gradkit.clip import clip_grad_norm_, clip_grad_norms_, clip_grad_unitwise_, clip_grad_value_
 from gradkit.norms import grad_norm, grad_norms
-from testing.machine.actions.table import accumulating, action, clippable, idle, pending
+from testing.machine.actions.table import accumulating, action, clippable, finite, idle, pending
 from testing.machine.machine import Mismatch
 from testing.machine.trainer import Planned
 
@@ -106,7 +106,7 @@ def norm(m):
     m.compare_norm("the norm", found, m.oracle.norm(norm_type), m.oracle.scale)
 
 
-@action(2, clippable)
+@action(1, finite)
 def norms_by_group(m):
     (halves, groups), m.finished = _halves(m), True
     for half, found in grad_norms(groups).items():

@@ -11,6 +11,10 @@ class Box(NamedTuple):
     offsets: tuple[int, ...]  # of its first element in the whole tensor
     values: Tensor  # a view, with as many dimensions as the whole tensor
 
+    def moved_by(self, offsets: Sequence[int]) -> "Box":
+        """The same values in a larger tensor, in which this box's whole begins at `offsets`."""
+        return Box(tuple(a + b for a, b in zip(offsets, self.offsets, strict=True)), self.values)
+
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
     """The dimensions from the slowest to the fastest in memory."""
@@ -38,6 +42,17 @@ def boxes_of(shard: Tensor, whole: Tensor, start: int | None) -> list[Box]:
         )
         taken += math.prod(sizes)
     return boxes
+
+
+def copy_overlap(target: Box, source: Box) -> None:
+    into, taken = target.values, source.values
+    for dim, (ours, theirs) in enumerate(zip(target.offsets, source.offsets, strict=True)):
+        first = max(ours, theirs)
+        length = min(ours + into.shape[dim], theirs + taken.shape[dim]) - first
+        if length <= 0:
+            return
+        into, taken = into.narrow(dim, first - ours, length), taken.narrow(dim, first - theirs, length)
+    into.copy_(taken)
 
 
 def _cover(shape: list[int], start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:

@@ -11,7 +11,7 @@ from gradkit.core.agreement import (
     sum_in_place_,
 )
 from gradkit.core.blame import blamed, names_blamed_parameters, warn_caller
-from gradkit.core.boxes import Box, boxes_of, memory_order, view_in_order
+from gradkit.core.boxes import Box, boxes_of, copy_overlap, memory_order, view_in_order
 from gradkit.core.gradients import (
     Gradient,
     GradientStore,

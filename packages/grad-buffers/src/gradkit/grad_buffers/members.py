@@ -199,6 +199,10 @@ class Members:
         """None for a list of parameters, and for a container that was made only for the call."""
         return self._root()
 
+    def outermost(self) -> list[tuple[str, nn.Module]]:
+        """The modules that hold all the others, with their prefixes."""
+        return self.modules if self.root is None else self.modules[:1]
+
     @property
     def modules(self) -> list[tuple[str, nn.Module]]:
         pairs = zip(self._prefixes, self._modules.each(), strict=True)
@@ -266,7 +270,7 @@ class Members:
 
     def _follow_changed_model(self) -> None:
         """Wrapping a module, as `torch.compile` does, is harmless. A trained parameter that is new is not."""
-        tops = self.modules[:1] if self.root is not None else self.modules
+        tops = self.outermost()
         found = (pair for prefix, top in tops for pair in named_modules(top, prefix))
         modules = list({id(module): (prefix, module) for prefix, module in found}.values())
         named = {prefix + name: p for prefix, top in tops for name, p in named_parameters(top).items()}

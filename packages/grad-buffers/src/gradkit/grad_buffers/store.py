@@ -120,10 +120,8 @@ class Store(Buffers):
 
     def place_of(self, parameter: Tensor) -> Place:
         member, number, bucket, _, local, layout, start = self.slot(parameter)
-        name, gradient = (
-            member.name if self.members.has_modules else None,
-            Gradient(parameter, local, layout, start),
-        )
+        name = member.name if self.members.has_modules else None
+        gradient = Gradient(parameter, local, layout, start)
         team = self.settings.shard_team if self.settings.sharded else None
         return Place(name, gradient, local.numel(), bucket, member.order, team, member.whole, number)
 
@@ -241,8 +239,7 @@ class Store(Buffers):
         return not self.contents.clamped.isdisjoint(numbers)
 
     def modules(self) -> list[nn.Module]:
-        modules = [module for _, module in self.members.modules]
-        return modules if self.members.root is None else modules[:1]
+        return [module for _, module in self.members.outermost()]
 
     def main_grad_writes(self) -> list[int]:
         return self._main_grads.writes()
@@ -414,10 +411,8 @@ class Store(Buffers):
                 if purpose.finishes:
                     return self._complete(settled, purpose)
                 self._has_news |= reduction.complete([])
-                if purpose in (
-                    Purpose.READING,
-                    Purpose.SAVING,
-                ):  # what is being discarded must not cost the others theirs
+                # What is being discarded must not cost the others their residuals.
+                if purpose in (Purpose.READING, Purpose.SAVING):
                     reduction.clear_residuals_of_overflow()
         except OutOfStepError:
             self._restart()

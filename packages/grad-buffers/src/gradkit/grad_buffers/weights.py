@@ -35,8 +35,8 @@ _OVERLAP_ENDS = (
 class FlatWeights:
     """One bucket's weights, moved into one flat tensor so that they are gathered with no copy."""
 
-    def __init__(self, bucket: Bucket, transport: Transport) -> None:
-        self._bucket = bucket
+    def __init__(self, bucket: Bucket, transport: Transport, on_use: Callable[[], None]) -> None:
+        self._bucket, self._on_use = bucket, on_use
         first = bucket.members[0]
         self._flat = torch.zeros(bucket.plan.numel, dtype=first.dtype, device=first.device)
         self.addresses = [self._home(position).data_ptr() for position in range(len(bucket.members))]
@@ -75,10 +75,10 @@ class FlatWeights:
             if self._tripwire is not None:
                 self._tripwire.disarm()
 
-    def watch(self, on_use: Callable[[], None]) -> None:
+    def watch(self) -> None:
         """Until the gather is waited for, any use of a weight calls `on_use` first."""
         if self._tripwire is None:
-            self._tripwire = Tripwire(on_use)
+            self._tripwire = Tripwire(self._on_use)
         if self._gather is not None:
             self._tripwire.arm([member.parameter for member in self._bucket.members])
 
@@ -130,7 +130,10 @@ class ShardedWeights:
             return
         for flat in self._flats:
             flat.isolate_strays()
-        self._flats = self._flats or [FlatWeights(bucket, self._transport) for bucket in self._buckets]
+        self._flats = self._flats or [
+            FlatWeights(bucket, self._transport, partial(weakly(self._on_use), index))
+            for index, bucket in enumerate(self._buckets)
+        ]
         for flat in self._flats:
             flat.adopt()
         self._addresses = list(map(Tensor.data_ptr, local_tensors(self._members.parameters)))
@@ -153,8 +156,8 @@ class ShardedWeights:
             if self._overlap.runs_eagerly:  # otherwise the model is one graph, and there was nothing to lose
                 warn_caller(_OVERLAP_ENDS)
         else:
-            for bucket, flat in enumerate(self._flats):
-                flat.watch(partial(weakly(self._on_use), bucket))
+            for flat in self._flats:
+                flat.watch()
             self._overlap.expect_forward()
 
     def wait(self, buckets: Sequence[int] | None = None) -> None:

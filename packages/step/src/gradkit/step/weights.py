@@ -55,9 +55,8 @@ class Weights:
             with ExitStack() as undo:
                 for buffers in buffers_among(every):
                     undo.enter_context(buffers.module_buffers.preserved())
-                undo.enter_context(
-                    optimizer._models.preserved(_modules_of(every) + [model] * (model is not None))
-                )
+                named = [] if model is None else [model]
+                undo.enter_context(optimizer._models.preserved([*_modules_of(every), *named]))
                 yield
         finally:
             binding.are_weights_replaced = were_replaced

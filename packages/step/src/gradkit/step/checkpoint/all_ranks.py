@@ -22,7 +22,7 @@ class _Failure(NamedTuple):
 class AllRanks:
     """One save or load. It starts once the last save has ended, and all that can fail belongs in a phase."""
 
-    def __init__(self, action: str, path: str | os.PathLike[str], *, reads: bool = False) -> None:
+    def __init__(self, action: str, path: str | os.PathLike[str]) -> None:
         self._task = f"Could not {action} {path}"
         finish_last_save()
         try:
@@ -38,12 +38,6 @@ class AllRanks:
             return f"{action} {self.path}", read_failures()
 
         forget_failures(self.combine(announce, _check_start))  # one rank that has asked speaks for all
-        with self.together() if reads else contextlib.nullcontext():
-            for cause in forget_failures([self.path] if reads else []):
-                raise CheckpointError(
-                    "The last async_save_checkpoint to it failed, and no rank asked its future. This call "
-                    f"did nothing. Repeat it to load what was there before. The failure was: {cause}"
-                )
 
     def share_out(self, on_each: Callable[[], T], on_first: Callable[[list[T]], Sequence[R]]) -> R:
         """Runs `on_each`. From all ranks' results, rank 0 then makes one answer for each."""

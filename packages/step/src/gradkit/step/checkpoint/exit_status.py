@@ -13,8 +13,12 @@ _AFTER_OTHERS = -1000
 
 def fail_at_exit_if(has_failed: Callable[[], bool]) -> None:
     def at_exit() -> None:
-        if has_failed():
-            _exit_last() if is_main and sys.platform == "linux" else _exit_now()
+        if not has_failed():
+            return
+        if is_main and sys.platform == "linux":
+            _exit_last()
+        else:
+            _exit_now()
 
     if is_main := multiprocessing.parent_process() is None:
         atexit.register(at_exit)

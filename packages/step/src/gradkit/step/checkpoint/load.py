@@ -13,6 +13,7 @@ import torch
 from gradkit.core import CheckpointError
 from gradkit.step.checkpoint import folder
 from gradkit.step.checkpoint.all_ranks import AllRanks
+from gradkit.step.checkpoint.background import forget_failures
 from gradkit.step.checkpoint.errors import listed
 from gradkit.step.checkpoint.index import EXTRA, INDEX
 from gradkit.step.checkpoint.locks import locked
@@ -51,8 +52,13 @@ def load_checkpoint(
     ...     load_checkpoint(path, model, optimizer)
     {'step': 7}
     """
-    ranks = AllRanks("load the checkpoint at", path, reads=True)
+    ranks = AllRanks("load the checkpoint at", path)
     with ranks.together():
+        if causes := forget_failures([ranks.path]):
+            raise CheckpointError(
+                "The last async_save_checkpoint to it failed, and no rank asked its future. This call "
+                f"did nothing. Repeat it to load what was there before. The failure was: {causes[0]}"
+            )
         if if_ranks_differed not in ("refuse", "first"):
             raise CheckpointError(f"if_ranks_differed is 'refuse' or 'first', not {if_ranks_differed!r}.")
     load = _Load(ranks, model, optimizer, takes_first=if_ranks_differed == "first")
@@ -146,9 +152,8 @@ class _Load:
             of_optimizers = [
                 (each, new, each.snapshot()) for each, new in zip(optimizers, settings, strict=True)
             ]
-        _install(
-            ranks, of_models, of_optimizers
-        )  # the models first, so that their failure costs no residuals
+        # The models first, so that their failure costs no residuals.
+        _install(ranks, of_models, of_optimizers)
         return extra
 
 

@@ -163,13 +163,16 @@ class ModelState:
         """Each rank has its own module buffers back, and its next forward must take the first one's again."""
         for buffers in self._buffers:
             buffers.module_buffers.after_settling(has_news=True, had_backward=False)
-        for ddp in (ddp for member in self._members for ddp in ddps_in(member.module)):
+        for ddp in self._ddps():
             ddp.require_forward_param_sync = True
+
+    def _ddps(self) -> list[Any]:
+        return [ddp for member in self._members for ddp in ddps_in(member.module)]
 
     def _leaders(self) -> dict[int, int]:
         """By the id of a module buffer, the rank whose value the next forward would give this one."""
         followed = [(each.reducing_team, each.module_buffers.followed()) for each in self._buffers]
-        for ddp in (ddp for member in self._members for ddp in ddps_in(member.module)):
+        for ddp in self._ddps():
             followed.append((Team.of(ddp.process_group), buffers_followed_by(ddp)))
         return {id(tensor): team.ranks[0] for team, tensors in followed for tensor in tensors}
 

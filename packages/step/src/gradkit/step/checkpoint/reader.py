@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core import CheckpointError
-from gradkit.core.internal import Box, boxes_of, local_tensor
+from gradkit.core.internal import Box, boxes_of, copy_overlap, local_tensor
 from gradkit.step.checkpoint.blobs import WINDOW_BYTES, Blob
 from gradkit.step.checkpoint.errors import damaged
 from gradkit.step.checkpoint.index import INDEX, SET_UP, Chunk, Index, Version, dtype_named
@@ -120,8 +120,7 @@ class Reader:
             return
         done = 0
         for flat in blob.elements(start, whole.nbytes, dtype):
-            for offsets, values in boxes_of(flat, whole, done):
-                yield Box(tuple(map(sum, zip(chunk.offsets, offsets, strict=True))), values)
+            yield from (box.moved_by(chunk.offsets) for box in boxes_of(flat, whole, done))
             done += len(flat)
 
     def _are_equal(self, key: str, versions: Sequence[Version]) -> bool:
@@ -170,17 +169,6 @@ def _read_items(key: str, version: Version, boxes: Sequence[Box]) -> dict[int, l
     for item in create_read_items_for_chunk_list(key, described(version), wanted):
         by_chunk.setdefault(item.storage_index.index, []).append(item)
     return by_chunk
-
-
-def copy_overlap(target: Box, source: Box) -> None:
-    into, taken = target.values, source.values
-    for dim, (ours, theirs) in enumerate(zip(target.offsets, source.offsets, strict=True)):
-        first = max(ours, theirs)
-        length = min(ours + into.shape[dim], theirs + taken.shape[dim]) - first
-        if length <= 0:
-            return
-        into, taken = into.narrow(dim, first - ours, length), taken.narrow(dim, first - theirs, length)
-    into.copy_(taken)
 
 
 def comparable(value: Any) -> Any:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradkit.core.internal import Box, local_tensor, memory_order, view_in_order
+from gradkit.core.internal import Box, copy_overlap, local_tensor, memory_order, view_in_order
 from gradkit.kernels.internal import BLOCK, block_count, formats
 from gradkit.step.checkpoint.contents import Contents, Holders, Share
-from gradkit.step.checkpoint.reader import Reader, copy_overlap
+from gradkit.step.checkpoint.reader import Reader
 from gradkit.step.shard import Shard
 from gradkit.step.state.regions import Region, Run, local_shape
 

@@ -113,7 +113,7 @@ def _owning(successor: ComposedOptimizer, old: Optimizer) -> ComposedOptimizer:
     """The successor once more, with the very same attributes, as an object that keeps the old one alive.
 
     A script may keep either optimizer, and each needs the other. So this owns the old one, which owns its
-    successor. So all are freed as soon as the script drops them, with no collection.
+    successor, and all are freed as soon as the script drops them, with no collection.
     """
     if (owner := successor._handed_out() if successor._handed_out else None) is None:
         owner = object.__new__(type(successor))

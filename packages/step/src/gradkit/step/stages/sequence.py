@@ -163,15 +163,11 @@ class StageSequence:
 
     def _check_early_clip(self, by_value: bool) -> None:
         if self._judges:
-            stage, problem = (
-                self._judges[0],
-                "would judge a norm that a clipping function has already clipped",
-            )
+            stage = self._judges[0]
+            problem = "would judge a norm that a clipping function has already clipped"
         elif self._unscalers:
-            stage, problem = (
-                self._unscalers[-1],
-                "would unscale gradients that a clipping function has clipped",
-            )
+            stage = self._unscalers[-1]
+            problem = "would unscale gradients that a clipping function has clipped"
         elif by_value:
             stage, problem = self._lookers[0], "would miss an inf that a clip by value has hidden"
         else:

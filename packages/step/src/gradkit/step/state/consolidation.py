@@ -11,8 +11,10 @@ from torch import Tensor
 from gradkit.core import ArgumentError
 from gradkit.core.internal import (
     CPU,
+    Box,
     Team,
     as_mesh,
+    copy_overlap,
     fingerprint,
     gather_large_objects,
     is_dtensor,
@@ -153,8 +155,7 @@ def _whole(value: Any, like: Any, to: int | None) -> Any:
     by_rank = gather_on_cpu(team, [tuple(box) for box in boxes], None if to is None else team.ranks.index(to))
     whole = torch.empty(like.shape if by_rank else 0, dtype=value.dtype, device=CPU)
     for offsets, values in itertools.chain.from_iterable(by_rank):
-        corner = zip(offsets, values.shape, strict=True)
-        whole[tuple(slice(offset, offset + size) for offset, size in corner)] = values
+        copy_overlap(Box((0,) * whole.dim(), whole), Box(offsets, values))
     return whole
 
 

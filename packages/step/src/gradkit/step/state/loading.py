@@ -29,7 +29,7 @@ class Saved(NamedTuple):
     has_same_elements: bool  # whether the shard that saved it is the one that loads
     weight: Callable[[], Tensor]  # the shard's elements of the weight that it was saved beside
     weight_dtype: torch.dtype
-    blocks: Callable[[str], Tensor | None] = lambda _: None  # scales that were saved for this shard's blocks
+    blocks: Callable[[str], Tensor | None]  # scales that were saved for this shard's blocks
 
 
 def entries_to_load(group: Group, shard: Shard, options: Options, saved: Saved) -> dict[str, Entry]:
@@ -127,20 +127,21 @@ def saved_in_memory(shard: Shard, values: State, arithmetic: Collection[torch.dt
             value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
         out.copy_(local_tensor(value) if is_cut else shard.cut_from(local_tensor(value)))
 
-    def blocks(name: str) -> Tensor | None:
+    def is_for_own_blocks(name: str) -> bool:
         codes = values.get(str(name).removesuffix(SCALES) + CODES)
         if codes is None or not str(name).endswith(SCALES) or values[name].shape == codes.shape:
+            return False
+        has_own_shape = local_tensor(codes).shape == shard.weight.shape
+        return has_own_shape and local_tensor(values[name]).numel() == block_count(shard.weight.numel())
+
+    def blocks(name: str) -> Tensor | None:
+        if not is_for_own_blocks(name):
             return None
-        scales = local_tensor(values[name]).reshape(-1)
-        fits = (
-            len(scales) == block_count(shard.weight.numel())
-            and local_tensor(codes).shape == shard.weight.shape
-        )
-        return scales.to(shard.weight.device, torch.float32, copy=True) if fits else None
+        return local_tensor(values[name]).reshape(-1).to(shard.weight.device, torch.float32, copy=True)
 
     values = {name: _placed_like(parameter, value) for name, value in values.items()}
     shaped = {name for name, value in values.items() if is_plain(value) and value.shape in shapes}
-    shaped |= {name for name in values if blocks(name) is not None}
+    shaped |= set(filter(is_for_own_blocks, values))
     has_same_elements = is_cut or shard.start is None or shard.is_elsewhere
     return Saved(
         values,

@@ -26,9 +26,8 @@ class Placeholders:
     """They go again before an update, so asking for a state dict never changes how training goes on."""
 
     def __init__(self) -> None:
-        self._in_state: list[
-            tuple[str, State, State]
-        ] = []  # a parameter's name, its state, and what was added
+        # A parameter's name, its state, and what was added.
+        self._in_state: list[tuple[str, State, State]] = []
         self._in_groups: list[tuple[Options, Options, list[int]]] = []
         self._blank = _Writes(compares_values=True)  # of placeholders
         self._real: _Writes | None = None  # of other state, until an update, whose writes are not counted

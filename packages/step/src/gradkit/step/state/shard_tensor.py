@@ -72,7 +72,7 @@ class Position(NamedTuple):
 
 
 class ShardTensor(Tensor):
-    """It computes and pickles as the plain shard. Only `size()` is the whole's, which torch checks.
+    """It computes as the plain shard does. Only `size()` is the whole's, which torch checks.
 
     torch's stagers copy a tensor with no address through its own operations and attributes, and any other
     into a plain tensor of its `size()`. Hence `data_ptr` and `new_empty`.
@@ -150,10 +150,8 @@ class ShardTensor(Tensor):
             return [Box(tuple(offsets), self.local)]
         start, _, *order = extent
         like = view_in_order(torch.empty(torch.Size(local_shape).numel(), device="meta"), local_shape, order)
-        return [
-            Box(tuple(map(sum, zip(offsets, box.offsets, strict=True))), box.values)
-            for box in boxes_of(self.local, like, start // block if is_flat else None)
-        ]
+        boxes = boxes_of(self.local, like, start // block if is_flat else None)
+        return [box.moved_by(offsets) for box in boxes]
 
 
 # dcp.async_save may write from another process.
