@@ -7,9 +7,10 @@ PARALLEL ?= -n 2 --dist loadfile -p no:benchmark
 # The ends of what gradkit supports. A GPU build of torch brings its own Triton.
 OLDEST_PYTHON ?= python3.10
 TORCH_oldest := 2.11.0
-TORCH_newest := 2.14.1
+TORCH_newest := $(shell sed -n 's/^torch==//p' requirements-newest.txt)
+TORCH ?= $(TORCH_newest)
 
-.PHONY: train test lint benchmark test-long test-libraries test-versions test-installs test-hosts gpu-check
+.PHONY: train test test-cuda lint benchmark test-long test-libraries test-versions test-installs test-hosts gpu-check
 
 train: $(VENV)/.product
 	$(BIN)/gradkit train $(ARGS)
@@ -18,6 +19,14 @@ train: $(VENV)/.product
 test: $(VENV)/.development
 	$(BIN)/python -m compileall -q kernels/src packages/*/src tools/src testing gpu_checks
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
+
+# PyPI's CUDA build of torch, on the stand-ins of testing/cuda/. The huge tensors and the table of kernels are
+# left to a real GPU, since here the reference would only be compared with itself.
+CUDA_TESTS := cuda_tests kernels/tests/test_triton_gpu.py packages/clip/tests/test_clip_devices.py \
+	packages/step/tests/test_step_one_process.py packages/step/tests/test_checkpoint_async.py
+test-cuda: $(VENV)/.development
+	$(BIN)/python -m testing.cuda $(TORCH) -m pytest $(PARALLEL) -m "gpu or stand_ins" -k "not two_to_the_31" \
+		$(or $(ARGS),$(CUDA_TESTS))
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .
@@ -65,7 +74,7 @@ $(VENV)/.development: pyproject.toml requirements-dev.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	touch $@
 
-.venv-oldest/.development .venv-newest/.development: .venv-%/.development: pyproject.toml
+.venv-oldest/.development .venv-newest/.development: .venv-%/.development: pyproject.toml requirements-newest.txt
 	$(if $(filter oldest,$*),$(OLDEST_PYTHON),$(PYTHON)) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet torch==$(TORCH_$*) pytest pytest-xdist hypothesis -e '.[hf,lightning,plot]'
 	touch $@

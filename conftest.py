@@ -1,3 +1,4 @@
+import functools
 import os
 from contextlib import ExitStack
 
@@ -6,6 +7,7 @@ import torch
 
 from gradkit.core.scheduling import threads_that_wait_their_turn
 from testing.memory import freeze_heap
+from testing.nccl import LoopbackStore, join_nccl
 from testing.ranks import PRELOAD, RankPools
 
 if not torch.cuda.is_available():
@@ -27,6 +29,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("gpu"):  # or tens of gigabytes would stay cached, and lost to other processes
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _frozen_heap():
     freeze_heap()
@@ -44,3 +52,12 @@ def ranks(rank_pools):
     """`ranks(n, function, *args)` runs the function on n real gloo ranks and returns their results."""
     yield rank_pools
     rank_pools.discard_crowded()
+
+
+@pytest.fixture(scope="session")
+def nccl_ranks():
+    """As `ranks`, in a world with NCCL alone. Each rank's GPU is its current device."""
+    store = LoopbackStore()
+    pools = RankPools(functools.partial(join_nccl, store.port), "spawn")
+    yield pools
+    pools.close()

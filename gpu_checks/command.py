@@ -1,7 +1,6 @@
 """Checks gradkit on this machine's GPUs, within ten minutes, and writes a report."""
 
 import argparse
-import os
 import platform
 import signal
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 import torch
 
 from gpu_checks.commands import ROOT
-from gpu_checks.parts import PARTS, all_jobs
+from gpu_checks.parts import PARTS, Job, all_jobs
 from gpu_checks.report import Report
 from gpu_checks.schedule import Settings, run_jobs
 from testing.ranks import PRELOAD
@@ -25,13 +24,9 @@ def main(began: float) -> None:
         parser.error("--seconds, --patience and --worlds must be above 0")
     kind, folder = flags.device, flags.out.resolve()
     gpus = torch.cuda.device_count() if kind == "cuda" and torch.cuda.is_available() else 0
-    jobs = [
-        job
-        for job in all_jobs(kind, gpus, folder, short=flags.short)
-        if job.part in (flags.only or PARTS) and job.part not in flags.skip and flags.match in str(job)
-    ]
+    jobs = [job for job in all_jobs(kind, gpus, folder, short=flags.short) if _is_wanted(job, flags)]
     if not jobs:
-        parser.error("no check is left. --list shows them all")
+        parser.error("no check is left. --all --list shows them all")
     if flags.list:
         print(*jobs, sep="\n")
         return
@@ -54,11 +49,17 @@ def main(began: float) -> None:
     sys.exit(not report.passed)
 
 
+def _is_wanted(job: Job, flags: argparse.Namespace) -> bool:
+    is_named = job.part in flags.only if flags.only else flags.all or bool(flags.match) or job.is_default
+    return is_named and job.part not in flags.skip and flags.match in str(job)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"The parts are {', '.join(PARTS)}.")
     add = parser.add_argument
     for flag, meaning in [("--only", "run only these parts"), ("--skip", "leave these parts out")]:
         add(flag, nargs="+", action="extend", default=[], choices=PARTS, metavar="PART", help=meaning)
+    add("--all", action="store_true", help="every part, which takes far longer than ten minutes")
     add("--match", default="", metavar="TEXT", help="run only the checks whose line in --list has this text")
     add("--list", action="store_true", help="name the checks, and run none")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu runs the same checks on gloo")
@@ -71,19 +72,13 @@ def _parser() -> argparse.ArgumentParser:
         default=120,
         help="seconds until a check counts as hung (default: %(default)s)",
     )
-    worlds = 2 if (os.cpu_count() or 1) >= 14 else 1  # a core for each rank
-    add(
-        "--worlds",
-        type=int,
-        default=worlds,
-        help="of 1, 2 and 4 ranks each, side by side (default: %(default)s)",
-    )
+    add("--worlds", type=int, default=1, help="groups of ranks that run side by side (default: %(default)s)")
     return parser
 
 
 def _machine(gpus: int, short: bool) -> str:
     versions = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
-    versions += [f"Triton {found.version}" for found in metadata.distributions(name="triton")]
+    versions += [f"Triton {found.version}" for found in metadata.distributions(name="triton")][:1]
     if gpus:
         versions.append(f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}")
         where = f"{gpus} x {torch.cuda.get_device_name(0)}"

@@ -30,6 +30,12 @@ class Job(NamedTuple):
     def is_timed(self) -> bool:
         return self.part.startswith("time-")
 
+    @property
+    def is_default(self) -> bool:
+        return self.part in _WHOLE_BY_DEFAULT or self.work.name in _BY_DEFAULT.get(
+            (self.part, self.ranks), ()
+        )
+
     def __str__(self) -> str:
         ranks = f" on {self.ranks} rank{'s' * (self.ranks > 1)}" * isinstance(self.work, Check)
         return f"{self.part}{ranks}: {self.work.name}"
@@ -51,6 +57,26 @@ CHECKS: dict[str, tuple[Callable[[int], list[Check]], tuple[int, ...]]] = {
     "time-compiled": (timings.beside_compiled_peers, (1,)),
 }
 PARTS = [*CHECKS, "tests", "doctor", "train", "time-ranks"]
+
+# With no part named: what only a real GPU can show, and then one check of each route, on at most two ranks.
+_WHOLE_BY_DEFAULT = ("kernels", "time-kernels", "time-step")
+_BY_DEFAULT = {
+    ("step", 1): ["no buffers", "all-reduce, bf16 wire, bf16 weights"],
+    ("capture", 1): ["all-reduce"],
+    ("streams", 2): ["direct, bf16 wire"],
+    ("hooks", 2): ["bf16_hook, gradient_as_bucket_view"],
+    ("fsdp", 2): ["FSDP2, bf16 wire: composed step"],
+    ("step", 2): [
+        "all-reduce",
+        "ZeRO-2, bf16 wire, bf16 weights",
+        "ZeRO-1, int8 wire",
+        "ZeRO-1, large, overlap_gather=True",
+        "LossScale, TokenMean and SkipNonFinite: ZeRO-2, static_graph=True",
+    ],
+    ("muon", 2): ["ZeRO-1, matmul_dtype=None"],
+    ("capture", 2): ["ZeRO-1"],
+    ("checkpoints", 2): ["async_save_checkpoint on ZeRO-1; load on FSDP2"],
+}
 
 
 def all_jobs(kind: str, gpus: int, folder: Path, *, short: bool) -> list[Job]:
@@ -98,6 +124,6 @@ def _gpu_tests() -> Command:
     flags = ["-q", "-m", "gpu", "--tb=short", "--no-summary", "-p", "gpu_checks.early_failures"]
     flags += ["--continue-on-collection-errors"]
     if importlib.util.find_spec("xdist"):
-        flags += ["-n", "4", "--dist", "loadfile"]
+        flags += ["-n", "2", "--dist", "loadfile"]
     packages = ("pytest", "hypothesis", "numpy", "numba")
     return Command("pytest -m gpu", ["-m", "pytest", *flags, *marked_tests()], packages, gpus=1)

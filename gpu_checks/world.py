@@ -5,7 +5,6 @@ import gc
 import os
 import tempfile
 import time
-from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -16,19 +15,11 @@ from gpu_checks import cuda
 from gpu_checks.outcome import Outcome, Status
 from gpu_checks.trial import Check, Comparison, Trial
 from gradkit.core.internal import Team
+from testing.nccl import LoopbackStore, join_nccl, join_through_tcp
 from testing.ranks import RankFailure, RankPools
 
 MOST_WRONG_SHOWN = 12  # a rank
 MOST_OUTPUT = 4000  # characters a rank
-
-
-def placement(rank: int, ranks: int, gpus: int) -> tuple[int, dict[str, str]]:
-    """A rank's GPU, and the environment that NCCL needs."""
-    environment = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": os.environ.get("NCCL_DEBUG", "WARN")}
-    if ranks > gpus:
-        # NCCL refuses two ranks of one node on one GPU, so each poses as a node, and they talk over sockets.
-        environment |= {"NCCL_HOSTID": f"gpu-check-{rank}", "NCCL_NET": "Socket"}
-    return rank % gpus, environment
 
 
 class World:
@@ -37,7 +28,8 @@ class World:
         self._logs = [logs.with_name(f"{logs.name}-rank-{rank}.log") for rank in range(ranks)]
         for log in self._logs:
             log.write_bytes(b"")
-        join = functools.partial(_join, kind, self._logs)
+        self._store = LoopbackStore()
+        join = functools.partial(_join, kind, self._logs, self._store.port)
         self._pools = RankPools(join, "spawn" if kind == "cuda" else "forkserver")
 
     def run(self, check: Check, seconds: float) -> Outcome:
@@ -93,20 +85,15 @@ def _told(wrong: Comparison) -> str:
     return f"{wrong.what} is off by {wrong.error:.2g}, and {wrong.allowed:.2g} is allowed"
 
 
-def _join(kind: str, logs: list[Path], rank: int, ranks: int, store: str) -> None:
+def _join(kind: str, logs: list[Path], port: int, rank: int, ranks: int, name: str) -> None:
     with logs[rank].open("ab") as log:
         for descriptor in (1, 2):  # NCCL writes to these, past `sys.stdout`
             os.dup2(log.fileno(), descriptor)
     if kind == "cuda":
-        index, environment = placement(rank, ranks, torch.cuda.device_count())
-        os.environ.update(environment)
-        torch.cuda.set_device(index)
-    else:
-        # Hosts then meet through the store, as they do in a world of NCCL alone.
-        mock.patch.object(Team, "carries_cpu_tensors", False).start()
-    # Longer than a run, so that a hang ends with each rank's stacks, and not with the watchdog's abort.
-    timeout = timedelta(hours=1)
-    dist.init_process_group("nccl" if kind == "cuda" else "gloo", store, timeout, world_size=ranks, rank=rank)
+        return join_nccl(port, rank, ranks, name)
+    # Hosts then meet through the store, as they do in a world of NCCL alone.
+    mock.patch.object(Team, "carries_cpu_tensors", False).start()
+    join_through_tcp("gloo", port, rank, ranks, name)
 
 
 def _run(check: Check, kind: str, folder: str, short: bool) -> Trial:
@@ -117,4 +104,5 @@ def _run(check: Check, kind: str, folder: str, short: bool) -> Trial:
     check.run(trial)
     cuda.finish(device)  # a kernel's fault belongs to this check, not to the next
     gc.collect()  # frees its communicators for the next
+    torch.cuda.empty_cache()  # and its memory for other processes
     return trial

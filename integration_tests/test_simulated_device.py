@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from gradkit import comm_hooks, kernels
 from gradkit.clip import clip_grad_norm_
-from gradkit.core import GradkitError, Transport
+from gradkit.core import Transport
 from gradkit.core.transport import lanes, memory
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, LossScale, SkipNonFinite, TokenMean, WeightEMA
@@ -49,8 +49,8 @@ def moves_of(parameters):
     ).detach()
 
 
-def buffered_steps(device, capturing=False, **options):
-    """The first step may wait for the device. With `capturing`, those after the second are replays."""
+def buffered_steps(device, **options):
+    """The first step may wait for the device."""
     model, scale, tokens = mlp(), LossScale(4.0), TokenMean()
     buffers = GradBuffers(model, bucket_bytes=256, **options)
     optimizer = ComposedOptimizer(model, stages=[scale, tokens, SkipNonFinite(), ClipNorm(LIMIT)], **ADAMW)
@@ -67,18 +67,8 @@ def buffered_steps(device, capturing=False, **options):
     for step in range(STEPS):
         for microbatch, kept in enumerate(inputs):
             kept.copy_(batch(step, microbatch, rank()))
-        if step == 0:
+        with device.never_waiting() if step else contextlib.nullcontext():
             train()
-        elif not capturing:
-            with device.never_waiting():
-                train()
-        elif step == 1:
-            with device.capture() as graph:
-                train()
-        else:
-            for _ in range(2):  # which would let go of staging memory that the graph uses
-                buffers.finish()
-            graph.replay()
     moves = moves_of(model.parameters())
     buffers.close()
     return moves
@@ -92,14 +82,12 @@ def set_ups():
     return [{**path, "wire": wire, **extra} for (path, wire), extra in zip(pairs, itertools.cycle(extras))]
 
 
-def follows_one_process(chosen, capturing=False):
+def follows_one_process(chosen):
     expected = moves_in_one_process()
     for number, options in enumerate(set_ups()[chosen]):
-        if capturing:
-            options.pop("overlap_gather", None)
         try:
             with simulated_device(keeps_up=number % 3 == 2) as device:
-                moves = buffered_steps(device, capturing, **options)
+                moves = buffered_steps(device, **options)
         except DeviceFault as fault:
             raise DeviceFault(f"{options}:\n{fault}") from None
         assert_near(moves, expected, WIRES[options["wire"]], options)
@@ -111,12 +99,7 @@ def test_buffers_and_the_step_on_every_path_and_wire(ranks):
     ranks(4, follows_one_process, slice(4, None, 2), timeout=300)
 
 
-def test_a_whole_step_with_buffers_can_be_captured(ranks):
-    follows_one_process(slice(1), capturing=True)
-    ranks(2, follows_one_process, slice(None), capturing=True)
-
-
-def replays_narrow_state():
+def trains_narrow_state():
     def train(run):
         for weight, grad in zip(run.model, grads, strict=True):
             (weight * grad).sum().backward()
@@ -130,91 +113,15 @@ def replays_narrow_state():
         run = lean.Run("zero-1", stages=[WeightEMA(0.5)])
         train(run)
         with device.never_waiting():
-            train(run)
-        with device.capture() as graph:
-            train(run)
-        graph.replay()
+            for _ in range(3):
+                train(run)
         found = run.saved()["state"]
         run.buffers.close()
     assert_identical(found, eager.saved()["state"])
 
 
-def test_narrow_state_and_an_average_never_wait_and_draw_new_bits_in_each_replay(ranks):
-    ranks(2, replays_narrow_state)
-
-
-def captures_an_overlapped_gather():
-    with simulated_device() as device, pytest.raises(GradkitError, match="without overlap_gather"):
-        buffered_steps(device, capturing=True, shard="dp", overlap_gather=True)
-
-
-def test_a_capture_with_an_overlapped_gather_is_refused(ranks):
-    ranks(2, captures_an_overlapped_gather)
-
-
-@pytest.mark.parametrize("captured", ["backward", "backward and finish", "step"])
-def test_a_capture_of_only_a_part_of_a_step_is_refused(captured):
-    with simulated_device() as device:
-        buffers, optimizer = GradBuffers(model := weights(3)), ComposedOptimizer(model)
-        give(model, [1.0])
-        optimizer.step()
-        rests = optimizer.step, optimizer.zero_grad, lambda: model[0].grad.norm()
-        for rest in rests[: 1 if captured == "step" else 3]:
-            with contextlib.nullcontext() if captured == "step" else device.capture():
-                give(model, [1.0])
-                if "finish" in captured:
-                    buffers.finish()
-            with (
-                device.capture() if captured == "step" else contextlib.nullcontext(),
-                pytest.raises(GradkitError, match="Only a part of this step"),
-            ):
-                rest()
-            with contextlib.suppress(GradkitError):
-                buffers.zero()
-        give(model, [1.0])
-        optimizer.step()
-    assert optimizer.state[model[0]]["step"] == 2
-
-
-@pytest.mark.parametrize("captured", ["backward", "step"])
-def test_so_it_is_without_buffers(captured):
-    with simulated_device() as device:
-        optimizer = ComposedOptimizer(model := weights(3, 3))
-        give(model, [1.0, 1.0])
-        optimizer.step()
-        with device.capture() if captured == "backward" else contextlib.nullcontext():
-            give(model, [None, 1.0])
-        with (
-            device.capture() if captured == "step" else contextlib.nullcontext(),
-            pytest.raises(GradkitError, match="Only a part of this step"),
-        ):
-            optimizer.step()
-
-
-def test_a_skip_that_the_host_would_have_to_read_is_refused():
-    with simulated_device() as device:
-        optimizer = ComposedOptimizer(model := weights(3), torch.optim.SGD, stages=[SkipNonFinite()])
-        give(model, [1.0])
-        optimizer.step()
-        with device.capture():
-            give(model, [1.0])
-            with pytest.raises(GradkitError, match="Use FusedAdamW"):
-                optimizer.step()
-
-
-def test_a_graph_outlives_an_eager_step_on_other_parameters():
-    with simulated_device() as device:
-        optimizer = ComposedOptimizer(model := weights(3, 3))
-        for gradients, context in [([1.0, 1.0], None), ([3.0, 4.0], device.capture), ([1.0, None], None)]:
-            with (context or contextlib.nullcontext)() as captured:
-                give(model, gradients)
-                optimizer.step()
-            if context:
-                graph, report = captured, optimizer.report
-        report["grad_norm"].zero_()
-        graph.replay()
-        assert [optimizer.state[p]["step"] for p in model] == [4, 3]
-        assert_near(report["grad_norm"], 75**0.5)
+def test_narrow_state_and_an_average_never_wait(ranks):
+    ranks(2, trains_narrow_state)
 
 
 def hooked(kind, argument):
@@ -405,21 +312,3 @@ def swapped_launches():
 
 def test_collectives_that_ranks_launch_in_different_orders_are_found(ranks):
     ranks(2, swapped_launches)
-
-
-@pytest.mark.parametrize("report", ["queried", "outside the capture", "has not waited for", "host waits"])
-def test_what_a_capture_forbids_is_found(report):
-    with pytest.raises(DeviceFault, match=report), simulated_device() as device:  # noqa: PT012
-        side = device.streams.create()
-        event = side.record_event()
-        with device.capture():
-            if report == "queried":
-                event.query()
-            elif report == "outside the capture":
-                device.streams.current().wait_event(event)
-            elif report == "host waits":
-                torch.ones(1).item()
-            else:
-                side.wait_stream(device.streams.current())
-                with device.streams.use(side):
-                    torch.ones(1)

@@ -21,6 +21,7 @@ from gradkit.kernels import (
     sum_rows_,
     use_backend,
 )
+from gradkit.tools.bench.torch_private import keep_gpu_busy
 
 pytestmark = pytest.mark.gpu
 pytest.importorskip("triton")
@@ -77,13 +78,6 @@ def expected():
     return step
 
 
-def keep_busy():
-    """Queues enough work that the host runs well ahead of the current stream."""
-    square = torch.zeros(8192, 8192, device="cuda")
-    for _ in range(20):
-        square @ square
-
-
 def test_a_step_is_the_reference_s(expected):
     step = Step()
     with use_backend("reference"):
@@ -110,7 +104,7 @@ def test_kernels_queue_behind_the_work_of_a_side_stream_on_another_thread(expect
 
     def work():
         with torch.cuda.stream(stream):
-            keep_busy()
+            keep_gpu_busy(0.5)
             for grad, values in zip(step.grads, late, strict=True):
                 grad.copy_(values)
             step.run()
@@ -124,7 +118,7 @@ def test_kernels_queue_behind_the_work_of_a_side_stream_on_another_thread(expect
 def test_tables_survive_a_host_that_runs_far_ahead():
     values = torch.ones(3000, 4, device="cuda")  # more tables than are cached
     scale_(values, 2.0)
-    keep_busy()
+    keep_gpu_busy(0.5)
     for index, row in enumerate(values):
         scale_(row, float(index))
     assert values.tolist() == [[2.0 * index] * 4 for index in range(3000)]

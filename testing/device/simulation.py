@@ -21,7 +21,6 @@ from gradkit.core.transport.channel import all_channels
 from gradkit.core.transport.lanes import lane_for
 from testing.collectives import OPERATORS
 from testing.device.faults import DeviceFault, place
-from testing.device.graph import Graph
 from testing.device.memory import Memory
 from testing.device.order import Launch, deadlock_in
 from testing.device.streams import SimulatedStreams, Timeline
@@ -44,26 +43,6 @@ class Simulation(TorchDispatchMode):
         self.streams = SimulatedStreams(self.timeline, self.memory)
         self.synchronize = self.timeline.synchronize
         self.groups_made = []  # their names
-        self._graph, self._is_paused = None, False
-
-    @contextmanager
-    def capture(self):
-        """Yields a `Graph`. Unlike on a GPU, the captured work also runs once."""
-        self._graph = Graph(self)
-        try:
-            with self.timeline.capture():
-                yield self._graph
-        finally:
-            self._graph = None
-
-    @contextmanager
-    def paused(self):
-        """For work that is not the device's."""
-        self._is_paused = True
-        try:
-            yield
-        finally:
-            self._is_paused = False
 
     @contextmanager
     def never_waiting(self):
@@ -87,7 +66,7 @@ class Simulation(TorchDispatchMode):
         return result
 
     def is_on_device(self):
-        return threading.current_thread() is self._thread and not self._is_paused
+        return threading.current_thread() is self._thread
 
     def reading(self, method):
         """For what reaches the host without an operation."""
@@ -102,8 +81,6 @@ class Simulation(TorchDispatchMode):
     def _note(self, func, args, kwargs, given, results):
         for tensor in results:
             self.memory.allocation_of(tensor, is_new=True)
-        if self._graph is not None and func.namespace != "profiler":
-            self._graph.record(func, args, kwargs, given, results)
         if func.overloadpacket in _ONLY_ALLOCATING or not (given or results or func.namespace == "c10d"):
             return
         stream, where = self.timeline.launch(), place()

@@ -16,13 +16,6 @@ class Stream:
         return Event(self._timeline, self)
 
     def wait_event(self, event):
-        timeline = self._timeline
-        if event.capture is not None and event.capture is timeline.captured:
-            timeline.captured.add(self)
-        elif event.capture is not None:
-            timeline.fault("A stream waits for an event that only a graph records")
-        elif timeline.captured and self in timeline.captured:
-            timeline.fault("A capturing stream waits for work outside the capture")
         self.clock |= event.clock
 
     def wait_stream(self, other):
@@ -32,13 +25,10 @@ class Stream:
 class Event:
     def __init__(self, timeline, stream):
         self._timeline, self.clock = timeline, stream.clock.copy()
-        self.capture = timeline.captured if stream in (timeline.captured or ()) else None
 
     def query(self):
         timeline = self._timeline
-        if timeline.captured or self.capture:
-            timeline.fault("An event is queried during a capture, or was recorded in one")
-        elif timeline.keeps_up:
+        if timeline.keeps_up:
             timeline.over |= self.clock
         return self.clock <= timeline.over
 
@@ -52,7 +42,6 @@ class Timeline:
     def __init__(self, fault, keeps_up):
         self.fault, self.keeps_up = fault, keeps_up
         self.over = Counter()  # what the host knows
-        self.captured = None  # during a capture, the streams that take part
         self.may_wait = True
         self.streams = []
         self.current = self.default = self.new_stream()
@@ -64,14 +53,12 @@ class Timeline:
     def launch(self):
         """Puts one operation on the current stream."""
         stream = self.current
-        if self.captured and stream not in self.captured:
-            self.fault("Work goes to a stream outside the capture, so no replay would repeat it")
         stream.clock |= self.over
         stream.clock[stream] += 1
         return stream
 
     def host_waits(self, clock):
-        if self.captured or not self.may_wait:
+        if not self.may_wait:
             self.fault("The host waits for the device")
         self.over |= clock
 
@@ -86,21 +73,6 @@ class Timeline:
             yield
         finally:
             self.current = before
-
-    @contextmanager
-    def capture(self):
-        """As `torch.cuda.graph`, which synchronises and then records on a stream of its own."""
-        self.synchronize()
-        origin = self.new_stream()
-        self.captured = {origin}
-        try:
-            with self.use(origin):
-                yield
-            if not all(stream.clock - self.over <= origin.clock for stream in self.captured):
-                self.fault("The capture ends with work that its own stream has not waited for")
-        finally:
-            self.captured = None
-            self.synchronize()
 
 
 class SimulatedStreams(Streams):
@@ -121,9 +93,6 @@ class SimulatedStreams(Streams):
 
     def future(self):
         return _Future(self._timeline)
-
-    def is_capturing(self):
-        return self._timeline.current in (self._timeline.captured or ())
 
 
 class _Future(torch.futures.Future):

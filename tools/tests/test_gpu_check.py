@@ -8,24 +8,23 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 
-from gpu_checks import cuda
-from gpu_checks.checks import buffers, capture
+from gpu_checks import parts, schedule
+from gpu_checks.checks import buffers
 from gpu_checks.commands import ROOT, Command
+from gpu_checks.outcome import Outcome, Status
 from gpu_checks.parts import CHECKS, Job, all_jobs, marked_tests
 from gpu_checks.report import Report
 from gpu_checks.schedule import Settings, run_jobs
 from gpu_checks.set_ups import SetUp
-from gpu_checks.trial import Check, Trial
-from gpu_checks.world import World, placement
+from gpu_checks.trial import Check
+from gpu_checks.world import World
 from gradkit import kernels
-from testing.device import simulated_device
+from testing.nccl import placement
 
 LONG = os.environ.get("GRADKIT_LONG") == "1"
 ABSENT = ["pytest", "xdist", "hypothesis", "typer", "rich", "numba", "numpy"]
@@ -46,7 +45,7 @@ def test_the_checks_pass_on_torch_and_the_standard_library_alone(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
     skipped = [] if LONG else ["--skip", "time-compiled"]
     done = gpu_check(
-        "--out", tmp_path, "--patience=300", "--seconds=3000", *skipped, PYTHONPATH=str(tmp_path)
+        "--all", "--out", tmp_path, "--patience=300", "--seconds=3000", *skipped, PYTHONPATH=str(tmp_path)
     )
     report = (tmp_path / "report.md").read_text()
     assert done.returncode == 0, done.stderr + report[:20_000]
@@ -60,7 +59,44 @@ def test_the_checks_pass_on_torch_and_the_standard_library_alone(tmp_path):
     assert counts["doctor"] == counts["train"] == (0, 0, 0, 1, "this Python has no typer, rich")
     assert all(f"| {title} |" in report for title in ("device ms", "Python ms", "_foreach", "fused AdamW"))
     assert ("| torch.compile |" in report) == LONG
-    assert "needs numba" in (tmp_path / "logs/world-0-of-4-rank-3.log").read_text()  # the ranks lacked it too
+    assert "needs numba" in (tmp_path / "logs/streams-on-4-rank-3.log").read_text()  # the ranks lacked it too
+
+
+def test_the_default_has_every_kernel_and_timing_and_each_named_check_on_at_most_two_ranks(tmp_path):
+    chosen = [job for job in all_jobs("cuda", 1, tmp_path, short=False) if job.is_default]
+    named = [job for job in chosen if job.part not in ("kernels", "time-kernels", "time-step")]
+    assert len(named) == sum(map(len, parts._BY_DEFAULT.values()))  # so no name is misspelt
+    assert max(job.ranks for job in chosen) == 2
+    assert gpu_check("--list").stdout.splitlines() == list(map(str, chosen))
+
+
+def test_kernels_come_first_then_timings_then_ranks_and_one_world_runs_at_a_time(tmp_path):
+    started, open_worlds = [], set()
+
+    class Recording:
+        def __init__(self, *_, **__):
+            assert not open_worlds
+            open_worlds.add(self)
+
+        def run(self, check, seconds):
+            started.append(check.name)
+            return Outcome(Status.PASSED)
+
+        def close(self):
+            open_worlds.discard(self)
+
+    order = [
+        ("kernels", 1),
+        ("time-kernels", 1),
+        ("time-step", 1),
+        ("step", 1),
+        ("step", 2),
+        ("time-compiled", 1),
+    ]
+    jobs = [Job(part, Check(f"{part} {ranks}", right), ranks) for part, ranks in order]
+    with mock.patch.object(schedule, "World", Recording):
+        assert run([jobs[at] for at in (5, 4, 3, 1, 2, 0)], tmp_path)[0]
+    assert started == [job.work.name for job in jobs]
 
 
 @pytest.mark.skipif(not LONG, reason="takes a minute; set GRADKIT_LONG=1")
@@ -213,36 +249,3 @@ def test_ranks_pose_as_nodes_only_where_they_must_share_a_gpu():
         assert list(indices) == expected
         assert len({each.get("NCCL_HOSTID") for each in environments}) == (4 if gpus < 4 else 1)
         assert {each["NCCL_SOCKET_IFNAME"] for each in environments} == {"lo"}
-
-
-def captures_on_the_simulated_device():
-    """The CPU's own "replay" is an eager step, and refuses nothing."""
-    outcomes = {}
-    first, *others = capture.checks(dist.get_world_size())
-    for check in [first, *(each for each in others if LONG or each.needs_gpu)]:
-        trial = Trial(torch.device("cpu"), dist.get_rank(), dist.get_world_size(), Path(), short=True)
-        with simulated_device() as device:
-
-            def at_once(_, work):
-                device.synchronize()
-                with device.capture() as graph:
-                    work()
-                return graph.replay
-
-            def at_first_replay(_, work):  # a simulated capture also does the work
-                replays = []
-                return lambda: replays[0]() if replays else replays.append(at_once(_, work))
-
-            captured = at_once if check.needs_gpu else at_first_replay
-            with mock.patch.multiple(cuda, captured=captured, finish=lambda _: device.synchronize()):
-                check.run(trial)
-        outcomes[check.name] = {each.holds for each in trial.comparisons}
-    return outcomes
-
-
-def test_the_capture_checks_pass_on_the_simulated_device(ranks):
-    try:
-        for outcomes in ranks(2, captures_on_the_simulated_device):
-            assert list(outcomes.values()) == [{True}] * len(outcomes), outcomes
-    finally:
-        ranks.discard(2)

@@ -239,7 +239,7 @@ def test_a_graph_that_always_stalls_is_rarely_waited_for():
 def test_a_device_job_keeps_its_tensors_until_it_is_over_or_awaited():
     event, stream = mock.Mock(**{"query.return_value": False}), mock.Mock()
     stream.record_event.return_value = event
-    device = mock.Mock(create=lambda: stream, use=lambda _: nullcontext(), is_capturing=lambda: False)
+    device = mock.Mock(create=lambda: stream, use=lambda _: nullcontext())
     with mock.patch.dict(streams.BY_DEVICE_TYPE, cuda=lambda _: device):
         lane = lanes.lane_for(torch.device("cuda", 0))
     tensors = [torch.ones(1), torch.ones(1)]

@@ -184,7 +184,7 @@ def leaks_nothing(path):
         return threading.active_count(), descriptors, len(dist.distributed_c10d._world.pg_map), addresses()
 
     def addresses():
-        return {copy.data_ptr() for copies in staging._kept[run.model].values() for copy in copies}
+        return {copy.data_ptr() for copy in staging._kept[run.model][1]}
 
     run = Run("zero1").train([0])
     async_save_checkpoint(path, run.model, run.optimizer)
@@ -213,7 +213,7 @@ def test_the_snapshot_is_freed_with_the_model_and_made_for_any_mode(tmp_path):
         async_save_checkpoint(tmp_path, model, None)
     async_save_checkpoint(tmp_path, model, None)
     load_checkpoint(tmp_path, model, None)
-    copies = [weakref.ref(copy) for each in staging._kept[model].values() for copy in each]
+    copies = [weakref.ref(copy) for copy in staging._kept[model][1]]
     del model
     gc.collect()
     assert [copy() for copy in copies] == [None, None]

@@ -78,28 +78,6 @@ def test_the_simulated_device_finds_no_race_and_no_wait(ranks, size, chosen):
     ranks(size, on_the_simulated_device, chosen, timeout=300)
 
 
-def replays():
-    def train(run):
-        torch.autograd.backward(list(run.model), grads)
-        run.optimizer.step()
-
-    grads = [gradient(0, at, shape) for at, shape in enumerate(muon.SHAPES)]
-    eager = muon.Run("zero-1")
-    for _ in range(3):
-        train(eager)
-    with small_batches(), simulated_device() as device:
-        train(run := muon.Run("zero-1"))
-        with device.capture() as graph:
-            train(run)
-        graph.replay()
-        run.assert_follows(eager.moves(), 3e-5)
-        del run
-
-
-def test_a_step_can_be_captured(ranks):
-    ranks(2, replays)
-
-
 def saves(path, folder):
     run = muon.Run(path, BF16, master_dtype=INT8, moment_dtype=INT8).train(range(2))
     save_checkpoint(folder, run.model, run.optimizer)

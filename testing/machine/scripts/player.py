@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import math
+import operator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from testing.machine.scripts.set_ups import NAMES, SHAPES, whole_numbers
+from testing.machine.scripts.set_ups import NAMES, SHAPES, device_type, whole_numbers
 
 
 class Reading(NamedTuple):
@@ -23,6 +24,7 @@ def _row(grad):
 
 
 def _to_numpy(grad):
+    grad = grad if grad.is_cpu else grad.cpu()
     return (grad if grad.dtype is torch.float32 else grad.float()).numpy().copy()
 
 
@@ -35,7 +37,8 @@ def _write_row(parameter, term):
 
 
 def _write_through_numpy(parameter, term):
-    parameter.grad.numpy()[...] += term.numpy()
+    memory_of = torch.Tensor.detach if term.is_cuda else operator.methodcaller("numpy")  # NumPy has no GPU
+    memory_of(parameter.grad)[...] += memory_of(term)
 
 
 READS = {
@@ -84,7 +87,7 @@ ALIASES = {
 class Player:
     def __init__(self, trainer):
         self._trainer, self._parameters, self._rank = trainer, trainer.parameters, dist.get_rank()
-        self._scaler = torch.amp.GradScaler("cpu", init_scale=8.0, growth_interval=2)
+        self._scaler = torch.amp.GradScaler(device_type(), init_scale=8.0, growth_interval=2)
         self._readings, self._line = [], 0
         self._kept, self._stash, self._flat = {}, {}, None
 
@@ -189,7 +192,7 @@ class Player:
 
     def flatten(self, *, names):
         sizes = [math.prod(SHAPES[name]) for name in names]
-        self._flat = torch.zeros(sum(sizes), dtype=self._parameters[names[0]].dtype)
+        self._flat = self._parameters[names[0]].new_zeros(sum(sizes))
         for name, piece in zip(names, self._flat.split(sizes), strict=True):
             self._parameters[name].grad = piece.view(SHAPES[name])
 

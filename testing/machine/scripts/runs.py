@@ -23,7 +23,7 @@ class Mismatch(AssertionError):
     """The candidate gave the script another value than DDP did."""
 
 
-def run(ranks, size, seed, candidate=Composed, *, simulated=False, script=None, **fixed):
+def run(ranks, size, seed, candidate=Composed, *, simulated=False, script=None, timeout=60, **fixed):
     """`script` replaces the seed's lines, and `fixed` names the values of some axes."""
     set_up = SetUp(set_up_of(seed, size), **fixed)
     script = script or script_of(seed, size, set_up)
@@ -34,7 +34,9 @@ def run(ranks, size, seed, candidate=Composed, *, simulated=False, script=None, 
 
     with tempfile.TemporaryDirectory() as folder:
         try:
-            results = ranks(size, play_both, script, set_up, candidate, simulated, Path(folder), timeout=60)
+            results = ranks(
+                size, play_both, script, set_up, candidate, simulated, Path(folder), timeout=timeout
+            )
         except RankFailure as failure:
             reached = [len(path.read_text().split()) for path in Path(folder).iterdir()]
             raise RankFailure(f"{failure}\n{history(min(reached, default=0) - 1)}") from None

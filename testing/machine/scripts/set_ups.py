@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from testing.buffers import HSDP_PATHS
@@ -94,10 +95,14 @@ def set_up_of(seed, size):
     return set_up
 
 
+def device_type():
+    return "cuda" if dist.is_initialized() and dist.get_backend() == "nccl" else "cpu"
+
+
 def whole_numbers(name, data, rank=0):
     """They are small, so that bf16 holds their sums, and their means over four ranks."""
     generator = torch.Generator().manual_seed((data * 8 + rank) * 8 + NAMES.index(name))
-    return torch.randint(-2, 5, SHAPES[name], generator=generator).float()
+    return torch.randint(-2, 5, SHAPES[name], generator=generator).float().to(device_type())
 
 
 class Model(nn.Module):
@@ -108,7 +113,7 @@ class Model(nn.Module):
         for name in NAMES:
             weight = whole_numbers(name, 0, rank) / 16
             self.register_parameter(name, nn.Parameter(weight.to(dtypes[name])))
-        self.register_buffer("running", torch.zeros(2))
+        self.register_buffer("running", torch.zeros(2, device=device_type()))
 
     def forward(self, gradients, statistic):
         self.running.mul_(0.5).add_(statistic)

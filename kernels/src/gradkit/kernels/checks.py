@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import Scalar, compute_dtype
+from gradkit.kernels.capture import refuse_capture
 from gradkit.kernels.column import Column
 from gradkit.kernels.errors import ArgumentError, DtypeError
 from gradkit.kernels.selection import check_mode, check_served
@@ -125,6 +126,7 @@ def checked_scalar(name: str, value: Scalar, tensors: Column) -> Scalar:
         flat = value.detach().reshape(()) if value.requires_grad or value.dim() else value
         return flat.to(compute_dtype(value), copy=True)
     if value.is_cpu:
+        refuse_capture(f"A replay would keep the value that {name} has now. Make it a tensor on the GPU.")
         return float(value.detach())  # already on the host, so nothing waits
     raise ArgumentError(f"{name} is on {value.device}, but a tensor is on {strangers.pop()}. Move {name}.")
 

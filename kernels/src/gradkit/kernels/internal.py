@@ -3,6 +3,7 @@
 from gradkit.kernels.adamw.api import PreparedAdamW
 from gradkit.kernels.adamw.tensors import LeanTensors
 from gradkit.kernels.backend import INT8_FRAME, INT8_FRAME_BYTES
+from gradkit.kernels.capture import is_capturing, refuse_capture
 from gradkit.kernels.checks import FLOATS, FLOATS_AND_COMPLEX, check_dense, check_writable, tensor_list
 from gradkit.kernels.column import Column, span_of
 from gradkit.kernels.elementwise.api import PreparedAccumulate

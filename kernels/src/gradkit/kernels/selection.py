@@ -14,7 +14,7 @@ from gradkit.kernels.errors import ArgumentError
 from gradkit.kernels.reference.backend import ReferenceBackend
 from gradkit.kernels.torch_private import is_fake, makes_stand_ins, untraced
 
-_DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
+_BUILT_IN = {"cpu": "cpu", "cuda": "triton"}
 _LIBRARIES = {"cpu": "numba", "triton": "triton"}
 # All that a user's back end must have.
 _REQUIRED = ("accumulate", "add_cast", "scale", "power_sums", "sum_rows", "pack_int8", "sum_int8", "adamw")
@@ -22,6 +22,9 @@ REFERENCE = ReferenceBackend()
 
 # Not per thread: autograd hooks and reductions run on threads that the caller never sees.
 _chosen: Backend | None = None
+# By type of device, from its first use. Tests on a GPU that is not real enter one of their own.
+defaults: dict[str, Backend] = {}
+_CPU = torch.device("cpu")
 
 
 @contextmanager
@@ -45,7 +48,7 @@ def backend_for(device: torch.device | str) -> Backend:
     """The back end that would run on `device` now."""
     device = torch.device(device)
     if _chosen is None:
-        return _default(device.type)
+        return _default(device)
     serves = getattr(_chosen, "serves", None)
     if serves is not None and not serves(device):
         raise ArgumentError(
@@ -60,12 +63,12 @@ def backend_of(tensor: torch.Tensor) -> Backend:
     if is_fake(tensor):
         return REFERENCE
     check_mode(tensor)
-    return _default("cpu") if _chosen is None and tensor.is_cpu else backend_for(tensor.device)
+    return _default(_CPU) if _chosen is None and tensor.is_cpu else backend_for(tensor.device)
 
 
 def built_in_kernel(name: str, tensor: torch.Tensor) -> Any:
     """One that `Backend` does not ask for. Where the chosen back end lacks it, the device's default runs."""
-    return getattr(backend_of(tensor), name, None) or getattr(_default(tensor.device.type), name)
+    return getattr(backend_of(tensor), name, None) or getattr(_default(tensor.device), name)
 
 
 def check_mode(tensor: torch.Tensor) -> None:
@@ -116,16 +119,25 @@ def _load(name: str) -> Backend:
     return backend
 
 
-@functools.cache
-def _default(device_type: str) -> Backend:
-    if device_type not in _DEFAULTS:
-        return REFERENCE
+def _default(device: torch.device) -> Backend:
+    kind = device.type
+    if kind not in defaults:
+        defaults[kind], trouble = _best_for(device)
+        if trouble:
+            warnings.warn(f"{trouble} Until then gradkit uses its slower reference kernels.", stacklevel=2)
+    return defaults[kind]
+
+
+def _best_for(device: torch.device) -> tuple[Backend, str | None]:
+    """The back end, and why it is not a faster one."""
+    if device.type not in _BUILT_IN:
+        return REFERENCE, None
     try:
-        return _load(_DEFAULTS[device_type])
+        backend: Any = _load(_BUILT_IN[device.type])
     except ImportError as error:
-        advice = _how_to_install(_DEFAULTS[device_type], error)
-        warnings.warn(f"{advice} Until then gradkit uses its slower reference kernels.", stacklevel=2)
-        return REFERENCE
+        return REFERENCE, _how_to_install(_BUILT_IN[device.type], error)
+    trouble = backend.why_it_cannot_build(device) if device.type == "cuda" else None
+    return REFERENCE if trouble else backend, trouble
 
 
 def _how_to_install(name: str, error: ImportError) -> str:

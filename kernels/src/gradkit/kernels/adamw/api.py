@@ -11,6 +11,7 @@ from torch import Tensor
 from gradkit.kernels.adamw.lean import checked_lean
 from gradkit.kernels.adamw.tensors import LeanTensors
 from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute_dtype
+from gradkit.kernels.capture import is_capturing
 from gradkit.kernels.checks import (
     check_all_fake_or_none,
     check_scalar_memory,
@@ -25,7 +26,7 @@ from gradkit.kernels.formats.launching import check_scales_fit, checked_fp32, la
 from gradkit.kernels.prepared import Bound, Lists, Prepared
 from gradkit.kernels.selection import backend_of, built_in_kernel
 from gradkit.kernels.step_scalars import StepScalars
-from gradkit.kernels.torch_private import untraced
+from gradkit.kernels.torch_private import is_fake, untraced
 
 T = TypeVar("T")
 
@@ -118,12 +119,19 @@ class PreparedAdamW:
                 batch = AdamWTensors(**named)
                 backend_of(batch.weights[0]).adamw(batch, settings, scalars.factor, scalars.skip)
         for (counted,), _ in counts:
-            # The class too, since a fake tensor names a real device but has no memory to read.
-            if self._ones_for != (wanted := (len(counted), counted[0].device, type(counted[0]))):
-                # It is never replaced, since a CUDA graph may go on reading it.
-                ones = [self._one.setdefault(wanted[1:], counted[0].new_ones(()))] * len(counted)
-                self._ones, self._ones_for = Column(ones, maybe_fake=True in steps.fakeness), wanted
-            backend_of(counted[0]).accumulate(counted, self._ones, scalars.advance, False)
+            backend_of(counted[0]).accumulate(counted, self._ones_beside(counted), scalars.advance, False)
+
+    def _ones_beside(self, steps: Sequence[Tensor]) -> Column:
+        # The class too, since a fake tensor names a real device but has no memory to read.
+        wanted = len(steps), steps[0].device, type(steps[0])
+        if self._ones_for == wanted:
+            return self._ones
+        if is_capturing():  # what a graph makes has no value until a replay, so it is not kept
+            return Column([steps[0].new_ones(())] * len(steps))
+        # It is never replaced, since a graph may go on reading it.
+        one = self._one.setdefault(wanted[1:], steps[0].new_ones(()))
+        self._ones, self._ones_for = Column([one] * len(steps), maybe_fake=is_fake(one)), wanted
+        return self._ones
 
 
 def _lists(tensors: AdamWTensors) -> Lists:

@@ -9,6 +9,7 @@ from gradkit.kernels.muon import triton as muon
 from gradkit.kernels.norms import triton as norms
 from gradkit.kernels.rows import triton as rows
 from gradkit.kernels.triton.launch import INTERPRETED
+from gradkit.kernels.triton.toolchain import why_it_cannot_build
 
 
 class TritonBackend:
@@ -29,6 +30,9 @@ class TritonBackend:
     split_master = staticmethod(masters.split_master)
     push_momenta = staticmethod(muon.push_momenta)
     descend = staticmethod(muon.descend)
+
+    def why_it_cannot_build(self, device: torch.device) -> str | None:
+        return why_it_cannot_build(device)
 
     def serves(self, device: torch.device) -> bool:
         return device.type == "cuda" or (INTERPRETED and device.type == "cpu")

@@ -77,12 +77,7 @@ def launch(
 ) -> None:
     """Queues a kernel on the device's current stream. Tensors are passed as their addresses."""
     words = [argument.data_ptr() if isinstance(argument, Tensor) else argument for argument in arguments]
-    if INTERPRETED:
-        _interpret(function, device, programs, words, constants)
-    else:
-        # Triton launches on the current device, which is per thread and need not be that of the tensors.
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            _run(function, device, programs, words, constants)
+    runner(function, device, programs, words, constants)
 
 
 def _run(
@@ -90,11 +85,13 @@ def _run(
 ) -> None:
     """Triton's search for a build costs more than the launch itself. No word can change what it finds."""
     key = (function.fn, device.index, *constants.items())
-    if known := _builds.get(key):
-        build, ordered = known
-        build[programs, 1, 1](*words, *ordered)
-        return
-    build = function[(programs,)](*words, **constants, enable_fp_fusion=False)
+    # Triton launches on the current device, which is per thread and need not be that of the tensors.
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        if known := _builds.get(key):
+            build, ordered = known
+            build[programs, 1, 1](*words, *ordered)
+            return
+        build = function[(programs,)](*words, **constants, enable_fp_fusion=False)
     if isinstance(build, CompiledKernel):  # a hook of Triton's may have held the compiler back
         _builds[key] = build, [constants[name] for name in function.arg_names[len(words) :]]
 
@@ -110,3 +107,7 @@ def _interpret(
     from gradkit.kernels.triton.interpreter import interpret  # needs NumPy, which a GPU run does not
 
     interpret(function, programs, words, constants)
+
+
+# What carries a launch out. Tests on a GPU that is not real put their own here.
+runner = _interpret if INTERPRETED else _run

@@ -12,7 +12,7 @@ from gradkit.clip.by_norm import clip_to_threshold_
 from gradkit.clip.scaling import checked_limit
 from gradkit.core import ArgumentError
 from gradkit.core.internal import CPU, MeshLike, Parameters, Pipeline
-from gradkit.kernels.internal import untraced
+from gradkit.kernels.internal import refuse_capture, untraced
 
 _FORMAT = 1
 
@@ -39,6 +39,7 @@ class HistoryRule(ABC):
     @torch.no_grad()
     def threshold(self, norm: Tensor) -> Tensor:
         """Records one step's norm, and returns what that step is to be clipped to."""
+        refuse_capture(f"A replay would not advance {type(self).__name__}'s history. Clip to a fixed norm.")
         self._state = {name: value.to(norm.device) for name, value in self._state.items()}
         norm = norm.double().reshape(())
         return self._observe(norm.masked_fill(norm == 0, math.nan))  # a threshold of 0 would stop training

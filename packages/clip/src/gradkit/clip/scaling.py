@@ -10,10 +10,12 @@ from gradkit.clip.witness import note_clip
 from gradkit.clip.writing import distinct_locals
 from gradkit.core import ArgumentError
 from gradkit.core.internal import Gradient, PlainGradients, stores_of
-from gradkit.kernels.internal import Column
+from gradkit.kernels.internal import Column, refuse_capture
 
 
 def checked_limit(name: str, limit: float) -> float:
+    if isinstance(limit, Tensor):
+        refuse_capture(f"A replay would keep the value that {name} has now. Pass a number.")
     limit = float(limit)
     if not limit >= 0:
         raise ArgumentError(f"{name} must be 0 or more, not {limit}. Pass inf to clip nothing.")

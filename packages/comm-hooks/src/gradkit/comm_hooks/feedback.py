@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradkit.core import Residuals
 from gradkit.core.internal import Pending, Team, clear_residuals_if, gather_values
+from gradkit.kernels.internal import refuse_capture
 
 
 class Feedback:
@@ -22,6 +23,10 @@ class Feedback:
 
     def residuals(self, piece: Hashable, contents: object = None) -> Residuals:
         """Those of `piece`, which start from zero whenever its `contents` change."""
+        refuse_capture(
+            "A replay of an int8 hook would not see that the pass before it overflowed. Use a 16-bit wire, "
+            "or GradBuffers with wire=torch.int8."
+        )
         if piece in self._this_pass:
             self._end_pass()
         if piece not in self._residuals or self._residuals[piece][0] != contents:

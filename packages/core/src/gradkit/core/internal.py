@@ -51,7 +51,7 @@ from gradkit.core.partial_sums import sum_copies
 from gradkit.core.participants import Participants, Pipeline
 from gradkit.core.placements import placed_like, whole_tensor, wrapped_like
 from gradkit.core.profiling import profiled
-from gradkit.core.streams import check_whole_step_captured, is_capturing, streams_of
+from gradkit.core.streams import check_whole_step_captured, streams_of
 from gradkit.core.team import CPU, Team, are_orthogonal, explaining_gloo, world_cache, world_rank
 from gradkit.core.torch_private import (
     DYNAMOS_FIRST_QUESTION,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.kernels.internal import StateError
+from gradkit.kernels.internal import StateError, is_capturing
 
 
 class Streams:
@@ -33,10 +33,6 @@ class Streams:
         """Setting its result records an event on the current stream, for which its consumer waits."""
         return torch.futures.Future(devices=[self._device])
 
-    def is_capturing(self) -> bool:
-        cuda = torch.cuda
-        return self._device.type == "cuda" and cuda.is_initialized() and cuda.is_current_stream_capturing()
-
 
 # The device types that differ from torch's accelerators. A test can enter a simulated one.
 BY_DEVICE_TYPE: dict[str, Callable[[torch.device], Streams] | None] = {"cpu": None, "meta": None}
@@ -48,15 +44,9 @@ def streams_of(device: torch.device) -> Streams | None:
     return kind(device) if kind else None
 
 
-def is_capturing(device: torch.device) -> bool:
-    """Whether work on the device is going into a CUDA graph instead of running."""
-    streams = streams_of(device)
-    return streams is not None and streams.is_capturing()
-
-
-def check_whole_step_captured(was_captured: bool, device: torch.device) -> None:
+def check_whole_step_captured(was_captured: bool) -> None:
     """A replay does not run the Python that tells the rest of a step about its gradients."""
-    if was_captured != is_capturing(device):
+    if was_captured != is_capturing():
         raise StateError(
             "Only a part of this step is in a CUDA graph, so the other part would not see its replays. "
             "Capture all backward passes together with optimizer.step(), or with buffers.zero()."

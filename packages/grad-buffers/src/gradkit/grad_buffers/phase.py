@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from enum import Enum, auto
 
-import torch
-
-from gradkit.core.internal import check_whole_step_captured, fingerprint, is_capturing
+from gradkit.core.internal import check_whole_step_captured, fingerprint
+from gradkit.kernels.internal import is_capturing
 
 
 class Phase(Enum):
@@ -20,8 +19,8 @@ class Phase(Enum):
 
 
 class Progress:
-    def __init__(self, members: int, device: torch.device) -> None:
-        self.phase, self.next_bucket, self._device = Phase.ACCUMULATING, 0, device
+    def __init__(self, members: int) -> None:
+        self.phase, self.next_bucket = Phase.ACCUMULATING, 0
         self.end_bucket = 0  # the first that may not leave yet: a pipeline's round can span several passes
         self.is_captured: bool | None = None  # whether the step goes into a CUDA graph, once it has begun
         self.used = [False] * members  # who has a gradient, as far as this rank knows
@@ -76,6 +75,6 @@ class Progress:
 
     def follow_capture(self) -> None:
         if self.is_captured is None:
-            self.is_captured = is_capturing(self._device)
+            self.is_captured = is_capturing()
         else:
-            check_whole_step_captured(self.is_captured, self._device)
+            check_whole_step_captured(self.is_captured)

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from gradkit import kernels
 from gradkit.core import ArgumentError, OutOfStepError, StateError
 from gradkit.core.internal import (
-    CPU,
     Cut,
     Gradient,
     KeptSquares,
@@ -57,7 +56,7 @@ class Store(Buffers):
         self.reducing_team, self.averages = settings.reducing_team, settings.average
         self.names_axes = bool(settings.replicate + settings.shard)
         self.has_residuals = settings.wire.error_feedback
-        self._pool, self.progress = Pool(self.device), Progress(len(members.trainable), self.device)
+        self._pool, self.progress = Pool(self.device), Progress(len(members.trainable))
         sharing = list(sharing_teams(members, settings.reducing_team))
         with all_or_none(settings.reducing_team, sharing):
             check_ranks_agree(members, settings)
@@ -254,7 +253,9 @@ class Store(Buffers):
 
     def end_clip(self, factor: Tensor | None) -> None:
         if self.has_residuals:  # what the wire still owes of a spike must not come back unclipped
-            self.scale_residuals(torch.zeros((), device=CPU) if factor is None else factor.nan_to_num(0))
+            self.scale_residuals(
+                torch.zeros((), device=self.device) if factor is None else factor.nan_to_num(0)
+            )
         self.grads.refresh_loans()
 
     def no_sync(self) -> AbstractContextManager[None]:

@@ -12,7 +12,6 @@ from gradkit.core import StateError, Transport
 from gradkit.core.internal import (
     Pending,
     is_being_compiled,
-    is_capturing,
     local_tensor,
     local_tensors,
     profiled,
@@ -24,6 +23,7 @@ from gradkit.grad_buffers.members import Members
 from gradkit.grad_buffers.settings import Settings
 from gradkit.grad_buffers.tripwire import Tripwire
 from gradkit.grad_buffers.weak import weakly
+from gradkit.kernels.internal import is_capturing
 
 _OVERLAP_ENDS = (
     "Compiled code used a weight that was still being gathered, outside the module that holds it. A graph "
@@ -163,7 +163,7 @@ class ShardedWeights:
     def wait(self, buckets: Sequence[int] | None = None) -> None:
         """Waits for the gathers of these buckets, or of all."""
         flats = self._flats
-        if self._overlap is not None and self._overlaps and is_capturing(self._device):
+        if self._overlap is not None and self._overlaps and is_capturing():
             raise StateError(
                 "A CUDA graph cannot leave a gather running for the next replay. Build the buffers without "
                 "overlap_gather."

@@ -14,6 +14,7 @@ from gradkit.core.internal import MeshLike, Participants, Pipeline, gradient_of
 from gradkit.grad_buffers import GradBuffers
 from gradkit.kernels.internal import never_traced, untraced
 from gradkit.step.binding import Binding
+from gradkit.step.capture import GraphGuard
 from gradkit.step.forwarding import Forwarding
 from gradkit.step.loose import discard_gradient
 from gradkit.step.models import Models
@@ -102,7 +103,7 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
         # `compose` makes a second object with these attributes. The first lives as long as either.
         self._lasting = weakref.ref(self)
         self._handed_out: weakref.ref[ComposedOptimizer] | None = None
-        self._models = Models()
+        self._models, self._graph_guard = Models(), GraphGuard()
         self._set_stages(stages, mesh, pipeline)
         self._report_skip: Callable[[ComposedOptimizer, bool], object] | None = None  # to a framework
         self._wrappers_no_sync: Sequence[Callable[[], AbstractContextManager[object]]] = ()
@@ -157,6 +158,7 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
             raise
         finally:
             self.defaults = shown
+        self._graph_guard.retire_graphs()
         if self._give_buffers is not None:
             self._give_buffers(self)
 
@@ -197,6 +199,7 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
             grads = StepGradients(plan, gradients, plan.topology, self.param_groups, self.state)
             self._consolidated, self._consolidated_for = None, ()
             try:
+                self._graph_guard.before_step(plan.groups, self.param_groups, stages.stages)
                 grads.take_scripts_factor(stages.may_defer_factor)
                 grads.unscale(*self._left_by_grad_scaler())
                 stages.run(grads)
@@ -279,6 +282,7 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
         self._consolidated, self._consolidated_for = None, ()
         self._placeholders, self._binding.mode = Placeholders(), ""
         self._binding.forget_plan()
+        self._graph_guard.retire_graphs()
         for instance in instances_of(self._binding.rules):
             instance.lender.release()
         load_extras(parts_by_instance(plan.groups, self.param_groups), self.state, with_extras(state_dict))

@@ -12,8 +12,8 @@ from gradkit.core.internal import (
     is_dtensor,
     streams_of,
 )
+from gradkit.kernels.internal import refuse_capture
 from gradkit.step.around_reduction import sums_around_reduction
-from gradkit.step.capture import refuse_capture
 from gradkit.step.gradients import Gradients
 from gradkit.step.masters import precise_weight, write_back
 from gradkit.step.plan import DEVICE_BATCH_ELEMENTS
@@ -105,9 +105,7 @@ class StepGradients(Gradients):
         self._loans.revoke_if(skip)
         if not plan.on_device:  # then the host has to look at the flag, and the factor costs a pass
             if skip is not None:
-                refuse_capture(
-                    self.device, "A replay could not skip this optimizer's update. Use FusedAdamW."
-                )
+                refuse_capture("A replay could not skip this optimizer's update. Use FusedAdamW.")
             if skip is not None and skip:
                 plan.update(self._param_groups, self._state, [None] * len(plan.shards), Decided(skip=skip))
                 return

@@ -16,8 +16,7 @@ from gradkit.core.internal import (
     wrapped_like,
 )
 from gradkit.grad_buffers.internal import Place, buffers_of
-from gradkit.kernels.internal import block_count, holds_own_elements
-from gradkit.step.capture import refuse_capture
+from gradkit.kernels.internal import block_count, holds_own_elements, refuse_capture
 from gradkit.step.state.description import NARROW, Entry, Extent, State, wide
 
 
@@ -95,7 +94,7 @@ class Shard:
         """The local values of a described entry, which is made if it is missing."""
         if name not in state:
             weight = self.weight.detach()
-            refuse_capture(weight.device, "Each replay would reset the new state. Run one step first.")
+            refuse_capture("Each replay would reset the new state. Run one step first.")
             dtype = entry.dtype or wide(weight.dtype)
             if entry.extent is Extent.ELEMENT:
                 state[name] = self.as_state(

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core.streams import Streams, streams_of
-from gradkit.kernels.internal import StateError, never_traced
+from gradkit.kernels.internal import StateError, is_capturing, never_traced
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -175,14 +175,14 @@ class _DeviceJob(Generic[T]):
 
     def __init__(self, lane: _StreamLane, result: T, caller: Any, tensors: Sequence[Tensor]) -> None:
         self._lane, self._result, self._caller = lane, result, caller
-        self._event, self._is_captured = lane.stream.record_event(), lane.streams.is_capturing()
+        self._event, self._is_captured = lane.stream.record_event(), is_capturing()
         # Or the allocator could give their memory to the caller's stream while the lane still uses it.
         self.tensors = tensors
 
     @never_traced
     def wait(self) -> T:
         stream = self._lane.streams.current()
-        if self._is_captured != self._lane.streams.is_capturing():
+        if self._is_captured != is_capturing():
             self.tensors = ()
             return self._result
         stream.wait_event(self._event)
@@ -192,7 +192,7 @@ class _DeviceJob(Generic[T]):
 
     @never_traced
     def ends_within(self, seconds: float) -> bool:
-        if self._lane.streams.is_capturing():
+        if is_capturing():
             return not self._is_captured
         ended = self._is_captured or bool(self._event.query())
         if ended:

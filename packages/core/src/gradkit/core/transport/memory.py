@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.core.streams import is_capturing, streams_of
+from gradkit.core.streams import streams_of
 from gradkit.core.transport.lanes import Pending
+from gradkit.kernels.internal import is_capturing
 
 # Enough for one bucket to be packed while another travels, with one to spare for an uneven backward.
 BUCKETS_IN_FLIGHT = 3
@@ -22,7 +23,7 @@ class _KeptForGraphs:
         self._captured: dict[int, Tensor] = {}
 
     def _lend(self, tensor: Tensor) -> Tensor:
-        if is_capturing(self._device):
+        if is_capturing():
             self._captured[id(tensor)] = tensor
         return tensor
 

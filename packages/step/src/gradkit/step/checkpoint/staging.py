@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from gradkit import kernels
 from gradkit.core.internal import streams_of
+from gradkit.step.checkpoint.pinned import pinned_like
 
 _Form = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
 _KERNEL_BYTES = 16 << 20  # less is not worth compiling a kernel for
 
-_kept: "weakref.WeakKeyDictionary[nn.Module, dict[_Form, list[Tensor]]]" = weakref.WeakKeyDictionary()
+_kept: "weakref.WeakKeyDictionary[nn.Module, tuple[list[_Form], list[Tensor]]]" = weakref.WeakKeyDictionary()
 
 
 def snapshot_of(tensors: list[Tensor], are_computed: list[bool], owner: nn.Module | None) -> list[Tensor]:
@@ -38,16 +39,17 @@ def snapshot_of(tensors: list[Tensor], are_computed: list[bool], owner: nn.Modul
 
 
 def _memory_for(tensors: list[Tensor], owner: nn.Module | None) -> list[Tensor]:
-    spare = {} if owner is None else _kept.pop(owner, {})
     forms = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
-    reused = [spare[form].pop() if spare.get(form) else None for form in forms]
-    spare.clear()  # what no longer fits goes before anything new is allocated
+    if owner is not None and owner in _kept:
+        if _kept[owner][0] == forms:
+            return list(_kept[owner][1])
+        del _kept[owner]  # before anything new is allocated
+    needs_pinning = [tensor.is_cuda and tensor.numel() > 0 for tensor in tensors]
+    pinned = iter(pinned_like(list(compress(tensors, needs_pinning))))
     copies = [
-        torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda) if copy is None else copy
-        for tensor, copy in zip(tensors, reused, strict=True)
+        next(pinned) if is_pinned else torch.empty_like(tensor, device="cpu")
+        for tensor, is_pinned in zip(tensors, needs_pinning, strict=True)
     ]
     if owner is not None:
-        used = _kept[owner] = dict[_Form, list[Tensor]]()
-        for form, copy in zip(forms, copies, strict=True):
-            used.setdefault(form, []).append(copy)
+        _kept[owner] = forms, list(copies)
     return copies

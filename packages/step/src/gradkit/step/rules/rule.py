@@ -113,6 +113,10 @@ class Rule(ABC):
     def check(self, options: Options, parameters: Sequence[Tensor]) -> None:  # noqa: B027
         """Refuses a group that it cannot update."""
 
+    def can_be_replayed(self, options: Options) -> bool:
+        """Whether the update keeps nothing on the host, which a CUDA graph would leave as it is."""
+        return True
+
     def saved_options(self, options: Options) -> Options:
         return {name: value for name, value in options.items() if name not in self.unsaved_options}
 

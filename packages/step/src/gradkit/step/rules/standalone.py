@@ -10,6 +10,7 @@ from torch import Tensor
 from gradkit.core import ArgumentError
 from gradkit.core.internal import plain_gradients, store_of, values_of
 from gradkit.step.binding import check_apart
+from gradkit.step.capture import GraphGuard
 from gradkit.step.loose import complete_gradients
 from gradkit.step.plan import Plan
 from gradkit.step.rules.rule import Decided, Group, Rule
@@ -30,6 +31,10 @@ class RuleOptimizer(torch.optim.Optimizer):
     def _placeholders(self) -> Placeholders:
         return Placeholders()
 
+    @functools.cached_property
+    def _graph_guard(self) -> GraphGuard:
+        return GraphGuard()
+
     @optimizer_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns what `closure` did."""
@@ -37,6 +42,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         self._placeholders.before_update(self.state)
         with torch.no_grad():
             plan = self._current_plan()
+            self._graph_guard.before_step(plan.groups, self.param_groups)
             gradients = plain_gradients(plan.parameters) or _gradients(plan.parameters)
             plan.update(self.param_groups, self.state, gradients, Decided())
         return loss
@@ -49,6 +55,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         except ArgumentError:
             self.param_groups.pop()
             raise
+        self._graph_guard.retire_graphs()
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch. It also loads into this class's counterpart there."""
@@ -66,6 +73,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         """Loads this class's state or that of its counterpart in torch, in the formats of this optimizer."""
         load_state_dict(self, state_dict, self._current_plan().groups, None, self._placeholders)
         self._placeholders = Placeholders()
+        self._graph_guard.retire_graphs()
 
     def _step_on_zeros(self) -> None:
         self._placeholders.add(self._current_plan().groups, self.param_groups, self.state)

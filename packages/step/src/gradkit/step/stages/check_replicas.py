@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradkit.core import ArgumentError, ReplicaMismatchError
-from gradkit.step.capture import refuse_capture
+from gradkit.kernels.internal import refuse_capture
 from gradkit.step.gradients import Gradients
 from gradkit.step.wording import first_few, ranks_in_words
 
@@ -33,7 +33,7 @@ class CheckReplicas:
     def __call__(self, grads: Gradients) -> None:
         if not dist.is_initialized() or dist.get_world_size() == 1:
             return
-        refuse_capture(grads.device, "A replay would not run CheckReplicas. Leave it out.")
+        refuse_capture("A replay would not run CheckReplicas. Leave it out.")
         if self._steps % self._every:
             return
         replicas = grads.replicas()

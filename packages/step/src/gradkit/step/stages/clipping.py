@@ -20,7 +20,6 @@ from gradkit.clip.internal import (
 from gradkit.core import ArgumentError
 from gradkit.core.internal import Gradient
 from gradkit.norms.internal import checked_order
-from gradkit.step.capture import refuse_capture
 from gradkit.step.gradients import Gradients
 
 
@@ -57,10 +56,10 @@ class ClipAdaptive:
         grads.expect_norm(self.norm_type)
 
     def __call__(self, grads: Gradients) -> None:
-        refuse_capture(grads.device, "A replay would not advance the history of ClipAdaptive. Use ClipNorm.")
         norm = grads.norm(self.norm_type, dtype=torch.float64)
-        self._before = copy.copy(self.rule)  # enough, since `threshold` writes to none of its tensors
+        before = copy.copy(self.rule)  # enough, since `threshold` writes to none of its tensors
         threshold = self.rule.threshold(norm.masked_fill(grads.skipping, math.nan))
+        self._before = before
         grads.scale(clip_factor(norm, threshold))
         grads.report("clip_threshold", threshold)
 

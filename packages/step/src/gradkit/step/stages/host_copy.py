@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradkit.core.internal import is_capturing, streams_of
+from gradkit.core.internal import streams_of
+from gradkit.kernels.internal import is_capturing
 
 
 class HostCopy:
@@ -31,4 +32,4 @@ def can_be_read(value: Tensor) -> bool:
     """Meta and fake tensors have no value, and a step that is being captured in a CUDA graph does not run."""
     if value.is_meta or type(value) is not Tensor:
         return False
-    return not is_capturing(value.device)
+    return not is_capturing()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError
-from gradkit.kernels.internal import untraced
+from gradkit.kernels.internal import refuse_capture, untraced
 from gradkit.step.gradients import Gradients
 
 
@@ -48,6 +48,8 @@ class LossScale:
     @untraced
     def scale(self, loss: Tensor) -> Tensor:
         """`loss * value`, in fp32 or wider."""
+        if self._value.device != loss.device:
+            refuse_capture("LossScale has yet to reach the loss's device. Run one step first.")
         self._move_to(loss.device)
         return loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.value
 
@@ -73,7 +75,8 @@ class LossScale:
         return {"value": self._value.clone(), "good_steps": self._good_steps.clone()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._value, self._good_steps = state["value"].clone(), state["good_steps"].clone()
+        self._value = state["value"].to(self._value.device, copy=True)
+        self._good_steps = state["good_steps"].to(self._value.device, copy=True)
 
     def _move_to(self, device: torch.device) -> None:
         self._value = self._value.to(device, non_blocking=self._value.is_cpu)

@@ -62,4 +62,4 @@ class NoiseScale:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes what `state_dict` gave."""
-        self._sums = state["sums"].clone()
+        self._sums = state["sums"].to(self._sums.device, copy=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradkit.core import ArgumentError
 from gradkit.core.internal import Parameters, distinct_tensors
+from gradkit.kernels.internal import is_capturing
 from gradkit.step.gradients import Gradients
 
 
@@ -76,7 +77,7 @@ class ReportNorms:
 
     @property
     def _is_due(self) -> bool:
-        return (self._steps + 1) % self._every == 0
+        return (self._steps + 1) % self._every == 0 or is_capturing()  # a replay cannot count
 
     def _weights(self, grads: Gradients) -> dict[Tensor, Tensor]:
         return {parameter: weight for parameter, weight in grads.weights() if parameter in self._members}

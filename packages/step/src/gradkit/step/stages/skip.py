@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError, TooManySkipsError
-from gradkit.core.internal import warn_caller
+from gradkit.core.internal import assert_on_device, warn_caller
+from gradkit.kernels.internal import is_capturing
 from gradkit.step.gradients import Gradients
 from gradkit.step.stages.host_copy import HostCopy, arrives_at_once, can_be_read
 from gradkit.step.stages.nan_search import NanSearch, Watched
 
 # Python hides a warning whose text it has shown before, even for another optimizer.
 _skip_numbers = itertools.count(1)
+_TOO_MANY_IN_A_GRAPH = "SkipNonFinite: the gradients were NaN or inf in max_consecutive steps in a row."
 
 
 class SkipNonFinite:
@@ -60,6 +62,8 @@ class SkipNonFinite:
         grads, self._grads, unseen = self._grads, None, self._unseen
         if grads is not None:  # only now, since a step that raises must leave no trace
             self._streak.copy_(self._next)
+        if is_capturing() and self._limit < math.inf:  # no host follows a replay
+            assert_on_device(self._streak < self._limit, _TOO_MANY_IN_A_GRAPH)
         if grads is None or not can_be_read(self._streak):
             return self._search.discard()
         unseen.append((self._search.end_step(grads.device), HostCopy(self._streak)))
@@ -85,8 +89,8 @@ class SkipNonFinite:
         return {"streak": self._streak.clone()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._streak = state["streak"].clone()
-        self._seen = int(self._streak) if can_be_read(self._streak) else 0
+        self._streak = state["streak"].to(self._streak.device, copy=True)
+        self._seen = int(state["streak"]) if can_be_read(state["streak"]) else 0
         self._unseen.clear()
         self._search.forget()
 

@@ -90,4 +90,4 @@ class SkipSpikes:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes what `state_dict` gave."""
-        self._state = state["statistics"].clone()
+        self._state = state["statistics"].to(self._state.device, copy=True)

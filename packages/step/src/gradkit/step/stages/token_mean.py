@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradkit.core import ArgumentError
 from gradkit.core.internal import Axes, MeshLike
-from gradkit.kernels.internal import untraced
+from gradkit.kernels.internal import is_capturing, refuse_capture, untraced
 from gradkit.step.gradients import Gradients
 
 _RESETS = 8  # how many of the last calls of zero_grad() in a step are told apart
@@ -32,18 +32,27 @@ class TokenMean:
         # For each zero_grad() since the last step, the latest first: the counts before it, or None if it
         # dropped gradients here. A rank that had none learns only in the step whether another had.
         self._resets: deque[list[Tensor | float] | None] = deque(maxlen=_RESETS)
+        self._would_freeze = False  # whether a CUDA graph of the step would miss a count's later values
 
     @untraced
     def add(self, count: Tensor | float) -> None:
         """Counts the tokens of one microbatch: a number, or a one-element tensor that is not read."""
         if count.numel() != 1 if isinstance(count, Tensor) else not count >= 0:
             raise ArgumentError("TokenMean.add takes one count of 0 or more, such as mask.sum().")
+        self._would_freeze |= not is_capturing() or (isinstance(count, Tensor) and count.is_cpu)
         self._counts.append(count.detach().reshape(()).clone() if isinstance(count, Tensor) else count)
 
     def prepare(self, grads: Gradients) -> None:
+        if self._would_freeze:
+            refuse_capture(
+                "A replay would keep the token counts of now. Call TokenMean.add inside the graph, with a "
+                "tensor on the GPU."
+            )
         self._local = torch.zeros((2, 1 + _RESETS), dtype=torch.float64, device=grads.device)
         for age, counts in enumerate([self._counts, *self._resets]):
             for count in counts or ():
+                if isinstance(count, Tensor) and not count.is_cpu:
+                    count = count.to(grads.device)  # which is the CPU if the weights are offloaded
                 self._local[0, age].add_(count)
             if counts is None:
                 self._local[1, age:].fill_(1)
@@ -70,10 +79,12 @@ class TokenMean:
     def after_step(self, skipped: Tensor) -> None:
         self._counts.clear()
         self._resets.clear()
+        self._would_freeze = False
 
     def discard(self) -> None:
         self._counts.clear()
         self._resets.clear()
+        self._would_freeze = False
         self._resets.appendleft(None)
 
     def nothing_to_discard(self) -> None:

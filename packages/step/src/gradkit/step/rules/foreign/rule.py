@@ -54,6 +54,9 @@ class Wrapped(Rule):
         state = set() if self._is_known else options_of(options).keys() - self._settings
         return {name: value for name, value in options.items() if name not in state}
 
+    def can_be_replayed(self, options: Options) -> bool:
+        return bool(options.get("capturable")) or (self._is_known and self.name in ("SGD", "Muon"))
+
     def arithmetic(self, dtype: torch.dtype) -> torch.dtype:
         return super().arithmetic(dtype) if self.has_masters else dtype
 

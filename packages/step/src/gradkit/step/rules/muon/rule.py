@@ -10,8 +10,7 @@ from torch import Tensor
 
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor, layout_of
-from gradkit.kernels.internal import PreparedMuon
-from gradkit.step.capture import refuse_capture
+from gradkit.kernels.internal import PreparedMuon, refuse_capture
 from gradkit.step.origins import in_agreed_order
 from gradkit.step.rules.muon import schedule
 from gradkit.step.rules.muon.exchange import Exchange
@@ -115,7 +114,7 @@ class MuonRule(Rule):
         self._calls.clear()
         self._exchanges, self._built_for, places = [], None, {shard: at for at, shard in enumerate(shards)}
         for device in dict.fromkeys(shard.weight.device for shard in shards):
-            refuse_capture(device, "Muon has yet to lay out its work. Run one step first.")
+            refuse_capture("Muon has yet to lay out its work. Run one step first.")
             like = torch.empty(0, dtype=chosen or fastest_dtype(device), device=device)
             limit = schedule.CPU_OWNED_ELEMENTS if device.type == "cpu" else schedule.DEVICE_OWNED_ELEMENTS
             cost = functools.partial(arithmetic, steps=max(1, options["ns_steps"]), dtype=like.dtype)

@@ -1,50 +1,58 @@
-"""What reaches the CUDA driver, and what a warm call costs the host, without a GPU.
-
-Triton's real compiler and C launcher run against the libcuda of `stub_driver/`, in a process of their own.
-"""
-
-import json
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+"""What reaches the CUDA driver, and what a warm call costs the host. The kernels get no values here."""
 
 import pytest
+import torch
 
-from .stub_driver.calls import CALLS
-from .test_triton_builds import declared_kernels
+from gradkit import kernels
+from gradkit.kernels.triton import tables
+from testing.triton_builds import declared_kernels
+
+from .driver.calls import CALLS
+from .driver.watching import Driver
 
 triton = pytest.importorskip("triton")
 
-HERE = Path(__file__).parent
-COMPILER = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # as Triton looks for one
 SCRATCH = [0, 0]  # Triton appends two pointers to scratch memory, of which ours need none
+MANY = 130  # more than one program of AdamW's coefficients takes
 
-pytestmark = pytest.mark.skipif(not COMPILER, reason="needs a C compiler")
+pytestmark = pytest.mark.stand_ins
 each_call = pytest.mark.parametrize("call", CALLS)
+
+
+def rounds_of(driver, call):
+    """Device 0 is the current one throughout, and the tensors lie on another."""
+
+    def made_on(device, count):
+        with torch.cuda.device(device):
+            return call(count)
+
+    def seen(run, expected, stream):
+        with torch.cuda.stream(stream), torch.cuda.device(0):
+            found, uploads = driver.launches(run)
+            current = torch.cuda.current_device()
+        facts = {"stream": stream.cuda_stream, "uploads": uploads, "current device": current}
+        return {"found": found, "expected": expected, **facts}
+
+    tables._upload_once.cache_clear()  # or an earlier call at the same addresses may have uploaded these
+    few, stream = made_on(1, 0), torch.cuda.Stream(1)
+    return {
+        "first": seen(*few, stream),
+        "other tensors": seen(*made_on(1, MANY), stream),
+        "again": seen(*few, stream),
+        "other stream": seen(*few, torch.cuda.Stream(1)),
+        "other device": seen(*made_on(2, 0), torch.cuda.Stream(2)),
+    }
 
 
 @pytest.fixture(scope="module")
 def record(tmp_path_factory):
-    folder, headers = (
-        tmp_path_factory.mktemp("driver"),
-        Path(triton.__file__).parent / "backends/nvidia/include",
-    )
-    options = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{headers}", "-o", folder / "libcuda.so.1"]
-    subprocess.run([COMPILER, HERE / "stub_driver/libcuda.c", *options], check=True)
-    environment = {
-        **os.environ,
-        "TRITON_INTERPRET": "0",
-        "TRITON_LIBCUDA_PATH": str(folder),
-        # First, so that a real driver is never loaded.
-        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])),
-    }
-    done = subprocess.run(
-        [sys.executable, "-m", "stub_driver"], cwd=HERE, env=environment, capture_output=True
-    )
-    assert done.returncode == 0, done.stderr.decode()
-    return json.loads(done.stdout)
+    driver, launches, costs = Driver(tmp_path_factory.mktemp("driver") / "calls.jsonl"), {}, {}
+    with kernels.use_backend("triton"):
+        for name, call in CALLS.items():
+            launches[name] = rounds_of(driver, call)
+            costs[name] = [driver.cost(call(count)[0]) for count in (0, MANY)]
+            torch.cuda.empty_cache()
+    return {"launches": launches, "costs": costs}
 
 
 def by_name(launch):

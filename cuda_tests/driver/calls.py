@@ -1,10 +1,6 @@
-"""A call of each public kernel, and the launches that the driver must see, worked out without the launchers.
-
-The dtypes and modes are those of test_triton_builds.py, so Triton's disk cache has the builds.
-"""
+"""A call of each public kernel, and the launches that the driver must see, worked out by other means."""
 
 import math
-import mmap
 
 import torch
 
@@ -31,9 +27,8 @@ def call(function):
 
 
 def tensor(dtype, *shape):
-    """Pages that nothing touches cost nothing."""
-    flags = getattr(mmap, "MAP_NORESERVE", 0x4000) | mmap.MAP_PRIVATE
-    made = torch.frombuffer(mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags), dtype=dtype).view(shape)
+    """On the current device. The stand-in's pages cost nothing until they are touched."""
+    made = torch.empty(shape, dtype=dtype, device="cuda")
     assert made.data_ptr() > 2**32
     return made
 

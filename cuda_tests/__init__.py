@@ -1,0 +1,1 @@
+"""Tests that need torch's CUDA build: `make test-cuda` runs them on the stand-ins."""

@@ -1,0 +1,1 @@
+"""What Triton's real compiler and launcher ask of the stand-in for NVIDIA's driver."""

@@ -1,1 +1,0 @@
-"""A CUDA driver that runs nothing, under Triton's real compiler and launcher."""
