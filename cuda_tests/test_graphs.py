@@ -89,7 +89,7 @@ class Run:
 
     def everything(self):
         state = self.optimizer.state_dict()
-        stages = {name: own for name, own in state["gradkit"]["stages"].items() if "Report" not in name}
+        stages = {name: own for name, own in state["gradkit"]["stages"].items() if "Clip" not in name}
         return copy.deepcopy([list(self.model.state_dict().values()), state["state"], stages])
 
     def close(self):
@@ -247,6 +247,9 @@ def is_refused_and_goes_on(name, buffers):
         if tries:
             with pytest.raises(StateError, match=message):
                 run.captured()
+            if run.buffers and run.script:  # the step never came, so the buffers refuse half of it too
+                with contextlib.suppress(StateError):
+                    run.buffers.zero()
             run.optimizer.zero_grad()
         results.append(run.train([2, 3]).everything())
         run.close()
@@ -334,8 +337,9 @@ def refuses_what_hosts_follow():
         inputs = torch.ones(4, device="cuda")
         for _ in range(11):  # as torch asks before a capture of DDP
             ddp(inputs).sum().backward()
-    with pytest.raises(RuntimeError, match="int8 hook"):
+    with pytest.raises(RuntimeError) as raised:  # ending a capture that was cut short can raise too
         cuda.captured(inputs.device, lambda: ddp(inputs).sum().backward())
+    assert "int8 hook" in f"{raised.value} {raised.value.__context__}"
 
 
 def test_what_the_hosts_follow_is_refused(nccl_ranks):
@@ -353,7 +357,7 @@ def replays_after(change):
     if change == "load":
         run.optimizer.load_state_dict(run.optimizer.state_dict())
     elif change == "group":
-        run.optimizer.add_param_group({"params": [torch.ones(2, device="cuda", requires_grad=True)]})
+        run.optimizer.add_param_group({"params": [("new", nn.Parameter(torch.ones(2, device="cuda")))]})
     replay()
     with pytest.raises(RuntimeError, match=r"(?i)assert"):
         torch.cuda.synchronize()
