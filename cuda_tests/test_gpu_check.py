@@ -18,7 +18,6 @@ from gpu_checks.training import trains
 from gradkit.core.transport import lanes
 from gradkit.step import ClipNorm
 from gradkit.step.checkpoint import staging
-from testing.ranks import RankFailure
 
 from .training import trial_on_gpu
 
@@ -44,7 +43,7 @@ def does_not_wait_for_the_caller(lane, job, tensors=()):
 
 
 def is_slow(lane, job, tensors=()):
-    return SUBMIT(lane, lambda: (torch.cuda._sleep(10**8), job())[1], tensors)
+    return SUBMIT(lane, lambda: (torch.cuda._sleep(5 * 10**8), job())[1], tensors)
 
 
 def reads_on_the_host(stage, grads):
@@ -76,7 +75,7 @@ def differs_between_ranks(stage, grads):
 
 
 def snapshot_in_flight(tensors, are_computed, owner):
-    torch.cuda._sleep(4 * 10**9)
+    torch.cuda._sleep(10**10)
     return [
         copy.copy_(t, non_blocking=True)
         for copy, t in zip(staging._memory_for(tensors, owner), tensors, strict=True)
@@ -86,25 +85,22 @@ def snapshot_in_flight(tensors, are_computed, owner):
 ZERO = SetUp("ZeRO-1")
 REDUCES, TRAINS, REPLAYS = (partial(check, ZERO) for check in (buffers.reduces, trains, capture.replays))
 RESUMES = partial(checkpoints.resumes, ZERO, SetUp(FSDP), in_background=True)
-LANE, JOB, STAGE = (
-    "gradkit.core.transport.lanes._StreamLane.submit",
-    "gradkit.core.transport.lanes._DeviceJob.wait",
-    "gradkit.step.ClipNorm.__call__",
-)
+LANE = "gradkit.core.transport.lanes._StreamLane.submit"
+JOB = "gradkit.core.transport.lanes._DeviceJob.wait"
+STAGE = "gradkit.step.ClipNorm.__call__"
+SNAPSHOT = "gradkit.step.checkpoint.contents.snapshot_of"
+LONG_LAG = {"gpu_checks.cuda._LAG_SECONDS": 0.5}  # so that even a slow host runs ahead
+WRONG = r"Comparison\(what=[^=]*(norm|gradient|movement)"
 # The check, what is replaced, and what the failure must say.
 FAULTS = {
-    "a lane that does not wait": (REDUCES, {LANE: does_not_wait_for_the_caller}, "gradient|norm"),
-    "a caller that does not wait": (REDUCES, {LANE: is_slow, JOB: lambda job: job._result}, "gradient|norm"),
+    "a lane that does not wait": (REDUCES, {LANE: does_not_wait_for_the_caller, **LONG_LAG}, WRONG),
+    "a caller that does not wait": (REDUCES, {LANE: is_slow, JOB: lambda job: job._result}, WRONG),
     "a read on the host": (TRAINS, {STAGE: reads_on_the_host}, "the host does not wait"),
-    "a value that a graph freezes": (REPLAYS, {STAGE: keeps_its_first_factor}, "norm|movement"),
-    "a snapshot that is not waited for": (
-        RESUMES,
-        {"gradkit.step.checkpoint.contents.snapshot_of": snapshot_in_flight},
-        "movement|CheckpointError",
-    ),
+    "a value that a graph freezes": (REPLAYS, {STAGE: keeps_its_first_factor}, WRONG),
+    "a snapshot that is not waited for": (RESUMES, {SNAPSHOT: snapshot_in_flight}, WRONG),
     "a CPU tensor": (TRAINS, {STAGE: mixes_devices}, "two devices"),
     "a loose stream in a graph": (REPLAYS, {STAGE: leaves_a_stream_loose}, "CaptureUnjoined"),
-    "a collective that differs": (TRAINS, {STAGE: differs_between_ranks}, "cudaErrorAssert|died"),
+    "a collective that differs": (TRAINS, {STAGE: differs_between_ranks}, "cudaErrorAssert"),
 }
 ENDS_THE_RANKS = list(FAULTS)[-2:]
 
@@ -124,10 +120,7 @@ def what_is_wrong(fault, folder):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_found(nccl_ranks, tmp_path, fault):
-    try:
-        found = "\n".join(nccl_ranks(2, what_is_wrong, fault, tmp_path, timeout=300))
-    except RankFailure as failure:
-        found = str(failure)
+    found = "\n".join(nccl_ranks(2, what_is_wrong, fault, tmp_path, timeout=300))
     if fault in ENDS_THE_RANKS:
         nccl_ranks.discard(2)
     assert re.search(FAULTS[fault][2], found), found

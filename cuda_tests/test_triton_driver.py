@@ -2,15 +2,15 @@
 
 import pytest
 import torch
+import triton
 
 from gradkit import kernels
 from gradkit.kernels.triton import tables
+from gradkit.kernels.triton.backend import TritonBackend
 from testing.triton_builds import declared_kernels
 
 from .driver.calls import CALLS
 from .driver.watching import Driver
-
-triton = pytest.importorskip("triton")
 
 SCRATCH = [0, 0]  # Triton appends two pointers to scratch memory, of which ours need none
 MANY = 130  # more than one program of AdamW's coefficients takes
@@ -47,7 +47,7 @@ def rounds_of(driver, call):
 @pytest.fixture(scope="module")
 def record(tmp_path_factory):
     driver, launches, costs = Driver(tmp_path_factory.mktemp("driver") / "calls.jsonl"), {}, {}
-    with kernels.use_backend("triton"):
+    with kernels.use_backend(TritonBackend()):
         for name, call in CALLS.items():
             launches[name] = rounds_of(driver, call)
             costs[name] = [driver.cost(call(count)[0]) for count in (0, MANY)]

@@ -33,7 +33,7 @@ def give_values() -> None:
     if launch.INTERPRETED:
         launch.runner = _interpret_on_stream
     else:
-        selection.defaults["cuda"] = TritonWithValues()
+        selection.loaded["triton"] = TritonWithValues()
 
 
 def _enqueue(work: Callable[[], object], device: torch.device) -> None:

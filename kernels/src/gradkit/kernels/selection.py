@@ -1,6 +1,5 @@
 """Which back end runs."""
 
-import functools
 import importlib
 import warnings
 from collections.abc import Iterator, Sequence
@@ -22,8 +21,9 @@ REFERENCE = ReferenceBackend()
 
 # Not per thread: autograd hooks and reductions run on threads that the caller never sees.
 _chosen: Backend | None = None
-# By type of device, from its first use. Tests on a GPU that is not real enter one of their own.
-defaults: dict[str, Backend] = {}
+# By name, from their first use. Tests on a GPU that is not real enter a "triton" of their own.
+loaded: dict[str, Backend] = {}
+_defaults: dict[str, Backend] = {}  # by type of device
 _CPU = torch.device("cpu")
 
 
@@ -112,20 +112,20 @@ def _resolve(backend: str | Backend) -> Backend:
         raise ArgumentError(_how_to_install(backend, error)) from error
 
 
-@functools.cache
 def _load(name: str) -> Backend:
-    module = importlib.import_module(f"gradkit.kernels.{name}.backend")
-    backend: Backend = getattr(module, f"{name.title()}Backend")()
-    return backend
+    if name not in loaded:
+        module = importlib.import_module(f"gradkit.kernels.{name}.backend")
+        loaded[name] = getattr(module, f"{name.title()}Backend")()
+    return loaded[name]
 
 
 def _default(device: torch.device) -> Backend:
     kind = device.type
-    if kind not in defaults:
-        defaults[kind], trouble = _best_for(device)
+    if kind not in _defaults:
+        _defaults[kind], trouble = _best_for(device)
         if trouble:
             warnings.warn(f"{trouble} Until then gradkit uses its slower reference kernels.", stacklevel=2)
-    return defaults[kind]
+    return _defaults[kind]
 
 
 def _best_for(device: torch.device) -> tuple[Backend, str | None]:
