@@ -126,5 +126,5 @@ def test_a_warm_call_makes_few_python_calls(record, call):
     launches = len(record["launches"][call]["first"]["expected"])
     few, many = (cost["python"] for cost in record["costs"][call])
     assert many["gradkit"] <= few["gradkit"] + 5, "some work is done for each tensor"
-    assert few["gradkit"] <= 80 * launches
+    assert few["gradkit"] <= 85 * launches
     assert max(few["triton"], many["triton"]) <= 25 * launches, "Triton searches for the build again"

@@ -154,7 +154,7 @@ def adamw(count, on_device, prepared=None):
     weights, (grads, means, variances, masters) = column(BF16, count), (column(FP32, count) for _ in range(4))
     steps, entries = [tensor(FP32) for _ in weights], len(weights)
     lr, factor, skip = (
-        (scalar(FP32, 0.5), scalar(FP64, 3), tensor(torch.bool)) if on_device else (0.1, 3.0, None)
+        (scalar(FP32, 0.5), scalar(FP64, 3), scalar(torch.bool, False)) if on_device else (0.1, 3.0, None)
     )
     tensors = kernels.AdamWTensors(weights, grads, means, variances, steps, masters)
     settings = kernels.AdamWSettings(lr, 0.5, 0.75, eps=2**-30, weight_decay=0.25, maximize=on_device)
