@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,9 +13,11 @@ import torch
 
 pytest.importorskip("triton")
 
-from testing.triton_builds import BF16, DOUBLED, OTHER_INPUTS, TARGETS, declared_kernels
+from testing.sass import Path, aligned_path
+from testing.triton_builds import BF16, COUNTED, DOUBLED, OTHER_INPUTS, TARGETS, declared_kernels
 
 NVIDIA = ["sm_80", "sm_90", "sm_100"]
+EIGHT_BIT_ADAMW = f"lean_adamw{BF16, torch.int8, torch.int8}"
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +37,11 @@ def calls():
 
 def builds(calls, target):
     return [(call["call"], build) for call in calls[target] for build in call["builds"]]
+
+
+def eight_bit_adamw(calls, target):
+    (found,) = (build for call, build in builds(calls, target) if call == EIGHT_BIT_ADAMW and build["tile"])
+    return found
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -71,8 +79,7 @@ def test_the_aligned_path_moves_every_element_once_in_128_bit_accesses(calls, ta
 
 @pytest.mark.parametrize("target", NVIDIA)
 def test_8_bit_state_moves_in_64_bit_accesses(calls, target):
-    name = f"lean_adamw{BF16, torch.int8, torch.int8}"
-    (code,) = (build["code"] for call, build in builds(calls, target) if call == name and build["tile"])
+    code = eight_bit_adamw(calls, target)["code"]
     assert [len(re.findall(rf"\b{operation}\.global\S*\.v2\.b32\b", code)) for operation in ("ld", "st")] == [
         3,
         3,
@@ -87,13 +94,72 @@ def test_nvidia_builds_do_not_spill(calls, target):
         assert usage["REG"] <= (168 if "float64" in call else 128), call  # room for 12 or 16 warps
 
 
+def inexact_operations(code):
+    """How many fp32 operations of each kind differ from IEEE's plain ones."""
+    counts = Counter()
+    for opcode in re.findall(r"\b(?:fma|div\.full|\w+\.approx|(?!abs)\w+(?:\.\w+)*\.ftz)\S*\.f32\w*", code):
+        kind = ".".join(opcode.split(".")[:2]) if opcode.startswith(("fma.rn.f32", "sqrt.approx")) else opcode
+        counts[kind] += 2 if opcode.endswith("x2") else 1  # sm_100 has instructions for pairs
+    return counts
+
+
+def written_by_encoders(call, build):
+    """The fmas and approximate roots that make 8-bit moments. test_triton_formats.py shows them harmless."""
+    if build["name"] == "adamw_kernel" and call.endswith("torch.int8)"):
+        elements = build["per_thread"] + build["per_thread"] // 4  # the masked path takes a quarter at a time
+        return {"fma.rn": 4 * elements, "sqrt.approx": 3 * elements}
+    if call.startswith("push_momenta(torch.int8"):
+        elements = 2 * build["per_thread"]
+        return {"fma.rn": 2 * elements, "sqrt.approx": elements}
+    return {}
+
+
 @pytest.mark.parametrize("target", NVIDIA)
 def test_nvidia_builds_have_no_atomics_and_round_as_ieee_does(calls, target):
     for call, build in builds(calls, target):
         assert not re.search(r"\b(atom|red)\.", build["code"]), call
-        assert not re.search(
-            r"\b(fma|div\.full|\w+\.approx|(?!abs)\w+(\.\w+)*\.ftz)\S*\.f32", build["code"]
-        ), call
+        assert inexact_operations(build["code"]) == written_by_encoders(call, build), call
+
+
+def test_8_bit_adamw_takes_at_most_140_instructions_an_element(calls):
+    build = eight_bit_adamw(calls, COUNTED)
+    assert aligned_path(build["sass"]).instructions <= 140 * build["per_thread"]
+
+
+def test_the_counted_path_is_the_one_that_moves_the_whole_tile(calls):
+    for call in calls[COUNTED]:
+        (build,) = (build for build in call["builds"] if build["tile"])
+        assert aligned_path(build["sass"]).wide_bytes == sum(wide_traffic(call, build)), call["call"]
+
+
+def test_the_count_grows_with_the_aligned_path_alone(calls):
+    sass = eight_bit_adamw(calls, COUNTED)["sass"]
+
+    def grown_by_one_before(pattern):
+        planted, places = re.subn(rf"(?m)^(?=.*{pattern})", "/*0*/ NOP ;\n", sass)
+        assert places
+        return aligned_path(planted).instructions - aligned_path(sass).instructions
+
+    assert grown_by_one_before(r"STG\.E\.128") == 1  # the weights
+    assert grown_by_one_before(r"STG\.E\.64") == 3  # the 8-bit state
+    assert grown_by_one_before(r"STG\.E\.U8") == 0  # the same, on the masked path
+    assert grown_by_one_before(r"CALL\.") == 0
+
+
+def listing(*lines):
+    return "\n".join(line if line.endswith(":") else f"  /*00f0*/  {line} ;" for line in lines)
+
+
+def test_the_count_takes_each_loop_once_and_the_longer_side_of_a_choice():
+    search = ["@P0 EXIT", "@P0 BRA `(.found)", ".search:", "LDG.E.64 R2", "@P0 BRA `(.search)", ".found:"]
+    aligned = ["@P1 BRA `(.masked)", "LDG.E.128 R4", "@P2 FMUL R4", "BAR.SYNC 0x0", "STG.E.128 R4", "EXIT"]
+    masked = [".masked:", *["LDG.E R4"] * 20, "EXIT"]
+    assert aligned_path(listing(*search, *aligned, *masked)) == Path(32, 4 + 6, 1)
+
+
+def test_a_kernel_that_always_calls_is_not_counted():
+    with pytest.raises(ValueError, match="takes a call"):
+        aligned_path(listing("CALL.REL.NOINC `(.slow)", "EXIT", ".slow:", "RET.REL.NODEC R2"))
 
 
 def fp64_instructions(code):

@@ -33,7 +33,6 @@ from gradkit.kernels.triton.tiles import (
     PIECES,
     is_fast,
     load,
-    load_stored,
     piece,
     read_scalar,
 )
@@ -102,6 +101,7 @@ def _change(mean: tl.tensor, variance: tl.tensor, own: tl.tensor) -> tl.tensor:
 def _update_tile(
     addresses: tl.tuple,
     scales: tl.tuple,
+    first: tl.tensor,
     offsets: tl.tensor,
     count: tl.tensor,
     own: tl.tensor,
@@ -119,14 +119,10 @@ def _update_tile(
     # All loads come first: the compiler cannot move one above a store that might alias it.
     value = load_value(weights, masters, offsets, count, WEIGHT, MASTER, WIDE, FAST)
     grad = load(grads, offsets, count, GRAD, WIDE, FAST)
-    mean = load_moment(load_stored(means, offsets, count, MEAN, FAST), scales[0], offsets, count, WIDE)
-    variance = load_moment(
-        load_stored(variances, offsets, count, VARIANCE, FAST), scales[1], offsets, count, WIDE
-    )
+    mean = load_moment(means, scales[0], first, offsets, count, MEAN, WIDE, FAST)
+    variance = load_moment(variances, scales[1], first, offsets, count, VARIANCE, WIDE, FAST)
     if AMSGRAD:
-        peak = load_moment(
-            load_stored(peaks, offsets, count, VARIANCE, FAST), scales[2], offsets, count, WIDE
-        )
+        peak = load_moment(peaks, scales[2], first, offsets, count, VARIANCE, WIDE, FAST)
 
     grad *= tl.load(own + _FACTOR)
     mean += (grad - mean) * tl.load(own + _MEAN_RATE)
@@ -136,10 +132,10 @@ def _update_tile(
 
     for_mean, for_variance, for_weight = random_bits(counter + offsets.to(tl.uint32))
     store_value(weights, masters, offsets, count, value, for_weight, WEIGHT, MASTER, FAST)
-    store_moment(means, scales[0], offsets, count, mean, for_mean, MEAN, FAST)
-    store_moment(variances, scales[1], offsets, count, variance, for_variance, VARIANCE, FAST)
+    store_moment(means, scales[0], first, offsets, count, mean, for_mean, MEAN, FAST)
+    store_moment(variances, scales[1], first, offsets, count, variance, for_variance, VARIANCE, FAST)
     if AMSGRAD:
-        store_moment(peaks, scales[2], offsets, count, peak, for_variance, VARIANCE, FAST)
+        store_moment(peaks, scales[2], first, offsets, count, peak, for_variance, VARIANCE, FAST)
 
 
 @kernel
@@ -166,7 +162,7 @@ def adamw_kernel(
     means = address_of(table, entries, entry, start, _MEANS, MEAN)
     variances = address_of(table, entries, entry, start, _VARIANCES, VARIANCE)
     masters = address_of(table, entries, entry, start, _MASTERS, MASTER)
-    peaks = address_of(table, entries, entry, start, _PEAKS, VARIANCE)
+    peaks = address_of(table, entries, entry, start, _PEAKS, VARIANCE) if AMSGRAD else variances
     addresses = (weights, grads, means, variances, masters, peaks)
     scales = (
         address_of(table, entries, entry, start // BLOCK, _SCALES, tl.float32),
@@ -181,6 +177,7 @@ def adamw_kernel(
         _update_tile(
             addresses,
             scales,
+            0,
             offsets,
             count,
             own,
@@ -200,6 +197,7 @@ def adamw_kernel(
             _update_tile(
                 addresses,
                 scales,
+                done,
                 part,
                 count,
                 own,

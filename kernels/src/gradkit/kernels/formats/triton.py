@@ -1,13 +1,14 @@
 """The formats inside a Triton kernel. The dtype of what is stored chooses among them."""
 
 import torch
+import triton
 import triton.language as tl
 
 from gradkit.kernels.backend import TINY
 from gradkit.kernels.formats import definition
 from gradkit.kernels.formats.definition import HALVES, MEAN_CODE, VARIANCE_CODE
-from gradkit.kernels.triton.launch import DTYPES, device_function
-from gradkit.kernels.triton.tiles import is_finite, load_stored, magnitude_bits, narrow, store, widen
+from gradkit.kernels.triton.launch import DTYPES, INTERPRETED, device_function
+from gradkit.kernels.triton.tiles import ROUNDER, is_finite, load_stored, magnitude_bits, narrow, store, widen
 
 STORED_DTYPES = {**DTYPES, torch.int16: tl.int16, torch.int8: tl.int8, torch.uint8: tl.uint8}
 
@@ -16,10 +17,14 @@ _FIRST, _SECOND = tl.constexpr(definition.FIRST_MULTIPLIER), tl.constexpr(defini
 _THIRD_PART = tl.constexpr(definition.THIRD_PART_MULTIPLIER)
 _NORMAL, _NORMAL_BITS = tl.constexpr(definition.FP16_NORMAL), tl.constexpr(definition.FP16_NORMAL_BITS)
 _REBIAS, _LEAST_VARIANCE = tl.constexpr(definition.FP16_REBIAS), tl.constexpr(definition.LEAST_VARIANCE)
-(_BF16_DROPPED, _BF16_INF, _BF16_NAN), (_FP16_DROPPED, _FP16_INF, _FP16_NAN) = (
-    map(tl.constexpr, half) for half in HALVES.values()
-)
+_BF16_NAN = tl.constexpr(HALVES[torch.bfloat16].nan)
+_FP16_DROPPED, _FP16_INF, _FP16_NAN = map(tl.constexpr, HALVES[torch.float16])
 _MEAN_TOP, _VARIANCE_TOP = (tl.constexpr(float(code.top**code.power)) for code in (MEAN_CODE, VARIANCE_CODE))
+
+# The last bit of 128.0 is worth 2^-16. So with 16 random bits as its low half, it is 128 plus a chance.
+_LIFT, _LIFT_BITS = tl.constexpr(128.0), tl.constexpr(0x43000000)
+# Older interpreters round the product inside an fma.
+_LACKS_FMA = tl.constexpr(INTERPRETED and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9))
 
 
 @device_function
@@ -47,15 +52,20 @@ def _with_master(weight: tl.tensor, master: tl.tensor) -> tl.tensor:
     rounded = widen(weight, tl.float32)
     if master.dtype == tl.float32:
         value = tl.where(widen(narrow(master, weight.dtype), tl.float32) == rounded, master, rounded)
-    else:
-        DROPPED: tl.constexpr = _FP16_DROPPED if weight.dtype == tl.float16 else _BF16_DROPPED
+    elif weight.dtype == tl.float16:
         bits = weight.to(tl.uint16, bitcast=True).to(tl.int32)
-        count = (bits & 0x7FFF) << DROPPED
-        count = tl.maximum(count + (master.to(tl.int32) << DROPPED - master.dtype.primitive_bitwidth), 0)
-        if weight.dtype == tl.float16:
-            small = (count + _NORMAL_BITS).to(tl.float32, bitcast=True) - _NORMAL
-            count = tl.where(count < 1 << 23, small.to(tl.int32, bitcast=True), count + _REBIAS)
-        value = tl.where(is_finite(rounded), (count | bits >> 15 << 31).to(tl.float32, bitcast=True), rounded)
+        count = (bits & 0x7FFF) << _FP16_DROPPED
+        count = tl.maximum(
+            count + (master.to(tl.int32) << _FP16_DROPPED - master.dtype.primitive_bitwidth), 0
+        )
+        small = _as_float(count + _NORMAL_BITS) - _NORMAL
+        count = tl.where(count < 1 << 23, _as_bits(small), count + _REBIAS)
+        value = tl.where(is_finite(rounded), _as_float(count | bits >> 15 << 31), rounded)
+    else:
+        # A bf16 value is the upper half of an fp32 one. The remainder must not move an inf or a NaN, or take
+        # a zero's magnitude below zero, which gives the bits of a NaN. Only then is the move not finite.
+        moved = _as_float(_as_bits(rounded) + (master.to(tl.int32) << 16 - master.dtype.primitive_bitwidth))
+        value = tl.where(tl.abs(moved - rounded) < float("inf"), moved, rounded)
     return value
 
 
@@ -64,16 +74,20 @@ def _split(
     value: tl.tensor, random: tl.tensor, DTYPE: tl.constexpr, KEPT: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """A 16-bit weight, and an int32 whose lowest `KEPT` bits are its remainder."""
-    DROPPED: tl.constexpr = _FP16_DROPPED if tl.float16 == DTYPE else _BF16_DROPPED
-    INF: tl.constexpr = _FP16_INF if tl.float16 == DTYPE else _BF16_INF
-    NAN: tl.constexpr = _FP16_NAN if tl.float16 == DTYPE else _BF16_NAN
-    count = magnitude_bits(value)
     if tl.float16 == DTYPE:
-        small = (tl.abs(value) + _NORMAL).to(tl.int32, bitcast=True) - _NORMAL_BITS
+        count = magnitude_bits(value)
+        small = _as_bits(tl.abs(value) + _NORMAL) - _NORMAL_BITS
         count = tl.where(count < _NORMAL_BITS, small, count - _REBIAS)
-    count = tl.minimum(count, INF << DROPPED) + (random >> 16 - DROPPED + KEPT) >> DROPPED - KEPT
-    signed = count + (1 << KEPT >> 1) >> KEPT | value.to(tl.int32, bitcast=True) >> 16 & 0x8000
-    return tl.where(value == value, signed, NAN).to(tl.uint16).to(DTYPE, bitcast=True), count
+        LOST: tl.constexpr = _FP16_DROPPED - KEPT
+        count = tl.minimum(count, _FP16_INF << _FP16_DROPPED) + (random >> 16 - LOST) >> LOST
+        signed = count + (1 << KEPT >> 1) >> KEPT | _as_bits(value) >> 16 & 0x8000
+        weight = tl.where(value == value, signed, _FP16_NAN)
+    else:
+        # The sign can stay in place, since what is added to an inf or to this NaN carries nothing into it.
+        bits = tl.where(value == value, _as_bits(value), _BF16_NAN << 16) + (random >> KEPT)
+        count = bits >> 16 - KEPT
+        weight = bits + (0x8000 if KEPT else 0) >> 16
+    return weight.to(tl.uint16).to(DTYPE, bitcast=True), count
 
 
 @device_function
@@ -119,14 +133,22 @@ def store_value(
 
 @device_function
 def load_moment(
-    stored: tl.tensor, scales: tl.tensor, offsets: tl.tensor, count: tl.tensor, WIDE: tl.constexpr
+    address: tl.tensor,
+    scales: tl.tensor,
+    first: tl.tensor,
+    offsets: tl.tensor,
+    count: tl.tensor,
+    DTYPE: tl.constexpr,
+    WIDE: tl.constexpr,
+    FAST: tl.constexpr,
 ) -> tl.tensor:
-    """`scales` is the address of the tile's first, and `offsets` are whole blocks of it."""
-    if stored.dtype.primitive_bitwidth == 8:
+    """`scales` is the address of the tile's first. `offsets` count up from `first`, through whole blocks."""
+    stored = load_stored(address, offsets, count, DTYPE, FAST)
+    if DTYPE.primitive_bitwidth == 8:
         level = stored.to(tl.float32)
         power = level * tl.abs(level)
-        share = power * (1 / _MEAN_TOP) if stored.dtype == tl.int8 else power * power * (1 / _VARIANCE_TOP)
-        pointers, exist = _scales_of(scales, offsets, count)
+        share = power * (1 / _MEAN_TOP) if tl.int8 == DTYPE else power * power * (1 / _VARIANCE_TOP)
+        pointers, exist = _scales_of(scales, first, count, stored.numel // BLOCK, FAST)
         values = tl.reshape(_in_blocks(share) * tl.load(pointers, exist, other=0)[:, None], (stored.numel,))
     else:
         values = widen(stored, WIDE)
@@ -137,6 +159,7 @@ def load_moment(
 def store_moment(
     address: tl.tensor,
     scales: tl.tensor,
+    first: tl.tensor,
     offsets: tl.tensor,
     count: tl.tensor,
     values: tl.tensor,
@@ -145,12 +168,16 @@ def store_moment(
     FAST: tl.constexpr,
 ) -> None:
     if DTYPE.primitive_bitwidth == 8:
-        largest = tl.max(_in_blocks(magnitude_bits(values)), 1).to(tl.float32, bitcast=True)
-        largest = tl.where(is_finite(largest), tl.where(largest < _TINY, 0.0, largest), float("nan"))
+        largest = _as_float(tl.max(_in_blocks(magnitude_bits(values)), 1))
+        largest = tl.where(largest < float("inf"), tl.where(largest < _TINY, 0.0, largest), float("nan"))
         inverse = tl.where(largest > 0, tl.div_rn(1.0, largest), 0.0)
         share = tl.reshape(_in_blocks(tl.abs(values)) * inverse[:, None], (values.numel,))
-        stored = _encoded(values, tl.where(share < 1, share, 1.0), random, DTYPE)
-        pointers, exist = _scales_of(scales, offsets, count)
+        share = tl.where(share < 1, share, 1.0)
+        if tl.int8 == DTYPE:
+            stored = _mean_codes(values, share, random)
+        else:
+            stored = _variance_codes(values, share, random)
+        pointers, exist = _scales_of(scales, first, count, values.numel // BLOCK, FAST)
         tl.debug_barrier()  # several threads read each scale, and one of them writes it
         tl.store(pointers, largest, exist)
     elif tl.uint16 == DTYPE:
@@ -160,16 +187,79 @@ def store_moment(
     store(address, offsets, count, stored, FAST)
 
 
+# A level is `floor(root + chance)` with IEEE's roots, of which each takes ten instructions. So the encoders
+# take an approximate root, which leaves two levels to choose from, and choose by exact comparisons:
+#
+# - The upper level is reached once the rounded root is `least = upper - chance`, which is a float.
+# - With `below` as the float before it, the rounded root of `x` reaches `least` just if `x > below * least`.
+#   The root must pass their midpoint, and no float lies between its square and that product.
+
+
 @device_function
-def _encoded(values: tl.tensor, share: tl.tensor, random: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def _mean_codes(values: tl.tensor, share: tl.tensor, random: tl.tensor) -> tl.tensor:
     chance = random.to(tl.float32) * 2.0**-16
-    if tl.int8 == DTYPE:
-        level = (tl.sqrt_rn(tl.maximum(share * _MEAN_TOP - chance * (1 - chance), 0.0)) + chance).to(tl.int32)
-        level = tl.where(values < 0, -level, level)
+    # This rounds as `chance * (1 - chance)` does, since that difference is exact.
+    wanted = share * _MEAN_TOP - _fma(chance * -1.0, chance, chance)
+    # If `wanted` is negative, the upper level is at most 1, and is not reached.
+    lower, least = _two_levels(tl.sqrt(tl.abs(wanted)), chance, 0)
+    least -= 2.0**-25  # a sum this far below 1 rounds up to it; for higher levels this changes nothing
+    level = tl.maximum(lower + _exceeds(wanted, least, _moved(least, -1)), 0)
+    return tl.where(values < 0, -level, level).to(tl.int8)
+
+
+@device_function
+def _variance_codes(values: tl.tensor, share: tl.tensor, random: tl.tensor) -> tl.tensor:
+    """No variance is negative, so only a zero has a level near 1, and no sum that matters is rounded."""
+    wanted = share * _VARIANCE_TOP
+    lower, least = _two_levels(tl.sqrt(tl.sqrt(wanted)), _as_float(random + _LIFT_BITS), _LIFT)
+    # The first root must exceed `below * least`, and so reach the float after `short`.
+    below = _moved(least, -1)
+    product = least * below
+    short = _moved(product, -_exceeds(product, least, below))
+    level = lower + _exceeds(wanted, _moved(short, 1), short)
+    return tl.maximum(level, tl.where(values > 0, _LEAST_VARIANCE, 0)).to(tl.uint8)
+
+
+@device_function
+def _two_levels(estimate: tl.tensor, chance: tl.tensor, LIFT: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The lower level, which may be -1, and the least root of the upper one.
+
+    `estimate` may be 0.49 away from the root. `chance` comes with `LIFT` added to it.
+    """
+    SHIFT: tl.constexpr = ROUNDER - LIFT - 1
+    rounded = estimate + chance + SHIFT
+    return _as_bits(rounded) - _as_bits(ROUNDER), rounded - SHIFT - chance
+
+
+@device_function
+def _moved(values: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    """The floats that lie `steps` further from zero."""
+    return _as_float(_as_bits(values) + steps)
+
+
+@device_function
+def _exceeds(value: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """1 where `value` is above the exact product of the others, and else 0."""
+    return _as_bits(_fma(left, right, value * -1.0)) >> 31 & 1
+
+
+@device_function
+def _fma(left: tl.tensor, right: tl.tensor, addend: tl.tensor) -> tl.tensor:
+    if _LACKS_FMA:  # the product is exact in fp64
+        result = (left.to(tl.float64) * right.to(tl.float64) + addend.to(tl.float64)).to(tl.float32)
     else:
-        level = (tl.sqrt_rn(tl.sqrt_rn(share * _VARIANCE_TOP)) + chance).to(tl.int32)
-        level = tl.maximum(level, tl.where(values > 0, _LEAST_VARIANCE, 0))
-    return level.to(DTYPE)
+        result = tl.fma(left, right, addend)
+    return result
+
+
+@device_function
+def _as_bits(values: tl.tensor) -> tl.tensor:
+    return tl.cast(values, tl.int32, bitcast=True)
+
+
+@device_function
+def _as_float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
 
 
 @device_function
@@ -178,6 +268,8 @@ def _in_blocks(values: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _scales_of(scales: tl.tensor, offsets: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, ...]:
-    firsts = tl.min(_in_blocks(offsets), 1)
-    return scales.to(tl.pointer_type(tl.float32)) + firsts // BLOCK, firsts < count
+def _scales_of(
+    scales: tl.tensor, first: tl.tensor, count: tl.tensor, BLOCKS: tl.constexpr, FAST: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    blocks = first // BLOCK + tl.arange(0, BLOCKS)
+    return scales.to(tl.pointer_type(tl.float32)) + blocks, FAST | (blocks * BLOCK < count)

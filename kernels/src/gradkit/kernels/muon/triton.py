@@ -24,7 +24,7 @@ from gradkit.kernels.triton.launch import (
     scalar_arguments,
 )
 from gradkit.kernels.triton.tables import Table, address_of, locate
-from gradkit.kernels.triton.tiles import is_fast, load, load_stored, narrow, read_scalar, store
+from gradkit.kernels.triton.tiles import is_fast, load, narrow, read_scalar, store
 
 _TILE = 1024
 # The columns of both tables. The second holds scales or masters.
@@ -65,9 +65,7 @@ def _push_tile(
     factor, rate, momentum = numbers
     offsets = tl.arange(0, counters.numel)
     grad = load(grads, offsets, count, GRAD, factor.dtype, FAST) * factor
-    mean = load_moment(
-        load_stored(momenta, offsets, count, MOMENTUM, FAST), scales, offsets, count, factor.dtype
-    )
+    mean = load_moment(momenta, scales, 0, offsets, count, MOMENTUM, factor.dtype, FAST)
     mean += (grad - mean) * rate
     store(
         directions,
@@ -77,7 +75,7 @@ def _push_tile(
         FAST,
     )
     random, _, _ = random_bits(counters)
-    store_moment(momenta, scales, offsets, count, mean, random, MOMENTUM, FAST)
+    store_moment(momenta, scales, 0, offsets, count, mean, random, MOMENTUM, FAST)
 
 
 @kernel

@@ -17,6 +17,7 @@ from gradkit.kernels.triton.launch import (
 from gradkit.kernels.triton.sums import MERGE_TILING, THREADS, sum_of_parts, sum_of_powers
 from gradkit.kernels.triton.tiles import (
     PIECES,
+    ROUNDER,
     is_fast,
     is_finite,
     load,
@@ -33,9 +34,6 @@ _BLOCK = tl.constexpr(INT8_BLOCK)
 _FRAME = tl.constexpr(INT8_FRAME)
 _FRAME_BYTES = tl.constexpr(INT8_FRAME_BYTES)
 _FRAME_BLOCKS = tl.constexpr(INT8_FRAME // INT8_BLOCK)
-
-# Adding this to a small fp32 value rounds it to the nearest even integer, and leaves that in the low bits.
-_ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 @device_function
@@ -233,13 +231,13 @@ def _pack_tile(
     block_scales = tl.div_rn(tl.max(magnitude_bits(exact), 1).to(tl.float32, bitcast=True), 127.0)
     finite = is_finite(block_scales)[:, None]
     ratios = tl.div_rn(exact, tl.where(block_scales == 0, 1.0, block_scales)[:, None])
-    rounded = tl.where(finite, tl.minimum(tl.maximum(ratios, -127.0), 127.0), 1.0) + _ROUNDER
+    rounded = tl.where(finite, tl.minimum(tl.maximum(ratios, -127.0), 127.0), 1.0) + ROUNDER
     level_offsets, scale_offsets = _frame_offsets(TILE)
     size = _bytes_in(count, tl.int8)
     store(payload, level_offsets, size, rounded.to(tl.int32, bitcast=True).to(tl.int8), FAST)
     store(payload, scale_offsets, size // 4, block_scales, False)
     if RESIDUAL:
-        lost = exact - (rounded - _ROUNDER) * block_scales[:, None] + 0.0  # the reference never leaves -0
+        lost = exact - (rounded - ROUNDER) * block_scales[:, None] + 0.0  # the reference never leaves -0
         store(residual, offsets, count, tl.where(finite, lost, 0.0), FAST)
 
 

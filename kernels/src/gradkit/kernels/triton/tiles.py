@@ -12,6 +12,9 @@ from gradkit.kernels.triton.launch import device_function
 # to twice those of the fast one, and so halve the programs in flight. So it takes a tile in pieces.
 PIECES = tl.constexpr(4)
 
+# Adding this to a small fp32 value rounds it to the nearest even integer, and leaves that in the low bits.
+ROUNDER = tl.constexpr(1.5 * 2**23)
+
 
 @device_function
 def is_fast(addresses: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
