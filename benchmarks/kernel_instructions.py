@@ -62,8 +62,10 @@ def print_row(build, label, size):
 
 
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    triton.knobs.runtime.interpret = False  # before any kernel is declared
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.parse_args()
+    if triton.knobs.runtime.interpret:
+        parser.error("Triton's interpreter builds nothing. Unset TRITON_INTERPRET.")
     compiler, small = calls.Compiler(calls.COUNTED), {}
     print("| Kernel | Case | Instructions | Bytes | Instructions a byte | Registers | Barriers |")
     print("|---|---|" + "---:|" * 5)
