@@ -43,6 +43,7 @@ ROWS = [
         for master in MASTERS
     ),
     ("fp16 weights, int8 master and moments", calls.lean_adamw, (FP16, INT8, INT8)),
+    ("AMSGrad, int8 master and moments", calls.lean_amsgrad, (BF16, INT8, INT8)),
     ("join, int8 master", calls.masters, (BF16, INT8, False)),
     ("split, int8 master", calls.masters, (BF16, INT8, True)),
     *((f"{NAMES[moment]} momentum", calls.push_momenta, (moment, BF16)) for moment in MOMENTS),

@@ -114,18 +114,24 @@ def adamw(weight, grad, amsgrad, backend, shape, value):
     return [*written, grad], written
 
 
-def lean_adamw(weight, master, moment, backend, shape, value):
+def lean_adamw(weight, master, moment, backend, shape, value, amsgrad=False):
     count, coded = shape[0], moment == torch.int8
+    variance = torch.uint8 if coded else moment
     batch = LeanTensors(
-        *(tensors(dtype, *shape) for dtype in (weight, FP32, moment, torch.uint8 if coded else moment)),
+        *(tensors(dtype, *shape) for dtype in (weight, FP32, moment, variance)),
         steps=[torch.tensor(float(count)) for _ in range(count)],
         masters=master and tensors(master, *shape),
+        max_exp_avg_sqs=tensors(variance, *shape) if amsgrad else None,
         origins=[2**32 - 1] * count,
-        scales=[tensors(FP32, count, 1, 0) if coded else None] * 2 + [None],
+        scales=[tensors(FP32, count, 1, 0) if coded else None] * (2 + amsgrad) + [None] * (not amsgrad),
     )
     backend.lean_adamw(batch, AdamWSettings(value), value, None)
-    written = [dtype for dtype in (weight, master, moment, moment) if dtype]
+    written = [dtype for dtype in (weight, master, moment, moment) if dtype] + [moment] * amsgrad
     return [*written, FP32], written
+
+
+def lean_amsgrad(*arguments):
+    return lean_adamw(*arguments, amsgrad=True)
 
 
 def masters(weight, master, splits, backend, shape, value):
@@ -223,7 +229,6 @@ class Compiler:
         (again,) = (again for build, again in self.launched if build.name not in SMALL_KERNELS)
         return {
             "call": f"{call.__name__}{choice}",
-            "launches": CALLS[call][0],
             "picks": picks,
             "traffic": [[dtype.itemsize for dtype in dtypes] for dtypes in traffic],
             "builds": [self.describe(build) for build, _ in self.launched],
@@ -255,9 +260,9 @@ def inspect_cubin(build, tool, option):
 
 def build_all(target):
     compiler = Compiler(target)
-    for call, (_, representative, axes) in CALLS.items():
+    for call, (launches, representative, axes) in CALLS.items():
         for choice in itertools.product(*axes) if os.environ.get("GRADKIT_LONG") == "1" else representative:
-            yield compiler.record(call, choice)
+            yield {**compiler.record(call, choice), "launches": launches}
 
 
 def declared_kernels():
