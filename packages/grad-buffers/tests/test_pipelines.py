@@ -361,7 +361,7 @@ def listed_actions():
         modules, buffers, source = ones(name)
         if form == "no division":
             for actions in source.pipeline_order_with_comms.values():
-                actions[:] = [a for a in actions if a.computation_type.name != "REDUCE_GRAD"]
+                actions[:] = [a for a in actions if "REDUCE_GRAD" not in a.computation_type.name]
         form = form.replace("no division", "compute_comms")
         schedule = schedules._PipelineScheduleRuntime(source._stages, MICROBATCHES, loss_fn=source._loss_fn)
         attach_schedule(schedule)

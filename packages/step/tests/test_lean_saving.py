@@ -1,5 +1,6 @@
 """Narrow state through state dicts, gradkit's checkpoints and torch's: small, exact, and in any format."""
 
+import functools
 import io
 import itertools
 from pathlib import Path
@@ -218,9 +219,15 @@ def test_what_is_saved_is_as_small_as_the_state(ranks, tmp_path, path, shape):
 
 def misuses_torchs_route(path, folder):
     run, group = Run(path).train(FIRST), torch.distributed.new_group()
-    for save in (dcp.save, lambda *a, **k: dcp.async_save(*a, process_group=group, **k).result()):
-        with pytest.raises((CheckpointException, GradkitError), match="get_state_dict"):
-            save({"optim": run.optimizer.state_dict()}, checkpoint_id=folder / "raw")
+    staged = functools.partial(dcp.async_save, process_group=group)
+    for save in (dcp.save, lambda *a, **k: staged(*a, **k).result()):
+        # A writer is also a stager, of another kind than the default.
+        for where in (
+            {"checkpoint_id": folder / "raw"},
+            {"storage_writer": dcp.FileSystemWriter(folder / "raw")},
+        ):
+            with pytest.raises((CheckpointException, GradkitError), match="get_state_dict"):
+                save({"optim": run.optimizer.state_dict()}, **where)
     dcp.async_save(run.torchs_dicts(), checkpoint_id=folder / "lean", process_group=group).result()
     dcp.load(dicts := (again := Run(path, seed=1)).torchs_dicts(), checkpoint_id=folder / "lean")
     assert_identical(again.set(dicts).numbers(), run.numbers())

@@ -120,6 +120,29 @@ def test_async_save_keeps_the_shards_and_the_moment_of_the_call(ranks, tmp_path)
     ranks(2, saves_while_training, tmp_path)
 
 
+def stages_cut_parameters(folder):
+    group = dist.new_group()
+    for shape in ((300,), (30, 10)):
+        model = torch.nn.ParameterList([torch.zeros(shape)])
+        GradBuffers(model, shard="dp")
+        optimizer, grad = ComposedOptimizer(model, betas=(0.5, 0.5)), torch.arange(300.0).view(shape)
+        model[0].grad = grad.clone()
+        optimizer.step()
+        saved = get_optimizer_state_dict(model, optimizer)
+        shard = saved["state"]["0"]["exp_avg"]
+        assert 0 < shard.numel() < 300
+        assert torch.equal(torch.as_tensor(shard, dtype=torch.float64), shard.double())
+        for where in ({"checkpoint_id": folder}, {"storage_writer": dcp.FileSystemWriter(folder)}):
+            dcp.async_save(saved, process_group=group, **where).result()
+            dcp.load({"state": {"0": {"exp_avg": (whole := torch.zeros(shape))}}}, checkpoint_id=folder)
+            assert torch.equal(whole, grad / 2)
+    dist.destroy_process_group(group)
+
+
+def test_async_save_puts_each_piece_of_a_cut_parameter_in_its_place(ranks, tmp_path):
+    ranks(2, stages_cut_parameters, tmp_path)
+
+
 def without_get_state_dict(folder):
     for path in ("zero-1", "tensors"):
         expected, run = Run(path).train(range(6)).outcome(), Run(path).train(range(4))

@@ -8,12 +8,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils import _python_dispatch, _pytree
+
+T = TypeVar("T", bound=Tensor)
 
 _STATE_DICT_HOOKS = tuple(
     f"_optimizer_{method}_{when}_hooks"
@@ -36,6 +38,13 @@ def copied_to(value: object, device: torch.device | None) -> Any:
         return leaf.to(device or leaf.device, copy=True) if is_tensor else copy.deepcopy(leaf)
 
     return _pytree.tree_map(copy_of, value)
+
+
+def without_memory(kind: type[T], like: Tensor) -> T:
+    """An instance of a subclass with the form of `like`, and no values."""
+    make: Any = Tensor._make_wrapper_subclass
+    tensor: T = make(kind, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device)
+    return tensor
 
 
 def drop_gathered_copies(parameters: Sequence[torch.Tensor]) -> None:

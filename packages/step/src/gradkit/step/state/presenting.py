@@ -13,7 +13,9 @@ from gradkit.kernels.internal import CODES as CODE_DTYPES
 from gradkit.step.state import blocks
 from gradkit.step.state.description import MASTERS, State
 from gradkit.step.state.formats import CODES, SCALES, coded_moments
-from gradkit.step.state.shard_tensor import COPIES, ShardTensor, call_unwrapped, cuts_in_a_row
+from gradkit.step.state.shard_tensor import ShardTensor, cuts_in_a_row
+from gradkit.step.state.wrapper import COPIES, Wrapper, call_unwrapped
+from gradkit.step.torch_private import without_memory
 
 _REMAINDER = MASTERS[torch.int16]
 _ASK_TORCH_FOR_IT = (
@@ -22,7 +24,7 @@ _ASK_TORCH_FOR_IT = (
 )
 
 
-class Codes(Tensor):
+class Codes(Wrapper):
     """It computes as its integers, but a cast to floating point, as by torch's loader, gives the moment.
 
     State dicts pickle it by this name and module.
@@ -32,7 +34,7 @@ class Codes(Tensor):
     scales: Tensor
 
     def __new__(cls, codes: Tensor, scales: Tensor) -> "Codes":
-        self = local_tensor(codes).detach().as_subclass(cls)
+        self = without_memory(cls, local_tensor(codes))
         self.codes, self.scales = codes, scales
         return self
 
@@ -57,9 +59,6 @@ class Codes(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Codes, (self.codes, self.scales)
-
-    def data_ptr(self) -> int:
-        return 0  # or torch's stagers would copy it into a plain tensor
 
     def new_empty(self, *_: Any, **__: Any) -> NoReturn:
         self.__create_chunk_list__()

@@ -12,14 +12,10 @@ from gradkit.core import CheckpointError
 from gradkit.core.internal import Box, boxes_of, is_dtensor, local_tensor, sharded_dimension, view_in_order
 from gradkit.step.shard import Shard
 from gradkit.step.state.guard import refusal_to_write
+from gradkit.step.state.wrapper import COPIES, Wrapper, call_unwrapped
+from gradkit.step.torch_private import without_memory
 
 EXTENT = "gradkit_extent"  # the attribute that a saved one keeps. It is part of the stored format.
-
-COPIES = frozenset(
-    {Tensor.__deepcopy__, Tensor.clone, Tensor.contiguous, Tensor.cpu, Tensor.cuda, Tensor.detach}
-    | {Tensor.pin_memory, Tensor.to, torch.clone, torch.empty_like, torch.zeros_like}
-)
-
 
 _OWN_SHARD = (
     "belongs to each rank's own shard, which torch.distributed.checkpoint would take for copies. Build the "
@@ -71,18 +67,14 @@ class Position(NamedTuple):
         return self._replace(local_shape=local_shape, offsets=offsets, shape=shape, block=block)
 
 
-class ShardTensor(Tensor):
-    """It computes as the plain shard does. Only `size()` is the whole's, which torch checks.
-
-    torch's stagers copy a tensor with no address through its own operations and attributes, and any other
-    into a plain tensor of its `size()`. Hence `data_ptr` and `new_empty`.
-    """
+class ShardTensor(Wrapper):
+    """It computes as the plain shard does. Only `size()` is the whole's, which torch checks."""
 
     local: Tensor
     position: Position
 
     def __new__(cls, local: Tensor, position: Position) -> "ShardTensor":
-        self = local.detach().as_subclass(cls)
+        self = without_memory(cls, local)
         self.local, self.position = local, position
         return self
 
@@ -103,11 +95,8 @@ class ShardTensor(Tensor):
         whole = self.position.shape
         return torch.Size(whole) if dim is None and whole is not None else self.local.size(dim)
 
-    def data_ptr(self) -> int:
-        return 0
-
     def new_empty(self, *size: Any, **options: Any) -> Tensor:
-        if size == (self.size(),):
+        if size == (self.size(),):  # as a stager asks for its copy
             return ShardTensor(torch.empty_like(self.local, **options), self.position)
         return self.local.new_empty(*size, **options)
 
@@ -171,16 +160,3 @@ def cuts_in_a_row(tensor: Any) -> int:
 def extent_of(value: object) -> list[int] | None:
     """Which shard a value of a state dict says that it is."""
     return value.position.extent or None if isinstance(value, ShardTensor) else getattr(value, EXTENT, None)
-
-
-def call_unwrapped(
-    func: Callable[..., Any], args: Any, kwargs: Any, kind: type, unwrap: Callable[[Any], Tensor]
-) -> Any:
-    """For a `__torch_function__`: calls `func` with each tensor of that class unwrapped, also in lists."""
-
-    def plain(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(plain, value))
-        return unwrap(value) if isinstance(value, kind) else value
-
-    return func(*plain(args), **{key: plain(value) for key, value in (kwargs or {}).items()})
