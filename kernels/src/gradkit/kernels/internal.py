@@ -16,7 +16,14 @@ from gradkit.kernels.masters.api import join_master_, split_master_
 from gradkit.kernels.muon.api import PreparedMuon
 from gradkit.kernels.muon.tensors import Descent, Momenta
 from gradkit.kernels.norms.pairs import merge_ragged_power_sums
+from gradkit.kernels.private_names import find, has, require
 from gradkit.kernels.selection import check_mode
 from gradkit.kernels.step_scalars import StepScalars
-from gradkit.kernels.torch_private import holds_own_elements, is_fake, never_traced, untraced
+from gradkit.kernels.torch_private import (
+    holds_own_elements,
+    is_fake,
+    never_traced,
+    not_compiled_alone,
+    untraced,
+)
 from gradkit.kernels.unchanged import Unchanged, Views

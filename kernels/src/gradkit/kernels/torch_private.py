@@ -1,15 +1,37 @@
 """The private names of torch that this package uses."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+
+from gradkit.kernels.private_names import find, has
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_CAN_MARK_CODE = has(
+    "torch._C._dynamo.eval_frame.set_code_exec_strategy",
+    "torch._C._dynamo.eval_frame._FrameExecStrategy",
+    "torch._C._dynamo.eval_frame._FrameAction.SKIP",
+    "torch._C._dynamo.eval_frame._FrameAction.DEFAULT",
+    otherwise="uses torch.compiler.disable, which is slower and breaks a compiled graph at each of its hooks",
+)
+_SEES_MODES = has(
+    "torch._C._len_torch_dispatch_stack",
+    "torch._C._get_dispatch_mode",
+    "torch._C._TorchDispatchModeKey.FAKE",
+    "torch._C._TorchDispatchModeKey.FUNCTIONAL",
+    "torch._C._TorchDispatchModeKey.PROXY",
+    "torch._C._functorch.get_interpreter_stack",
+    "torch._C._functorch.TransformType.Functionalize",
+    otherwise="makes a tensor before each kernel, to see that it gets memory",
+)
+_FAKE_TENSOR = "torch._subclasses.fake_tensor.FakeTensor"
+_FAKE: tuple[type, ...] = (find(_FAKE_TENSOR),) if has(_FAKE_TENSOR, otherwise="refuses fake tensors") else ()
 
 
 def untraced(function: Callable[P, T]) -> Callable[P, T]:
@@ -28,17 +50,32 @@ def untraced(function: Callable[P, T]) -> Callable[P, T]:
 def never_traced(function: Callable[P, T]) -> Callable[P, T]:
     """As `untraced`, by marking the function's own code, which saves a call.
 
-    Not for a decorated function, whose code all others with that decorator share.
+    Not for a decorated function, whose code all others with that decorator share. Use the result in the
+    function's place, since it may be a wrapper.
     """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    if not _CAN_MARK_CODE:
+        return cast("Callable[P, T]", torch.compiler.disable(function))
+    _skip_frames_of(function, below="SKIP")
     vars(function)["_torchdynamo_disable"] = True  # nor is it inlined into a traced caller
     return function
 
 
+def not_compiled_alone(function: Callable[P, T]) -> Callable[P, T]:
+    """It runs eagerly, unless a traced function calls it."""
+    if not _CAN_MARK_CODE:
+        return never_traced(function)
+    _skip_frames_of(function, below="DEFAULT")
+    return function
+
+
+def _skip_frames_of(function: Callable[..., object], below: str) -> None:
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, below))
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
 def is_fake(tensor: Tensor) -> bool:
-    return isinstance(tensor, FakeTensor)
+    return isinstance(tensor, _FAKE)
 
 
 def makes_stand_ins() -> bool:
@@ -46,6 +83,8 @@ def makes_stand_ins() -> bool:
 
     A trace by `make_fx` counts too, since it would leave the kernels out.
     """
+    if not _SEES_MODES:
+        return _is_traced_by_make_fx() or not _gets_memory()
     native: Any = torch._C
     if native._len_torch_dispatch_stack():
         keys = native._TorchDispatchModeKey
@@ -57,14 +96,24 @@ def makes_stand_ins() -> bool:
     )
 
 
+def _is_traced_by_make_fx() -> bool:
+    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return tracing is not None and tracing.get_proxy_mode() is not None
+
+
+def _gets_memory() -> bool:
+    new = torch.empty(1, device="cpu")
+    return type(new) is Tensor and not is_transformed(new) and bool(new.data_ptr())
+
+
 def is_transformed(tensor: Tensor) -> bool:
     """Whether `torch.func` has wrapped it. Its class does not tell, and it has no address."""
-    return torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
+    return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
 
 
 def holds_own_elements(kind: type[Tensor]) -> bool:
     """False for wrappers such as DTensor, whose address says nothing about their values."""
-    return kind.__torch_dispatch__ is Tensor.__torch_dispatch__ or issubclass(kind, FakeTensor)
+    return kind.__torch_dispatch__ is Tensor.__torch_dispatch__ or issubclass(kind, _FAKE)
 
 
 def form_check(tensors: Sequence[Tensor]) -> Callable[[Sequence[object]], bool]:
@@ -72,7 +121,19 @@ def form_check(tensors: Sequence[Tensor]) -> Callable[[Sequence[object]], bool]:
 
     It takes a sixth of the time that reading those attributes does. One tensor listed twice fails it.
     """
+    if not has(
+        "torch._C._dynamo.guards.TensorGuards", otherwise="compares tensors in Python, which is slower"
+    ):
+        forms = list(map(_form_of, tensors))
+        return lambda others: len(set(map(id, others))) == len(forms) and list(map(_form_of, others)) == forms
     guards: Any = torch._C._dynamo.guards
     check = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     count = len(tensors)
     return lambda others: len(others) == count and check(*others)
+
+
+def _form_of(value: object) -> object:
+    if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_nested:
+        return None
+    flags = value.requires_grad, value.is_inference(), value.is_conj(), value.is_neg(), is_transformed(value)
+    return type(value), value.dtype, value.device, value.shape, value.stride(), flags

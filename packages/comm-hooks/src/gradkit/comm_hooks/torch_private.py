@@ -1,9 +1,11 @@
 """The private names of torch that this package uses."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-# torch.distributed has it too, but hides it from type checkers.
-from torch._C._distributed_c10d import GradBucket as GradBucket
+if TYPE_CHECKING:  # torch hides the public name from type checkers
+    from torch._C._distributed_c10d import GradBucket as GradBucket
+else:
+    from torch.distributed import GradBucket as GradBucket
 
 
 def premultiplier(op: Any) -> Any:

@@ -47,6 +47,7 @@ from gradkit.core.layout import (
 )
 from gradkit.core.mesh import DATA_AXIS, PIPELINE_AXIS, Axes, MeshLike, as_mesh, spanned_by, team_along
 from gradkit.core.naming import named_modules, named_parameters, unwrapped_key
+from gradkit.core.nested import leaves_of, map_leaves
 from gradkit.core.partial_sums import sum_copies
 from gradkit.core.participants import Participants, Pipeline
 from gradkit.core.placements import placed_like, whole_tensor, wrapped_like
@@ -54,21 +55,21 @@ from gradkit.core.profiling import profiled
 from gradkit.core.streams import check_whole_step_captured, streams_of
 from gradkit.core.team import CPU, Team, are_orthogonal, explaining_gloo, world_cache, world_rank
 from gradkit.core.torch_private import (
+    COUNTS_LAUNCHES,
     DYNAMOS_FIRST_QUESTION,
     all_gather_single,
     all_groups,
     assert_on_device,
     children_table,
     compiler_callback,
+    default_store,
     dtensor_over,
     is_being_compiled,
     is_compiled,
     is_dtensor,
     launch_counter,
-    leaves_of,
     local_tensor,
     local_tensors,
-    not_compiled_alone,
     recheck_parameters,
     reduce_scatter_single,
     sharded_dimension,

@@ -1,23 +1,25 @@
 """The private and version-dependent names of torch that this package uses."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import torch
 import torch.distributed as dist
 from torch import Size, Tensor, nn
 from torch.distributed import distributed_c10d as c10d
-from torch.utils import _pytree
+
+from gradkit.kernels.internal import StateError, find, has, require
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
 
-F = TypeVar("F", bound=Callable[..., object])
+_C10D = "torch.distributed.distributed_c10d"
 
 _IS_DTENSOR: dict[type, bool] = {}  # by class, because it is asked several times for every gradient
 
@@ -35,8 +37,10 @@ def is_dtensor(tensor: Tensor) -> "TypeGuard[DTensor]":
 
 
 def mesh_and_placements(tensor: "DTensor") -> tuple["DeviceMesh", tuple[Any, ...]]:
-    spec = tensor._spec  # the public properties cost a call each
-    return spec.mesh, tuple(spec.placements)
+    if (spec := getattr(tensor, "_spec", None)) is not None:  # the public properties cost a call each
+        return spec.mesh, tuple(spec.placements)
+    has("_spec", of=tensor, otherwise="reads a DTensor's properties, which is slower")
+    return tensor.device_mesh, tuple(tensor.placements)
 
 
 def dtensor_over(
@@ -47,13 +51,21 @@ def dtensor_over(
     `DTensor.from_local` would copy a tensor that is offloaded to the CPU onto the mesh's device.
     """
     from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(shape, stride, local.dtype))
+    names = [f"torch.distributed.tensor._dtensor_spec.{name}" for name in ("DTensorSpec", "TensorMeta")]
+    if local.device.type != mesh.device_type:
+        require(*names, to="keep a DTensor off its mesh's device, as under CPU offload")
+    elif not has(*names, otherwise="uses DTensor.from_local, which is slower"):
+        return DTensor.from_local(local.detach(), mesh, placements, shape=shape, stride=stride)
+    spec_class, meta_class = map(find, names)
+    spec = spec_class(mesh, tuple(placements), meta_class(shape, stride, local.dtype))
     return DTensor(local.detach(), spec, requires_grad=False)
 
 
 def has_accumulation_hook(parameter: Tensor, hook: object) -> bool:
+    """For a hook that may run twice."""
+    if not has("torch.Tensor._post_accumulate_grad_hooks", otherwise="adds a hook at every set_layout"):
+        return False
     return hook in (parameter._post_accumulate_grad_hooks or {}).values()
 
 
@@ -61,7 +73,11 @@ def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor (itself, without the autograd node of `to_local`), or a plain tensor."""
     if not is_dtensor(tensor):
         return tensor
-    local = tensor._local_tensor
+    local: Tensor | None = getattr(tensor, "_local_tensor", None)
+    if local is None:
+        has("_local_tensor", of=tensor, otherwise="uses to_local(), which is slower")
+        with torch.no_grad():
+            local = tensor.to_local()
     if type(local) is not Tensor and hasattr(local, "trigger_wait"):
         finished: Tensor = local.trigger_wait()  # the result of a collective that may still be running
         return finished
@@ -75,13 +91,17 @@ def local_tensors(tensors: list[Tensor]) -> list[Tensor]:
 
 def sharded_dimension(placement: Any) -> int | None:
     """The dimension that a DTensor placement cuts, if it is a shard or a strided shard."""
-    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+    from torch.distributed.tensor.placement_types import Shard
 
-    return placement.dim if isinstance(placement, Shard | _StridedShard) else None
+    is_shard = isinstance(placement, Shard) or hasattr(placement, "split_factor")  # a strided one is no Shard
+    return int(placement.dim) if is_shard else None
 
 
 def write_count(tensor: Tensor) -> int:
-    """Grows with every in-place operation on the tensor or its views, except through `.data` or NumPy."""
+    """Grows with every in-place operation on the tensor or its views, except through `.data` or NumPy.
+
+    Buffers and optimizers require its private name when they are built.
+    """
     return int(tensor._version)
 
 
@@ -102,7 +122,8 @@ def create_group(
     `new_group` cannot do this: it names a group after how many the process already has, so members that have
     made different groups before never find each other.
     """
-    world = c10d._get_default_group()
+    require(f"{_C10D}._new_process_group_helper", f"{_C10D}._world.pg_group_ranks", to="make process groups")
+    world: Any = dist.group.WORLD
     # With a bound device, torch splits the world's communicator, which every rank would have to join.
     bound_device, world.bound_device_id = world.bound_device_id, None
     try:
@@ -113,7 +134,7 @@ def create_group(
             dist.Backend(backend),
             default_store(),
             group_name=cast("Any", name),
-            timeout=timeout or c10d._get_default_timeout(dist.Backend(backend)),
+            timeout=timeout or dist.default_pg_timeout,
             group_desc="gradkit",
         )[0]
     finally:
@@ -124,7 +145,17 @@ def create_group(
 
 def default_store() -> Any:
     """A `dist.Store`, whose type lacks half of its methods."""
-    return c10d._get_default_store()
+    if has(f"{_C10D}._get_default_store", otherwise="uses the store of the world's group"):
+        return c10d._get_default_store()
+    return cast("Any", dist.group.WORLD).get_group_store()
+
+
+# What `all_groups` and `launch_counter` use. Their callers ask for it, since they differ in what they lose.
+COUNTS_LAUNCHES = (
+    f"{_C10D}._world.pg_map",
+    "torch.distributed.ProcessGroup._get_backend",
+    "torch._C._distributed_c10d.Backend._get_sequence_number_for_group",
+)
 
 
 def all_groups() -> list[dist.ProcessGroup]:
@@ -139,7 +170,13 @@ def launch_counter(group: dist.ProcessGroup, device: torch.device) -> Callable[[
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """The host does not wait. If the condition is false, the device refuses all later work."""
-    torch._assert_async(condition, message)
+    if has("torch._assert_async", otherwise="waits for the device to check static_graph's promise"):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise StateError(message)
+
+
+_BY_WORLD = weakref.WeakKeyDictionary[Any, dict[Any, Any]]()
 
 
 class _NoGroups(list[dist.ProcessGroup]):
@@ -152,6 +189,8 @@ def cache_of_this_world() -> dict[Any, Any]:
 
     The default group itself is no guide: DDP, device meshes and DTensor's caches hold on to it.
     """
+    if not has(f"{_C10D}._world.tags_to_pg", otherwise="may keep its groups after destroy_process_group()"):
+        return _BY_WORLD.setdefault(dist.group.WORLD, {})
     tags: dict[str, Any] = c10d._world.tags_to_pg
     if "gradkit" not in tags:
         tags["gradkit"] = _NoGroups()
@@ -160,8 +199,15 @@ def cache_of_this_world() -> dict[Any, Any]:
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
-    options: list[Any] = [getattr(group._get_backend(kind), "options", None) for kind in group._device_types]
-    return next((option._timeout for option in options if hasattr(option, "_timeout")), None)
+    otherwise = "gives its own process groups torch's default timeout"
+    if not has("_get_backend", "_device_types", of=group, otherwise=otherwise):
+        return None
+    found: list[Any] = [getattr(group._get_backend(kind), "options", None) for kind in group._device_types]
+    options = next((each for each in found if each is not None), None)
+    return options._timeout if options and has("_timeout", of=options, otherwise=otherwise) else None
+
+
+# The buffers ask for the private names from here to `recheck_parameters` when they are built.
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -173,20 +219,14 @@ def is_compiled(module: nn.Module) -> bool:
 DYNAMOS_FIRST_QUESTION = "_dynamo_static_input_type"
 
 # Gives None unless the next Python function would be compiled, which is why it is not wrapped in one.
-compiler_callback: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
+compiler_callback: Callable[[], object] = find("torch._C._dynamo.eval_frame.get_eval_frame_callback") or (
+    lambda: None
+)
 
 
 def is_being_compiled() -> bool:
     """Whether Dynamo is at work in this thread, even though it does not trace the caller."""
     return torch._guards.CompileContext.try_get() is not None
-
-
-def not_compiled_alone(function: F) -> F:
-    """It runs eagerly, unless a traced function calls it."""
-    frames: Any = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(function.__code__, strategy)
-    return function
 
 
 def without_subclass_functions() -> AbstractContextManager[object]:
@@ -204,10 +244,10 @@ def recheck_parameters(modules: Iterable[nn.Module]) -> None:
         table.__setitem__(*table.popitem())
 
 
-def leaves_of(value: object) -> list[Any]:
-    """All that lists, tuples and dicts hold, however deep."""
-    return _pytree.tree_leaves(value)
+_SEES_PROFILER = has(
+    "torch.autograd.profiler._is_profiler_enabled", otherwise="marks its ranges even without a profiler"
+)
 
 
 def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
+    return not _SEES_PROFILER or torch.autograd.profiler._is_profiler_enabled

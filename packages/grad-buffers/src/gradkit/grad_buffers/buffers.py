@@ -24,7 +24,12 @@ from gradkit.grad_buffers.members import Chosen, Members, Model, Turn, named_ten
 from gradkit.grad_buffers.settings import Settings, Split, reducing_axes
 from gradkit.grad_buffers.startup import all_or_none
 from gradkit.grad_buffers.store import Store
-from gradkit.grad_buffers.torch_private import NO_BACKWARD, backward_id
+from gradkit.grad_buffers.torch_private import (
+    NO_BACKWARD,
+    backward_id,
+    can_overlap_gather,
+    check_buffers_can_work,
+)
 from gradkit.kernels.internal import untraced
 
 
@@ -87,6 +92,7 @@ class GradBuffers:
         broadcast_buffers: bool | None = None,
         static_graph: bool = False,
     ) -> None:
+        check_buffers_can_work()
         mesh = as_mesh(mesh)
         replicate, shard = reducing_axes(mesh, replicate, shard)
         reducing, root = mesh.team(replicate + shard), model if isinstance(model, torch.nn.Module) else None
@@ -114,7 +120,7 @@ class GradBuffers:
                 broadcast=broadcast,
                 bucket_bytes=bucket_bytes,
                 overlap=overlap,
-                overlap_gather=overlap_gather,
+                overlap_gather=overlap_gather and can_overlap_gather(),
                 algorithm=algorithm,
                 hosts=hosts,
                 broadcast_buffers=broadcast_buffers,

@@ -7,6 +7,7 @@ from typing import Any
 from gradkit.core import ArgumentError
 from gradkit.grad_buffers.intake import Intake
 from gradkit.grad_buffers.torch_private import (
+    check_reducer_can_stop,
     communication_hook_of,
     is_idle,
     reduces_outside_reducer,
@@ -18,6 +19,7 @@ _served = weakref.WeakKeyDictionary[Any, list[weakref.ref[Intake]]]()  # by DDP
 
 
 def check_can_take_over(ddp: Any) -> None:
+    check_reducer_can_stop(ddp)
     hook = None if is_idle(ddp) else communication_hook_of(ddp)
     if hook not in (None, "fp32_accum_hook"):
         raise ArgumentError(

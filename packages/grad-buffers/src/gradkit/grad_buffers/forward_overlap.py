@@ -17,12 +17,11 @@ from gradkit.core.internal import (
     children_table,
     compiler_callback,
     is_compiled,
-    not_compiled_alone,
     recheck_parameters,
 )
 from gradkit.grad_buffers.torch_private import before_other_hooks
 from gradkit.grad_buffers.weak import WeakList
-from gradkit.kernels.internal import never_traced
+from gradkit.kernels.internal import never_traced, not_compiled_alone
 
 _Wait = Callable[[Sequence[int] | None], None]  # for these buckets, or for all
 

@@ -15,13 +15,13 @@ from gradkit.core.internal import (
     Channel,
     Team,
     all_channels,
-    all_groups,
     launch_counter,
     warn_caller,
 )
 from gradkit.grad_buffers import digests
 from gradkit.grad_buffers.members import Members
 from gradkit.grad_buffers.settings import Settings
+from gradkit.grad_buffers.torch_private import watched_groups
 
 # Ranks along these see the same data, so they lack the same gradients, and cannot wait in a circle.
 _SAME_DATA_AXES = ("tp", PIPELINE_AXIS)
@@ -79,7 +79,7 @@ class LaunchOrder:
     def _count(self) -> int:
         others = (c for c in all_channels() if c not in self._own and c.device.type == self._device.type)
         total = sum(c.operations for c in others if c.backend == "nccl" and c.team not in self._harmless)
-        for group in all_groups():
+        for group in watched_groups():
             if group.group_name not in self._counters:
                 self._counters[group.group_name] = self._counter_of(group)
             total += counter() if (counter := self._counters[group.group_name]) else 0

@@ -12,6 +12,7 @@ from gradkit.core.internal import store_of, stores_of
 from gradkit.grad_buffers.store import Store
 from gradkit.grad_buffers.torch_private import (
     RUNS_MICROBATCHES,
+    check_can_follow,
     is_schedule,
     local_stages,
     microbatches,
@@ -32,6 +33,7 @@ def attach_schedule(schedule: Any) -> None:
         raise ArgumentError(
             f"attach_schedule takes a schedule of torch.distributed.pipelining, not {schedule!r}."
         )
+    check_can_follow(schedule)
     if not isinstance(getattr(schedule, RUNS_MICROBATCHES), _Run):
         setattr(schedule, RUNS_MICROBATCHES, _Run(schedule))
     for stage in local_stages(schedule):

@@ -5,38 +5,95 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter, methodcaller
+from types import MemberDescriptorType
 from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _foreach_utils, _pytree
 from torch.utils.hooks import RemovableHandle
 
 from gradkit.core import StateError
-from gradkit.core.internal import StandsForGradient
-from gradkit.kernels.internal import never_traced, untraced
+from gradkit.core.internal import COUNTS_LAUNCHES, StandsForGradient, all_groups, leaves_of
+from gradkit.kernels.internal import find, has, never_traced, require, untraced
 
 T = TypeVar("T", bound=Tensor)
 
 NO_BACKWARD = -1
 
+
+def check_buffers_can_work() -> None:
+    """Also for the names behind `write_count` and `without_subclass_functions`."""
+    require(
+        "torch._C._current_graph_task_id",
+        "torch._C._current_autograd_node",
+        "torch._C._will_engine_execute_node",
+        "torch.autograd.Variable._execution_engine.queue_callback",
+        "torch.Tensor._post_accumulate_grad_hooks",
+        "torch.nn.parallel.DistributedDataParallel._active_ddp_module",
+        to="follow a backward pass with gradient buffers",
+    )
+    require(
+        "torch.Tensor._make_wrapper_subclass",
+        "torch.Tensor._version",
+        "torch.Tensor._base",
+        "torch.UntypedStorage._cdata",
+        "torch._C._storage_Use_Count",
+        "torch._C._set_throw_on_mutable_data_ptr",
+        "torch._C.DisableTorchFunctionSubclass",
+        "torch.ops.aten.add_.Tensor._schema",
+        "torch.ops.aten._unsafe_view",
+        "torch.ops.aten._foreach_copy_.default",
+        "torch.ops._c10d_functional.wait_tensor",
+        to="see every use of a `.grad` that lies in gradient buffers",
+    )
+
+
+def can_overlap_gather() -> bool:
+    """Whether the forward can be followed, through compiled code too. It imports Dynamo, as optimizers do."""
+    otherwise = "gathers the weights within the step, as without overlap_gather"
+    return (
+        has(
+            "torch._C._dynamo.eval_frame.get_eval_frame_callback",
+            "torch._guards.CompileContext.try_get",
+            otherwise=otherwise,
+        )
+        and has("_parameters", "_modules", of=nn.Module(), otherwise=otherwise)
+        and has("_torchdynamo_orig_callable", of=torch.compiler.disable(lambda: None), otherwise=otherwise)
+    )
+
+
+def watched_groups() -> list[dist.ProcessGroup]:
+    """All whose launches can be counted."""
+    otherwise = "cannot warn of the script's collectives between its buckets"
+    return all_groups() if has(*COUNTS_LAUNCHES, otherwise=otherwise) else []
+
+
 _TABLES, _VALUES = attrgetter("_parameters", "_modules"), methodcaller("values")
+_SEES_TABLES = has(
+    "_parameters", "_modules", of=nn.Module(), otherwise="lists a model's contents more slowly"
+)
 
 
 def direct_contents(modules: Iterable[nn.Module]) -> Iterator[object]:
     """Each one's own parameters and children, at a small part of the cost of the public generators."""
+    if not _SEES_TABLES:
+        return chain.from_iterable(chain(each.parameters(recurse=False), each.children()) for each in modules)
     return chain.from_iterable(map(_VALUES, chain.from_iterable(map(_TABLES, modules))))
 
 
 def pickled_attributes(tensor: Tensor) -> Any:
     """What pickling saves beside the values: a dictionary, or a pair of that and the slots."""
-    return torch._utils._get_obj_state(tensor)
+    members = (member for kind in type(tensor).__mro__ for member in vars(kind).items())
+    names = [
+        name for name, each in members if isinstance(each, MemberDescriptorType) and hasattr(tensor, name)
+    ]
+    return (vars(tensor), {name: getattr(tensor, name) for name in names}) if names else vars(tensor)
 
 
 # Tells apart backward passes, and the inner passes that reentrant checkpointing starts.
-backward_id: Callable[[], int] = torch._C._current_graph_task_id
+backward_id: Callable[[], int] = find("torch._C._current_graph_task_id")
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:
@@ -83,8 +140,10 @@ def is_between_nodes() -> bool:
 
 def before_other_hooks(module: torch.nn.Module, hook: Callable[..., None]) -> RemovableHandle:
     """Of its forward."""
-    handle, table = module.register_forward_pre_hook(hook, prepend=True), module._forward_pre_hooks
+    handle = module.register_forward_pre_hook(hook, prepend=True)
     # torch 2.11's Dynamo finds a hook by the order of insertion, and fails its own guards if that differs.
+    table = handle.hooks_dict_ref()
+    assert table is not None
     in_order = list(table.items())
     table.clear()
     table.update(in_order)
@@ -99,7 +158,7 @@ def accumulation_hooks(parameter: Tensor) -> dict[int, Any]:
 
 # A tensor that stands for a gradient.
 
-_aten = torch.ops.aten
+_ATEN = "torch.ops.aten"
 
 # `.grad` itself, past any property of the parameter's class.
 _descriptor: Any = Tensor.grad
@@ -107,35 +166,43 @@ raw_grad: Callable[[Tensor], Any] = _descriptor.__get__
 set_raw_grad: Callable[[Tensor, Tensor | None], None] = _descriptor.__set__
 
 # torch's names for the operations that have shortcuts.
-OPERATIONS = {
-    "norm": [_aten.linalg_vector_norm.default],
-    "each norm": [_aten._foreach_norm.Scalar],
-    "multiply": [
-        _aten.mul_.Tensor,
-        _aten.mul_.Scalar,
-        _aten._foreach_mul_.Tensor,
-        _aten._foreach_mul_.Scalar,
-    ],
-    "divide": [_aten.div_.Tensor, _aten.div_.Scalar, _aten._foreach_div_.Tensor, _aten._foreach_div_.Scalar],
-    "clamp": [_aten.clamp_.default, _aten.clamp_min_.default, _aten._foreach_clamp_min_.Scalar],
-    "clamp max": [_aten.clamp_max_.default, _aten._foreach_clamp_max_.Scalar],
-    "zero": [_aten.zero_.default, _aten._foreach_zero_.default],
-    "add": [_aten.add_.Tensor],
-    "subtract": [_aten.sub_.Tensor],
-    "unscale": [_aten._amp_foreach_non_finite_check_and_unscale_.default],
+_NAMES = {
+    "norm": ["linalg_vector_norm.default"],
+    "each norm": ["_foreach_norm.Scalar"],
+    "multiply": ["mul_.Tensor", "mul_.Scalar", "_foreach_mul_.Tensor", "_foreach_mul_.Scalar"],
+    "divide": ["div_.Tensor", "div_.Scalar", "_foreach_div_.Tensor", "_foreach_div_.Scalar"],
+    "clamp": ["clamp_.default", "clamp_min_.default", "_foreach_clamp_min_.Scalar"],
+    "clamp max": ["clamp_max_.default", "_foreach_clamp_max_.Scalar"],
+    "zero": ["zero_.default", "_foreach_zero_.default"],
+    "add": ["add_.Tensor"],
+    "subtract": ["sub_.Tensor"],
+    "unscale": ["_amp_foreach_non_finite_check_and_unscale_.default"],
 }
+
+
+def _operations(*names: str) -> list[Any]:
+    return [operation for name in names if (operation := find(f"{_ATEN}.{name}")) is not None]
+
+
+def _has_shortcut(name: str) -> bool:
+    return has(f"{_ATEN}.{name}", otherwise="runs such an operation on whole gradients, which is slower")
+
+
+OPERATIONS = {shortcut: _operations(*filter(_has_shortcut, names)) for shortcut, names in _NAMES.items()}
 # How DDP's reducer moves a gradient into its buckets, and back.
-DDPS_COPIES = frozenset({_aten.mul.out, _aten.div.out, _aten.copy_.default, _aten._foreach_copy_.default})
-_UNDECLARED_VIEWS = frozenset({_aten._unsafe_view, _aten.unsafe_split, _aten.unsafe_split_with_sizes})
+DDPS_COPIES = frozenset(_operations("mul.out", "div.out", "copy_.default", "_foreach_copy_.default"))
+_UNDECLARED_VIEWS = frozenset(_operations("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"))
+# A parameter's is the one that tells torch not to call it.
+_NO_OVERRIDES = vars(nn.Parameter)["__torch_function__"]
 
 
 class WithoutFunctionOverrides(StandsForGradient):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _NO_OVERRIDES
 
 
 def plain_functions_of(kind: type) -> dict[str, Any]:
     """What a subclass of `kind` needs so that torch's functions treat it as they do `kind`."""
-    return {"__torch_function__": torch._C._disabled_torch_function_impl} if kind is Tensor else {}
+    return {"__torch_function__": _NO_OVERRIDES} if kind is Tensor else {}
 
 
 def without_memory(
@@ -155,11 +222,9 @@ def without_memory(
 
 def take_foreach_way(kind: type[Tensor]) -> None:
     """Has torch's clips pass all such gradients in one call, as DTensor does for its own."""
-    _foreach_utils._foreach_supported_types.append(kind)
-
-
-def map_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
-    return _pytree.tree_map_only(kind, function, tree)
+    kinds = "torch.utils._foreach_utils._foreach_supported_types"
+    if has(kinds, otherwise="gets gradients from torch's clips one at a time, which is slower"):
+        find(kinds).append(kind)
 
 
 def decomposed(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -174,17 +239,15 @@ def is_view_operation(operation: Any) -> bool:
 
 def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     if operation.namespace == "c10d":  # whose schemas do not say
-        return _pytree.tree_leaves(args[0]) if operation.overloadpacket.__name__.endswith("_") else []
+        return leaves_of(args[0]) if operation.overloadpacket.__name__.endswith("_") else []
     arguments = operation._schema.arguments
     given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
-    return _pytree.tree_leaves(
-        [given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write]
-    )
+    return leaves_of([given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write])
 
 
 def wait_if_collective(operation: Any, result: Any) -> None:
     """It would go on using a temporary tensor after the call."""
-    for each in _pytree.tree_leaves(result) if "c10d" in operation.namespace else ():
+    for each in leaves_of(result) if "c10d" in operation.namespace else ():
         if isinstance(each, torch.ScriptObject):
             dist.Work.unbox(each).wait()
         elif isinstance(each, Tensor) and operation.namespace == "_c10d_functional":
@@ -227,9 +290,11 @@ def _kind_of_grad(parameter: Tensor) -> bool | None:
     return grad._base is not None if type(grad) is Tensor and grad.layout is torch.strided else None
 
 
-_storage_users = torch._C._storage_Use_Count
-with torch.inference_mode(False):
-    _ALONE = {is_view: _holders_when_alone(is_view) for is_view in (False, True)}
+_storage_users = find("torch._C._storage_Use_Count")
+_ALONE: dict[bool, tuple[int, int, int]] = {}
+if _storage_users and find("torch.Tensor._base") and find("torch.UntypedStorage._cdata"):
+    with torch.inference_mode(False):
+        _ALONE = {is_view: _holders_when_alone(is_view) for is_view in (False, True)}
 
 
 # DistributedDataParallel.
@@ -264,6 +329,16 @@ class IdleReducer:
 
 def is_idle(ddp: Any) -> bool:
     return isinstance(ddp.reducer, IdleReducer)
+
+
+def check_reducer_can_stop(ddp: Any) -> None:
+    """And start again. If DDP called `IdleReducer`'s methods by other names, it would fail in a forward."""
+    to = "reduce in place of a DistributedDataParallel"
+    require("_remove_autograd_hooks", "_rebuild_buckets", "_check_reducer_finalized", of=ddp.reducer, to=to)
+    require("_get_ddp_logging_data", "_set_comm_hook_name", "_set_static_graph", of=ddp.logger, to=to)
+    require("_use_python_reducer", "_delay_all_reduce_params", "_get_ddp_logging_data", of=ddp, to=to)
+    require("_build_params_for_reducer", "_build_debug_param_to_name_mapping", of=ddp, to=to)
+    require("_ddp_init_helper", "_set_static_graph", "_comm_hooks", of=ddp, to=to)
 
 
 def stop_reducer(ddp: Any, on_syncing_forward: Callable[[], None]) -> None:
@@ -313,15 +388,24 @@ def reduces_outside_reducer(ddp: Any) -> bool:
     return bool(ddp._use_python_reducer or ddp._delay_all_reduce_params or in_backward)
 
 
-# torch.distributed.pipelining has no public base classes, and no hooks.
+# torch.distributed.pipelining has no hooks.
 
 RUNS_MICROBATCHES = "_step_microbatches"  # the method of a schedule that `step` and `eval` both end in
 
 
 def is_schedule(value: object) -> bool:
-    from torch.distributed.pipelining.schedules import _PipelineSchedule
+    from torch.distributed.pipelining.schedules import PipelineScheduleMulti, PipelineScheduleSingle
 
-    return isinstance(value, _PipelineSchedule)
+    return isinstance(value, PipelineScheduleSingle | PipelineScheduleMulti)
+
+
+def check_can_follow(schedule: Any) -> None:
+    from torch.distributed.pipelining.schedules import PipelineScheduleSingle
+
+    stages = "_stage" if isinstance(schedule, PipelineScheduleSingle) else "_stages"
+    require(
+        RUNS_MICROBATCHES, stages, "_has_backward", "_n_microbatches", of=schedule, to="follow a schedule"
+    )
 
 
 def local_stages(schedule: Any) -> list[Any]:

@@ -49,7 +49,13 @@ from gradkit.step.state.marking import marked, with_slices_marked
 from gradkit.step.state.placeholders import Placeholders
 from gradkit.step.step_on_zeros import optimizer_step, with_gradients
 from gradkit.step.topology import Topology
-from gradkit.step.torch_private import Export, UnderGradScaler, wanted_export, with_step_hooks
+from gradkit.step.torch_private import (
+    Export,
+    UnderGradScaler,
+    check_can_compose,
+    wanted_export,
+    with_step_hooks,
+)
 
 _STEPS_OWN = {"optimizer_class", "elementwise", "master_dtype"}  # of the keys of a group
 
@@ -126,6 +132,7 @@ class ComposedOptimizer(Forwarding, UnderGradScaler, torch.optim.Optimizer):
         if (mesh is not None or pipeline is not None) and not isinstance(params, Tensor):
             params = list(params) or [{"params": []}]  # a pipeline stage with no weights still takes part
         super().__init__(params, {})
+        check_can_compose(self)
         requests, self._requests = self._requests, None
         self._give_rules(requests)
         self.defaults = defaults_for_schedulers(self._chooser.first_defaults or {}, self.param_groups)

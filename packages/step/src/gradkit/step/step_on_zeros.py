@@ -31,11 +31,12 @@ def optimizer_step(step: F) -> F:
         if passes_no_closure and _is_on_zeros(optimizer):
             return optimizer._step_on_zeros()
         mark_as_stepped(optimizer)
-        is_outermost = type(optimizer).step is step_or_make_state  # torch hooks a subclass's own step
+        is_outermost = type(optimizer).step is untraced_step  # torch hooks a subclass's own step
         return (hooked if is_outermost else step)(optimizer, *args, **kwargs)
 
-    vars(step_or_make_state)["hooked"] = True  # or torch would wrap it again
-    return cast(F, hidden_from_schedulers(never_traced(step_or_make_state)))
+    untraced_step = never_traced(step_or_make_state)
+    vars(untraced_step)["hooked"] = True  # or torch would wrap it again
+    return cast(F, hidden_from_schedulers(untraced_step))
 
 
 def with_gradients(optimizer: Optimizer) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """The private names of torch that this package uses."""
 
 import copy
+import functools
 import inspect
 import sys
 import traceback
@@ -8,12 +9,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils import _python_dispatch, _pytree
+from torch.optim.lr_scheduler import LRScheduler
+
+from gradkit.core.internal import default_store, is_dtensor, map_leaves
+from gradkit.kernels.internal import find, has, require
 
 T = TypeVar("T", bound=Tensor)
 
@@ -23,7 +27,32 @@ _STATE_DICT_HOOKS = tuple(
     for when in ("pre", "post")
 )
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks", *_STATE_DICT_HOOKS)
+_GLOBAL_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
 _SCHEDULERS_MARK = "_wrapped_by_lr_sched"
+_DISPATCH_MODE = "torch.utils._python_dispatch.TorchDispatchMode"
+
+
+def check_can_keep_state() -> None:
+    """Also for the name behind `write_count`."""
+    require(
+        "torch.Tensor._version",
+        "torch.Tensor._is_view",
+        "torch.Tensor._make_wrapper_subclass",
+        to="save and load the state of its optimizers",
+    )
+
+
+def check_can_compose(optimizer: torch.optim.Optimizer) -> None:
+    check_can_keep_state()
+    require(*_HOOKS, of=optimizer, to="run the hooks of the optimizers in a composed step")
+    list(_held_by_fsdp([parameter for group in optimizer.param_groups for parameter in group["params"]]))
+
+
+def check_can_host(needs_identity: bool) -> None:
+    to = "run an optimizer other than its own AdamW and Muon"
+    require(*_GLOBAL_HOOKS, of=sys.modules["torch.optim.optimizer"], to=to)
+    if needs_identity:
+        require("torch._C._swap_tensor_impl", to=to)
 
 
 def copied_to(value: object, device: torch.device | None) -> Any:
@@ -32,12 +61,14 @@ def copied_to(value: object, device: torch.device | None) -> Any:
     def copy_of(leaf: Any) -> Any:
         if hasattr(leaf, "trigger_wait"):  # the result of a collective, which is no class to keep
             leaf = leaf.trigger_wait()
-        if _python_dispatch.is_traceable_wrapper_subclass(leaf):  # torchao's share memory with their `to`
-            return _python_dispatch.transform_subclass(leaf, lambda _, inner: copy_of(inner))
+        if hasattr(leaf, "__tensor_flatten__"):  # torchao's share memory with their `to`
+            names, context = leaf.__tensor_flatten__()
+            inner = {name: copy_of(getattr(leaf, name)) for name in names}
+            return type(leaf).__tensor_unflatten__(inner, context, leaf.size(), leaf.stride())
         is_tensor = isinstance(leaf, torch.Tensor)
         return leaf.to(device or leaf.device, copy=True) if is_tensor else copy.deepcopy(leaf)
 
-    return _pytree.tree_map(copy_of, value)
+    return map_leaves(object, copy_of, value)
 
 
 def without_memory(kind: type[T], like: Tensor) -> T:
@@ -45,6 +76,23 @@ def without_memory(kind: type[T], like: Tensor) -> T:
     make: Any = Tensor._make_wrapper_subclass
     tensor: T = make(kind, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device)
     return tensor
+
+
+def chunk_of(tensor: Any) -> Any:
+    """The `offsets` and `sizes` of a DTensor's local tensor."""
+    require("__create_chunk_list__", of=type(tensor), to="save and load the state of a DTensor")
+    (chunk,) = tensor.__create_chunk_list__()
+    return chunk
+
+
+def check_dcp_asks_tensors() -> None:
+    """If torch.distributed.checkpoint stopped calling these, it would take ours for plain tensors.
+
+    It asks those for their `size()`, so that is where to call this. DTensor has the methods that it calls.
+    """
+    if (module := sys.modules.get("torch.distributed.tensor")) is not None:
+        methods = ("__create_write_items__", "__create_chunk_list__", "__get_tensor_shard__")
+        require(*methods, of=module.DTensor, to="pass shards and 8-bit state to torch.distributed.checkpoint")
 
 
 def drop_gathered_copies(parameters: Sequence[torch.Tensor]) -> None:
@@ -56,24 +104,32 @@ def drop_gathered_copies(parameters: Sequence[torch.Tensor]) -> None:
 def gathered_copies(parameters: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
     """By the id of a sharded parameter, the one that FSDP2 puts into autograd's graph in its place."""
     return {
-        id(each.sharded_param): each._unsharded_param
+        id(each.sharded_param): each.unsharded_param
         for _, each in _held_by_fsdp(parameters)
-        if hasattr(each, "_unsharded_param")
+        if hasattr(each, "unsharded_param")  # from its first forward on
     }
 
 
 def _held_by_fsdp(parameters: Sequence[torch.Tensor]) -> Iterator[tuple[Any, Any]]:
     """FSDP2's module and its record, for each of these parameters that it shards."""
-    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+    fsdp, wanted = sys.modules.get("torch.distributed.fsdp"), set(map(id, filter(is_dtensor, parameters)))
+    if fsdp is None or not wanted:
         return
-    wanted = set(map(id, parameters))
-    for module, state in list(
-        sys.modules["torch.distributed._composable_state"]._module_state_mapping.items()
-    ):
-        if isinstance(module, fsdp.FSDPModule):
-            own = state()
-            for group in getattr(own, "_fsdp_param_groups", None) or filter(None, [own._fsdp_param_group]):
-                yield from ((module, each) for each in group.fsdp_params if id(each.sharded_param) in wanted)
+    states, to = "torch.distributed._composable_state._module_state_mapping", "find FSDP2's gathered weights"
+    require(states, to=to)
+    for module, state in list(find(states).items()):
+        if not isinstance(module, fsdp.FSDPModule):
+            continue
+        if (groups := getattr(own := state(), "_fsdp_param_groups", None)) is None:  # torch 2.11 has one
+            require("_fsdp_param_group", of=own, to=to)
+            groups = filter(None, [own._fsdp_param_group])
+        for group in groups:
+            require("fsdp_params", of=group, to=to)
+            for each in group.fsdp_params:
+                require("sharded_param", of=each, to=to)
+                require("unsharded_param", of=type(each), to=to)
+                if id(each.sharded_param) in wanted:
+                    yield module, each
 
 
 def hook_tables(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
@@ -87,7 +143,7 @@ def hooks_suspended(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     """Inside, neither its own hooks run nor those that are registered for all optimizers."""
     module = sys.modules["torch.optim.optimizer"]
     own = {name: table for name, table in hook_tables(optimizer).items() if table}
-    shared = [(t, dict(t)) for t in (module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks)]
+    shared = [(t, dict(t)) for t in (getattr(module, name) for name in _GLOBAL_HOOKS)]
     vars(optimizer).update({name: OrderedDict() for name in own})
     for table, _ in shared:
         table.clear()
@@ -153,10 +209,12 @@ class CollectiveLaunched(BaseException):
 
 def no_collectives() -> AbstractContextManager[object]:
     """Inside, any communication raises `CollectiveLaunched` before it starts."""
-    return _NoCollectives()  # type: ignore[no-untyped-call]
+    require(_DISPATCH_MODE, to="try an optimizer for use under ZeRO")
+    mode: Any = _NoCollectives()
+    return cast("AbstractContextManager[object]", mode)
 
 
-class _NoCollectives(_python_dispatch.TorchDispatchMode):
+class _NoCollectives(find(_DISPATCH_MODE) or object):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
             raise CollectiveLaunched(func.name())
@@ -169,7 +227,10 @@ class _NoCollectives(_python_dispatch.TorchDispatchMode):
 
 def inner_schedulers(scheduler: object) -> list[Any]:
     """Those inside a SequentialLR or a ChainedScheduler."""
-    return list(getattr(scheduler, "_schedulers", ()))
+    lists = [
+        value for value in getattr(scheduler, "__dict__", {}).values() if isinstance(value, list | tuple)
+    ]
+    return [each for values in lists for each in values if isinstance(each, LRScheduler)]
 
 
 def ignored_by_ddp(model: torch.nn.Module) -> list[str]:
@@ -210,8 +271,27 @@ def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
+@functools.cache
+def _sees_loading() -> bool:
+    return has(
+        "_parameters",
+        "_buffers",
+        "_modules",
+        "_load_from_state_dict",
+        "_save_to_state_dict",
+        "_load_state_dict_pre_hooks",
+        "_load_state_dict_post_hooks",
+        "_state_dict_pre_hooks",
+        "_state_dict_hooks",
+        of=torch.nn.Module(),
+        otherwise="loads a checkpoint through a copy of the model's state, which takes more memory",
+    )
+
+
 def rejects_key(module: torch.nn.Module, key: str) -> bool:
     """Whether `load_state_dict` is sure to call the key unexpected. A hook or an override may take it."""
+    if not _sees_loading():
+        return False
     kind, plain = type(module), torch.nn.Module
     if (
         kind.load_state_dict is not plain.load_state_dict
@@ -231,12 +311,20 @@ def rejects_key(module: torch.nn.Module, key: str) -> bool:
 
 def persistent_buffers(module: torch.nn.Module) -> dict[str, Tensor]:
     """Its own, without its children's."""
-    left_out = getattr(module, "_non_persistent_buffers_set", ())
-    return {name: each for name, each in module._buffers.items() if each is not None and name not in left_out}
+    own = dict(torch.nn.Module.named_buffers(module, recurse=False, remove_duplicate=False))
+    if not own:
+        return own
+    if has("_non_persistent_buffers_set", of=torch.nn.Module(), otherwise="asks modules for state dicts"):
+        left_out = getattr(module, "_non_persistent_buffers_set", ())  # a scripted module has none
+    else:
+        left_out = own.keys() - module.state_dict().keys()
+    return {name: each for name, each in own.items() if name not in left_out}
 
 
 def has_own_loading(module: torch.nn.Module) -> bool:
     """Whether any code but torch's and gradkit's has a say in its state dict, which may then refuse one."""
+    if not _sees_loading():
+        return True
     tables = (
         module._load_state_dict_pre_hooks,
         module._load_state_dict_post_hooks,
@@ -253,7 +341,7 @@ def has_own_loading(module: torch.nn.Module) -> bool:
 def unregistered_gloo_group(name: str, timeout: timedelta | None) -> Any:
     """A group of all ranks that torch has no record of, so that `destroy_process_group()` leaves it alone."""
     c10d: Any = dist.distributed_c10d
-    store = dist.PrefixStore(name, c10d._get_default_store())
+    store = dist.PrefixStore(name, default_store())
     return c10d.ProcessGroupGloo(
         store, dist.get_rank(), dist.get_world_size(), timeout=timeout or c10d.default_pg_timeout
     )
@@ -275,9 +363,13 @@ def wanted_export() -> Export | None:
         if (module := frame.f_globals.get("__name__", "")).startswith("torch.distributed.checkpoint.")
         or (module.startswith("torchtitan.") and frame.f_code.co_name == "get_flat_optim_state_dict")
     }
+    to = "tell what torch.distributed.checkpoint asks of an optimizer"
+    if frames and (askers := sys.modules.get("torch.distributed.checkpoint.state_dict")):
+        require("_load_optim_state_dict", "_get_optim_state_dict", of=askers, to=to)
     if "_load_optim_state_dict" in frames:  # it asks only to learn the keys of a full state dict
         return Export(whole=True)
-    options = frames["_get_optim_state_dict"].f_locals["info"] if "_get_optim_state_dict" in frames else None
+    given = frames["_get_optim_state_dict"].f_locals.values() if "_get_optim_state_dict" in frames else ()
+    options = next((each for each in given if hasattr(type(each), "full_state_dict")), None)
     if options is not None and options.full_state_dict:
         return Export(whole=True, to=0 if options.cpu_offload else None)
     return Export(on_cpu=options is not None and options.cpu_offload) if frames else None
@@ -299,9 +391,13 @@ class UnderGradScaler:
 
 
 def copy_each_(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    if targets:
+    if not has("torch._foreach_copy_", otherwise="copies one tensor at a time"):
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+    elif targets:
         torch._foreach_copy_(targets, sources)
 
 
 def cpu_multiplies_bf16() -> bool:
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_tile"))

@@ -242,9 +242,13 @@ def overhead(
         )
     _check_outputs(json, plot)
 
+    from gradkit.core import GradkitError
     from gradkit.tools.bench import run
 
-    run.run_at_scale(model, as_rank_of, run.Settings(repeats or 21, threads, None, json, plot))
+    try:
+        run.run_at_scale(model, as_rank_of, run.Settings(repeats or 21, threads, None, json, plot))
+    except GradkitError as error:
+        raise CommandError(str(error)) from error
 
 
 def _run(

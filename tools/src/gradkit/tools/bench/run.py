@@ -15,7 +15,7 @@ from gradkit.tools.bench.own_backend import beside_built_in, check_kernels, load
 from gradkit.tools.bench.progress import showing_progress
 from gradkit.tools.bench.suites import Suite, Task
 from gradkit.tools.bench.timing import Result, measure
-from gradkit.tools.bench.torch_private import fake_collectives
+from gradkit.tools.bench.torch_private import check_can_compare, fake_collectives
 from gradkit.tools.bench.workload import OURS
 from gradkit.tools.limits import cannot_write
 from gradkit.tools.shapes import layers_of
@@ -33,6 +33,7 @@ class Settings:
 
 
 def run_suite(suite: Suite, settings: Settings, device: torch.device) -> None:
+    check_can_compare()
     if settings.threads:
         torch.set_num_threads(settings.threads)
     backend, tasks = load_backend(settings.backend) if settings.backend else None, suite(device)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core import StateError
-from gradkit.core.internal import is_dtensor, leaves_of
+from gradkit.core.internal import is_dtensor, leaves_of, map_leaves
 from gradkit.grad_buffers.grad.shortcuts import SHORTCUTS, Places
 from gradkit.grad_buffers.members import Member
 from gradkit.grad_buffers.torch_private import (
@@ -23,7 +23,6 @@ from gradkit.grad_buffers.torch_private import (
     backward_id,
     decomposed,
     is_view_operation,
-    map_leaves,
     take_foreach_way,
     wait_if_collective,
     without_memory,

@@ -47,17 +47,17 @@ class Wrappers:
                 f"FSDP2 already shards and reduces, so there are no buffers to take {buffer_options[0]}. "
                 "Leave it out. gradkit.comm_hooks.compress_fsdp gives FSDP2 a narrow wire."
             )
-        if ignored := [
-            name for m in [self._model, *(d.module for d in self.ddp)] for name in ignored_by_ddp(m)
-        ]:
+        for ddp in self.ddp:
+            check_can_take_over(ddp)
+        if ignored := sorted(
+            {*ignored_by_ddp(self._model)}.union(*(d.parameters_to_ignore for d in self.ddp))
+        ):
             raise ArgumentError(
                 f"The model keeps {ignored} from DDP, and the buffers would reduce them. Build GradBuffers "
                 "yourself, from only the other parameters."
             )
         if len({ddp.process_group for ddp in self.ddp}) > 1:
             raise ArgumentError("The model's DDPs have different process groups. Build GradBuffers for each.")
-        for ddp in self.ddp:
-            check_can_take_over(ddp)
 
     def no_syncs(self) -> list[Callable[[], Any]]:
         """As in torch, an optimizer does not keep its model alive."""

@@ -18,7 +18,7 @@ from gradkit.step.shard import shards_of
 from gradkit.step.state.dicts import load_state_dict, present
 from gradkit.step.state.placeholders import Placeholders
 from gradkit.step.step_on_zeros import optimizer_step
-from gradkit.step.torch_private import wanted_export
+from gradkit.step.torch_private import check_can_keep_state, wanted_export
 
 
 class RuleOptimizer(torch.optim.Optimizer):
@@ -49,6 +49,7 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. A group that cannot be updated is refused."""
+        check_can_keep_state()
         super().add_param_group(param_group)
         try:
             self._rule_class().check(param_group, param_group["params"])

@@ -14,7 +14,7 @@ from gradkit.step.shard import Shard, is_plain
 from gradkit.step.state.converting import convert_master, convert_moments
 from gradkit.step.state.description import MASTER, MASTERS, STAGE_PREFIX, Entry, Extent, State
 from gradkit.step.state.formats import CODES, SCALES, coded_moments, master_entries
-from gradkit.step.torch_private import copied_to
+from gradkit.step.torch_private import chunk_of, copied_to
 
 _FP32 = Entry(Extent.ELEMENT, torch.float32)
 
@@ -160,7 +160,7 @@ def _placed_like(parameter: Tensor, value: Any) -> Any:
     is_quantised = isinstance(value, Tensor) and not (is_plain(value) or is_dtensor(value) or value.is_sparse)
     if not (is_quantised and is_dtensor(parameter) and value.shape == parameter.shape):
         return value
-    (chunk,) = parameter.__create_chunk_list__()
+    chunk = chunk_of(parameter)
     for dim, (offset, size) in enumerate(zip(chunk.offsets, chunk.sizes, strict=True)):
         if size != value.shape[dim]:
             value = value[(slice(None),) * dim + (slice(offset, offset + size),)]

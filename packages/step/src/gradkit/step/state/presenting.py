@@ -15,7 +15,7 @@ from gradkit.step.state.description import MASTERS, State
 from gradkit.step.state.formats import CODES, SCALES, coded_moments
 from gradkit.step.state.shard_tensor import ShardTensor, cuts_in_a_row
 from gradkit.step.state.wrapper import COPIES, Wrapper, call_unwrapped
-from gradkit.step.torch_private import without_memory
+from gradkit.step.torch_private import check_dcp_asks_tensors, without_memory
 
 _REMAINDER = MASTERS[torch.int16]
 _ASK_TORCH_FOR_IT = (
@@ -59,6 +59,10 @@ class Codes(Wrapper):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Codes, (self.codes, self.scales)
+
+    def size(self, dim: Any = None) -> Any:
+        check_dcp_asks_tensors()
+        return self.codes.size(dim)
 
     def new_empty(self, *_: Any, **__: Any) -> NoReturn:
         self.__create_chunk_list__()

@@ -13,7 +13,7 @@ from gradkit.core.internal import Box, boxes_of, is_dtensor, local_tensor, shard
 from gradkit.step.shard import Shard
 from gradkit.step.state.guard import refusal_to_write
 from gradkit.step.state.wrapper import COPIES, Wrapper, call_unwrapped
-from gradkit.step.torch_private import without_memory
+from gradkit.step.torch_private import check_dcp_asks_tensors, chunk_of, without_memory
 
 EXTENT = "gradkit_extent"  # the attribute that a saved one keeps. It is part of the stored format.
 
@@ -39,8 +39,7 @@ class Position(NamedTuple):
     @classmethod
     def of(cls, shard: Shard, can_be_joined: bool, may_be_written: bool) -> "Position":
         parameter, local_shape = shard.parameter, tuple(local_tensor(shard.parameter).shape)
-        chunks: Any = parameter.__create_chunk_list__() if is_dtensor(parameter) else None
-        offsets = tuple(chunks[0].offsets) if chunks else (0,) * len(local_shape)
+        offsets = tuple(chunk_of(parameter).offsets) if is_dtensor(parameter) else (0,) * len(local_shape)
         shape = tuple(parameter.shape) if can_be_joined else None
         return cls(
             shard.name,
@@ -92,6 +91,7 @@ class ShardTensor(Wrapper):
         return result
 
     def size(self, dim: Any = None) -> Any:
+        check_dcp_asks_tensors()
         whole = self.position.shape
         return torch.Size(whole) if dim is None and whole is not None else self.local.size(dim)
 

@@ -26,7 +26,7 @@ from gradkit.step.rules.rule import SHARED_OPTION, Group, Options, Part
 from gradkit.step.shard import Shard
 from gradkit.step.state.description import State, rule_entries
 from gradkit.step.state.dicts import taken_over
-from gradkit.step.torch_private import has_patched_step
+from gradkit.step.torch_private import check_can_host, has_patched_step
 
 # Exactly these classes: a subclass may have changed the rule.
 ELEMENTWISE = frozenset(
@@ -46,6 +46,7 @@ class Instance:
     def __init__(self, optimizer: Optimizer, *, is_kept: bool, finds_buffers: bool) -> None:
         self._reference, self._owned = weakref.ref(optimizer), None if is_kept else optimizer
         self.is_torchs = type(optimizer) in TORCHS_OWN and not has_patched_step(optimizer)
+        check_can_host(needs_identity=not (self.is_torchs or finds_buffers))
         self.has_modes = all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
         self.lender = Lender(
             needs_identity=not (self.is_torchs or finds_buffers), keeps_gradients=not self.is_torchs
