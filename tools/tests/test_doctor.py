@@ -30,6 +30,16 @@ def test_a_wrong_kernel_is_named():
     assert (status, "scale: FAILED" in output, "scale on cpu" in errors) == (1, True, True)
 
 
+def test_an_apple_gpu_is_pointed_out_and_never_chosen(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    with kernels.use_backend("reference"):
+        status, output, _ = gradkit("doctor")
+    assert (status, "gradkit refuses it" in output) == (0, True)
+    for command in (["train"], ["bench", "kernels"]):
+        status, _, errors = gradkit(*command, "--device=mps")
+        assert (status, "'mps' is not one of 'auto', 'cpu', 'cuda'" in errors) == (2, True)
+
+
 def test_the_root_wheel_beside_a_package_is_pointed_out(tmp_path, monkeypatch):
     for name in ("gradkit", "gradkit_clip"):
         (tmp_path / f"{name}-0.1.0.dist-info").mkdir()

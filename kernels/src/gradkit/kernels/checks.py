@@ -11,6 +11,7 @@ from torch import Tensor
 from gradkit.kernels.backend import Scalar, compute_dtype
 from gradkit.kernels.capture import refuse_capture
 from gradkit.kernels.column import Column
+from gradkit.kernels.devices import check_device
 from gradkit.kernels.errors import ArgumentError, DtypeError
 from gradkit.kernels.selection import check_mode, check_served
 from gradkit.kernels.torch_private import holds_own_elements, is_fake, is_transformed
@@ -44,6 +45,8 @@ def tensor_list(name: str, tensors: Tensors, dtypes: frozenset[torch.dtype] = FL
             check_tensor(f"{name}[{index}]", tensor, dtypes)
     if len(column.fakeness) > 1:
         raise ArgumentError(f"Some of {name} are fake and some are real. {_ALL_OR_NONE}")
+    for device in column.distinct_devices:
+        check_device(device)
     if column:
         check_mode(column[0])
     return column
@@ -157,6 +160,7 @@ def check_tensor(name: str, tensor: Tensor, dtypes: frozenset[torch.dtype]) -> N
 
 def check_dense(name: str, tensor: Tensor) -> None:
     """The argument's elements lie in memory at its strides, unless it is fake or `meta`."""
+    check_device(tensor.device)
     if tensor.layout is not torch.strided:
         raise DtypeError(f"{name} is {tensor.layout}. Pass its to_dense() or its values.")
     if is_transformed(tensor):

@@ -6,6 +6,7 @@ from gradkit.kernels.backend import INT8_FRAME, INT8_FRAME_BYTES
 from gradkit.kernels.capture import is_capturing, refuse_capture
 from gradkit.kernels.checks import FLOATS, FLOATS_AND_COMPLEX, check_dense, check_writable, tensor_list
 from gradkit.kernels.column import Column, span_of
+from gradkit.kernels.devices import check_device
 from gradkit.kernels.elementwise.api import PreparedAccumulate
 from gradkit.kernels.elementwise.packing import PreparedPack, copy_bytes_, packs_with_squares
 from gradkit.kernels.errors import ArgumentError, DtypeError, StateError

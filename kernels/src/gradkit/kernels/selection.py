@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gradkit.kernels.backend import Backend
+from gradkit.kernels.devices import check_device
 from gradkit.kernels.errors import ArgumentError
 from gradkit.kernels.reference.backend import ReferenceBackend
 from gradkit.kernels.torch_private import is_fake, makes_stand_ins, untraced
@@ -131,6 +132,7 @@ def _default(device: torch.device) -> Backend:
 def _best_for(device: torch.device) -> tuple[Backend, str | None]:
     """The back end, and why it is not a faster one."""
     if device.type not in _BUILT_IN:
+        check_device(device)
         return REFERENCE, None
     try:
         backend: Any = _load(_BUILT_IN[device.type])

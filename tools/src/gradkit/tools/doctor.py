@@ -26,6 +26,8 @@ def doctor() -> None:
     )
     print(", ".join(f"{name} {libraries.get(name, '(not installed)')}" for name in LIBRARIES))
     print("Collectives:", ", ".join(filter(dist.is_backend_available, ("gloo", "nccl"))) or "none")
+    if torch.backends.mps.is_available():
+        print("The Apple GPU (mps) has no float64 and no streams, so gradkit refuses it. Train on the CPU.")
     for warning in installation_warnings(ours):
         print(f"Warning: {warning}")
 

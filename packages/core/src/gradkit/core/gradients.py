@@ -20,6 +20,7 @@ from gradkit.kernels.internal import (
     ArgumentError,
     Column,
     DtypeError,
+    check_device,
     check_mode,
     tensor_list,
 )
@@ -187,7 +188,7 @@ def finished_gradients(parameters: Sequence[Tensor]) -> Sequence[Gradient]:
 def plain_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None] | None:
     """Each `.grad`, if that is all there is to know: no buffers, `main_grad`, layout or DTensor."""
     if parameters:
-        check_mode(local_tensor(parameters[0]))  # all start here, before they have made any state
+        _check_first(parameters[0])  # all start here, before they have made any state
     attributes = chain.from_iterable(filter(None, map(vars, parameters)))
     if not (set(map(type, parameters)) <= _PLAIN and _MARKS.isdisjoint(attributes)):
         return None
@@ -219,7 +220,7 @@ def values_of(tensor: Tensor) -> Values:
 
 def values_of_each(tensors: Sequence[Tensor]) -> list[Values]:
     if tensors:
-        check_mode(local_tensor(tensors[0]))
+        _check_first(tensors[0])
     return _each(values_of, tensors)
 
 
@@ -243,6 +244,12 @@ def check_each(values: Sequence[Values], check: Callable[[Tensor], object]) -> N
                 check(local)
         except ArgumentError as error:
             raise blamed(error, index, owner) from None
+
+
+def _check_first(tensor: Tensor) -> None:
+    """Results are made on its device, even if there is nothing for a kernel to look at."""
+    check_mode(local := local_tensor(tensor))
+    check_device(local.device)
 
 
 def _each(find: Callable[[Tensor], V], tensors: Sequence[Tensor]) -> list[V]:

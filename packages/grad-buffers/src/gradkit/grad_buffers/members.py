@@ -30,7 +30,7 @@ from gradkit.grad_buffers.plan import Entry
 from gradkit.grad_buffers.settings import Settings
 from gradkit.grad_buffers.torch_private import direct_contents
 from gradkit.grad_buffers.weak import WeakList
-from gradkit.kernels.internal import FLOATS, Unchanged
+from gradkit.kernels.internal import FLOATS, Unchanged, check_device
 
 Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 
@@ -164,6 +164,8 @@ class Members:
 
     def __init__(self, root: nn.Module | None, chosen: Chosen, settings: Settings) -> None:
         named, sparse, outside = chosen
+        for device in {local_tensor(parameter).device for parameter in named.values()}:
+            check_device(device)
         self.outside = frozenset(map(id, outside))
         self._root: Callable[[], nn.Module | None] = (lambda: None) if root is None else weakref.ref(root)
         self.has_modules, self._moves_weights = root is not None, settings.sharded

@@ -16,7 +16,7 @@ from gradkit.core.internal import (
     wrapped_like,
 )
 from gradkit.grad_buffers.internal import Place, buffers_of
-from gradkit.kernels.internal import block_count, holds_own_elements, refuse_capture
+from gradkit.kernels.internal import block_count, check_device, holds_own_elements, refuse_capture
 from gradkit.step.state.description import NARROW, Entry, Extent, State, wide
 
 
@@ -130,6 +130,11 @@ class Shard:
         return kept
 
 
+def check_devices(group: dict[str, Any]) -> None:
+    for device in {local_tensor(parameter).device for parameter in group["params"]}:
+        check_device(device)
+
+
 def shards_of(
     group: dict[str, Any],
     number: int,
@@ -137,6 +142,7 @@ def shards_of(
     known: Mapping[int, str] | None = None,
     finds_buffers: bool = True,
 ) -> list[Shard]:
+    check_devices(group)
     names = group.get("param_names") or [
         (known or {}).get(id(parameter)) or f"parameter {index} of group {number}"
         for index, parameter in enumerate(group["params"])

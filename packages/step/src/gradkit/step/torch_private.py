@@ -21,10 +21,11 @@ from gradkit.kernels.internal import find, has, require
 
 T = TypeVar("T", bound=Tensor)
 
-_STATE_DICT_HOOKS = tuple(
-    f"_optimizer_{method}_{when}_hooks"
-    for method in ("state_dict", "load_state_dict")
-    for when in ("pre", "post")
+_STATE_DICT_HOOKS = (
+    "_optimizer_state_dict_pre_hooks",
+    "_optimizer_state_dict_post_hooks",
+    "_optimizer_load_state_dict_pre_hooks",
+    "_optimizer_load_state_dict_post_hooks",
 )
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks", *_STATE_DICT_HOOKS)
 _GLOBAL_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")

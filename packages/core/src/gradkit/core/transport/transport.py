@@ -36,6 +36,7 @@ from gradkit.kernels.internal import (
     ArgumentError,
     DtypeError,
     StateError,
+    check_device,
     check_mode,
     overlap,
     untraced,
@@ -76,6 +77,7 @@ class Transport:
         algorithm: str | None = None,
         hosts: Hosts | None = None,
     ) -> None:
+        check_device(torch.device(device))
         team = group if isinstance(group, Team) else Team.of(group)
         self._rank, self._ranks = team.index, team.size
         self._device, self._dtype = torch.empty(0, device=device).device, dtype

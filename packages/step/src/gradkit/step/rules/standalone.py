@@ -14,7 +14,7 @@ from gradkit.step.capture import GraphGuard
 from gradkit.step.loose import complete_gradients
 from gradkit.step.plan import Plan
 from gradkit.step.rules.rule import Decided, Group, Rule
-from gradkit.step.shard import shards_of
+from gradkit.step.shard import check_devices, shards_of
 from gradkit.step.state.dicts import load_state_dict, present
 from gradkit.step.state.placeholders import Placeholders
 from gradkit.step.step_on_zeros import optimizer_step
@@ -52,6 +52,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         check_can_keep_state()
         super().add_param_group(param_group)
         try:
+            check_devices(param_group)
             self._rule_class().check(param_group, param_group["params"])
         except ArgumentError:
             self.param_groups.pop()
