@@ -127,8 +127,8 @@ CASES = [
     ),
 ]
 
-# Marks that gradkit sets for torch to read, or reads where torch may have set one. No look-up tells that
-# they were renamed, so docs/limits.md lists them.
+# Marks that gradkit sets for torch to read, or reads where torch may have set one. They lie on functions
+# and instances, from which nothing can be hidden. docs/limits.md says what their renaming does.
 MARKS = {
     "_torchdynamo_disable",
     "_torchdynamo_orig_callable",

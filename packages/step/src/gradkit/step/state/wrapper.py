@@ -24,7 +24,7 @@ class Wrapper(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """For the few functions that ask no `__torch_function__`, such as `torch.tensor`."""
-        return cls.__torch_function__(func, types, args, kwargs)
+        return cls.__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
 
     def data_ptr(self) -> int:
         return 0  # torch 2.13's stagers ask this, and later ones the storage
