@@ -166,6 +166,15 @@ def test_this_torch_has_every_name(without):
     assert without("", [], sorted(uses)) == ({}, [])
 
 
+def test_no_name_depends_on_what_else_was_imported():
+    script = (
+        "import warnings, torch; warnings.filterwarnings('error', '.* has no '); "
+        "import gradkit.step, gradkit.comm_hooks, gradkit.tools.bench.torch_private as bench; "
+        "gradkit.grad_buffers.GradBuffers(torch.nn.Linear(1, 1)); bench.check_can_compare()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 @pytest.mark.parametrize(
     ("owner", "names", "right", "refused"),
     [

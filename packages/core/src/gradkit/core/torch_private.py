@@ -199,12 +199,15 @@ def cache_of_this_world() -> dict[Any, Any]:
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
-    otherwise = "gives its own process groups torch's default timeout"
-    if not has("_get_backend", "_device_types", of=group, otherwise=otherwise):
+    names = (
+        "torch.distributed.ProcessGroup._get_backend",
+        "torch.distributed.ProcessGroup._device_types",
+        "torch._C._distributed_c10d.Backend.Options._timeout",
+    )
+    if not has(*names, otherwise="gives its own process groups torch's default timeout"):
         return None
-    found: list[Any] = [getattr(group._get_backend(kind), "options", None) for kind in group._device_types]
-    options = next((each for each in found if each is not None), None)
-    return options._timeout if options and has("_timeout", of=options, otherwise=otherwise) else None
+    options: list[Any] = [getattr(group._get_backend(kind), "options", None) for kind in group._device_types]
+    return next((option._timeout for option in options if hasattr(option, "_timeout")), None)
 
 
 # The buffers ask for the private names from here to `recheck_parameters` when they are built.
