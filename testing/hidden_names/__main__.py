@@ -37,6 +37,7 @@ def outcome_of(owner, names, uses):
 def main():
     for name in _PRELOAD:
         importlib.import_module(name)
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     assert "gradkit.kernels" not in sys.modules
     freeze_heap()
     answers = os.fdopen(os.dup(1), "w", buffering=1)
