@@ -112,6 +112,28 @@ def keeps_lean_state(
             )
 
 
+def has_the_references_codes(trial: Trial) -> None:
+    """Only a GPU runs the approximate root that the encoders of 8-bit moments start from."""
+    shape = shapes_for(trial)[-1]
+    grads = [
+        (torch.randn(shape) * torch.randn(shape).exp()).to(trial.device, torch.bfloat16) for _ in range(2)
+    ]
+
+    def codes() -> dict[str, torch.Tensor]:
+        weight = torch.ones(shape, dtype=torch.bfloat16, device=trial.device)
+        optimizer = FusedAdamW([weight], master_dtype=torch.int8, moment_dtype=torch.int8)
+        for weight.grad in grads:
+            optimizer.step()
+        return {name: value for name, value in optimizer.state[weight].items() if "exp_avg" in name}
+
+    with kernels.use_backend("reference"):
+        expected = codes()
+    for name, found in codes().items():  # torch's own root is one bit off on some CPUs
+        trial.at_most(
+            f"the share of {name} that differs", float((found != expected[name]).float().mean()), 3e-5
+        )
+
+
 def lends_narrow_masters_to_stages(trial: Trial) -> None:
     class Nudge:
         def after_update(self, shards: list[ShardView]) -> None:
@@ -135,5 +157,6 @@ def checks(ranks: int) -> list[Check]:
         Check("norms of other orders and magnitudes", takes_norms),
         *(Check(f"four steps of AdamW on {dtype}", partial(follows_adamw, dtype)) for dtype in DTYPES),
         *(Check(f"AdamW on narrow state: {each}", partial(keeps_lean_state, *each)) for each in LEAN),
+        Check("8-bit moments have the reference's codes", has_the_references_codes),
         Check("a stage reads and writes 8-bit masters", lends_narrow_masters_to_stages),
     ]

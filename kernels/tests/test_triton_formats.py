@@ -24,6 +24,7 @@ BF16, INT16, INT8 = torch.bfloat16, torch.int16, torch.int8
 EVERY_HALF = np.arange(2**16, dtype=np.int32)
 ONE_BITS = 0x3F800000
 
+pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
 each_moment = pytest.mark.parametrize("moment", ["mean", "variance"])
 
 
