@@ -51,17 +51,11 @@ def check_buffers_can_work() -> None:
 
 
 def can_overlap_gather() -> bool:
-    """Whether the forward can be followed, through compiled code too. It imports Dynamo, as optimizers do."""
+    """Whether the forward can be followed, through compiled code too."""
     otherwise = "gathers the weights within the step, as without overlap_gather"
-    return (
-        has(
-            "torch._C._dynamo.eval_frame.get_eval_frame_callback",
-            "torch._guards.CompileContext.try_get",
-            otherwise=otherwise,
-        )
-        and has("_parameters", "_modules", of=nn.Module(), otherwise=otherwise)
-        and has("_torchdynamo_orig_callable", of=torch.compiler.disable(lambda: None), otherwise=otherwise)
-    )
+    names = ("torch._C._dynamo.eval_frame.get_eval_frame_callback", "torch._guards.CompileContext.try_get")
+    sees_compiler = has(*names, otherwise=otherwise)
+    return sees_compiler and has("_parameters", "_modules", of=nn.Module(), otherwise=otherwise)
 
 
 def watched_groups() -> list[dist.ProcessGroup]:
