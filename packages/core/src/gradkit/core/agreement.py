@@ -1,7 +1,7 @@
 """Small, blocking exchanges between ranks."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -55,8 +55,13 @@ def gather_integers(team: Team, values: Sequence[int]) -> list[list[int]]:
 
 
 def gather_objects(team: Team, value: T) -> list[T]:
-    """Every rank's small, picklable `value`, from host to host."""
+    """Every rank's picklable `value`, from host to host. It must be small, or the same on most ranks."""
     return _exchange(team).gather_objects(value) if _travels(team) else [value] * team.size
+
+
+def merge_objects(team: Team, value: T, merge: Callable[[list[T]], T]) -> T:
+    """`merge` of every rank's `value`, in rank order. It may also get its own results, for runs of ranks."""
+    return _exchange(team).merge_objects(value, merge) if _travels(team) else merge([value] * team.size)
 
 
 def gather_large_objects(team: Team, value: T, receiver: int | None = None) -> list[T]:
@@ -67,7 +72,7 @@ def gather_large_objects(team: Team, value: T, receiver: int | None = None) -> l
 
 
 def any_rank(team: Team, flags: Sequence[bool]) -> list[bool]:
-    """For each flag, whether some rank has it set, from host to host."""
+    """For each flag, whether some rank has it set, from host to host. A rank that sets all may not wait."""
     return _exchange(team).any_rank(flags) if team.size > 1 else list(flags)
 
 

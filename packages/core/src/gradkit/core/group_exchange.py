@@ -1,7 +1,8 @@
 """Exchanges between hosts through a process group that takes CPU tensors."""
 
+import functools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -38,7 +39,12 @@ class GroupExchange:
             dist.all_gather(rows, sent, group=group)
         else:
             dist.gather(sent, rows or None, group=group, group_dst=receiver)
+        if receiver is None:  # equal values arrive as one object, as through the store
+            return list(map(functools.cache(pickle.loads), map(bytes, files)))
         return list(map(pickle.loads, files))  # which ignores the padding
+
+    def merge_objects(self, value: T, merge: Callable[[list[T]], T]) -> T:
+        return merge(self.gather_objects(value))
 
     def any_rank(self, flags: Sequence[bool]) -> list[bool]:
         merged = torch.tensor(flags, dtype=torch.uint8, device=CPU)

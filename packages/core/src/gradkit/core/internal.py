@@ -8,6 +8,7 @@ from gradkit.core.agreement import (
     gather_large_objects,
     gather_objects,
     gather_values,
+    merge_objects,
     sum_in_place_,
 )
 from gradkit.core.blame import blamed, names_blamed_parameters, warn_caller
@@ -52,6 +53,7 @@ from gradkit.core.partial_sums import sum_copies
 from gradkit.core.participants import Participants, Pipeline
 from gradkit.core.placements import placed_like, whole_tensor, wrapped_like
 from gradkit.core.profiling import profiled
+from gradkit.core.store_tree import StoreTree, any_of
 from gradkit.core.streams import check_whole_step_captured, streams_of
 from gradkit.core.team import CPU, Team, are_orthogonal, explaining_gloo, world_cache, world_rank
 from gradkit.core.torch_private import (

@@ -16,7 +16,7 @@ from gradkit.grad_buffers.phase import Phase, Progress
 from gradkit.grad_buffers.settings import Settings
 from gradkit.grad_buffers.usage import Usage
 
-POLL_SECONDS = 0.1
+POLL_SECONDS, LONGEST_POLL_SECONDS = 0.1, 1.0
 LONE_READ_SECONDS = 10.0
 _FACT_BITS, _PASS_BITS = 24, 8
 
@@ -146,7 +146,7 @@ class HostAgreement(Agreement):
         while self._announcements:
             self._announcements.pop().wait()
         if self.usage is not None:
-            self.usage.note_settled()
+            self.usage.note_settled(used)
         for number in self._progress.spent:
             used[number] |= self._progress.used[number]
         status = _Status(*flags)
@@ -170,8 +170,8 @@ class HostAgreement(Agreement):
         # A script with only torch's optimizers never settles.
         while self._announcements and self._announcements[0].ends_within(0):
             self._announcements.popleft().wait()
-        flags = [*_Status(began=True, another_round=True)]
-        self._announcements.append(self._in_background(flags + [False] * sum(self._lengths[1:])))
+        # Beside `another_round`, only `began` is read. With every flag set, the store needs only a write.
+        self._announcements.append(self._in_background([True] * sum(self._lengths)))
 
     def close(self) -> None:
         self._channel.release()
@@ -210,9 +210,12 @@ class HostAgreement(Agreement):
         """The others may not get here before they have this rank's share of a backward that it never ran."""
         warn_at = time.monotonic() + LONE_READ_SECONDS if purpose in _TRIED_ALONE else None
         action, way_out = _TRIED_ALONE.get(purpose, ("", ""))
-        while not exchange.ends_within(POLL_SECONDS):
+        pause = POLL_SECONDS
+        while not exchange.ends_within(pause):
+            pause = min(2 * pause, LONGEST_POLL_SECONDS)  # each look asks the store
             has_joined = self._sends_in_backward and self._progress.phase is Phase.SENT
             if self.usage is not None and not has_joined and self.usage.is_behind():
+                pause = POLL_SECONDS
                 if self._sends_in_backward:
                     join_round()
                 else:

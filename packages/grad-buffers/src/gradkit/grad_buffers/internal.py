@@ -7,5 +7,5 @@ from gradkit.grad_buffers.ddp import check_can_take_over
 from gradkit.grad_buffers.ddp_hook import reduce_for, serve_ddp, sync_in_place_of
 from gradkit.grad_buffers.grad.factors import Factor
 from gradkit.grad_buffers.members import Chosen, is_cut_along
-from gradkit.grad_buffers.plan import Entry, default_bucket_bytes, plan_buckets
+from gradkit.grad_buffers.plan import Entry, Spread, default_bucket_bytes, plan_buckets
 from gradkit.grad_buffers.shards import Buffers, Place, buffers_of

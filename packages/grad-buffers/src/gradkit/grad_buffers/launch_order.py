@@ -46,6 +46,7 @@ class LaunchOrder:
         self._counters: dict[str, Callable[[], int] | None] = {}
         self._at_sends: list[int] = []
         self._is_crowded = self._has_warned = False
+        self.may_warn = True
 
     def note_send(self, is_first_of_round: bool) -> None:
         if self._matters:
@@ -65,13 +66,17 @@ class LaunchOrder:
                 "The ranks had different gradients, and so sent their buckets at different places among "
                 f"other collectives, which can deadlock on NCCL. {_WAY_OUT}"
             )
-        if self._is_crowded and not self._has_warned:
+        if self._is_crowded and self.may_warn and not self._has_warned:
             self._has_warned = True
             warn_caller(
                 "Other collectives run between these buffers' buckets. On NCCL that can deadlock in a step "
                 "in which the ranks use different parameters. If they never do, pass static_graph=True. "
                 f"If they may: {_WAY_OUT}"
             )
+
+    def stop(self) -> None:
+        """For ranks that use the same parameters from now on."""
+        self._matters = False
 
     def restart(self) -> None:
         self._at_sends.clear()

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -23,6 +24,20 @@ class Entry(NamedTuple):
     load: int | None = None
 
 
+class Spread(NamedTuple):
+    """How the rows share out one member, in four numbers however many ranks there are."""
+
+    numel: int
+    first: int  # the rank that has its first element
+    head: int  # how far that rank's row reaches from there
+    row: int  # the length of each further row that the member reaches
+
+    def owned(self, rank: int) -> range:
+        end = self.head + (rank - self.first) * self.row
+        start, stop = max(end - self.row, 0), min(end, self.numel)
+        return range(start, stop) if start < stop else range(0)
+
+
 @dataclass(frozen=True)
 class BucketPlan:
     """A flat buffer. Member `i` takes `numels[i]` elements from `offsets[i]`, and rank `r` owns row `r`."""
@@ -38,9 +53,15 @@ class BucketPlan:
 
     def owned(self, position: int, rank: int) -> range:
         """The elements of one member that lie in a rank's row."""
-        offset, numel = self.offsets[position], self.numels[position]
-        start, stop = (min(max(bound - offset, 0), numel) for bound in self.bounds[rank : rank + 2])
-        return range(start, stop) if start < stop else range(0)
+        return self.spread(position).owned(rank)
+
+    def spread(self, position: int) -> Spread:
+        """Rows are equally long, or else no member leaves its own."""
+        offset, bounds = self.offsets[position], self.bounds
+        first = min(bisect_right(bounds, offset), len(bounds) - 1) - 1
+        return Spread(
+            self.numels[position], first, bounds[first + 1] - offset, bounds[first + 1] - bounds[first]
+        )
 
     def gaps(self) -> list[range]:
         """The padding after each member."""

@@ -24,6 +24,7 @@ from gradkit.grad_buffers.replicas import Replicas
 from gradkit.grad_buffers.settings import Settings
 from gradkit.grad_buffers.shared_sums import SharedSums
 from gradkit.grad_buffers.static_graph import StaticGraph
+from gradkit.grad_buffers.static_trial import StaticTrial
 
 CLOSING_PATIENCE_SECONDS = 5.0
 
@@ -54,7 +55,7 @@ class Reduction:
             )
 
         self._buckets, self._progress, self._settings = buckets, progress, settings
-        self._device = members.device
+        self._members, self._device = members, members.device
         self.transport = transport(settings.bucket_team, narrow=True)
         across = transport(settings.replica_team if settings.sharded else Team.alone(), narrow=True)
         self.replicas = Replicas(across, self.transport, progress, settings)
@@ -68,9 +69,15 @@ class Reduction:
             self.agreement = StaticGraph(buckets, progress, members, settings.reducing_team, sharers)
         elif self.communicates:
             self.agreement = HostAgreement(buckets, progress, settings, self.order)
+        self._trial: StaticTrial | None = None
         self._may_be_last = True  # of the current round
         self._may_have_overflowed = False
         self._connect()
+
+    def try_static_graph(self) -> None:
+        """For a script that has made DDP's promise. All ranks must call it, before the first backward."""
+        if self.sends_in_backward and not (self._settings.static_graph or self.shared.transports):
+            self._trial, self.order.may_warn = StaticTrial(), False
 
     def begin_round(self, *, announced: bool = False, may_be_last: bool = True) -> None:
         """A step's first round needs no announcement, and nor does one that another rank has `announced`."""
@@ -101,6 +108,8 @@ class Reduction:
     def post_usage(self) -> None:
         if self.agreement.usage is not None:
             self.agreement.usage.post(self._progress.used)
+        if self._trial is not None:
+            self._trial.note_round(self._progress.used)
 
     def settle(self, purpose: Purpose, facts: object = None) -> Settled:
         """Brings the ranks in step. All of them must call it."""
@@ -113,10 +122,13 @@ class Reduction:
         if self.communicates and is_expected:
             self._join_round()
         try:
-            return self.agreement.settle(purpose, facts, self._join_round)
+            settled = self.agreement.settle(purpose, facts, self._join_round)
         except OutOfStepError:
             self.wait()
             raise
+        if self._trial is not None and progress.rounds and not settled.facts_differ:
+            self._follow_trial(self._trial.verdict(settled, self.agreement))
+        return settled
 
     def complete(self, late: Sequence[bool]) -> bool:
         """After `settle`, sends these buckets and waits for all. Returns whether anything has arrived."""
@@ -202,6 +214,17 @@ class Reduction:
             for transport in (self.transport, self.replicas.transport, *self.shared.transports.values()):
                 transport.close()
             self.agreement.close()
+
+    def _follow_trial(self, is_static: bool | None) -> None:
+        if is_static is not None:
+            self._trial, self.order.may_warn = None, True
+        if is_static:
+            self.order.stop()
+            self.agreement.close()
+            team = self._settings.reducing_team
+            self.agreement = StaticGraph(
+                self._buckets, self._progress, self._members, team, (), pins_parameters=False
+            )
 
     def _connect(self) -> None:
         """Rehearses each kind of collective on zeros, at each real size.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gradkit.core.internal import Gradient, GradientStore, Team, Values, store_of
 from gradkit.grad_buffers.grad.factors import Factor
 from gradkit.grad_buffers.module_buffers import ModuleBuffers
+from gradkit.grad_buffers.plan import Spread
 from gradkit.grad_buffers.weights import ShardedWeights
 
 
@@ -24,6 +25,7 @@ class Place(NamedTuple):
     team: Team | None  # the ranks that share it out, if there are several
     whole: bool  # whether one of them has all of it
     number: int  # among the parameters of the buffers
+    spread: Spread  # over `team`
 
 
 class AroundReduction(NamedTuple):

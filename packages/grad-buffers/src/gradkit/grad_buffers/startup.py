@@ -10,6 +10,7 @@ from gradkit.core.internal import (
     fingerprint,
     gather_integers,
     gather_objects,
+    merge_objects,
     world_rank,
 )
 from gradkit.grad_buffers.members import Member, Members, Turn, copies_along, sharing_teams
@@ -29,7 +30,7 @@ def all_or_none(reducing: Team, sharing: Sequence[Turn]) -> Iterator[None]:
     report = error and (isinstance(error, ArgumentError), f"rank {world_rank()}: {error}")
     for team in (reducing, *(team for _, team in sharing)):  # each passes on what it has heard
         if any(failed for (failed,) in gather_integers(team, [report is not None])):
-            report = next(filter(None, gather_objects(team, report)))
+            report = merge_objects(team, report, lambda reports: next(filter(None, reports), None))
     if error is not None:
         raise error
     if report:

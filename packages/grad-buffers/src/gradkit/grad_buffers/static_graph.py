@@ -23,6 +23,8 @@ class StaticGraph(Agreement):
 
     A rank whose parameters differ from its first step's knows that itself, and raises. No host waits to hear
     of another's, so on the other GPUs an assertion stops the step before any weight changes.
+
+    Without `pins_parameters`, all ranks together may change which ones they use. Sharers need it.
     """
 
     def __init__(
@@ -32,10 +34,11 @@ class StaticGraph(Agreement):
         members: Members,
         reducing: Team,
         sharers: Sequence[Team],
+        pins_parameters: bool = True,
     ) -> None:
         super().__init__(buckets, progress)
         self._names, self._device = [member.name for member in members.trainable], members.device
-        self._reducing, self._sharers = reducing, sharers
+        self._reducing, self._sharers, self._pins_parameters = reducing, sharers, pins_parameters
         self._used: list[bool] | None = None  # in the first step
         self._among_sharers: dict[Hashable, list[bool]] = {}
         self._is_broken, self._discards = False, 0
@@ -48,7 +51,7 @@ class StaticGraph(Agreement):
             return settled
         used, has_gradients = settled.used, any(settled.used)  # a norm just after zero() finds none
         is_new = has_gradients and (progress.passes > 0 or self._used is None)
-        is_kept = not is_new or self._used in (None, used)
+        is_kept = not (is_new and self._pins_parameters) or self._used in (None, used)
         ours = history, facts, progress.edits(), bytes(settled.late), bytes(used)
         sharers = self._sharers if purpose.finishes else ()
         self._compare({self._reducing: ours} | dict.fromkeys(sharers, has_gradients), is_kept)
@@ -62,6 +65,11 @@ class StaticGraph(Agreement):
         if is_new:
             self._used = list(used)
         return settled
+
+    def are_equal(self, value: object) -> bool:
+        """The host waits for its device, which only unusual uses of `.grad` ask for."""
+        code = fingerprint(value)
+        return bool((gather_values(self._reducing, torch.tensor(code, device=self._device)) == code).all())
 
     def among_sharers(self, occasion: Hashable, team: Team, flags: list[bool]) -> list[bool]:
         key = occasion, team, *flags

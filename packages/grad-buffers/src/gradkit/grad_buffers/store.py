@@ -118,11 +118,12 @@ class Store(Buffers):
         return slot
 
     def place_of(self, parameter: Tensor) -> Place:
-        member, number, bucket, _, local, layout, start = self.slot(parameter)
+        member, number, bucket, position, local, layout, start = self.slot(parameter)
         name = member.name if self.members.has_modules else None
         gradient = Gradient(parameter, local, layout, start)
         team = self.settings.shard_team if self.settings.sharded else None
-        return Place(name, gradient, local.numel(), bucket, member.order, team, member.whole, number)
+        spread = self.buckets[bucket].plan.spread(position)
+        return Place(name, gradient, local.numel(), bucket, member.order, team, member.whole, number, spread)
 
     def gradient(self, parameter: Tensor) -> Gradient:
         _, number, _, _, local, layout, start = self._slots[id(parameter)]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core import ArgumentError
-from gradkit.core.internal import Participants, gather_objects, gather_values
+from gradkit.core.internal import Participants, gather_values, merge_objects
 
 DOUBLE = (torch.float64, torch.complex128)
 
@@ -69,8 +69,12 @@ def agreed_names(
         return names
     names = list(present)
     for team in participants.teams:
-        names = list(dict.fromkeys(name for theirs in gather_objects(team, names) for name in theirs))
+        names = merge_objects(team, names, _union)
     return names
+
+
+def _union(lists: list[list[str]]) -> list[str]:
+    return list(dict.fromkeys(name for names in lists for name in names))
 
 
 def listed_names(names: Iterable[str]) -> list[str]:

@@ -14,7 +14,7 @@ _WAY_OUT = "Change the gradients in place, through grads.tensors() or grads.shar
 
 class DirectWrites:
     """A write may reach only some ranks' shards, and all must measure again together. That takes an exchange,
-    so the ranks make it the first time, and after that only if it found a write.
+    so the ranks make it only the first time. If it finds a write, they always measure again from then on.
     """
 
     def __init__(
@@ -32,17 +32,18 @@ class DirectWrites:
 
     def happened_since(self, counts: list[int], teams: Sequence[Team]) -> bool:
         wrote = self.counts() != counts
-        if teams and self._happen is False:
-            if wrote:
-                raise StateError(
-                    f"A stage wrote to `.grad` or `main_grad` after the norm was taken, and had not in its "
-                    f"first step, so the other ranks cannot know. {_WAY_OUT}"
-                )
-            return False
-        for team in teams:
-            (wrote,) = any_rank(team, [wrote])
-        self._happen = self._happen or wrote
-        return wrote
+        if not teams:
+            return wrote
+        if self._happen is None:
+            for team in teams:
+                (wrote,) = any_rank(team, [wrote])
+            self._happen = wrote
+        if wrote and not self._happen:
+            raise StateError(
+                f"A stage wrote to `.grad` or `main_grad` after the norm was taken, and had not in its "
+                f"first step, so the other ranks cannot know. {_WAY_OUT}"
+            )
+        return self._happen
 
     def grads(self) -> list[Tensor | None]:
         return list(map(attrgetter("grad"), self._loose))

@@ -20,7 +20,7 @@ from gradkit.step.optimizer import ComposedOptimizer
 from gradkit.step.stages.sequence import Stage, StageSequence
 
 # The others would change what the framework's loss means, or let it save weights that are still travelling.
-BUFFER_OPTIONS = ("algorithm", "bucket_bytes", "dtype", "hosts", "overlap", "split", "wire")
+BUFFER_OPTIONS = ("algorithm", "bucket_bytes", "dtype", "hosts", "overlap", "split", "static_graph", "wire")
 
 
 class FrameworkClip:
@@ -78,8 +78,9 @@ class Adapter:
         *,
         bucket_cap_mb: float | None,
         broadcast_buffers: bool,
+        static_graph: bool,
     ) -> list[ComposedOptimizer]:
-        """Stands in for DDP with these two arguments. Returns the optimizers that schedulers now drive."""
+        """Stands in for DDP with these three arguments. Returns the optimizers that schedulers now drive."""
         self.end()
         if self._stages and len(optimizers) > 1:
             raise ArgumentError(
@@ -103,6 +104,9 @@ class Adapter:
             self._buffers = self._buffers or composed.buffers
             composed.zero_grad()
             results.append(composed)
+        # DDP's promises less than that of the buffers, so it is not simply passed on.
+        if static_graph and "static_graph" not in self._options and self._buffers is not None:
+            store_behind(self._buffers).reduction.try_static_graph()
         for scheduler in schedulers:
             owner = successor_of(getattr(scheduler, "optimizer", results[0]))
             redirect([scheduler], owner if owner in results else results[0])

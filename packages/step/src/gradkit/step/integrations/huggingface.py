@@ -33,7 +33,8 @@ class ComposedTrainer(Trainer):
     Args:
         zero_stage: 0 shards nothing, 1 the optimizer state, and 2 the gradients too.
         stages: Run before the clip of `max_grad_norm`.
-        buffer_options: For `GradBuffers`: algorithm, bucket_bytes, dtype, hosts, overlap, split and wire.
+        buffer_options: For `GradBuffers`: algorithm, bucket_bytes, dtype, hosts, overlap, split,
+            static_graph and wire.
         master_dtype, moment_dtype: For AdamW, as for `FusedAdamW`. With `master_dtype=None`, any other
             optimizer gets 16-bit weights as they are.
     """
@@ -151,6 +152,7 @@ class ComposedTrainer(Trainer):
             [] if self.lr_scheduler is None else [self.lr_scheduler],
             bucket_cap_mb=self.args.ddp_bucket_cap_mb,
             broadcast_buffers=self.args.ddp_broadcast_buffers is not False,
+            static_graph=bool(getattr(self.args, "ddp_static_graph", None)),  # older versions lack it
         )[0]
 
     def _begin_if_sharded(self) -> None:

@@ -39,7 +39,8 @@ class ComposedStrategy(DDPStrategy):
     Args:
         zero_stage: 0 shards nothing, 1 the optimizer state, and 2 the gradients too.
         stages: Run before the clip of `gradient_clip_val`.
-        buffer_options: For `GradBuffers`: algorithm, bucket_bytes, dtype, hosts, overlap, split and wire.
+        buffer_options: For `GradBuffers`: algorithm, bucket_bytes, dtype, hosts, overlap, split,
+            static_graph and wire.
         master_dtype, moment_dtype: For AdamW, as for `FusedAdamW`. With `master_dtype=None`, any other
             optimizer gets 16-bit weights as they are.
         kwargs: As for `DDPStrategy`, without its communication hooks.
@@ -82,6 +83,7 @@ class ComposedStrategy(DDPStrategy):
                 [config.scheduler for config in self.lr_scheduler_configs],
                 bucket_cap_mb=self._ddp_kwargs.get("bucket_cap_mb"),
                 broadcast_buffers=self._ddp_kwargs.get("broadcast_buffers") is not False,
+                static_graph=bool(self._ddp_kwargs.get("static_graph")),
             )
         ]
         if not module.automatic_optimization:  # Lightning then runs DDP's forward as if under no_sync

@@ -16,6 +16,7 @@ from gradkit.step.gradients import Gradients
 from gradkit.step.wording import first_few, ranks_in_words
 
 _LANES = 1021  # a prime, so that the rows of a matrix do not share their lanes
+_MOST_COMPARED = 8  # labels, and versions of each, which is more than the error shows
 
 
 class CheckReplicas:
@@ -47,18 +48,20 @@ class CheckReplicas:
                 "CheckReplicas finds no two ranks with the same weights. Under DDP without buffers, give "
                 "the optimizer mesh=. If every weight is sharded, as under plain FSDP2, leave the stage out."
             )
-        if differing := [label for label, holders in digests.items() if len(holders) > 1]:
-            rows = [
-                (f"{label}, {place}, {list(weight.shape)}", name, sums[label][place])
-                for label in differing
-                for place, (name, weight) in enumerate(replicas.get(label, ()))
-            ]
-            if mismatches := list(dict.fromkeys(_mismatches(_compare(grads, rows)))):
-                raise ReplicaMismatchError(
-                    f"Replicas no longer have the same weights: {first_few(mismatches, '; ')}. Go back to a "
-                    "checkpoint, and look for code that changes weights on some ranks only, or a faulty "
-                    "device."
-                )
+        mismatches: list[str] = []
+        for label in [label for label, holders in digests.items() if len(holders) > 1][:_MOST_COMPARED]:
+            # One rank speaks for all that have its digest, or the rows would be ranks times tensors.
+            versions = sorted(digests[label].values(), key=len, reverse=True)[:_MOST_COMPARED]
+            alike = {holders[0][0]: [rank for rank, _ in holders] for holders in versions}
+            own = replicas[label] if dist.get_rank() in alike else []
+            rows = [(f"{at}, {list(w.shape)}", name, sums[label][at]) for at, (name, w) in enumerate(own)]
+            mismatches += _mismatches(_compare(grads, rows, alike))
+        if mismatches:
+            listed = first_few(list(dict.fromkeys(mismatches)), "; ")
+            raise ReplicaMismatchError(
+                f"Replicas no longer have the same weights: {listed}. Go back to a checkpoint, and look for "
+                "code that changes weights on some ranks only, or a faulty device."
+            )
 
     def after_step(self, skipped: Tensor) -> None:
         """Counts the step."""
@@ -68,12 +71,12 @@ class CheckReplicas:
 Holders = Mapping[Any, Sequence[tuple[int, str]]]  # by value: the ranks that have it, and their names for it
 
 
-def _compare(grads: Gradients, rows: Sequence[tuple[str, str, object]]) -> Mapping[str, Holders]:
-    """From each rank's `(key, name, value)`, who has which value for each key."""
+def _compare(grads: Gradients, rows: Sequence[tuple[str, str, object]], alike: Mapping[int, list[int]] | None = None) -> Mapping[str, Holders]:
+    """From each rank's `(key, name, value)`, who has which value for each key. `alike` ranks have it too."""
     found: dict[str, dict[Any, list[tuple[int, str]]]] = defaultdict(lambda: defaultdict(list))
     for rank, theirs in sorted(map(json.loads, grads.all_names([json.dumps([dist.get_rank(), rows])]))):
         for key, name, value in theirs:
-            found[key][value].append((rank, name))
+            found[key][value] += [(each, name) for each in (alike[rank] if alike else [rank])]
     return found
 
 
@@ -81,7 +84,7 @@ def _mismatches(found: Mapping[str, Holders]) -> Iterator[str]:
     for holders in found.values():
         most, *others = sorted(holders.values(), key=len, reverse=True)
         if odd := sorted(holder for group in others for holder in group):
-            theirs, ours = (ranks_in_words([rank for rank, _ in group]) for group in (odd, most))
+            theirs, ours = (ranks_in_words([rank for rank, _ in group]) for group in (odd, sorted(most)))
             undecided = " (too few replicas to tell which is right)" if len(most) == len(others[0]) else ""
             yield f"{odd[0][1]!r} on {theirs} differs from {ours}{undecided}"
 

@@ -1,8 +1,9 @@
-"""Which ranks hold a parameter, and which elements each has. They tell each other once."""
+"""Which ranks hold a parameter, and which elements each has. Each works that out for all, once."""
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +19,12 @@ from gradkit.core.internal import (
     memory_order,
     spanned_by,
     view_in_order,
-    world_rank,
 )
+from gradkit.grad_buffers.internal import Spread
 from gradkit.step.rules.muon.matrices import Ranges
+from gradkit.step.rules.muon.sharding import Axes, Axis, Sharding, regions_of
 from gradkit.step.shard import Shard
-from gradkit.step.state.regions import PlainShard, Region, local_shape, plain_region, region_of
+from gradkit.step.state.regions import Region, local_shape, region_of
 
 EXPERT_AXIS = "ep"
 
@@ -82,35 +84,50 @@ def teams_of(shards: Sequence[Shard]) -> dict[Team, list[Shard]]:
     return by_team
 
 
+class _Told(NamedTuple):
+    """What a rank tells of one parameter. It leaves out which rank that is, so few different ones travel."""
+
+    sharding: Sharding
+    order: tuple[int, ...]
+    zero: tuple[int, Spread] | None  # the number of ZeRO's axis, and how it cuts
+
+
 def everyones_holdings(team: Team, shards: Sequence[Shard], agreed: object) -> list[tuple[Holding, ...]]:
     """For each parameter, each member's. They must also have the same `agreed`."""
-    plain = {str(index): _plain_shard(shard) for index, shard in enumerate(shards)}
-    by_rank: Any = dict(zip(team.ranks, gather_objects(team, plain), strict=True))
-    _check_alike(team, list(map(len, by_rank.values())), "numbers of parameters")
-    regions = [
-        plain_region(name, world_rank(), by_rank)
-        if plain[name].cuts
-        else region_of(shard.name, shard.parameter)
-        for name, shard in zip(plain, shards, strict=True)
-    ]
-    told = gather_objects(team, (agreed, list(map(_own_holding, shards, regions))))
+    own_axes = Axes()
+    told = gather_objects(team, (agreed, [_told_of(shard, own_axes) for shard in shards]))
+    axes = gather_objects(team, own_axes.listed)
+    _check_alike(team, [len(theirs) for _, theirs in told], "numbers of parameters")
     _check_alike(
         team, [theirs for theirs, _ in told], "options, or devices with another fastest matmul_dtype"
     )
-    _check_alike(team, [[each.region.shape for each in theirs] for _, theirs in told], "shapes")
-    return list(zip(*(theirs for _, theirs in told), strict=True))
+    distinct = {id(theirs): theirs for _, theirs in told}.values()
+    holdings, regions = [], dict[tuple[Sharding, ...], list[Region]]()  # layers repeat
+    for index, shard in enumerate(shards):
+        each = [theirs[index] for _, theirs in told]
+        if (kind := tuple(theirs[index].sharding for theirs in distinct)) not in regions:
+            _check_alike(team, [len(one.shape) for one in kind], "shapes")
+            by_rank = {team.ranks[at]: (one.sharding, axes[at]) for at, one in enumerate(each)}
+            regions[kind] = regions_of(shard.name, by_rank)
+            _check_alike(team, [region.shape for region in regions[kind]], "shapes")
+        holdings.append(tuple(map(_holding, team.ranks, regions[kind], each, axes)))
+    return holdings
 
 
-def _plain_shard(shard: Shard) -> PlainShard:
-    cuts = () if is_dtensor(shard.parameter) else layout_of(shard.parameter).cuts
-    named = tuple((cut.team.ranks, cut.dim) for cut in cuts if cut.dim is not None)
-    return PlainShard(tuple(shard.parameter.shape), named)
+def _told_of(shard: Shard, axes: Axes) -> _Told:
+    region_of(shard.name, shard.parameter)  # refuses a DTensor whose placements do not give its local shape
+    zero = (axes.number(shard.team), shard.place.spread) if shard.team and shard.place else None
+    return _Told(Sharding.of(shard.parameter, axes), memory_order(local_tensor(shard.parameter)), zero)
 
 
-def _own_holding(shard: Shard, region: Region) -> Holding:
-    order = memory_order(local_tensor(shard.parameter))
-    copy = shard.team.ranks[0] if shard.team else world_rank()
-    return Holding(region, order, shard.start, shard.weight.numel(), copy)
+def _holding(rank: int, region: Region, told: _Told, axes: Sequence[Axis]) -> Holding:
+    if told.zero is None:
+        return Holding(region, told.order, None, math.prod(local_shape(region)), rank)
+    (ranks, place), spread = axes[told.zero[0]], told.zero[1]
+    owned = spread.owned(place)
+    return Holding(
+        region, told.order, None if len(owned) == spread.numel else owned.start, len(owned), ranks[0]
+    )
 
 
 def _check_alike(team: Team, values: Sequence[object], what: str) -> None:
