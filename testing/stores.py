@@ -30,7 +30,7 @@ class Request(NamedTuple):
 
 
 class Client(dist.Store):
-    """Its clones write to the same `requests`. TCPStore sends a `get` as a wait and a read, so it has both."""
+    """Its clones write to the same `requests`. TCPStore sends a `get` as a wait and a read: two requests."""
 
     def __init__(self, inner: Any, requests: list[Request] | None = None) -> None:
         super().__init__()

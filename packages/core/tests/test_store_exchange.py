@@ -109,9 +109,9 @@ def one_rank_stays_away():
     exchange = StoreExchange(team, "absent")
     if dist.get_rank() < 2:
         with pytest.raises(StateError, match="same calls on every rank"):
-            exchange.any_rank([True])
+            exchange.any_rank([True, False])
         with pytest.raises(StateError, match="same calls on every rank"):
-            StoreExchange(team, "absent").any_rank([True])
+            StoreExchange(team, "absent").any_rank([True, False])
     dist.barrier()
 
 

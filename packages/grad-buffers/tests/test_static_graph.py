@@ -162,6 +162,22 @@ def test_ranks_that_differ_in_the_first_step_all_raise(ranks):
     ranks(2, differs_from_the_start)
 
 
+def clips_by_factors_of_its_own():
+    found = []
+    for static_graph in (False, True):
+        buffers = GradBuffers(model := weights(128, 128), shard="dp", static_graph=static_graph)
+        give(model, [1.0, 1.0])
+        model[0].grad.fill_(rank() + 1.0)
+        torch.nn.utils.clip_grad_norm_(model, 1.0)
+        found.append(model[1].grad.clone())
+        buffers.close()
+    assert_near(*found)
+
+
+def test_a_factor_that_differs_between_the_ranks_is_not_put_on_their_shards(ranks):
+    ranks(2, clips_by_factors_of_its_own)
+
+
 def test_discard_comes_after_finish():
     buffers, optimizer = static(model := weights(3, 3))
     give(model, [1.0, 1.0])

@@ -26,6 +26,7 @@ from testing.collectives import record_collectives  # noqa: E402
 from testing.fp16 import with_fp16_on_cpus  # noqa: E402
 from testing.language_models import tiny_llama  # noqa: E402
 from testing.resumable import device_mesh  # noqa: E402
+from testing.stores import with_nccl_alone  # noqa: E402
 
 MAX_NORM = 0.5
 ARGUMENTS = {
@@ -216,6 +217,24 @@ def in_fp16_with_a_callback(folder):
 
 def test_fp16_follows_the_plain_trainer_and_callbacks_see_the_gradients(ranks, tmp_path):
     ranks(2, in_fp16_with_a_callback, tmp_path)
+
+
+def with_static_graph(folder):
+    class Counting(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            counts.append(len(client.requests))
+
+    with launched():
+        expected = run(Trainer, folder)
+        for arguments, options in [({"ddp_static_graph": True}, {}), ({}, {"static_graph": True})]:
+            counts, ours = [], {"zero_stage": 1, "buffer_options": options, "callbacks": [Counting()]}
+            with with_nccl_alone() as client:
+                assert_close(run(ComposedTrainer, folder, arguments | SAVING, **ours), expected)
+            assert counts[1] == counts[-1] > 0
+
+
+def test_with_static_graph_it_follows_the_plain_trainer_and_leaves_the_store_alone(ranks, tmp_path):
+    ranks(2, with_static_graph, tmp_path)
 
 
 def traffic_and_state(folder):

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
 
 lightning = pytest.importorskip("lightning")
 
@@ -24,6 +25,7 @@ from gradkit.step import ComposedOptimizer, SkipNonFinite, TokenMean, compose  #
 from gradkit.step.lightning import ComposedStrategy  # noqa: E402
 from testing.collectives import record_collectives  # noqa: E402
 from testing.fp16 import OVERFLOWING_SCALE  # noqa: E402
+from testing.stores import with_nccl_alone  # noqa: E402
 
 MAX_NORM = 0.3
 
@@ -293,12 +295,93 @@ def takes_turns():
     expected = run(DDPStrategy(find_unused_parameters=True), ByHand(), **flags)
     for zero_stage in (0, 1):
         assert_close(run(ComposedStrategy(zero_stage=zero_stage), ByHand(), **flags), expected)
+    assert_close(run(ComposedStrategy(zero_stage=1, static_graph=True), ByHand(), **flags), expected)
     with pytest.raises(GradkitError, match="stages of its own"):
         run(ComposedStrategy(stages=[SkipNonFinite()]), ByHand(), **flags)
 
 
 def test_manual_optimization_with_two_optimizers_follows_ddp(ranks):
     ranks(2, takes_turns)
+
+
+def with_requests(strategy, module=None, **flags):
+    """Also returns whether the second half of the run has asked anything of the store."""
+
+    class Counting(lightning.Callback):
+        def on_train_batch_end(self, *_):
+            counts.append(len(client.requests))
+
+    counts, callbacks = [], [Counting(), *flags.pop("callbacks", ())]
+    with with_nccl_alone() as client:
+        result = run(strategy, module, callbacks=callbacks, **flags)
+    return result, counts[-1] > counts[len(counts) // 2]
+
+
+def with_static_graph(folder):
+    def scaled():
+        scaler = torch.amp.GradScaler("cpu", init_scale=OVERFLOWING_SCALE, backoff_factor=0.125)
+        return {"plugins": [MixedPrecision("16-mixed", "cpu", scaler)]}
+
+    # DDP's own static graph fails under no_sync, with which an epoch here ends on a shorter step.
+    expected, in_fp16 = run(DDPStrategy()), run(DDPStrategy(), Unmeasured(), **scaled())
+    for zero_stage, options in enumerate(
+        [{"static_graph": True}, {"buffer_options": {"static_graph": True}}] * 2
+    ):
+        saving = {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(folder, every_n_train_steps=2)]}
+        ours, has_asked = with_requests(ComposedStrategy(zero_stage=min(zero_stage, 2), **options), **saving)
+        assert_close(ours, expected)
+        assert not has_asked
+    ours = run(ComposedStrategy(zero_stage=1, static_graph=True), Unmeasured(), **scaled())
+    torch.testing.assert_close(ours, in_fp16, rtol=0, atol=3e-4)
+    assert with_requests(ComposedStrategy(static_graph=True, buffer_options={"static_graph": False}))[1]
+
+
+@pytest.mark.filterwarnings("ignore:Checkpoint directory")
+def test_with_static_graph_it_follows_ddp_and_leaves_the_store_alone(ranks, tmp_path):
+    ranks(2, with_static_graph, tmp_path)
+
+
+def with_what_only_ddps_static_graph_allows():
+    class OwnParameters(Unmeasured):
+        def training_step(self, batch):
+            return (
+                super().training_step(batch)
+                if self.global_rank
+                else self.net[0](batch[:, :5]).square().mean()
+            )
+
+    class LateGradients(Unmeasured):
+        def training_step(self, batch):
+            hidden = self.net[:3](batch[:, :5])
+            outputs = [checkpoint(self.net[3], hidden * factor, use_reentrant=True) for factor in (1, 2)]
+            return (sum(outputs) - batch[:, 5:]).square().mean()
+
+        def on_before_optimizer_step(self, optimizer):
+            if self.global_rank == 0 and self.global_step > 4:
+                self.norms.append(self.net[3].weight.grad.norm().item())
+
+    class TakesTurns(Unmeasured):
+        """Its ranks change together, once the first steps are over."""
+
+        def training_step(self, batch):
+            is_early = self.global_step < 4
+            return super().training_step(batch) if is_early else self.net[0](batch[:, :5]).square().mean()
+
+    flags = {"accumulate_grad_batches": 1, "max_epochs": 1}
+    for kind, ddp in [
+        (OwnParameters, {"static_graph": True}),
+        (LateGradients, {"static_graph": True}),
+        (TakesTurns, {"find_unused_parameters": True}),
+    ]:
+        ours, has_asked = with_requests(
+            ComposedStrategy(static_graph=True, bucket_cap_mb=1e-4), kind(), **flags
+        )
+        assert_close(ours, run(DDPStrategy(**ddp), kind(), **flags))
+        assert has_asked == (kind is not TakesTurns)
+
+
+def test_ddps_static_graph_keeps_the_exchange_where_the_ranks_need_it(ranks):
+    ranks(2, with_what_only_ddps_static_graph_allows)
 
 
 def trains_again():

@@ -71,7 +71,9 @@ class CheckReplicas:
 Holders = Mapping[Any, Sequence[tuple[int, str]]]  # by value: the ranks that have it, and their names for it
 
 
-def _compare(grads: Gradients, rows: Sequence[tuple[str, str, object]], alike: Mapping[int, list[int]] | None = None) -> Mapping[str, Holders]:
+def _compare(
+    grads: Gradients, rows: Sequence[tuple[str, str, object]], alike: Mapping[int, list[int]] | None = None
+) -> Mapping[str, Holders]:
     """From each rank's `(key, name, value)`, who has which value for each key. `alike` ranks have it too."""
     found: dict[str, dict[Any, list[tuple[int, str]]]] = defaultdict(lambda: defaultdict(list))
     for rank, theirs in sorted(map(json.loads, grads.all_names([json.dumps([dist.get_rank(), rows])]))):
