@@ -5,7 +5,6 @@ its own connections. From the repository's root: python -m benchmarks.store_load
 """
 
 import argparse
-import copy
 import multiprocessing
 import pickle
 import random
@@ -47,35 +46,25 @@ class Model:
         shapes = [shape for layer in layers_of("llama3-70b") for shape in layer]
         self.parameters = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
         with fake_world(ranks):
-            store = store_behind(buffers := GradBuffers(self.parameters, shard="dp", hosts=8))
-            self.plans = [bucket.plan for bucket in store.buckets]
+            store = store_behind(GradBuffers(self.parameters, shard="dp", hosts=8))
+            self.buckets = len(store.buckets)
             self.matrices = [Shard(p, "a matrix") for p in self.parameters[1:-1] if p.dim() == 2]
-            self._buffers = buffers
 
     def muons_messages(self, team: Team) -> list[bytes]:
         """Recorded, since one process cannot also work out everyone's holdings once for each rank."""
-        messages, shards = [], [copy.copy(shard) for shard in self.matrices]
-        for shard in shards:
-            assert shard.place is not None
-            plan = self.plans[shard.place.bucket]
-            owned = plan.owned(plan.members.index(shard.place.number), team.index)
-            weight = SimpleNamespace(numel=owned.__len__)
-            shard.__class__, shard.team, shard.start = _ShardOfAnotherRank, team, owned.start
-            vars(shard)["weight"] = weight
+        messages = []
+        for shard in self.matrices:
+            shard.team = team
 
         def record(_: Team, value: object) -> list[object]:
             messages.append(pickle.dumps(value))
-            if len(messages) == 2:
+            if len(messages) == 2:  # the last
                 raise StopIteration
             return [value] * team.size
 
         with mock.patch.object(holdings, "gather_objects", record), suppress(StopIteration):
-            holdings.everyones_holdings(team, shards, None)
+            holdings.everyones_holdings(team, self.matrices, None)
         return messages
-
-
-class _ShardOfAnotherRank(Shard):
-    weight: Any = None
 
 
 class Rank:
@@ -88,7 +77,7 @@ class Rank:
             first_difference(team, [("a parameter", str(p.shape)) for p in model.parameters])
         check_ranks_agree(team, as_wire(None, torch.float32), None, ranks_by_node(team, None))
         self._progress = Progress(len(model.parameters), torch.device("cpu"))
-        buckets: Any = [SimpleNamespace(has_unsent=False)] * len(model.plans)
+        buckets: Any = [SimpleNamespace(has_unsent=False)] * model.buckets
         settings: Any = SimpleNamespace(reducing_team=team, sends_in_backward=True)
         order: Any = SimpleNamespace(flags=lambda: flags_of([]), check=lambda _: None)
         self._agreement = HostAgreement(buckets, self._progress, settings, order)

@@ -1,13 +1,14 @@
 """More ranks than meet in one group, against a real TCPStore: results, requests and the sizes of values."""
 
 import random
+import time
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 
 from gradkit.core import StateError, store_exchange, store_tree
-from gradkit.core.internal import any_rank, gather_objects, merge_objects
+from gradkit.core.internal import StoreTree, any_of, any_rank, gather_objects, merge_objects
 from testing.stores import Crowd, largest, serve
 
 
@@ -53,6 +54,20 @@ def test_objects_arrive_in_rank_order():
             == [sorted([*range(6), *range(5)])] * 11
         )
         assert crowd.run(lambda team: merge_objects(team, f"{team.index:x}", "".join)) == ["0123456789a"] * 11
+
+
+def test_ranks_that_only_follow_all_learn_that_one_has_begun():
+    def follow(team):
+        tree, deadline = StoreTree(team, crowd.clients[team.index]), time.monotonic() + 60
+        assert not tree.has_begun("another")
+        while team.index != 4 and not tree.has_begun("key"):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        tree.give("key", bytes([team.index == 9, False]), any_of)
+        return tree.result("key")
+
+    with crowd_of(10) as (crowd, _):
+        assert crowd.run(follow) == [bytes([True, False])] * 10
 
 
 def test_flags_that_recur_are_only_counted():
