@@ -24,7 +24,7 @@ from gradkit.core import StateError
 from gradkit.core.internal import Team, as_wire, gather_objects
 from gradkit.core.transport.checks import check_ranks_agree
 from gradkit.core.transport.nodes import ranks_by_node
-from gradkit.grad_buffers import GradBuffers
+from gradkit.grad_buffers import GradBuffers, agreement
 from gradkit.grad_buffers.agreement import HostAgreement, Purpose
 from gradkit.grad_buffers.buffers import store_behind
 from gradkit.grad_buffers.digests import flags_of
@@ -83,14 +83,14 @@ class Rank:
         self._agreement = HostAgreement(buckets, self._progress, settings, order)
 
     def step(self, is_used: Callable[[int], bool], rounds: int) -> None:
-        progress, agreement = self._progress, self._agreement
-        assert agreement.usage is not None
+        progress, hosts = self._progress, self._agreement
+        assert hosts.usage is not None
         for number in range(rounds):
             if number:
-                agreement.announce_round()
+                hosts.announce_round()
             progress.phase, progress.used = Phase.SENT, list(map(is_used, range(len(progress.used))))
-            agreement.usage.post(progress.used)
-        agreement.settle(Purpose.STEPPING, None, lambda: None)
+            hosts.usage.post(progress.used)
+        hosts.settle(Purpose.STEPPING, None, lambda: None)
         progress.note_settled()
 
 
@@ -118,6 +118,7 @@ def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 3 * arguments.ranks + 256), most_files))
     sys.setswitchinterval(10)  # or each thread that waits for its turn wakes 200 times a second
+    agreement.POLL_SECONDS = arguments.timeout  # likewise. These ranks would ask the store nothing on waking.
     context = multiprocessing.get_context("spawn")
     pipe, theirs = context.Pipe()
     (server := context.Process(target=_serve, args=(theirs,), daemon=True)).start()
