@@ -76,7 +76,7 @@ class Rank:
         with all_or_none(team, []):
             first_difference(team, [("a parameter", str(p.shape)) for p in model.parameters])
         check_ranks_agree(team, as_wire(None, torch.float32), None, ranks_by_node(team, None))
-        self._progress = Progress(len(model.parameters), torch.device("cpu"))
+        self._progress = Progress(len(model.parameters))
         buckets: Any = [SimpleNamespace(has_unsent=False)] * model.buckets
         settings: Any = SimpleNamespace(reducing_team=team, sends_in_backward=True)
         order: Any = SimpleNamespace(flags=lambda: flags_of([]), check=lambda _: None)
