@@ -25,8 +25,8 @@ test: $(VENV)/.development
 CUDA_TESTS := cuda_tests kernels/tests/test_triton_gpu.py packages/clip/tests/test_clip_devices.py \
 	packages/step/tests/test_step_one_process.py packages/step/tests/test_checkpoint_async.py
 test-cuda: $(VENV)/.development
-	$(BIN)/python -m testing.cuda $(TORCH) -m pytest $(PARALLEL) -m "gpu or stand_ins" -k "not two_to_the_31" \
-		$(or $(ARGS),$(CUDA_TESTS))
+	$(BIN)/python -m testing.cuda $(TORCH) -m pytest $(PARALLEL) -m "gpu or stand_ins" $(CUDA_TESTS) \
+		--deselect kernels/tests/test_triton_gpu.py::test_past_two_to_the_31_elements $(ARGS)
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

@@ -66,8 +66,8 @@ def with_trainer(folder, precision, resume=None, **options):
 def follows_the_trainer(folder, precision):
     with mock.patch("gc.collect"):  # the Trainer's collection takes longer than these runs
         theirs = with_trainer(folder / "plain", precision)
-        for zero_stage in (0, 2):
-            ours = with_trainer(folder / "ours", precision, zero_stage=zero_stage)
+        for options in ({"zero_stage": 0}, {"zero_stage": 2, "buffer_options": {"static_graph": True}}):
+            ours = with_trainer(folder / "ours", precision, **options)
             assert_alike(ours, theirs, precision)
         resumed = with_trainer(folder / "again", precision, folder / "ours/checkpoint-6", zero_stage=1)
     assert_alike(resumed, theirs, precision)
@@ -132,8 +132,8 @@ def with_lightning(precision, **options):
 
 def follows_lightning(precision):
     theirs = with_lightning(precision)
-    for zero_stage in (0, 1):
-        assert_alike(with_lightning(precision, zero_stage=zero_stage), theirs, precision)
+    for options in ({"zero_stage": 0}, {"zero_stage": 1, "static_graph": True}):
+        assert_alike(with_lightning(precision, **options), theirs, precision)
 
 
 @pytest.mark.parametrize("precision", ALLOWED)

@@ -141,7 +141,7 @@ def replays_as_eager_steps(name, buffers):
 @pytest.mark.parametrize("name", WORKS)
 def test_replays_have_the_bits_of_eager_steps(nccl_ranks, name):
     replays_as_eager_steps(name, None)
-    nccl_ranks(2, replays_as_eager_steps, name, {"shard": "dp", "split": "tensors"}, timeout=300)
+    nccl_ranks(2, replays_as_eager_steps, name, {"shard": "dp", "static_graph": True}, timeout=300)
     nccl_ranks(2, replays_as_eager_steps, name, {"wire": torch.int8}, timeout=300)
 
 
