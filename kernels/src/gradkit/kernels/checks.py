@@ -22,7 +22,7 @@ FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64}
 FLOATS_AND_COMPLEX = FLOATS | {torch.complex32, torch.complex64, torch.complex128}
 _LARGEST_OFFSET = 1 << 40  # no storage is that long, and 64-bit systems usually allocate far above it
 _ALL_OR_NONE = "Make all of the tensors under FakeTensorMode, or none."
-_SHAPE = attrgetter("shape")
+_SHAPE, _IS_CUDA = attrgetter("shape"), attrgetter("is_cuda")
 _USUAL_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
@@ -45,8 +45,9 @@ def tensor_list(name: str, tensors: Tensors, dtypes: frozenset[torch.dtype] = FL
             check_tensor(f"{name}[{index}]", tensor, dtypes)
     if len(column.fakeness) > 1:
         raise ArgumentError(f"Some of {name} are fake and some are real. {_ALL_OR_NONE}")
-    for device in column.distinct_devices:
-        check_device(device)
+    if not all(map(_IS_CUDA, column)):  # quicker than comparing their devices
+        for device in column.distinct_devices:
+            check_device(device)
     if column:
         check_mode(column[0])
     return column
