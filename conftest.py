@@ -7,7 +7,7 @@ import torch
 
 from gradkit.core.scheduling import threads_that_wait_their_turn
 from testing.memory import freeze_heap
-from testing.nccl import LoopbackStore, join_nccl
+from testing.nccl import START_METHOD, LoopbackStore, join_nccl
 from testing.ranks import PRELOAD, RankPools
 
 if not torch.cuda.is_available():
@@ -58,6 +58,6 @@ def ranks(rank_pools):
 def nccl_ranks():
     """As `ranks`, in a world with NCCL alone. Each rank's GPU is its current device."""
     store = LoopbackStore()
-    pools = RankPools(functools.partial(join_nccl, store.port), "spawn")
+    pools = RankPools(functools.partial(join_nccl, store.port), START_METHOD)
     yield pools
     pools.close()

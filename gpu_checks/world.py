@@ -15,7 +15,7 @@ from gpu_checks import cuda
 from gpu_checks.outcome import Outcome, Status
 from gpu_checks.trial import Check, Comparison, Trial
 from gradkit.core.internal import Team
-from testing.nccl import LoopbackStore, join_nccl, join_through_tcp
+from testing.nccl import START_METHOD, LoopbackStore, join_nccl, join_through_tcp
 from testing.ranks import RankFailure, RankPools
 
 MOST_WRONG_SHOWN = 12  # a rank
@@ -30,7 +30,7 @@ class World:
             log.write_bytes(b"")
         self._store = LoopbackStore()
         join = functools.partial(_join, kind, self._logs, self._store.port)
-        self._pools = RankPools(join, "spawn" if kind == "cuda" else "forkserver")
+        self._pools = RankPools(join, START_METHOD if kind == "cuda" else "forkserver")
 
     def run(self, check: Check, seconds: float) -> Outcome:
         began, printed = time.monotonic(), [log.stat().st_size for log in self._logs]

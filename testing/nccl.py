@@ -7,6 +7,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+# An import may touch a real driver, which does not survive a fork. On the stand-ins, a fork saves seconds.
+START_METHOD = "forkserver" if "CUDA_STAND_INS" in os.environ else "spawn"
+
 _HOST = "127.0.0.1"
 # Longer than a run, so that a hang ends with each rank's stacks, and not with the watchdog's abort.
 _TIMEOUT = timedelta(hours=1)
