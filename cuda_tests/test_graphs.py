@@ -33,6 +33,8 @@ from gradkit.step import (
     SkipSpikes,
     TokenMean,
     WeightEMA,
+    load_checkpoint,
+    save_checkpoint,
 )
 from testing.checkpoints import assert_identical, rank
 
@@ -166,6 +168,18 @@ def test_a_scheduler_moves_a_rate_on_the_gpu():
         return run.train([1, 2, 3], lambda: (scheduler.step(), step())).everything()
 
     assert_identical(trained(replays=True), trained(replays=False))
+
+
+@pytest.mark.parametrize("saved_rate", [0.25, torch.tensor(0.25)], ids=["number", "tensor"])
+def test_a_loaded_rate_goes_into_the_scripts_tensor(tmp_path, saved_rate):
+    eager = Run(lr=saved_rate, weight_decay=0.5).train([0])
+    save_checkpoint(tmp_path, eager.model, eager.optimizer)
+    run = Run(lr=(rate := on_gpu(1.0))).train([7])
+    load_checkpoint(tmp_path, run.model, run.optimizer)
+    run.train([1], replay := run.captured())
+    eager.train([1]).optimizer.param_groups[0]["lr"] = 0.5
+    rate.fill_(0.5)
+    assert_identical(run.train([2], replay).everything(), eager.train([2]).everything())
 
 
 def test_norms_are_reported_in_each_replay():

@@ -90,6 +90,8 @@ def _join(kind: str, logs: list[Path], port: int, rank: int, ranks: int, name: s
         for descriptor in (1, 2):  # NCCL writes to these, past `sys.stdout`
             os.dup2(log.fileno(), descriptor)
     if kind == "cuda":
+        # The GPU stands idle while the CPU works out the answers in fp64.
+        torch.set_num_threads(min(8, max(1, len(os.sched_getaffinity(0)) // (2 * ranks))))
         return join_nccl(port, rank, ranks, name)
     # Hosts then meet through the store, as they do in a world of NCCL alone.
     mock.patch.object(Team, "carries_cpu_tensors", False).start()

@@ -45,7 +45,8 @@ class GraphGuard:
         assert_on_device(self._is_current, _STALE)
 
     def retire_graphs(self) -> None:
-        """The tensors that they use are being replaced."""
+        """The tensors that they use are being replaced, and perhaps the options."""
+        self._last_settings = []
         if self._was_captured and self._is_current is not None:
             self._is_current.fill_(False)
             self._is_current, self._was_captured = _true_on(self._is_current.device), False

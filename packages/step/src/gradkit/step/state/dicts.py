@@ -170,6 +170,7 @@ def load_state_dict(
 
     def install(_: object) -> None:
         """In place, because the optimizer that `compose` was given shares these objects."""
+        _keep_tensors_on_gpus(old_groups, optimizer.param_groups)
         for old, new in zip(old_groups, optimizer.param_groups, strict=True):
             old.clear()
             old.update(new)
@@ -184,6 +185,20 @@ def load_state_dict(
         optimizer.register_load_state_dict_post_hook(install, prepend=True),
     ):
         torch.optim.Optimizer.load_state_dict(optimizer, state_dict)
+
+
+@torch.no_grad()
+def _keep_tensors_on_gpus(own: Sequence[Options], loaded: Sequence[Options]) -> None:
+    """An option such as lr is a tensor there for a CUDA graph, and the script goes on writing to that one."""
+    values: dict[int, float] = {}  # groups may share a tensor, and have been saved with different values
+    for old, new in zip(own, loaded, strict=True):
+        for name, kept in old.items():
+            is_number = isinstance(kept, Tensor) and kept.is_cuda and kept.numel() == 1
+            if is_number and isinstance(new.get(name), Tensor | float) and kept.is_floating_point():
+                value = float(new[name])
+                new[name] = (kept if values.setdefault(id(kept), value) == value else kept.clone()).fill_(
+                    value
+                )
 
 
 def _loaded(
