@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,9 @@ from gpu_checks.checks import capture
 from gpu_checks.set_ups import WIRES, SetUp, paths_for
 from gradkit import clip, comm_hooks, kernels
 from gradkit.core import StateError
+from gradkit.core.transport import lanes
 from gradkit.grad_buffers import GradBuffers
+from gradkit.norms import grad_norm
 from gradkit.step import (
     CheckReplicas,
     ClipAdaptive,
@@ -36,6 +39,7 @@ from gradkit.step import (
     load_checkpoint,
     save_checkpoint,
 )
+from gradkit.tools.bench.torch_private import keep_gpu_busy
 from testing.checkpoints import assert_identical, rank
 
 from .training import trial_on_gpu
@@ -360,25 +364,91 @@ def test_what_the_hosts_follow_is_refused(nccl_ranks):
     nccl_ranks(2, refuses_what_hosts_follow, timeout=300)
 
 
-def replays_after(change):
-    run = Run(stages=[SkipNonFinite(max_consecutive=3)]).train([0])
+def drops_an_eager_batch_between_replays(buffers):
+    def trained(replays):
+        run = Run(buffers=buffers).train([0])
+        step = run.captured() if replays else run.step
+        for number in (1, 2):
+            run.feed(5)
+            with mock.patch.object(lanes._StreamLane, "submit", slowly):  # still on its way at the replay
+                run.backward()
+            run.optimizer.zero_grad()
+            run.feed(number)
+            step()
+        found = run.train([3]).everything()
+        run.close()
+        return found
+
+    def slowly(lane, job, tensors=(), submit=lanes._StreamLane.submit):
+        return submit(lane, lambda: (keep_gpu_busy(0.2), job())[1], tensors)
+
+    assert_identical(trained(replays=True), trained(replays=False))
+
+
+@pytest.mark.parametrize("buffers", [{}, {"shard": "dp"}], ids=["all-reduce", "ZeRO-1"])
+def test_a_replay_waits_for_a_batch_that_was_dropped(nccl_ranks, buffers):
+    nccl_ranks(2, drops_an_eager_batch_between_replays, buffers, timeout=300)
+
+
+def replays_two_halves_in_turn():
+    run, eager = (Run(buffers={"shard": "dp", "zero_stage": 2}).train([0]) for _ in range(2))
+    halves = run.captured(run.backward), run.captured(run.optimizer.step)
+    run.train([1, 2], lambda: [replay() for replay in halves])
+    assert_identical(run.everything(), eager.train([1, 2]).everything())
+    run.close()
+    eager.close()
+
+
+def test_graphs_of_backward_and_of_the_step_may_take_turns(nccl_ranks):
+    nccl_ranks(2, replays_two_halves_in_turn, timeout=300)
+
+
+def test_a_graph_that_begins_with_zero_grad_drops_an_eager_batch():
+    run, eager = (Run(buffers={}).train([0]) for _ in range(2))
+    replay = run.captured(lambda: (run.optimizer.zero_grad(), run.step()))
+    run.train([5], run.backward).train([1], replay)
+    assert_identical(run.everything(), eager.train([1]).everything())
+
+
+@pytest.mark.parametrize("zeroes", [False, True])
+def test_gradients_that_a_replay_may_have_changed_are_not_read(zeroes):
+    run = Run(stages=[ClipNorm(1.0)], buffers={}).train([0])
     replay = run.captured()
+    run.train([1])
+    if zeroes:
+        run.optimizer.zero_grad(set_to_none=False)
+    run.train([2], replay)
+    for read in (lambda: float(run.model[0].grad.norm()), lambda: grad_norm(run.model)):
+        with pytest.raises(StateError, match="any replay's"):
+            read()
+    run.backward()
+    torch.testing.assert_close(run.model[0].grad.clone(), run.grads[0])
+
+
+def replays_after(change):
+    run = Run(stages=[SkipNonFinite(max_consecutive=3)], buffers={}).train([0])
+    halves = [run.captured(run.backward), run.captured(run.optimizer.step)]
     if change == "NaNs":
         run.grads[0].fill_(math.nan)
-    for _ in range(2):
+    for replay in halves * 2:
         replay()
     torch.cuda.synchronize()
     if change == "load":
         run.optimizer.load_state_dict(run.optimizer.state_dict())
     elif change == "group":
         run.optimizer.add_param_group({"params": [("new", nn.Parameter(torch.ones(2, device="cuda")))]})
-    replay()
+    elif change == "an eager microbatch":
+        run.backward()
+    elif change == "a replayed microbatch":
+        halves[0]()
+    for replay in halves:
+        replay()
     with pytest.raises(RuntimeError, match=r"(?i)assert"):
         torch.cuda.synchronize()
 
 
-@pytest.mark.parametrize("change", ["load", "group", "NaNs"])
-def test_a_stale_graph_and_endless_skips_stop_the_device(nccl_ranks, change):
+@pytest.mark.parametrize("change", ["load", "group", "NaNs", "an eager microbatch", "a replayed microbatch"])
+def test_a_replay_that_would_lose_something_stops_the_device(nccl_ranks, change):
     try:
         nccl_ranks(1, replays_after, change, timeout=300)
     finally:

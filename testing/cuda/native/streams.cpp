@@ -12,6 +12,7 @@
 
 #include "runtime.h"
 
+extern "C" __attribute__((weak)) int Py_IsInitialized();
 extern "C" __attribute__((weak)) int PyGILState_Check();
 extern "C" __attribute__((weak)) void* PyEval_SaveThread();
 extern "C" __attribute__((weak)) void PyEval_RestoreThread(void*);
@@ -110,7 +111,7 @@ void wait_until(cudaStream_t stream, long position) {
 cudaError_t host_waits(Lock& lock, const Counts& positions) {
   lock.unlock();
   if (is_stream_thread) return cudaSuccess;
-  void* python = PyGILState_Check && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+  void* python = Py_IsInitialized && Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
   for (auto [stream, position] : positions) wait_until(stream, position);
   if (python) PyEval_RestoreThread(python);
   return device_error ? last_error = device_error : cudaSuccess;

@@ -21,7 +21,7 @@ const std::regex AS_THEY_ARE("empty.*|set_|resize_|record_stream|is_set_to|_loca
 // The host reads what their kernels write, so only their CPU forms run. Tags name more of them.
 const std::regex HOST_READS("_?linalg_(svd|eig|qr|cholesky|inv|solve|lu|householder).*|geqrf");
 // On a GPU they mix 16 and 32 bits in ways that the CPU's forms refuse.
-const std::regex MIXED("native_(layer|group)_norm.*|_(log_)?softmax.*");
+const std::regex MIXED("native_(layer|group)_norm.*|native_batch_norm_backward|_(log_)?softmax.*");
 
 template <typename Change>
 IValue map_tensors(const IValue& value, Change change) {

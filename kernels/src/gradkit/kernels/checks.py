@@ -161,7 +161,8 @@ def check_tensor(name: str, tensor: Tensor, dtypes: frozenset[torch.dtype]) -> N
 
 def check_dense(name: str, tensor: Tensor) -> None:
     """The argument's elements lie in memory at its strides, unless it is fake or `meta`."""
-    check_device(tensor.device)
+    if not tensor.is_cuda:
+        check_device(tensor.device)
     if tensor.layout is not torch.strided:
         raise DtypeError(f"{name} is {tensor.layout}. Pass its to_dense() or its values.")
     if is_transformed(tensor):

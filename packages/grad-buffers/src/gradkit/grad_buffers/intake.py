@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradkit.core import StateError
 from gradkit.core.internal import declared_layout, streams_of, warn_caller
-from gradkit.grad_buffers.bucket import Bucket, Slot, wait_for
+from gradkit.grad_buffers.bucket import Bucket, Slot
 from gradkit.grad_buffers.grad.grads import Grads
 from gradkit.grad_buffers.members import Member, Members
 from gradkit.grad_buffers.phase import Phase, Progress
@@ -27,7 +27,7 @@ from gradkit.grad_buffers.torch_private import (
     is_between_nodes,
     refuse_join,
 )
-from gradkit.kernels.internal import check_mode, is_capturing, never_traced, untraced
+from gradkit.kernels.internal import check_mode, never_traced, untraced
 
 # On a CPU, a gradient this large is worth a launch of its own, while it is still in the cache.
 STILL_IN_CACHE_ELEMENTS = 1 << 19
@@ -446,8 +446,9 @@ class Intake:
                 grads.note_unused()
             elif reduction.communicates:
                 progress.owes = any(bucket.has_unsent for bucket in self._buckets)
-        if progress.is_captured and is_capturing():  # the graph may end here, and must have no loose stream
-            wait_for(self._buckets)
+        # A graph may end here, and must have no loose stream. Or one may follow, which waits for no lane.
+        if grads.contents.replays.are_possible:
+            reduction.wait()
         grads.contents.after_pass(is_local=not self._pass_syncs)
         if not self._ddp_reduces:
             grads.after_pass()

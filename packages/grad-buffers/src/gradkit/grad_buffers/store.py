@@ -227,6 +227,7 @@ class Store(Buffers):
             self.grads.decide()
             self.contents.zero(shown := [number for number in numbers if self.progress.used[number]])
             self.grads.after_write(shown)
+        self.contents.replays.allow_overwrite()
 
     def has_pending(self, numbers: Collection[int]) -> bool:
         self.intake.recover()
@@ -321,6 +322,7 @@ class Store(Buffers):
             progress.check_still_capturing()
         finally:
             self._restart()
+            self.contents.replays.allow_overwrite()
 
     @untraced
     @torch.inference_mode(False)

@@ -24,7 +24,9 @@ from gradkit.grad_buffers.grad.factors import Factor, Factors, is_one, times
 from gradkit.grad_buffers.grad.kept_shards import KeptShards
 from gradkit.grad_buffers.phase import Phase, Progress
 from gradkit.grad_buffers.reduction import Reduction
+from gradkit.grad_buffers.replays import Replays
 from gradkit.grad_buffers.settings import Settings
+from gradkit.kernels.internal import is_capturing
 
 
 class Seen(IntEnum):
@@ -49,7 +51,7 @@ class Contents:
         self._reduction, self._settings, self._settle = reduction, settings, settle
         self._is_alone, self._is_sharded = not reduction.communicates, settings.sharded
         device = buckets[0].result.device if buckets else torch.device("cpu")
-        self.factors = Factors(device)
+        self.factors, self.replays = Factors(device), Replays(device)
         self.unscaling = Factors(device)  # those of them that are no clip, if a stage measures contributions
         self.spent = progress.spent
         self._last_spent: tuple[Collection[int], dict[int, tuple[int]]] = (), {}
@@ -340,6 +342,7 @@ class Contents:
 
     def expose(self) -> None:
         """The results are handed out, so they must be up to date, and writes to them will not be seen."""
+        self._check_not_replayed()
         self.apply_factors()
         self._is_exposed = True
         if self.has_pending(range(len(self._slots))):
@@ -422,7 +425,18 @@ class Contents:
 
     # Other ranks' shards
 
+    def _check_not_replayed(self) -> None:
+        """What is known of a step's gradients, such as the factor that they lack, is false of a replay's."""
+        if not self.replays.are_possible or is_capturing() or self.in_backward or self.in_step:
+            return
+        if any(self._progress.used) and not self.has_pending(range(len(self._slots))):
+            raise StateError(
+                "A CUDA graph uses these gradients, so after a step they may be any replay's. Read them "
+                "before the step, inside the graph, or take the norm from optimizer.report."
+            )
+
     def _before_reading(self, numbers: Sequence[int]) -> None:
+        self._check_not_replayed()
         shared = self._reduction.shared
         is_incomplete = shared.are_due and any(self._slots[n].member.shared_sums for n in numbers)
         if numbers and (self._progress.owes or is_incomplete) and not self.in_backward:
@@ -484,6 +498,7 @@ class Contents:
     def _before_arrivals(self, numbers: Sequence[int] | None) -> None:
         self._progress.reopen()
         self._progress.follow_capture()
+        self.replays.begin_batch()
         self._reduction.shared.reopen()
         self._zeroed.difference_update(self._zeroed.copy() if numbers is None else numbers)
         if self._is_alone:
@@ -558,6 +573,7 @@ class Contents:
     def _end_batch(self) -> None:
         self._progress.reopen()
         self._progress.is_captured = None
+        self.replays.end_batch()
         self.in_step = self._is_exposed = False
         self.seen = Seen.NOTHING
         self.factors.end_step()
