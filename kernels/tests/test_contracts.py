@@ -131,3 +131,14 @@ def test_a_factor_of_one_writes_nothing(device, as_tensor, request):
     signalling_nans = torch.full((300,), 0x7F800001, dtype=torch.int32, device=device)  # any product differs
     scale_(signalling_nans.view(FP32), torch.ones((), device=device) if as_tensor else 1.0)
     assert (signalling_nans == 0x7F800001).all()
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_fp64_reaches_16_bits_through_fp32(device, dtype):
+    """Just above a tie, which fp32 makes a tie. One rounding would go up."""
+    source = torch.full((64,), 1 + torch.finfo(dtype).eps / 2 + 2**-40, dtype=FP64, device=device)
+    targets = [torch.zeros_like(source, dtype=dtype) for _ in range(3)]
+    cast_scale_accumulate_(targets[0], source)
+    add_cast_(targets[1], source, torch.zeros_like(source))
+    sum_rows_(targets[2], source[None])
+    assert torch.cat(targets).tolist() == [1.0] * 192

@@ -39,7 +39,7 @@ def load_unless_rounded(_: Any, pointer: Any, at: Any, precise: Any) -> Emitter:
 
 @intrinsic
 def store(_: Any, pointer: Any, at: Any, value: Any, streaming: Any) -> Emitter:
-    """`pointer[at] = value`, rounded to nearest even. As in torch, fp64 reaches 16 bits through fp32.
+    """`pointer[at] = value`, rounded to nearest even. fp64 reaches 16 bits through fp32.
 
     Returns what `load` would now. With `streaming`, a `Whole` of a tensor that starts a cache line goes past
     the cache, which saves reading it first. Other threads see such a store only after a `fence`.

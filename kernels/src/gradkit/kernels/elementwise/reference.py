@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import TINY, Scalar, compute_dtype
-from gradkit.kernels.reference.slices import as_dtype, flat_slices
+from gradkit.kernels.reference.slices import as_dtype, flat_slices, for_storing
 
 
 class ElementwiseReference:
@@ -17,7 +17,7 @@ class ElementwiseReference:
         wide = compute_dtype(dst[0], src[0])
         for target, source in flat_slices(dst, src):
             value = source.to(wide) * as_dtype(scale, wide)
-            target.copy_(value if overwrite else target.to(wide) + value)
+            target.copy_(for_storing(value if overwrite else target.to(wide) + value, target))
 
     @torch.no_grad()
     def add_cast(
@@ -25,7 +25,7 @@ class ElementwiseReference:
     ) -> None:
         wide = compute_dtype(dst[0], first[0], second[0])
         for target, left, right in flat_slices(dst, first, second):
-            target.copy_((left.to(wide) + right.to(wide)) * as_dtype(scale, wide))
+            target.copy_(for_storing((left.to(wide) + right.to(wide)) * as_dtype(scale, wide), target))
 
     @torch.no_grad()
     def scale(self, tensors: Sequence[Tensor], factor: Scalar) -> None:

@@ -14,7 +14,7 @@ from gradkit.kernels.formats.reference import (
     write_unless,
 )
 from gradkit.kernels.muon.tensors import Descent, Momenta
-from gradkit.kernels.reference.slices import as_dtype, ranges
+from gradkit.kernels.reference.slices import as_dtype, for_storing, ranges
 
 
 class MuonReference:
@@ -33,7 +33,8 @@ class MuonReference:
                 random = random_bits(origin, stop - start, steps[index]).mean if steps else None
                 scaled, mean = grad.to(wide) * as_dtype(factor, wide), load_moment(stored, scales)
                 mean = mean + (scaled - mean) * (1 - momentum)
-                write_unless(skip, [direction], [scaled + (mean - scaled) * momentum if nesterov else mean])
+                ahead = scaled + (mean - scaled) * momentum if nesterov else mean
+                write_unless(skip, [direction], [for_storing(ahead, direction)])
                 write_unless(skip, (stored, scales), stored_moment(mean, stored.dtype, random))
 
     @torch.no_grad()

@@ -13,6 +13,11 @@ def as_dtype(scalar: Scalar, dtype: torch.dtype) -> Scalar:
     return scalar.to(dtype) if isinstance(scalar, Tensor) else scalar
 
 
+def for_storing(values: Tensor, target: Tensor) -> Tensor:
+    """fp64 reaches 16 bits through fp32 on every back end. Versions of torch differ on that."""
+    return values.float() if target.itemsize == 2 else values
+
+
 def ranges(tensor: Tensor) -> Iterator[tuple[int, int]]:
     numel = tensor.numel()
     # Meta temporaries cost nothing, and slices cost time.

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES, compute_dtype, int8_bytes
-from gradkit.kernels.reference.slices import ranges
+from gradkit.kernels.reference.slices import for_storing, ranges
 
 
 class RowsReference:
@@ -30,7 +30,7 @@ class RowsReference:
             for start, stop in ranges(dst):
                 parts, target = (_values(row, start, stop).to(wide) for row in each_row), dst[start:stop]
                 total = functools.reduce(torch.add, parts) * scale
-                target.copy_(total if overwrite else target.to(wide) + total)
+                target.copy_(for_storing(total if overwrite else target.to(wide) + total, target))
                 if found is not None:
                     found += target.double().square().sum()
         return found

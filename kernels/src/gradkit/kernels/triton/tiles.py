@@ -75,7 +75,7 @@ def widen(stored: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
 
 @device_function
 def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Rounds to nearest even. Like torch, it takes fp64 to 16 bits by way of fp32."""
+    """Rounds to nearest even. It takes fp64 to 16 bits by way of fp32."""
     if tl.float64 == DTYPE:
         stored = values.to(tl.float64)
     elif tl.uint16 == DTYPE:
