@@ -49,6 +49,7 @@ $(VENV)/libraries/.installed: library_tests/requirements.txt | $(BIN)/python
 	touch $@
 
 test-versions: test-oldest test-newest
+	$(MAKE) test-cuda TORCH=$(TORCH_oldest)
 
 test-oldest test-newest: test-%: .venv-%/.development
 	.venv-$*/bin/pytest $(PARALLEL) $(ARGS)
