@@ -7,7 +7,7 @@ import torch
 
 from gradkit.core.scheduling import threads_that_wait_their_turn
 from testing.memory import freeze_heap
-from testing.nccl import START_METHOD, LoopbackStore, join_nccl
+from testing.nccl import START_METHOD, join_nccl, serve
 from testing.ranks import PRELOAD, RankPools
 
 if not torch.cuda.is_available():
@@ -57,7 +57,7 @@ def ranks(rank_pools):
 @pytest.fixture(scope="session")
 def nccl_ranks():
     """As `ranks`, in a world with NCCL alone. Each rank's GPU is its current device."""
-    store = LoopbackStore()
+    store = serve()
     pools = RankPools(functools.partial(join_nccl, store.port), START_METHOD)
     yield pools
     pools.close()

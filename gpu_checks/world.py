@@ -15,7 +15,7 @@ from gpu_checks import cuda
 from gpu_checks.outcome import Outcome, Status
 from gpu_checks.trial import Check, Comparison, Trial
 from gradkit.core.internal import Team
-from testing.nccl import START_METHOD, LoopbackStore, join_nccl, join_through_tcp
+from testing.nccl import START_METHOD, join_nccl, join_through_tcp, serve
 from testing.ranks import RankFailure, RankPools
 
 MOST_WRONG_SHOWN = 12  # a rank
@@ -28,7 +28,7 @@ class World:
         self._logs = [logs.with_name(f"{logs.name}-rank-{rank}.log") for rank in range(ranks)]
         for log in self._logs:
             log.write_bytes(b"")
-        self._store = LoopbackStore()
+        self._store = serve()
         join = functools.partial(_join, kind, self._logs, self._store.port)
         self._pools = RankPools(join, START_METHOD if kind == "cuda" else "forkserver")
 

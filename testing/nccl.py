@@ -10,20 +10,15 @@ import torch.distributed as dist
 # An import may touch a real driver, which does not survive a fork. On the stand-ins, a fork saves seconds.
 START_METHOD = "forkserver" if "CUDA_STAND_INS" in os.environ else "spawn"
 
-_HOST = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 # Longer than a run, so that a hang ends with each rank's stacks, and not with the watchdog's abort.
 _TIMEOUT = timedelta(hours=1)
 
 
-class LoopbackStore:
-    """The server. Left to itself, torch's would listen on every interface."""
-
-    def __init__(self) -> None:
-        listener = socket.create_server((_HOST, 0))
-        self.port: int = listener.getsockname()[1]
-        self._server = dist.TCPStore(
-            _HOST, self.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+def serve() -> dist.TCPStore:
+    listener = socket.create_server((LOOPBACK, 0), backlog=4096)  # torch's own would listen everywhere
+    port = listener.getsockname()[1]
+    return dist.TCPStore(LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
 
 
 def placement(rank: int, ranks: int, gpus: int) -> tuple[int, dict[str, str]]:
@@ -39,12 +34,12 @@ def join_nccl(port: int, rank: int, ranks: int, name: str) -> None:
     """With its port given, a `Join` of `RankPools`."""
     index, environment = placement(rank, ranks, torch.cuda.device_count())
     os.environ.update(environment, RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(index))
-    os.environ.update(MASTER_ADDR=_HOST, MASTER_PORT=str(port))
+    os.environ.update(MASTER_ADDR=LOOPBACK, MASTER_PORT=str(port))
     torch.cuda.set_device(index)
     join_through_tcp("nccl", port, rank, ranks, name)
 
 
 def join_through_tcp(backend: str, port: int, rank: int, ranks: int, name: str) -> None:
     """`name` tells this world from others on the same server."""
-    store = dist.PrefixStore(name, dist.TCPStore(_HOST, port, timeout=_TIMEOUT))
+    store = dist.PrefixStore(name, dist.TCPStore(LOOPBACK, port, timeout=_TIMEOUT))
     dist.init_process_group(backend, store=store, timeout=_TIMEOUT, world_size=ranks, rank=rank)

@@ -1,7 +1,6 @@
 """A real TCPStore on loopback, and clients that keep a record of what they ask of it."""
 
 import os
-import socket
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -14,11 +13,12 @@ import torch
 import torch.distributed as dist
 
 from gradkit.core import store_exchange, team
+from testing import nccl
 from testing.fake_world import fake_world
+from testing.nccl import LOOPBACK
 
 T = TypeVar("T")
 
-LOOPBACK = "127.0.0.1"
 # torch looks up the name of each connection's address until that fails, and a name server may take seconds.
 _without_name_server = mock.patch.dict(os.environ, RES_OPTIONS="attempts:0")
 
@@ -76,11 +76,7 @@ class Client(dist.Store):
         return getattr(self.inner, kind)(*arguments)
 
 
-@_without_name_server
-def serve() -> dist.TCPStore:
-    listener = socket.create_server((LOOPBACK, 0), backlog=4096)  # torch's own would listen everywhere
-    port = listener.getsockname()[1]
-    return dist.TCPStore(LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
+serve = _without_name_server(nccl.serve)
 
 
 @_without_name_server
