@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from gradkit.core.scheduling import threads_that_wait_their_turn
+from gradkit.core.ranks.scheduling import threads_that_wait_their_turn
 from testing.memory import freeze_heap
 from testing.nccl import START_METHOD, join_nccl, serve
 from testing.ranks import PRELOAD, RankPools

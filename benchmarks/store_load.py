@@ -24,12 +24,13 @@ from gradkit.core import StateError
 from gradkit.core.internal import Team, as_wire, gather_objects
 from gradkit.core.transport.checks import check_ranks_agree
 from gradkit.core.transport.nodes import ranks_by_node
-from gradkit.grad_buffers import GradBuffers, agreement
-from gradkit.grad_buffers.agreement import HostAgreement, Purpose
+from gradkit.grad_buffers import GradBuffers
 from gradkit.grad_buffers.buffers import store_behind
-from gradkit.grad_buffers.digests import flags_of
-from gradkit.grad_buffers.phase import Phase, Progress
-from gradkit.grad_buffers.startup import all_or_none, first_difference
+from gradkit.grad_buffers.layout.startup import all_or_none, first_difference
+from gradkit.grad_buffers.reduce import agreement
+from gradkit.grad_buffers.reduce.agreement import HostAgreement, Purpose
+from gradkit.grad_buffers.reduce.digests import flags_of
+from gradkit.grad_buffers.reduce.phase import Phase, Progress
 from gradkit.step.rules.muon import holdings
 from gradkit.step.shard import Shard
 from gradkit.tools.shapes import layers_of

@@ -11,7 +11,8 @@ from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from gradkit.core import ReplicaMismatchError, set_layout
-from gradkit.grad_buffers import GradBuffers, agreement
+from gradkit.grad_buffers import GradBuffers
+from gradkit.grad_buffers.reduce import agreement
 from gradkit.norms import grad_norms
 from gradkit.step import (
     CheckReplicas,

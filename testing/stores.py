@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from gradkit.core import store_exchange, team
+from gradkit.core.ranks import store_exchange, team
 from testing import nccl
 from testing.fake_world import fake_world
 from testing.nccl import LOOPBACK

@@ -6,8 +6,7 @@ import torch
 
 from gradkit import kernels
 from gradkit.kernels.adamw.api import PreparedAdamW
-from gradkit.kernels.internal import Descent, Momenta, PreparedMuon, split_master_
-from gradkit.kernels.step_scalars import StepScalars
+from gradkit.kernels.internal import Descent, Momenta, PreparedMuon, StepScalars, split_master_
 
 BF16, FP16, FP32, FP64, BYTES = torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.uint8
 HUGE = 2**32 + 8

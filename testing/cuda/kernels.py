@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels import selection
-from gradkit.kernels.column import Column, span_of
+from gradkit.kernels.internal import Column, span_of
 from gradkit.kernels.triton import launch
 from gradkit.kernels.triton.backend import TritonBackend
 

@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gradkit import kernels
-from gradkit.core import streams, team
+from gradkit.core import streams
+from gradkit.core.ranks import team
 from gradkit.core.transport.channel import all_channels
 from gradkit.core.transport.lanes import lane_for
 from testing.collectives import OPERATORS

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradkit import clip
 from gradkit.core import Mesh
-from gradkit.core.participants import Participants
+from gradkit.core.tensors.participants import Participants
 from gradkit.norms import NormAccumulator, grad_norm, grad_norms
 from testing.collectives import record_collectives
 from testing.fake_world import fake_world

@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from gradkit.core.boxes import boxes_of, memory_order, view_in_order
+from gradkit.core.tensors.boxes import boxes_of, memory_order, view_in_order
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from torch import nn
 from torch.distributed.tensor import Shard, init_device_mesh
 
 from gradkit.core import GradkitError, Mesh, set_layout
-from gradkit.core.layout import REPLICATED, layout_of, layout_of_values
-from gradkit.core.participants import Participants
+from gradkit.core.tensors.layout import REPLICATED, layout_of, layout_of_values
+from gradkit.core.tensors.participants import Participants
 from testing.fake_world import fake_world
 from testing.layouts import placed
 

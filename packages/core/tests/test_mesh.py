@@ -4,9 +4,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from gradkit.core import GradkitError, Mesh
-from gradkit.core.agreement import gather_objects
-from gradkit.core.mesh import as_mesh
-from gradkit.core.team import CPU, Team
+from gradkit.core.ranks.agreement import gather_objects
+from gradkit.core.ranks.mesh import as_mesh
+from gradkit.core.ranks.team import CPU, Team
 from testing.fake_world import fake_world
 from testing.layouts import device_mesh
 

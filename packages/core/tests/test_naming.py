@@ -2,7 +2,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from gradkit.core.naming import named_parameters
+from gradkit.core.tensors.naming import named_parameters
 
 
 def test_wrappers_do_not_change_names():

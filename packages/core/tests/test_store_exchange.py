@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # registers the back end
 
-from gradkit.core import StateError, Transport, store_exchange
+from gradkit.core import StateError, Transport
 from gradkit.core.internal import (
     Team,
     any_rank,
@@ -19,7 +19,8 @@ from gradkit.core.internal import (
     gather_large_objects,
     gather_objects,
 )
-from gradkit.core.store_exchange import StoreExchange
+from gradkit.core.ranks import store_exchange
+from gradkit.core.ranks.store_exchange import StoreExchange
 from gradkit.core.torch_private import all_groups
 from testing.collectives import record_collectives
 

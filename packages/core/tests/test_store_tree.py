@@ -7,8 +7,9 @@ from unittest import mock
 
 import pytest
 
-from gradkit.core import StateError, store_exchange, store_tree
+from gradkit.core import StateError
 from gradkit.core.internal import StoreTree, any_of, any_rank, gather_objects, merge_objects
+from gradkit.core.ranks import store_exchange, store_tree
 from testing.stores import Crowd, largest, serve
 
 

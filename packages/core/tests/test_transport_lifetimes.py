@@ -149,7 +149,7 @@ import gc, sys, threading, time, weakref
 import torch, torch.distributed as dist
 from gradkit.core import Transport
 from testing.collectives import over_sockets
-from gradkit.core.team import world_cache
+from gradkit.core.ranks.team import world_cache
 
 rank, folder = int(sys.argv[1]), sys.argv[2]
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from gradkit.grad_buffers.plan import Entry, default_bucket_bytes, plan_buckets
+from gradkit.grad_buffers.layout.plan import Entry, default_bucket_bytes, plan_buckets
 
 
 def draw(seed):

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradkit.core import GradkitError, set_layout
-from gradkit.grad_buffers import GradBuffers, reduction
+from gradkit.grad_buffers import GradBuffers
+from gradkit.grad_buffers.reduce import reduction
 from testing.buffers import assert_gradients, every_path, give, mesh_of, weights
 from testing.layouts import by_rank
 

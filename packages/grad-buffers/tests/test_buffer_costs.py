@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradkit import kernels
-from gradkit.core.gradients import store_of
+from gradkit.core.tensors.gradients import store_of
 from gradkit.core.transport import memory
 from gradkit.grad_buffers import GradBuffers
 from testing.buffers import assert_gradients, every_path, give, weights, world_size

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gradkit.core.agreement import gather_objects
-from gradkit.core.team import Team
+from gradkit.core.ranks.agreement import gather_objects
+from gradkit.core.ranks.team import Team
 from gradkit.grad_buffers import GradBuffers
 from gradkit.grad_buffers.buffers import store_behind
 from testing.buffers import (

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from gradkit.comm_hooks import Fp32AccumState, fp32_accum_hook
 from gradkit.core import GradkitError
-from gradkit.core.gradients import store_of
+from gradkit.core.tensors.gradients import store_of
 from gradkit.grad_buffers import GradBuffers
 from gradkit.norms import grad_norm
 from gradkit.step import ComposedOptimizer

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradkit.comm_hooks import Fp32AccumState, fp32_accum_hook
 from gradkit.core import GradkitError, set_layout
-from gradkit.core.gradients import store_of
+from gradkit.core.tensors.gradients import store_of
 from gradkit.grad_buffers import GradBuffers, attach_schedule
 from gradkit.step import ClipNorm, ComposedOptimizer
 from testing.buffers import PATHS, assert_gradients, assert_near, mesh_of

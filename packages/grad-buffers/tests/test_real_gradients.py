@@ -16,7 +16,7 @@ from gradkit import kernels
 from gradkit.core import GradkitError, OutOfStepError
 from gradkit.grad_buffers import GradBuffers
 from gradkit.grad_buffers.grad import contents
-from gradkit.grad_buffers.reduction import Reduction
+from gradkit.grad_buffers.reduce.reduction import Reduction
 from gradkit.step import ComposedOptimizer, compose
 from testing.buffers import assert_near, batch, every_path, give, mlp, weights
 from testing.collectives import over_sockets, record_collectives

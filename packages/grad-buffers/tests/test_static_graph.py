@@ -9,8 +9,10 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from gradkit.clip import clip_grad_norm_
-from gradkit.core import ArgumentError, StateError, agreement, set_layout
-from gradkit.grad_buffers import GradBuffers, reduction, usage
+from gradkit.core import ArgumentError, StateError, set_layout
+from gradkit.core.ranks import agreement
+from gradkit.grad_buffers import GradBuffers
+from gradkit.grad_buffers.reduce import reduction, usage
 from gradkit.step import ComposedOptimizer
 from testing.buffers import assert_gradients, assert_near, every_path, give, mesh_of, weights, world_size
 from testing.checkpoints import rank

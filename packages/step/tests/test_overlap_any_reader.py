@@ -19,7 +19,7 @@ from torch.distributed.tensor import Replicate, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from gradkit.grad_buffers import GradBuffers
-from gradkit.grad_buffers.weights import FlatWeights
+from gradkit.grad_buffers.weights.sharded import FlatWeights
 from gradkit.step import ComposedOptimizer
 from testing.layouts import device_mesh
 

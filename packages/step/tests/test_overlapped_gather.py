@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gradkit.grad_buffers import GradBuffers
-from gradkit.grad_buffers.weights import FlatWeights
+from gradkit.grad_buffers.weights.sharded import FlatWeights
 from gradkit.step import ComposedOptimizer
 
 

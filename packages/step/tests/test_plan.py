@@ -15,7 +15,7 @@ from torch import nn, optim
 from gradkit import kernels
 from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
-from gradkit.grad_buffers.weights import FlatWeights
+from gradkit.grad_buffers.weights.sharded import FlatWeights
 from gradkit.step import ClipNorm, ComposedOptimizer, FusedAdamW, SkipNonFinite, plan
 from testing.buffers import give, weights
 

@@ -8,8 +8,8 @@ from gradkit.core.errors import (
     ReplicaMismatchError,
     TooManySkipsError,
 )
-from gradkit.core.layout import set_layout
-from gradkit.core.mesh import Mesh
+from gradkit.core.ranks.mesh import Mesh
+from gradkit.core.tensors.layout import set_layout
 from gradkit.core.transport.transport import Transport
 from gradkit.core.transport.wires.protocol import Wire
 from gradkit.core.transport.wires.residuals import Residuals

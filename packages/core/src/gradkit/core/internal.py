@@ -1,6 +1,7 @@
 """What gradkit's other packages may import beyond the public names. It may change in any release."""
 
-from gradkit.core.agreement import (
+from gradkit.core.profiling import profiled
+from gradkit.core.ranks.agreement import (
     any_rank,
     exchange_apart,
     fingerprint,
@@ -11,9 +12,13 @@ from gradkit.core.agreement import (
     merge_objects,
     sum_in_place_,
 )
-from gradkit.core.blame import blamed, names_blamed_parameters, warn_caller
-from gradkit.core.boxes import Box, boxes_of, copy_overlap, memory_order, view_in_order
-from gradkit.core.gradients import (
+from gradkit.core.ranks.mesh import DATA_AXIS, PIPELINE_AXIS, Axes, MeshLike, as_mesh, spanned_by, team_along
+from gradkit.core.ranks.store_tree import StoreTree, any_of
+from gradkit.core.ranks.team import CPU, Team, are_orthogonal, explaining_gloo, world_cache, world_rank
+from gradkit.core.streams import check_whole_step_captured, streams_of
+from gradkit.core.tensors.blame import blamed, names_blamed_parameters, warn_caller
+from gradkit.core.tensors.boxes import Box, boxes_of, copy_overlap, memory_order, view_in_order
+from gradkit.core.tensors.gradients import (
     Gradient,
     GradientStore,
     KeptSquares,
@@ -37,7 +42,7 @@ from gradkit.core.gradients import (
     values_of,
     values_of_each,
 )
-from gradkit.core.layout import (
+from gradkit.core.tensors.layout import (
     REPLICATED,
     Cut,
     Layout,
@@ -46,16 +51,11 @@ from gradkit.core.layout import (
     layout_changes,
     layout_of,
 )
-from gradkit.core.mesh import DATA_AXIS, PIPELINE_AXIS, Axes, MeshLike, as_mesh, spanned_by, team_along
-from gradkit.core.naming import named_modules, named_parameters, unwrapped_key
-from gradkit.core.nested import leaves_of, map_leaves
-from gradkit.core.partial_sums import sum_copies
-from gradkit.core.participants import Participants, Pipeline
-from gradkit.core.placements import placed_like, whole_tensor, wrapped_like
-from gradkit.core.profiling import profiled
-from gradkit.core.store_tree import StoreTree, any_of
-from gradkit.core.streams import check_whole_step_captured, streams_of
-from gradkit.core.team import CPU, Team, are_orthogonal, explaining_gloo, world_cache, world_rank
+from gradkit.core.tensors.naming import named_modules, named_parameters, unwrapped_key
+from gradkit.core.tensors.nested import leaves_of, map_leaves
+from gradkit.core.tensors.partial_sums import sum_copies
+from gradkit.core.tensors.participants import Participants, Pipeline
+from gradkit.core.tensors.placements import placed_like, whole_tensor, wrapped_like
 from gradkit.core.torch_private import (
     COUNTS_LAUNCHES,
     DYNAMOS_FIRST_QUESTION,

@@ -19,10 +19,10 @@ from gradkit.core.internal import (
     attach_layout,
     distinct_tensors,
 )
-from gradkit.grad_buffers.bucket import Slot
-from gradkit.grad_buffers.members import Chosen, Members, Model, Turn, named_tensors, turns_of
-from gradkit.grad_buffers.settings import Settings, Split, reducing_axes
-from gradkit.grad_buffers.startup import all_or_none
+from gradkit.grad_buffers.layout.bucket import Slot
+from gradkit.grad_buffers.layout.members import Chosen, Members, Model, Turn, named_tensors, turns_of
+from gradkit.grad_buffers.layout.settings import Settings, Split, reducing_axes
+from gradkit.grad_buffers.layout.startup import all_or_none
 from gradkit.grad_buffers.store import Store
 from gradkit.grad_buffers.torch_private import (
     NO_BACKWARD,

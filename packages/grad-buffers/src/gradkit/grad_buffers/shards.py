@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from gradkit.core.internal import Gradient, GradientStore, Team, Values, store_of
 from gradkit.grad_buffers.grad.factors import Factor
-from gradkit.grad_buffers.module_buffers import ModuleBuffers
-from gradkit.grad_buffers.plan import Spread
-from gradkit.grad_buffers.weights import ShardedWeights
+from gradkit.grad_buffers.layout.plan import Spread
+from gradkit.grad_buffers.weights.module_buffers import ModuleBuffers
+from gradkit.grad_buffers.weights.sharded import ShardedWeights
 
 
 class Place(NamedTuple):

@@ -24,28 +24,28 @@ from gradkit.core.internal import (
     Values,
     profiled,
 )
-from gradkit.grad_buffers.agreement import READ_ON_ALL_RANKS, Purpose, Settled
-from gradkit.grad_buffers.attachment import Attachment
-from gradkit.grad_buffers.before_forward import BeforeForward, ddps_in
-from gradkit.grad_buffers.broadcasts import broadcast_weights
-from gradkit.grad_buffers.bucket import Bucket, Slot
-from gradkit.grad_buffers.ddp import give_back
+from gradkit.grad_buffers.grad.attachment import Attachment
 from gradkit.grad_buffers.grad.contents import Contents
 from gradkit.grad_buffers.grad.factors import Factor
 from gradkit.grad_buffers.grad.grads import Grads
-from gradkit.grad_buffers.intake import Intake
-from gradkit.grad_buffers.main_grads import MainGrads
-from gradkit.grad_buffers.members import Members, sharing_teams
-from gradkit.grad_buffers.module_buffers import ModuleBuffers
-from gradkit.grad_buffers.phase import Phase, Progress
-from gradkit.grad_buffers.plan import default_bucket_bytes, plan_buckets
-from gradkit.grad_buffers.reduction import Reduction
-from gradkit.grad_buffers.settings import Settings
+from gradkit.grad_buffers.grad.main_grads import MainGrads
+from gradkit.grad_buffers.interop.before_forward import BeforeForward, ddps_in
+from gradkit.grad_buffers.interop.ddp import give_back
+from gradkit.grad_buffers.layout.bucket import Bucket, Slot
+from gradkit.grad_buffers.layout.members import Members, sharing_teams
+from gradkit.grad_buffers.layout.plan import default_bucket_bytes, plan_buckets
+from gradkit.grad_buffers.layout.settings import Settings
+from gradkit.grad_buffers.layout.startup import all_or_none, check_ranks_agree
+from gradkit.grad_buffers.layout.weak import weakly
+from gradkit.grad_buffers.reduce.agreement import READ_ON_ALL_RANKS, Purpose, Settled
+from gradkit.grad_buffers.reduce.intake import Intake
+from gradkit.grad_buffers.reduce.phase import Phase, Progress
+from gradkit.grad_buffers.reduce.reduction import Reduction
+from gradkit.grad_buffers.reduce.sparse import SparseTables
 from gradkit.grad_buffers.shards import AroundReduction, Buffers, Place
-from gradkit.grad_buffers.sparse import SparseTables
-from gradkit.grad_buffers.startup import all_or_none, check_ranks_agree
-from gradkit.grad_buffers.weak import weakly
-from gradkit.grad_buffers.weights import ShardedWeights
+from gradkit.grad_buffers.weights.broadcasts import broadcast_weights
+from gradkit.grad_buffers.weights.module_buffers import ModuleBuffers
+from gradkit.grad_buffers.weights.sharded import ShardedWeights
 from gradkit.kernels.internal import check_mode, untraced
 
 

@@ -5,8 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from gradkit.core.agreement import fingerprint, gather_integers
-from gradkit.core.team import Team
+from gradkit.core.ranks.agreement import fingerprint, gather_integers
+from gradkit.core.ranks.team import Team
 from gradkit.core.transport.bounds import Bounds
 from gradkit.core.transport.wires import identity_of
 from gradkit.core.transport.wires.protocol import Wire

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Sequence
 
 import torch.distributed as dist
 
-from gradkit.core.agreement import fingerprint, gather_integers
-from gradkit.core.team import Team
+from gradkit.core.ranks.agreement import fingerprint, gather_integers
+from gradkit.core.ranks.team import Team
 from gradkit.kernels.internal import ArgumentError
 
 # How many consecutive ranks each node has, or a label for each rank of the world.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core.profiling import profiled
-from gradkit.core.team import Team
+from gradkit.core.ranks.team import Team
 from gradkit.core.transport.algorithms import ALGORITHMS, check_algorithm, default_algorithm
 from gradkit.core.transport.bounds import ROW_ALIGNMENT, Bounds, even_bounds, in_bytes
 from gradkit.core.transport.channel import Channel, open_channel

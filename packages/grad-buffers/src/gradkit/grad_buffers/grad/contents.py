@@ -18,14 +18,14 @@ from torch import Tensor
 from gradkit import kernels
 from gradkit.core import StateError
 from gradkit.core.internal import gather_values
-from gradkit.grad_buffers.agreement import Purpose
-from gradkit.grad_buffers.bucket import Bucket, Slot
 from gradkit.grad_buffers.grad.factors import Factor, Factors, is_one, times
 from gradkit.grad_buffers.grad.kept_shards import KeptShards
-from gradkit.grad_buffers.phase import Phase, Progress
-from gradkit.grad_buffers.reduction import Reduction
-from gradkit.grad_buffers.replays import Replays
-from gradkit.grad_buffers.settings import Settings
+from gradkit.grad_buffers.layout.bucket import Bucket, Slot
+from gradkit.grad_buffers.layout.settings import Settings
+from gradkit.grad_buffers.reduce.agreement import Purpose
+from gradkit.grad_buffers.reduce.phase import Phase, Progress
+from gradkit.grad_buffers.reduce.reduction import Reduction
+from gradkit.grad_buffers.reduce.replays import Replays
 from gradkit.kernels.internal import is_capturing
 
 

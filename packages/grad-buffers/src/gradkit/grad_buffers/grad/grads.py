@@ -22,14 +22,14 @@ from gradkit.core.internal import (
     without_subclass_functions,
     wrapped_like,
 )
-from gradkit.grad_buffers.bucket import Slot
 from gradkit.grad_buffers.grad.contents import Contents
 from gradkit.grad_buffers.grad.loans import Loan
 from gradkit.grad_buffers.grad.stand_in import StandIn
 from gradkit.grad_buffers.grad.undecided import Undecided
-from gradkit.grad_buffers.members import Members
-from gradkit.grad_buffers.phase import Phase, Progress
-from gradkit.grad_buffers.reduction import Reduction
+from gradkit.grad_buffers.layout.bucket import Slot
+from gradkit.grad_buffers.layout.members import Members
+from gradkit.grad_buffers.reduce.phase import Phase, Progress
+from gradkit.grad_buffers.reduce.reduction import Reduction
 from gradkit.grad_buffers.torch_private import is_grad_held_elsewhere, raw_grad, set_raw_grad
 
 _GRAD = attrgetter("grad")

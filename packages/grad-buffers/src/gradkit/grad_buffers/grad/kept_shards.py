@@ -6,10 +6,10 @@ from collections.abc import Callable
 from torch import Tensor
 
 from gradkit.core import StateError
-from gradkit.grad_buffers.agreement import Purpose
-from gradkit.grad_buffers.bucket import Bucket, Slot
-from gradkit.grad_buffers.phase import Phase, Progress
-from gradkit.grad_buffers.reduction import Reduction
+from gradkit.grad_buffers.layout.bucket import Bucket, Slot
+from gradkit.grad_buffers.reduce.agreement import Purpose
+from gradkit.grad_buffers.reduce.phase import Phase, Progress
+from gradkit.grad_buffers.reduce.reduction import Reduction
 
 
 class KeptShards:

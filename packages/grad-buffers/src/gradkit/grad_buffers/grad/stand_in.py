@@ -15,7 +15,7 @@ from torch import Tensor
 from gradkit.core import StateError
 from gradkit.core.internal import is_dtensor, leaves_of, map_leaves
 from gradkit.grad_buffers.grad.shortcuts import SHORTCUTS, Places
-from gradkit.grad_buffers.members import Member
+from gradkit.grad_buffers.layout.members import Member
 from gradkit.grad_buffers.torch_private import (
     DDPS_COPIES,
     NO_BACKWARD,

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradkit.grad_buffers.layout.weak import WeakList
 from gradkit.grad_buffers.torch_private import plain_functions_of
-from gradkit.grad_buffers.weak import WeakList
 from gradkit.kernels.internal import never_traced
 
 _deciders = WeakIdKeyDictionary()  # by parameter

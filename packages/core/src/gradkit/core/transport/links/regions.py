@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gradkit.core.team import CPU
+from gradkit.core.ranks.team import CPU
 from gradkit.core.transport.links.segments import OwnSegment
 from gradkit.core.transport.memory import Pool
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from gradkit.core.blame import warn_caller
-from gradkit.core.scheduling import threads_that_wait_their_turn
-from gradkit.core.team import world_cache
+from gradkit.core.ranks.scheduling import threads_that_wait_their_turn
+from gradkit.core.ranks.team import world_cache
+from gradkit.core.tensors.blame import warn_caller
 from gradkit.core.transport.bounds import Bounds, row_of
 from gradkit.core.transport.links import segments
 from gradkit.core.transport.links.peer import PeerLink

@@ -1,0 +1,1 @@
+"""Teams of ranks, meshes, and the small exchanges between their hosts."""

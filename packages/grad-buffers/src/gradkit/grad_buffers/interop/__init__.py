@@ -1,0 +1,1 @@
+"""Working beside DDP and pipeline schedules."""

@@ -1,0 +1,1 @@
+"""The parameters that the buffers serve, and their places in buckets."""

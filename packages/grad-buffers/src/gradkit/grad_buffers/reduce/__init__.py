@@ -1,0 +1,1 @@
+"""Taking gradients from autograd, and reducing them in rounds on which the ranks agree."""

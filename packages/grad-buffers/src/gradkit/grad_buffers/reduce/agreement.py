@@ -1,0 +1,254 @@
+"""How the ranks learn what the others did in a step: their rounds, late buckets and used parameters."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum, auto
+from itertools import islice
+from typing import Any, NamedTuple
+
+from gradkit.core import OutOfStepError, StateError
+from gradkit.core.internal import CPU, Pending, Team, any_rank, exchange_apart, open_channel, warn_caller
+from gradkit.grad_buffers.layout.bucket import Bucket
+from gradkit.grad_buffers.layout.settings import Settings
+from gradkit.grad_buffers.reduce import digests
+from gradkit.grad_buffers.reduce.launch_order import LaunchOrder
+from gradkit.grad_buffers.reduce.phase import Phase, Progress
+from gradkit.grad_buffers.reduce.usage import Usage
+
+POLL_SECONDS, LONGEST_POLL_SECONDS = 0.1, 1.0
+LONE_READ_SECONDS = 10.0
+_FACT_BITS, _PASS_BITS = 24, 8
+
+READ_ON_ALL_RANKS = (
+    "Under ZeRO each rank keeps only a shard of `.grad`, so reading it is a collective. Make the same reads "
+    "on every rank, and log on one."
+)
+_SAVE_ON_ALL_RANKS = (
+    "Under ZeRO each rank keeps only a shard of it. Call consolidate_state_dict(), or a framework's "
+    "save_state(), on every rank: outside any `if rank == 0`."
+)
+
+
+class Purpose(Enum):
+    FINISHING = auto()
+    STEPPING = auto()  # finishing from inside an optimizer's step
+    READING = auto()  # other ranks' shards of `.grad`
+    SAVING = auto()  # other ranks' shards of the optimizer state
+    DISCARDING = auto()
+    DISCARDING_SOME = auto()
+
+    @property
+    def finishes(self) -> bool:
+        return self in (Purpose.FINISHING, Purpose.STEPPING)
+
+
+# What one rank may try alone: what for, and the way out.
+_TRIED_ALONE = {
+    Purpose.READING: ("read `.grad`", READ_ON_ALL_RANKS),
+    Purpose.SAVING: ("gather the optimizer state", _SAVE_ON_ALL_RANKS),
+}
+
+
+class Settled(NamedTuple):
+    """What holds on any rank."""
+
+    late: list[bool]  # by bucket
+    used: list[bool]  # by member. Unless it finishes, only the reduced ones.
+    stepping: bool
+    facts_differ: bool = False
+
+
+class Agreement:
+    """That of a rank with no others to reduce over."""
+
+    usage: Usage | None = None  # without it, what this rank has used stands for all
+
+    def __init__(self, buckets: Sequence[Bucket], progress: Progress) -> None:
+        self._buckets, self._progress = buckets, progress
+
+    def settle(self, purpose: Purpose, facts: object, join_round: Callable[[], None]) -> Settled:
+        """Brings the ranks to the same place. It has this one join the rounds that only others have begun.
+
+        `facts` are what must be the same on all of them.
+        """
+        late = [bucket.has_unsent for bucket in self._buckets]
+        used = self._progress.used if purpose.finishes else self._progress.reduced
+        return Settled(late, list(used), purpose is Purpose.STEPPING)
+
+    def are_equal(self, value: object) -> bool:
+        """Whether ranks that have just settled all give the same."""
+        return True
+
+    def among_sharers(self, occasion: Hashable, team: Team, flags: list[bool]) -> list[bool]:
+        """For each flag, whether any of the ranks that share a tied or partial parameter has it set."""
+        return any_rank(team, flags)
+
+    def check_usable(self) -> None:
+        """Before anything that may wait for buckets that another rank never sent."""
+
+    def may_discard_alone(self) -> bool:
+        return False
+
+    def announce_round(self) -> None:
+        """Tells the others of a round after the first, without waiting."""
+
+    def close(self) -> None:
+        """Needs no other rank."""
+
+
+class _Status(NamedTuple):
+    """What the hosts tell each other. A flag arrives set if any rank set it."""
+
+    began: bool = False  # the step has a first round
+    another_round: bool = False
+    finishing: bool = False
+    stepping: bool = False
+    reading: bool = False
+    saving: bool = False
+    discarding: bool = False
+    discarding_some: bool = False
+    looked: bool = False
+    owes: bool = False
+
+
+class HostAgreement(Agreement):
+    """Ranks may have any gradients.
+
+    The first round after a settlement is taken for granted, and any further one is announced. So a rank whose
+    backward never reached these parameters learns of it when it settles, and joins with zeros.
+    """
+
+    def __init__(
+        self, buckets: Sequence[Bucket], progress: Progress, settings: Settings, order: LaunchOrder
+    ) -> None:
+        super().__init__(buckets, progress)
+        team, self._order, self._sends_in_backward = settings.reducing_team, order, settings.sends_in_backward
+        self._channel = open_channel(team, CPU, owner=self)
+        self._hosts = exchange_apart(team, self._channel.name)
+        if self._channel.backend != "fake":
+            self.usage = Usage(team, self._hosts.store)
+        self._announcements: deque[Pending[Any]] = deque()
+        self._lengths = list(map(len, self._message(_Status(), Purpose.FINISHING, None)))
+
+    def settle(self, purpose: Purpose, facts: object, join_round: Callable[[], None]) -> Settled:
+        ours = _Status(
+            finishing=purpose.finishes,
+            stepping=purpose is Purpose.STEPPING,
+            reading=purpose is Purpose.READING,
+            saving=purpose is Purpose.SAVING,
+            discarding=purpose is Purpose.DISCARDING,
+            discarding_some=purpose is Purpose.DISCARDING_SOME,
+            looked=self._progress.has_looked,
+            owes=self._progress.owes,
+        )
+        flags, late, used, all_facts, passes, launches = self._catch_up(ours, purpose, facts, join_round)
+        while self._announcements:
+            self._announcements.pop().wait()
+        if self.usage is not None:
+            self.usage.note_settled(used)
+        for number in self._progress.spent:
+            used[number] |= self._progress.used[number]
+        status = _Status(*flags)
+        _check_purposes(status)
+        if purpose is Purpose.DISCARDING:
+            return Settled(late, used, False)
+        if status.looked and (digests.differ(passes) or (status.owes and self._sends_in_backward)):
+            raise OutOfStepError(
+                "A rank used `.grad` while others had gradients still to send, because the ranks did not run "
+                "the same backward passes. So all have discarded the step. Let each backward reach a "
+                "parameter on every rank, or call buffers.finish() on all of them before using `.grad`."
+            )
+        if purpose.finishes:
+            self._order.check(launches)
+        return Settled(late, used, status.stepping, digests.differ(all_facts))
+
+    def are_equal(self, value: object) -> bool:
+        return not digests.differ(self._in_background(digests.flags_of(value)).wait())
+
+    def announce_round(self) -> None:
+        # A script with only torch's optimizers never settles.
+        while self._announcements and self._announcements[0].ends_within(0):
+            self._announcements.popleft().wait()
+        # Beside `another_round`, only `began` is read. With every flag set, the store needs only a write.
+        self._announcements.append(self._in_background([True] * sum(self._lengths)))
+
+    def close(self) -> None:
+        self._channel.release()
+
+    def _message(self, status: _Status, purpose: Purpose, facts: object) -> list[Sequence[bool]]:
+        progress = self._progress
+        used = list(progress.used if purpose.finishes else progress.reduced)
+        for number in progress.spent:  # a round that this rank has yet to join will drop them
+            used[number] = False
+        return [
+            status._replace(began=progress.phase is Phase.SENT),
+            [bucket.has_unsent for bucket in self._buckets],
+            used,
+            digests.flags_of((facts, progress.edits()), _FACT_BITS),
+            digests.flags_of_number(progress.passes, _PASS_BITS),
+            self._order.flags(),
+        ]
+
+    def _catch_up(
+        self, ours: _Status, purpose: Purpose, facts: object, join_round: Callable[[], None]
+    ) -> list[list[bool]]:
+        while True:
+            sent = [flag for part in self._message(ours, purpose, facts) for flag in part]
+            merged = iter(self._await(self._in_background(sent), purpose, join_round))
+            parts = [list(islice(merged, length)) for length in self._lengths]
+            status = _Status(*parts[0])
+            if status.began and self._progress.phase is not Phase.SENT:
+                join_round()
+            if not status.another_round:
+                return parts
+            join_round()
+
+    def _await(
+        self, exchange: Pending[list[bool]], purpose: Purpose, join_round: Callable[[], None]
+    ) -> list[bool]:
+        """The others may not get here before they have this rank's share of a backward that it never ran."""
+        warn_at = time.monotonic() + LONE_READ_SECONDS if purpose in _TRIED_ALONE else None
+        action, way_out = _TRIED_ALONE.get(purpose, ("", ""))
+        pause = POLL_SECONDS
+        while not exchange.ends_within(pause):
+            pause = min(2 * pause, LONGEST_POLL_SECONDS)  # each look asks the store
+            has_joined = self._sends_in_backward and self._progress.phase is Phase.SENT
+            if self.usage is not None and not has_joined and self.usage.is_behind():
+                pause = POLL_SECONDS
+                if self._sends_in_backward:
+                    join_round()
+                else:
+                    self.usage.post(self._progress.used)
+            if warn_at is not None and time.monotonic() > warn_at:
+                warn_at = None
+                warn_caller(f"This rank is still waiting for the others to {action}. {way_out}")
+        try:
+            return exchange.wait()
+        except RuntimeError as error:
+            if purpose not in _TRIED_ALONE:
+                raise
+            raise StateError(f"Not all ranks came to {action}. {way_out} ({error})") from error
+
+    def _in_background(self, flags: list[bool]) -> Pending[list[bool]]:
+        hosts = self._hosts
+        return self._channel.submit(lambda: hosts.any_rank(flags))
+
+
+def _check_purposes(status: _Status) -> None:
+    if status.finishing + status.reading + status.saving + status.discarding + status.discarding_some < 2:
+        return
+    if status.saving:
+        raise OutOfStepError(
+            "Only some ranks came to gather the optimizer state, so all have discarded the step. "
+            f"{_SAVE_ON_ALL_RANKS}"
+        )
+    if status.reading:
+        raise OutOfStepError(
+            f"Only some ranks read `.grad`, so all have discarded the step. {READ_ON_ALL_RANKS}"
+        )
+    call = "discard()" if status.discarding_some else "zero()"
+    raise OutOfStepError(
+        f"Some ranks called {call} while others went on with the step, so all have discarded it. Agree on "
+        "what to skip, and make the same calls on every rank."
+    )

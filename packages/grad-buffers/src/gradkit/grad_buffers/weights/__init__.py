@@ -1,0 +1,1 @@
+"""Keeping weights and module buffers the same on every rank."""

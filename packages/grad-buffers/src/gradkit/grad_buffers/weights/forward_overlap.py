@@ -1,0 +1,130 @@
+"""Letting the next forward begin while weights are still being gathered.
+
+Hooks make each module wait for the weights that it is likely to use. Any other use meets a `Tripwire`.
+A compiled graph cannot wait halfway, so the hooks vanish from it, and the last one outside waits for it all.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from gradkit.core.internal import (
+    children_table,
+    compiler_callback,
+    is_compiled,
+    recheck_parameters,
+)
+from gradkit.grad_buffers.layout.weak import WeakList
+from gradkit.grad_buffers.torch_private import before_other_hooks
+from gradkit.kernels.internal import never_traced, not_compiled_alone
+
+_Wait = Callable[[Sequence[int] | None], None]  # for these buckets, or for all
+
+
+class _Hooked:
+    """What is known of one module. It does not refer to that."""
+
+    def __init__(self, handles: list[RemovableHandle]) -> None:
+        self.handles = handles
+        self.modes: set[bool] = set()  # the values of `training` with which it has been called
+
+
+class ForwardOverlap:
+    """Makes each module wait for the weights that it is about to use.
+
+    Those are its own, and those of submodules that are never called themselves, as the output projection of
+    `MultiheadAttention` is not. Training and evaluation are learnt apart, since one may take a fused path.
+    """
+
+    def __init__(
+        self, root: nn.Module, buckets: Mapping[int, int], wait: "weakref.WeakMethod[_Wait]"
+    ) -> None:
+        """`buckets` are by the id of a parameter."""
+        self._root, self._buckets, self._wait = weakref.ref(root), buckets, wait
+        self._hooked = weakref.WeakKeyDictionary[nn.Module, _Hooked]()
+        self._needs: dict[tuple[_Hooked, bool | None], list[int]] = {}  # buckets, by mode. None: compiled
+        self.runs_eagerly = False  # whether any module has been called outside a graph, where it can wait
+        self._is_first_call = True  # since the step
+        self._hook_modules()
+        self._hooked[root].handles.append(root.register_forward_hook(Hook(self._wait_for_all)))
+
+    def expect_forward(self) -> None:
+        self._is_first_call = True
+        recheck_parameters(self._modules.alive())
+
+    def remove_hooks(self) -> None:
+        for hooked in self._hooked.values():
+            for handle in hooked.handles:
+                handle.remove()
+
+    def _hook_modules(self) -> None:
+        """Also those that came later, such as the wrapper of a block that was compiled."""
+        before_use, before_all = Hook(self._wait_for_use), Hook(self._wait_for_all)
+        for module in root.modules() if (root := self._root()) is not None else ():
+            if module not in self._hooked:
+                self._hooked[module] = _Hooked(
+                    [
+                        before_other_hooks(module, before_use),
+                        module.register_state_dict_pre_hook(before_all),
+                        module.register_load_state_dict_pre_hook(before_all),
+                    ]
+                )
+        self._modules = WeakList(self._hooked)
+        self._children = self._current_children()
+        self._needs.clear()
+
+    def _current_children(self) -> list[int]:
+        tables = map(children_table, self._modules.alive())
+        return list(map(id, chain.from_iterable(map(dict.values, filter(None, tables)))))
+
+    @never_traced
+    def _wait_for_use(self, module: nn.Module, below_compiled_call: bool) -> None:
+        if self._is_first_call:
+            self._is_first_call = False
+            if self._current_children() != self._children:
+                self._hook_modules()
+        # A shallow copy of a module shares its hooks.
+        hooked = self._hooked.get(module) or self._hooked.setdefault(module, _Hooked([]))
+        if module.training not in hooked.modes:
+            hooked.modes.add(module.training)
+            self.runs_eagerly = True
+            self._needs.clear()
+        compiled = below_compiled_call or is_compiled(module)
+        key = hooked, None if compiled else module.training
+        if key not in self._needs:
+            used = map(id, module.parameters() if compiled else self._used_directly(module))
+            self._needs[key] = list(dict.fromkeys(self._buckets[p] for p in used if p in self._buckets))
+        if wait := self._wait():
+            wait(self._needs[key])
+
+    @never_traced
+    def _wait_for_all(self, *_: object) -> None:
+        if wait := self._wait():
+            wait(None)
+
+    def _used_directly(self, module: nn.Module) -> Iterator[Tensor]:
+        yield from module.parameters(recurse=False)
+        for child in module.children():
+            if child not in self._hooked or child.training not in self._hooked[child].modes:
+                yield from self._used_directly(child)
+
+
+class Hook:
+    def __init__(self, action: Callable[[nn.Module, bool], None] | None = None) -> None:
+        self._action = action
+
+    @not_compiled_alone
+    def __call__(self, module: nn.Module, *_: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling() and self._action is not None:
+            self._action(module, compiler_callback() is not None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, ()  # a copied or pickled model has no buffers to wait for
+
+
+_Hook = Hook  # the name in models that were pickled under `overlap_gather`
