@@ -1,5 +1,6 @@
 """Meshes, gradient layouts and a transport with fp32 sums for PyTorch."""
 
+from gradkit.core import internal
 from gradkit.core.errors import (
     CheckpointError,
     NoCheckpointError,
@@ -33,3 +34,17 @@ __all__ = [
     "Wire",
     "set_layout",
 ]
+
+internal.keep_stored_names(
+    {
+        "gradkit.core.gradients.Values": internal.Values,
+        "gradkit.core.layout.Cut": internal.Cut,
+        "gradkit.core.layout.Layout": internal.Layout,
+        "gradkit.core.layout.set_layout": set_layout,
+        "gradkit.core.mesh.Mesh": Mesh,
+        "gradkit.core.participants.Participants": internal.Participants,
+        "gradkit.core.team.Team": internal.Team,
+        "gradkit.core.transport.wires.Residuals": Residuals,
+        "gradkit.core.transport.wires.residuals.Residuals": Residuals,
+    }
+)

@@ -15,6 +15,7 @@ from gradkit.core.ranks.agreement import (
 from gradkit.core.ranks.mesh import DATA_AXIS, PIPELINE_AXIS, Axes, MeshLike, as_mesh, spanned_by, team_along
 from gradkit.core.ranks.store_tree import StoreTree, any_of
 from gradkit.core.ranks.team import CPU, Team, are_orthogonal, explaining_gloo, world_cache, world_rank
+from gradkit.core.stored_names import keep_stored_names
 from gradkit.core.streams import check_whole_step_captured, streams_of
 from gradkit.core.tensors.blame import blamed, names_blamed_parameters, warn_caller
 from gradkit.core.tensors.boxes import Box, boxes_of, copy_overlap, memory_order, view_in_order

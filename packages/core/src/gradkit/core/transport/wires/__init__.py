@@ -5,7 +5,6 @@ import torch
 from gradkit.core.transport.wires.cast import CastWire
 from gradkit.core.transport.wires.int8 import Int8Wire
 from gradkit.core.transport.wires.protocol import Wire
-from gradkit.core.transport.wires.residuals import Residuals as Residuals  # pickles look for it here
 from gradkit.kernels.internal import FLOATS, ArgumentError
 
 WIRES: dict[torch.dtype, Wire] = {
