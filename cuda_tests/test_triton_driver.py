@@ -5,8 +5,8 @@ import torch
 import triton
 
 from gradkit import kernels
+from gradkit.kernels.backends.triton import TritonBackend
 from gradkit.kernels.triton import tables
-from gradkit.kernels.triton.backend import TritonBackend
 from testing.triton_builds import declared_kernels
 
 from .driver.calls import CALLS

@@ -219,7 +219,7 @@ class Compiler:
         triton.JITFunction.run = only_build
 
     def record(self, call, choice):
-        from gradkit.kernels.triton.backend import TritonBackend
+        from gradkit.kernels.backends.triton import TritonBackend
 
         picks = []
         for *shape, value in [FIRST_INPUT, *OTHER_INPUTS]:
@@ -266,8 +266,8 @@ def build_all(target):
 
 
 def declared_kernels():
-    folders = [path.parent.name for path in Path(gradkit.kernels.__file__).parent.glob("*/triton.py")]
-    forms = [importlib.import_module(f"gradkit.kernels.{folder}.triton") for folder in folders]
+    folders = [path.parent.name for path in Path(gradkit.kernels.__file__).parent.glob("ops/*/triton.py")]
+    forms = [importlib.import_module(f"gradkit.kernels.ops.{folder}.triton") for folder in folders]
     return {name: each for form in forms for name, each in vars(form).items() if name.endswith("_kernel")}
 
 

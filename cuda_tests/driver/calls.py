@@ -5,8 +5,8 @@ import math
 import torch
 
 from gradkit import kernels
-from gradkit.kernels.adamw.api import PreparedAdamW
 from gradkit.kernels.internal import Descent, Momenta, PreparedMuon, StepScalars, split_master_
+from gradkit.kernels.ops.adamw.api import PreparedAdamW
 
 BF16, FP16, FP32, FP64, BYTES = torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.uint8
 HUGE = 2**32 + 8

@@ -137,7 +137,7 @@ def test_the_disk_cache_is_used_until_any_source_file_changes(install):
     package, environment = install
     assert run_python(DOUBLE, **environment).stdout == "6.0 0\n"
     assert run_python(DOUBLE, **environment).stdout == "6.0 1\n"
-    loops = package / "elementwise" / "cpu.py"
+    loops = package / "ops" / "elementwise" / "cpu.py"
     loops.write_text(loops.read_text().replace("* rest", "+ rest"))
     assert run_python(DOUBLE, **environment).stdout == "5.0 0\n"
 

@@ -9,7 +9,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from gradkit import kernels
-from gradkit.kernels import AdamWSettings, AdamWTensors, GradkitError, ReferenceBackend, checks, use_backend
+from gradkit.kernels import AdamWSettings, AdamWTensors, GradkitError, ReferenceBackend, use_backend
+from gradkit.kernels.calls import checks
 from gradkit.kernels.internal import Column, PreparedAccumulate, PreparedAdamW, StepScalars
 
 from .cases import BF16, FP16, FP32

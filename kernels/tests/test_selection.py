@@ -98,11 +98,3 @@ with pytest.raises(kernels.GradkitError, match="pip install numba"), kernels.use
 def test_with_only_torch_the_reference_runs_after_one_warning():
     # Any import of Numba fails here too, since it needs NumPy.
     subprocess.run([sys.executable, "-c", WITH_ONLY_TORCH], check=True, timeout=120)
-
-
-def test_the_back_ends_keep_their_import_paths():
-    from gradkit.kernels.cpu import CpuBackend
-    from gradkit.kernels.triton import TritonBackend
-
-    assert type(backend_for("cpu")) is CpuBackend
-    assert type(backend_for("cuda")) is TritonBackend

@@ -13,9 +13,9 @@ from .cases import TRITON_SUM_ERROR
 
 pytest.importorskip("triton")
 
-from gradkit.kernels.norms import triton as norms
+from gradkit.kernels.backends.triton import TritonBackend
+from gradkit.kernels.ops.norms import triton as norms
 from gradkit.kernels.triton import launch
-from gradkit.kernels.triton.backend import TritonBackend
 
 DEVICE = "cpu" if launch.INTERPRETED else "cuda"
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.kernels import selection
+from gradkit.kernels import ReferenceBackend, selection
+from gradkit.kernels.backends.triton import TritonBackend
 from gradkit.kernels.internal import Column, span_of
 from gradkit.kernels.triton import launch
-from gradkit.kernels.triton.backend import TritonBackend
 
 runtime = ctypes.CDLL("libcudart.so.13")
 runtime.stand_in_is_capturing.restype = ctypes.c_bool
@@ -90,7 +90,7 @@ def _first_tensor(value: Any) -> Tensor:
 
 
 def _with_values(name: str) -> Any:
-    launcher, reference = getattr(TritonBackend, name), getattr(selection.REFERENCE, name)
+    launcher, reference = getattr(TritonBackend, name), getattr(ReferenceBackend(), name)
 
     def call(*arguments: Any, **options: Any) -> Any:
         result = launcher(*arguments, **options)

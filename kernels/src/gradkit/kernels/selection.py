@@ -1,4 +1,4 @@
-"""Which back end runs."""
+"""Which back end runs. The built-in ones import every operation, so they are loaded by name when needed."""
 
 import importlib
 import warnings
@@ -11,14 +11,12 @@ import torch
 from gradkit.kernels.backend import Backend
 from gradkit.kernels.devices import check_device
 from gradkit.kernels.errors import ArgumentError
-from gradkit.kernels.reference.backend import ReferenceBackend
 from gradkit.kernels.torch_private import is_fake, makes_stand_ins, untraced
 
 _BUILT_IN = {"cpu": "cpu", "cuda": "triton"}
-_LIBRARIES = {"cpu": "numba", "triton": "triton"}
+_LIBRARIES = {"cpu": "numba", "triton": "triton", "reference": "torch"}
 # All that a user's back end must have.
 _REQUIRED = ("accumulate", "add_cast", "scale", "power_sums", "sum_rows", "pack_int8", "sum_int8", "adamw")
-REFERENCE = ReferenceBackend()
 
 # Not per thread: autograd hooks and reductions run on threads that the caller never sees.
 _chosen: Backend | None = None
@@ -62,7 +60,7 @@ def backend_for(device: torch.device | str) -> Backend:
 def backend_of(tensor: torch.Tensor) -> Backend:
     # A fake tensor names a real device but has no memory for a compiled kernel to touch.
     if is_fake(tensor):
-        return REFERENCE
+        return _load("reference")
     check_mode(tensor)
     return _default(_CPU) if _chosen is None and tensor.is_cpu else backend_for(tensor.device)
 
@@ -103,8 +101,6 @@ def _resolve(backend: str | Backend) -> Backend:
                 "which supplies the kernels that you do not replace."
             )
         return backend
-    if backend == "reference":
-        return REFERENCE
     if backend not in _LIBRARIES:
         raise ArgumentError(f"Unknown back end {backend!r}. Choose 'triton', 'cpu' or 'reference'.")
     try:
@@ -115,7 +111,7 @@ def _resolve(backend: str | Backend) -> Backend:
 
 def _load(name: str) -> Backend:
     if name not in loaded:
-        module = importlib.import_module(f"gradkit.kernels.{name}.backend")
+        module = importlib.import_module(f"gradkit.kernels.backends.{name}")
         loaded[name] = getattr(module, f"{name.title()}Backend")()
     return loaded[name]
 
@@ -133,13 +129,13 @@ def _best_for(device: torch.device) -> tuple[Backend, str | None]:
     """The back end, and why it is not a faster one."""
     if device.type not in _BUILT_IN:
         check_device(device)
-        return REFERENCE, None
+        return _load("reference"), None
     try:
         backend: Any = _load(_BUILT_IN[device.type])
     except ImportError as error:
-        return REFERENCE, _how_to_install(_BUILT_IN[device.type], error)
+        return _load("reference"), _how_to_install(_BUILT_IN[device.type], error)
     trouble = backend.why_it_cannot_build(device) if device.type == "cuda" else None
-    return REFERENCE if trouble else backend, trouble
+    return _load("reference") if trouble else backend, trouble
 
 
 def _how_to_install(name: str, error: ImportError) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import Scalar, compute_dtype
-from gradkit.kernels.column import Column
+from gradkit.kernels.calls.column import Column
 
 # An output this large has left a core's cache before it is read again, so it is written straight to memory.
 STREAMING_BYTES = 4 << 20

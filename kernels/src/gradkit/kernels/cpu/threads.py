@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradkit.kernels.column import Column
+from gradkit.kernels.calls.column import Column
 from gradkit.kernels.cpu.compiling import compiled
 from gradkit.kernels.cpu.spans import Loop
 

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from gradkit.kernels.checks import FLOATS, tensor_list
-from gradkit.kernels.column import Column
+from gradkit.kernels.calls.checks import FLOATS, tensor_list
+from gradkit.kernels.calls.column import Column
+from gradkit.kernels.calls.prepared import Lists
 from gradkit.kernels.errors import ArgumentError
 from gradkit.kernels.formats.definition import BLOCK, CODES
-from gradkit.kernels.prepared import Lists
 
 STORED = FLOATS | {torch.int16, torch.int8, torch.uint8}
 _FP32 = frozenset({torch.float32})

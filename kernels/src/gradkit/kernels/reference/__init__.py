@@ -1,3 +1,1 @@
-"""The kernels in plain torch: for any device, and the definition that the other back ends follow."""
-
-from gradkit.kernels.reference.backend import ReferenceBackend as ReferenceBackend  # pickles look here
+"""The runtime of the kernels in plain torch, which run on any device and which the others must follow."""

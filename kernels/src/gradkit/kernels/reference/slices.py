@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import Scalar
-from gradkit.kernels.launches import SLICE_ELEMENTS
+from gradkit.kernels.calls.launches import SLICE_ELEMENTS
 
 
 def as_dtype(scalar: Scalar, dtype: torch.dtype) -> Scalar:

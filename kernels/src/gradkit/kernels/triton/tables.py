@@ -13,7 +13,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from gradkit.kernels.column import Column
+from gradkit.kernels.calls.column import Column
 from gradkit.kernels.triton.launch import device_function
 
 # Every replay of a CUDA graph copies from the host again, and nothing tells us when the graph is gone.

@@ -1,0 +1,127 @@
+"""Muon's passes on the CPU."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from gradkit.kernels.backend import Scalar
+from gradkit.kernels.cpu.arguments import operand, read_scalar
+from gradkit.kernels.cpu.intrinsics import helper
+from gradkit.kernels.cpu.memory import load, stash, store
+from gradkit.kernels.cpu.spans import Loop, Span, over_span
+from gradkit.kernels.cpu.threads import run
+from gradkit.kernels.cpu.vectors import Place, lanes_like
+from gradkit.kernels.cpu.words import with_bits
+from gradkit.kernels.formats.cpu import (
+    RUN,
+    Master,
+    Moment,
+    clear_last_block,
+    first_counters,
+    master_format,
+    moment_format,
+    random_words,
+    scratch_for_run,
+)
+from gradkit.kernels.ops.muon.tensors import Descent, Momenta
+
+
+def push_momenta(
+    tensors: Momenta, momentum: float, nesterov: bool, factor: Scalar, skip: Tensor | None
+) -> None:
+    if skip is None or not read_scalar(skip):
+        grads, momenta, scales, directions, steps, origins = tensors
+        numbers = (operand(number, momenta[0]) for number in (factor, 1 - momentum, momentum))
+        loop = _pushing(moment_format(momenta[0].dtype, is_mean=True))
+        run(loop, momenta, [scales, grads, directions, steps], *numbers, bool(nesterov), integers=origins)
+
+
+def descend(tensors: Descent, lr: Scalar, weight_decay: float, skip: Tensor | None) -> None:
+    if skip is None or not read_scalar(skip):
+        weights, masters, directions, steps, origins = tensors
+        numbers = (operand(number, weights[0]) for number in (1 - read_scalar(lr) * weight_decay, lr))
+        loop = _descending(master_format(weights[0].dtype, masters[0].dtype if masters else None))
+        run(loop, weights, [masters, directions, steps], *numbers, integers=origins)
+
+
+@helper
+def _counters(origin: int, step: Any) -> Any:
+    return first_counters(origin, 0.0 if step is None else step[0])
+
+
+@functools.cache
+def _pushing(moments: Moment) -> Loop:
+    load_mean, store_mean = moments.load, moments.store
+
+    @helper
+    def pushed(at: Place, tensors: Any, numbers: Any) -> Any:
+        (stored, scales, grad, direction), (factor, rate, momentum, nesterov) = tensors, numbers
+        scaled, mean = lanes_like(factor, load(grad, at)) * factor, load_mean(stored, scales, at)
+        new = mean + (scaled - mean) * rate
+        store(direction, at, scaled + (new - scaled) * momentum if nesterov else new, False)
+        return new
+
+    @helper
+    @over_span()
+    def on_floats(at: Place, tensors: Any, numbers: Any, counters: Any) -> None:
+        store_mean(tensors[0], at, pushed(at, tensors, numbers), random_words(counters, at.start))
+
+    @helper
+    @over_span()
+    def stash_means(at: Place, tensors: Any, numbers: Any, counters: Any, means: Any, randoms: Any) -> None:
+        stash(means, at.start & RUN - 1, pushed(at, tensors, numbers))
+        stash(randoms, at.start & RUN - 1, with_bits(random_words(counters, at.start)))
+
+    @helper
+    def on_codes(span: Span, tensors: Any, numbers: Any, counters: Any) -> None:
+        means, randoms = scratch_for_run(), scratch_for_run()
+        for start in range(span.start, span.stop, RUN):
+            part = Span(span.number, start, min(start + RUN, span.stop))
+            clear_last_block(means, part)
+            stash_means(part, tensors, numbers, counters, means, randoms)
+            store_mean(tensors[0], tensors[1], part, means, randoms)
+
+    update = on_codes if moments.is_coded else on_floats
+
+    def _push(
+        span: Span,
+        stored: Any,
+        scales: Any,
+        grad: Any,
+        direction: Any,
+        step: Any,
+        origin: int,
+        factor: float,
+        rate: float,
+        momentum: float,
+        nesterov: bool,
+    ) -> None:
+        update(
+            span,
+            (stored, scales, grad, direction),
+            (factor, rate, momentum, nesterov),
+            _counters(origin, step),
+        )
+
+    return _push
+
+
+@functools.cache
+def _descending(masters: Master) -> Loop:
+    load_master, store_master = masters
+
+    @helper
+    @over_span()
+    def move(
+        at: Place, weight: Any, master: Any, direction: Any, decay: float, lr: float, counters: Any
+    ) -> None:
+        value = load_master(weight, master, at) * decay - lanes_like(lr, load(direction, at)) * lr
+        store_master(weight, master, at, value, random_words(counters, at.start))
+
+    def _descend(
+        span: Span, weight: Any, master: Any, direction: Any, step: Any, origin: int, decay: float, lr: float
+    ) -> None:
+        move(span, weight, master, direction, decay, lr, _counters(origin, step))
+
+    return _descend
