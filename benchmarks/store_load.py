@@ -32,7 +32,7 @@ from gradkit.grad_buffers.reduce.agreement import HostAgreement, Purpose
 from gradkit.grad_buffers.reduce.digests import flags_of
 from gradkit.grad_buffers.reduce.phase import Phase, Progress
 from gradkit.step.rules.muon import holdings
-from gradkit.step.shard import Shard
+from gradkit.step.shards.shard import Shard
 from gradkit.tools.shapes import layers_of
 from testing.fake_world import fake_world
 from testing.stores import Crowd, largest, serve

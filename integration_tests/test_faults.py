@@ -19,7 +19,11 @@ import torch.distributed as dist
 from gradkit import kernels
 from gradkit.core import Mesh
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ClipNorm, ComposedOptimizer, SkipNonFinite, load_checkpoint, plan
+from gradkit.step import ClipNorm
+from gradkit.step import ComposedOptimizer
+from gradkit.step import SkipNonFinite
+from gradkit.step import load_checkpoint
+from gradkit.step.engine import plan
 from gradkit.tools.train.byte_gpt import ByteGPT
 from testing.command import (
     GRADKIT,

@@ -29,7 +29,7 @@ from gradkit.step import (
     TokenMean,
     compose,
 )
-from gradkit.step.stages.sequence import Stage
+from gradkit.step.engine.sequence import Stage
 
 LIMIT = 0.05  # of a value, or of a unit's norm over its weights'
 SCALE = 1024.0

@@ -8,7 +8,7 @@ from unittest import mock
 import torch.distributed as dist
 
 from gradkit.core.transport import memory
-from gradkit.step import plan
+from gradkit.step.engine import plan
 from testing.machine import actions
 from testing.machine.machine import Machine
 from testing.machine.oracle import Oracle

@@ -12,7 +12,7 @@ from gradkit.core import GradkitError
 from gradkit.kernels import use_backend
 from gradkit.step import ComposedOptimizer, FusedAdamW, Muon, load_checkpoint, muon_groups, save_checkpoint
 from gradkit.step.rules.muon import holdings, matrices, newton_schulz, schedule
-from gradkit.step.state.regions import Region
+from gradkit.step.shards.region import Region
 from gradkit.tools.shapes import layers_of
 from testing import muon
 from testing.checkpoints import assert_identical

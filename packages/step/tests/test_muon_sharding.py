@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from gradkit.step.rules.muon.sharding import Axis, Sharding, regions_of
-from gradkit.step.state.regions import PlainShard, plain_region
+from gradkit.step.shards.region import PlainShard, plain_region
 
 
 @pytest.mark.parametrize("dims", [(0, 0), (0, 1), (1, 0), (1, 1)])

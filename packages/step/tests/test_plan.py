@@ -16,7 +16,11 @@ from gradkit import kernels
 from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
 from gradkit.grad_buffers.weights.sharded import FlatWeights
-from gradkit.step import ClipNorm, ComposedOptimizer, FusedAdamW, SkipNonFinite, plan
+from gradkit.step import ClipNorm
+from gradkit.step import ComposedOptimizer
+from gradkit.step import FusedAdamW
+from gradkit.step import SkipNonFinite
+from gradkit.step.engine import plan
 from testing.buffers import give, weights
 
 OPTIONS = {"lr": 0.1, "eps": 0.3}

@@ -37,7 +37,7 @@ def resumes(folder, paths, cases=((0, None), (3, FLAT), (5, None))):
             run = Run(path).train(range(done))
             dcp.save(run.dicts(options), checkpoint_id=folder / f"{path}{done}{options is None}")
             resumed = Run(path, seed=1).load(folder / f"{path}{done}{options is None}", options)
-            copied = copy.deepcopy if run.optimizer._is_sharded else reloaded  # a shard cannot be written
+            copied = copy.deepcopy if run.optimizer.gradkit_engine.is_sharded else reloaded  # a shard cannot be written
             from_file = Run(path, seed=1).set(copied(run.dicts(options)), options)
             for each in (run, resumed, from_file):
                 assert_identical(each.train(range(done, 6)).outcome(), expected)

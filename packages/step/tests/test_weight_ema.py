@@ -11,7 +11,12 @@ import torch.distributed.checkpoint as dcp
 import gradkit.step
 from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ComposedOptimizer, WeightEMA, compose, load_checkpoint, running_step, save_checkpoint
+from gradkit.step import ComposedOptimizer
+from gradkit.step import WeightEMA
+from gradkit.step import compose
+from gradkit.step import load_checkpoint
+from gradkit.step.engine import after_update
+from gradkit.step import save_checkpoint
 from testing.buffers import give, weights
 from testing.checkpoints import assert_identical, rank
 from testing.collectives import record_collectives
@@ -165,10 +170,10 @@ def test_misuse_is_named():
 
 def test_a_large_model_without_zero_is_shown_to_stages_in_chunks(monkeypatch):
     expected = averages_of(averaged("no buffers")[0].train(range(2)))
-    monkeypatch.setattr(running_step, "DEVICE_BATCH_ELEMENTS", 400)
+    monkeypatch.setattr(after_update, "DEVICE_BATCH_ELEMENTS", 400)
     (run, ema), counts = averaged("no buffers"), []
     count = type("Count", (), {"after_update": lambda _, shards: counts.append(len(shards))})()
-    run.optimizer._rebind([ema, count], None, None)
+    run.optimizer.gradkit_engine.set_stages([ema, count], None, None)
     assert_identical(averages_of(run.train(range(2))), expected)
     assert counts == [2, 3, 1] * 2
 

@@ -2,12 +2,13 @@
 
 from gradkit.core import CheckpointError, TooManySkipsError
 from gradkit.step.checkpoint import async_save_checkpoint, load_checkpoint, save_checkpoint
-from gradkit.step.gradients import Gradients
-from gradkit.step.integrations.composing import compose
-from gradkit.step.optimizer import ComposedOptimizer
-from gradkit.step.rules.adamw import FusedAdamW
-from gradkit.step.rules.muon.groups import muon_groups
-from gradkit.step.rules.muon.rule import Muon
+from gradkit.step.composing import compose
+from gradkit.step.engine.gradients import Gradients
+from gradkit.step.engine.views import ShardView
+from gradkit.step.engine.weights import Weights
+from gradkit.step.optimizers.adamw import FusedAdamW
+from gradkit.step.optimizers.composed import ComposedOptimizer
+from gradkit.step.optimizers.muon import Muon, muon_groups
 from gradkit.step.stages.check_replicas import CheckReplicas
 from gradkit.step.stages.clipping import ClipAdaptive, ClipNorm, ClipUnitwise, ClipValue
 from gradkit.step.stages.loss_scale import LossScale
@@ -17,8 +18,6 @@ from gradkit.step.stages.skip import SkipNonFinite
 from gradkit.step.stages.skip_spikes import SkipSpikes
 from gradkit.step.stages.token_mean import TokenMean
 from gradkit.step.stages.weight_ema import WeightEMA
-from gradkit.step.views import ShardView
-from gradkit.step.weights import Weights
 
 __all__ = [
     "CheckReplicas",

@@ -1,6 +1,6 @@
 """What gradkit's other packages may import beyond the public names. It may change in any release."""
 
 from gradkit.step.checkpoint.save import check_can_save
+from gradkit.step.engine.sequence import Stage
 from gradkit.step.rules.adamw import AdamW
-from gradkit.step.stages.sequence import Stage
-from gradkit.step.state.description import bytes_per_element
+from gradkit.step.shards.description import bytes_per_element

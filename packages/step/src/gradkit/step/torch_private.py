@@ -386,9 +386,10 @@ class UnderGradScaler:
     def _step_supports_amp_scaling(self: Any) -> bool:
         return any(getattr(optimizer, "_step_supports_amp_scaling", False) for optimizer in self._theirs)
 
-    def _left_by_grad_scaler(self) -> tuple[Tensor | None, Tensor | None]:
-        """The scale that the gradients still have, and the number of overflows."""
-        return vars(self).get("grad_scale"), vars(self).get("found_inf")
+
+def left_by_grad_scaler(optimizer: torch.optim.Optimizer) -> tuple[Tensor | None, Tensor | None]:
+    """The scale that the gradients still have, and the number of overflows."""
+    return vars(optimizer).get("grad_scale"), vars(optimizer).get("found_inf")
 
 
 def copy_each_(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

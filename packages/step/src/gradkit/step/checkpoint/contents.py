@@ -12,7 +12,7 @@ from gradkit.core import CheckpointError
 from gradkit.step.checkpoint.index import Chunk, dtype_name
 from gradkit.step.checkpoint.loadable import encoded, plain_values
 from gradkit.step.checkpoint.staging import snapshot_of
-from gradkit.step.state.regions import Region
+from gradkit.step.shards.region import Region
 
 # By a hash of their content, so that equal ones are written once and different ones never merge.
 Blobs = dict[str, Tensor | bytes]

@@ -18,7 +18,7 @@ from gradkit.step.checkpoint.errors import listed
 from gradkit.step.checkpoint.index import SET_UP, Version
 from gradkit.step.checkpoint.loadable import check_entry, check_not_expanded, plain_values
 from gradkit.step.checkpoint.reader import Reader
-from gradkit.step.state.regions import PlainShard, Region, plain_region, plain_shards, region_of
+from gradkit.step.shards.region import PlainShard, Region, plain_region, plain_shards, region_of
 from gradkit.step.torch_private import buffers_followed_by, copied_to, has_own_loading
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]

@@ -23,10 +23,10 @@ from gradkit.step.checkpoint.parameter_state import (
     save_state,
 )
 from gradkit.step.checkpoint.reader import Reader, comparable
-from gradkit.step.optimizer import ComposedOptimizer
+from gradkit.step.optimizers.composed import ComposedOptimizer
 from gradkit.step.rules.choice import rule_of
 from gradkit.step.rules.rule import Group, Options, options_of
-from gradkit.step.shard import Shard, shards_of
+from gradkit.step.shards.shard import Shard, shards_of
 from gradkit.step.state.dicts import RECORD
 
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
@@ -43,7 +43,8 @@ class OptimizerState:
     def __init__(self, optimizer: Optimizer, scope: str, models: ModelState, to_load: bool) -> None:
         self.optimizer, self._scope, self._models = optimizer, scope, models
         if to_load and isinstance(composed := _unwrapped(optimizer), ComposedOptimizer):
-            composed._plan()  # a save takes the shards of closed buffers, and a load the present ones
+            # A save takes the shards of closed buffers, and a load the present ones.
+            composed.gradkit_engine.plan()
         own = optimizer.state_dict()
         self._settings, self._record = {**own, "state": {}}, own.get(RECORD)
         if "param_groups" not in own or (own.get("state") and not (optimizer.state or self._record)):
@@ -182,7 +183,7 @@ def _unwrapped(optimizer: Any) -> Any:
 
 def _groups_of(optimizer: Optimizer, record: Mapping[str, Any] | None) -> Sequence[Group]:
     if record and isinstance(inner := _unwrapped(optimizer), ComposedOptimizer):
-        return inner._groups_of_state()
+        return inner.gradkit_engine.groups_of_state()
     names = record["optimizers"] if record else [None] * len(optimizer.param_groups)
     pairs = enumerate(zip(names, optimizer.param_groups, strict=True))
     return [

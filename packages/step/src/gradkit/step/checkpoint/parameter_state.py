@@ -15,11 +15,11 @@ from gradkit.step.checkpoint.loadable import plain_values
 from gradkit.step.checkpoint.reader import Reader
 from gradkit.step.checkpoint.scales import read_own_blocks, read_scales, save_scales
 from gradkit.step.rules.rule import Group, Options
-from gradkit.step.shard import Shard, is_plain
+from gradkit.step.shards.description import MASTER, MASTERS, STAGE_PREFIX, Extent, State
+from gradkit.step.shards.region import Region, local_shape, placed_region, region_of
+from gradkit.step.shards.shard import Shard, is_plain
 from gradkit.step.state.converting import whole_master
-from gradkit.step.state.description import MASTER, MASTERS, STAGE_PREFIX, Extent, State
 from gradkit.step.state.loading import Saved, entries_to_load, restored
-from gradkit.step.state.regions import Region, local_shape, placed_region, region_of
 
 _SCALARS = (int, float, bool, str, type(None))
 _OWN_MASTER = "its own master"  # an entry of someone else's optimizer, which must not be taken for gradkit's

@@ -17,7 +17,7 @@ from gradkit.core.internal import Box, boxes_of, copy_overlap, local_tensor
 from gradkit.step.checkpoint.blobs import WINDOW_BYTES, Blob
 from gradkit.step.checkpoint.errors import damaged
 from gradkit.step.checkpoint.index import INDEX, SET_UP, Chunk, Index, Version, dtype_named
-from gradkit.step.state.regions import Region
+from gradkit.step.shards.region import Region
 
 
 class Reader:

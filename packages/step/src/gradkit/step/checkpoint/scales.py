@@ -11,8 +11,8 @@ from gradkit.core.internal import Box, copy_overlap, local_tensor, memory_order,
 from gradkit.kernels.internal import BLOCK, block_count, formats
 from gradkit.step.checkpoint.contents import Contents, Holders, Share
 from gradkit.step.checkpoint.reader import Reader
-from gradkit.step.shard import Shard
-from gradkit.step.state.regions import Region, Run, local_shape
+from gradkit.step.shards.region import Region, Run, local_shape
+from gradkit.step.shards.shard import Shard
 
 
 def save_scales(

@@ -1,1 +1,1 @@
-"""Fitting into a loop or a framework. An adapter needs its extra, so none is imported unasked."""
+"""What `compose` finds in a script and fits into: its optimizer, its model, DDP, FSDP2 and Accelerate."""

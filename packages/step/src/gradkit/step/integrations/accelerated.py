@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError
-from gradkit.step.optimizer import ComposedOptimizer
+from gradkit.step.optimizers.composed import ComposedOptimizer
 from gradkit.step.torch_private import set_skipped, step_through_scaler
 
 
@@ -35,19 +35,20 @@ class Accelerated:
         self._wrapper.optimizer = composed
         vars(composed)["step_was_skipped"] = False
         report_skips(composed, self._wrapper)
-        composed._is_due = lambda: bool(state.sync_gradients)
+        composed.gradkit_engine.callbacks.is_due = lambda: bool(state.sync_gradients)
         if self._wrapper.scaler is not None:
             step_through_scaler(self._wrapper)
         if accelerator is None:
             return
         to = None if accelerator.project_configuration.save_on_each_node else 0
-
         reference = weakref.ref(composed)  # the hook outlasts `accelerator.free_memory()`
 
         def before_saving(*_: object) -> None:
             """Unless the script has gathered the state, all ranks come here. Only some then write it."""
-            optimizer = reference()
-            if optimizer and optimizer._is_sharded and {None, to}.isdisjoint(optimizer._consolidated_for):
+            if (optimizer := reference()) is None:
+                return
+            engine = optimizer.gradkit_engine
+            if engine.is_sharded and {None, to}.isdisjoint(engine.saving.consolidated_for):
                 optimizer.consolidate_state_dict(to=to)
 
         accelerator.register_save_state_pre_hook(before_saving)
@@ -62,7 +63,7 @@ def report_skips(composed: ComposedOptimizer, wrapper: Any) -> None:
         if (wrapper := reference()) is not None:
             set_skipped(wrapper, is_skipped)
 
-    composed._report_skip = after_step
+    composed.gradkit_engine.callbacks.report_skip = after_step
 
 
 def _accelerator_of(wrapper: Any) -> Any:

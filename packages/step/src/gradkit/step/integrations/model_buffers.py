@@ -19,8 +19,8 @@ from gradkit.grad_buffers.internal import (
     is_cut_along,
     reduce_for,
 )
-from gradkit.step.optimizer import ComposedOptimizer
-from gradkit.step.shard import Shard
+from gradkit.step.optimizers.composed import ComposedOptimizer
+from gradkit.step.shards.shard import Shard
 
 
 class ModelBuffers(GradBuffers):
@@ -82,8 +82,8 @@ class ModelBuffers(GradBuffers):
                 reduce_for(ddp, store.owner)
             for buffers in self._all():
                 reduce_for(ddp, buffers)
-        optimizer.buffers, optimizer._give_buffers = self, self._serve_new_groups
-        optimizer._check_loose = self._check_loose
+        optimizer.buffers, callbacks = self, optimizer.gradkit_engine.callbacks
+        callbacks.after_new_group, callbacks.check_unbuffered = self._serve_new_groups, self._check_unbuffered
 
     def finish(self) -> None:
         for buffers in self._all():
@@ -110,7 +110,7 @@ class ModelBuffers(GradBuffers):
         if self._store is not None and self._cover(optimizer):
             self.serve(self._model_or_empty(), optimizer)
 
-    def _check_loose(self, shards: Iterable[Shard]) -> None:
+    def _check_unbuffered(self, shards: Iterable[Shard]) -> None:
         """One that is frozen again by the time of the step shows only by its gradient."""
         if self._store is None or self._store.reducing_team.size == 1:
             return
@@ -157,10 +157,12 @@ class ModelBuffers(GradBuffers):
 def unfrozen_if_all_are_frozen(optimizer: ComposedOptimizer) -> Iterator[None]:
     """Such an optimizer is for a later phase, as in a GAN. Only a pipeline's stage may never have one."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    is_for_later = optimizer._pipeline is None and not any(p.requires_grad for p in parameters)
+    is_for_later = optimizer.gradkit_engine.pipeline is None and not any(p.requires_grad for p in parameters)
     with ExitStack() as undo:
-        for parameter in parameters if is_for_later else ():
-            undo.callback(parameter.requires_grad_(parameter.is_floating_point()).requires_grad_, False)
+        if is_for_later:
+            for parameter in parameters:
+                undo.callback(parameter.requires_grad_, False)
+                parameter.requires_grad_(parameter.is_floating_point())
         yield
 
 
@@ -173,7 +175,7 @@ def _outside(named: Mapping[str, Tensor], optimizer: ComposedOptimizer) -> dict[
     inside = set(map(id, named.values()))
     return {
         f"{shard.name} (outside the model)": shard.parameter
-        for group in optimizer._groups_of_state()
+        for group in optimizer.gradkit_engine.groups_of_state()
         for shard in group.shards
         if id(shard.parameter) not in inside and not (shard.buffers or hasattr(shard.parameter, "main_grad"))
     }
@@ -183,7 +185,7 @@ def _sparse_tables(model: nn.Module, optimizer: ComposedOptimizer) -> set[int]:
     """The ids of those that SparseAdam trains, or a later optimizer. Any other takes a dense gradient."""
     tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
     is_sparse = {id(table.weight): table.sparse and table.weight.requires_grad for table in tables}
-    for rule, shards, _ in optimizer._groups_of_state():
+    for rule, shards, _ in optimizer.gradkit_engine.groups_of_state():
         is_sparse.update((id(shard.parameter), rule.needs_sparse) for shard in shards)
     return {key for key, flag in is_sparse.items() if flag}
 
@@ -202,10 +204,10 @@ def _precision_for(parameters: Iterable[Tensor], options: Mapping[str, Any]) -> 
 
 def _split_for(optimizer: ComposedOptimizer) -> Callable[[Tensor], str]:
     """Whole tensors for the rules and stages that may need them, and for an optimizer that is yet to come."""
-    for_stages = bool(optimizer._stages.needing_matrices)
+    for_stages = bool(optimizer.gradkit_engine.stages.needing_matrices)
     cut = {
         id(shard.parameter)
-        for rule, shards, _ in optimizer._groups_of_state()
+        for rule, shards, _ in optimizer.gradkit_engine.groups_of_state()
         for shard in shards
         if not (rule.needs_whole or (for_stages and shard.parameter.dim() > 1))
     }

@@ -10,13 +10,13 @@ from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError, StateError
 from gradkit.kernels.internal import untraced
-from gradkit.step.optimizer import ComposedOptimizer
-from gradkit.step.rules.adamw import FusedAdamW
+from gradkit.step.optimizers.adamw import FusedAdamW
+from gradkit.step.optimizers.composed import ComposedOptimizer
+from gradkit.step.optimizers.muon import Muon
 from gradkit.step.rules.choice import Kept, OptimizerFactory, accepted_by
 from gradkit.step.rules.foreign.methods import as_itself, cover, has_own_zero_grad
 from gradkit.step.rules.foreign.rule import instances_of
-from gradkit.step.rules.muon.rule import Muon
-from gradkit.step.state.formats import MASTER_DTYPE, MOMENT_DTYPE, check_formats
+from gradkit.step.shards.description import MASTER_DTYPE, MOMENT_DTYPE, check_formats
 from gradkit.step.state.guard import refusal_to_write
 from gradkit.step.torch_private import (
     has_patched_step,
@@ -52,7 +52,8 @@ def successor_of(optimizer: Optimizer) -> Optimizer:
 def composed_like(optimizer: Optimizer, own_options: Mapping[str, Any]) -> ComposedOptimizer:
     """The same rule on copies of the groups. `optimizer` stays as it is until `hand_over`."""
     if isinstance(built := successor_of(optimizer), ComposedOptimizer):
-        if unmet := [k for k, v in own_options.items() if built._arguments.get(k, torch.float32) != v]:
+        arguments = built.gradkit_engine.arguments
+        if unmet := [k for k, v in own_options.items() if arguments.get(k, torch.float32) != v]:
             raise ArgumentError(f"This ComposedOptimizer is built already. Build it with that {unmet[0]}.")
         return built
     kind = type(optimizer)
@@ -72,8 +73,9 @@ def hand_over(old: Optimizer, new: ComposedOptimizer) -> ComposedOptimizer:
     if successor_of(old) is new:
         return new
     groups = [dict(group) for group in new.param_groups]  # with the very tensors that a user may fill
-    is_kept = isinstance(new._factory, Kept)
-    if old.state and not is_kept:
+    engine = new.gradkit_engine
+    kept = next((each for each in instances_of(engine.binding.rules) if each.optimizer is old), None)
+    if old.state and kept is None:
         with as_itself(old):
             saved = old.state_dict()
         new.load_state_dict(saved)
@@ -84,19 +86,19 @@ def hand_over(old: Optimizer, new: ComposedOptimizer) -> ComposedOptimizer:
         in_use.update(options)
         old.param_groups[number] = in_use
     new.param_groups = old.param_groups
-    if is_kept:
-        kept = next(each for each in instances_of(new._binding.rules) if each.optimizer is old)
-        new._take_over(kept, new._plan().groups, new.param_groups)
-        new._kept = None if kept.is_torchs else kept
+    if kept is not None:
+        engine.take_over(kept, engine.plan().groups, new.param_groups)
+        engine.kept = None if kept.is_torchs else kept
         if has_own_zero_grad(old):
             vars(new)["zero_grad"] = _own_zero_grad(old, new)
     else:
         old.state.clear()
-        old.state, new._their_references = new.state, [weakref.ref(old), *new._their_references]
+        old.state = new.state
+        engine.theirs.insert(0, weakref.ref(old))
     mark_as_stepped(old)
     share_state_dict_hooks(old, new)
     forwarded = {name: getattr(new, name) for name in _FORWARDED if hasattr(old, name)}
-    if new._is_sharded:
+    if engine.is_sharded:
         forwarded["__getstate__"] = refusal_to_write  # which would pickle this rank's share of the state
     cover(old, {**forwarded, "step": _refusal(type(old).__name__), _SUCCESSOR: new})
     return _owning(new, old)
@@ -115,11 +117,13 @@ def _owning(successor: ComposedOptimizer, old: Optimizer) -> ComposedOptimizer:
     A script may keep either optimizer, and each needs the other. So this owns the old one, which owns its
     successor, and all are freed as soon as the script drops them, with no collection.
     """
-    if (owner := successor._handed_out() if successor._handed_out else None) is None:
+    engine = successor.gradkit_engine
+    owner: ComposedOptimizer | None = engine.handed_out() if engine.handed_out else None
+    if owner is None:
         owner = object.__new__(type(successor))
         owner.__dict__ = vars(successor)
         # A callback lives as long as its referent, which so owns what the shared attributes must not.
-        successor._handed_out = weakref.ref(owner, lambda _: old)
+        engine.handed_out = weakref.ref(owner, lambda _: old)
     return owner
 
 
@@ -130,7 +134,7 @@ def _own_zero_grad(old: Optimizer, new: ComposedOptimizer) -> Callable[..., None
     def zero_grad(*args: Any, **kwargs: Any) -> None:
         old, new = (reference() for reference in references)
         with as_itself(old):
-            new._zero_with(lambda _: old.zero_grad(*args, **kwargs))
+            new.gradkit_engine.zero_grad(instead=lambda: old.zero_grad(*args, **kwargs))
 
     vars(zero_grad)["__signature__"] = inspect.signature(old.zero_grad)  # frameworks look for `set_to_none`
     return zero_grad

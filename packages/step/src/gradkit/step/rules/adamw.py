@@ -1,6 +1,6 @@
 """AdamW in one pass over each weight."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -10,16 +10,16 @@ from torch import Tensor
 from gradkit import kernels
 from gradkit.core import ArgumentError
 from gradkit.kernels.internal import LeanTensors, PreparedAdamW
-from gradkit.step.rules.rule import Decided, Options, Rule, Update, Work
-from gradkit.step.rules.standalone import RuleOptimizer
-from gradkit.step.shard import Shard, real_view
-from gradkit.step.state.description import MASTERS, Description, Entry, Extent, State, rule_entries
-from gradkit.step.state.formats import (
+from gradkit.step.rules.rule import FactorAndSkip, Options, Rule, Update, Work
+from gradkit.step.shards.description import (
     CODES,
     FORMAT_OPTIONS,
-    MASTER_DTYPE,
-    MOMENT_DTYPE,
+    MASTERS,
     SCALES,
+    Description,
+    Entry,
+    Extent,
+    State,
     check_formats,
     check_state,
     coded_moments,
@@ -27,11 +27,13 @@ from gradkit.step.state.formats import (
     is_lean,
     master_entries,
     moment_entries,
+    rule_entries,
 )
+from gradkit.step.shards.shard import Shard, real_view
 
 _MEAN, _VARIANCE, _PEAK, _STEP = "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step"
 _MOMENTS = _MEAN, _VARIANCE, _PEAK
-_DTYPE, _ORIGIN = attrgetter("dtype"), attrgetter("origin")
+_DTYPE, _RANDOM_OFFSET = attrgetter("dtype"), attrgetter("random_offset")
 
 
 class AdamW(Rule):
@@ -63,11 +65,11 @@ class AdamW(Rule):
     def prepare(self, shards: Sequence[Shard]) -> Update:
         calls: dict[object, PreparedAdamW] = {}
 
-        def update(options: Options, work: Work, decided: Decided) -> None:
+        def update(options: Options, work: Work, pending: FactorAndSkip) -> None:
             # Most steps are as the last, which the kernel's own check finds sooner than sorting would.
             formats = formats_of(options)
             call = calls.get((None, formats, work.weights[0].dtype) if work.shards else None)
-            if call and self._launch(call.repeat, options, work, decided, Work.stored):
+            if call and self._launch(call.repeat, options, work, pending, Work.stored):
                 return
             for kind, alike in _by_kind(work).items():
                 check_formats(options, [dtype := alike.weights[0].dtype])
@@ -75,7 +77,7 @@ class AdamW(Rule):
                 for shard, state in zip(alike.shards, alike.states, strict=True):
                     check_state(shard.name, state, declared, _MEAN, dtype)
                 call = calls.setdefault((kind, formats, dtype), PreparedAdamW(lean=is_lean(options, dtype)))
-                self._launch(call, options, alike, decided, Work.column)
+                self._launch(call, options, alike, pending, Work.column)
 
         return update
 
@@ -84,7 +86,7 @@ class AdamW(Rule):
         call: Callable[..., Any],
         options: Options,
         work: Work,
-        decided: Decided,
+        pending: FactorAndSkip,
         read: Callable[[Work, str, Entry], list[Tensor]],
     ) -> Any:
         dtype, device = work.weights[0].dtype, work.weights[0].device
@@ -100,14 +102,16 @@ class AdamW(Rule):
         columns: Any = weights, grads, means, variances, steps, masters, peaks
         tensors = kernels.AdamWTensors(*columns)
         if is_lean(options, dtype):
-            origins, scales = list(map(_ORIGIN, work.shards)), [state.get(name + SCALES) for name in _MOMENTS]
-            tensors = LeanTensors(**vars(tensors), origins=origins, scales=scales)
+            scales = [state.get(name + SCALES) for name in _MOMENTS]
+            tensors = LeanTensors(
+                **vars(tensors), origins=list(map(_RANDOM_OFFSET, work.shards)), scales=scales
+            )
         return call(
             tensors,
             kernels.AdamWSettings(
                 lr, beta1, beta2, options["eps"], options["weight_decay"], options["maximize"]
             ),
-            decided.on(device),
+            pending.on(device),
         )
 
 
@@ -122,57 +126,3 @@ def _by_kind(work: Work) -> dict[object, Work]:
         return {None: work}
     kinds = list(zip(*traits, strict=True))
     return {kind: work.where([each == kind for each in kinds]) for kind in dict.fromkeys(kinds)}
-
-
-class FusedAdamW(RuleOptimizer):
-    """`torch.optim.AdamW`, with its arguments and results, in one kernel for many tensors.
-
-    16-bit weights get fp32 moments and an fp32 master, which torch's do not. `foreach`, `capturable` and
-    `fused` change nothing: it is always fused and never makes the host wait.
-
-    Args:
-        master_dtype: What a 16-bit weight keeps beside it. `torch.float32` is a whole copy, `torch.int16` the
-            rest of the fp32 value, and `torch.int8` 8 more bits. With None, the weight rounds stochastically.
-        moment_dtype: `torch.float32`, `torch.bfloat16`, or `torch.int8` in blocks. Like `master_dtype`, it is
-            also an option of a group, and loading a state does not change it.
-
-    >>> weight = torch.ones(1, requires_grad=True)
-    >>> weight.grad = torch.ones(1)
-    >>> FusedAdamW([weight], lr=0.1, weight_decay=0.0).step()
-    >>> weight.detach()
-    tensor([0.9000])
-    """
-
-    _rule_class = AdamW
-
-    def __init__(
-        self,
-        params: Iterable[Any],
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        master_dtype: torch.dtype | None = torch.float32,
-        moment_dtype: torch.dtype = torch.float32,
-    ) -> None:
-        if isinstance(lr, Tensor) and lr.numel() != 1:
-            raise ArgumentError(f"A tensor lr must have one element, not {lr.numel()}.")
-        for name, value in (("lr", lr), ("eps", eps), ("weight_decay", weight_decay)):
-            if not (isinstance(value, Tensor) and not value.is_cpu) and not value >= 0:
-                raise ArgumentError(f"{name} must be 0 or more, not {value}.")
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ArgumentError(f"betas must be two numbers from 0 up to but not including 1, not {betas}.")
-        if differentiable:
-            raise ArgumentError("Autograd cannot see through FusedAdamW. Use torch.optim.AdamW for that.")
-        update = {"lr": lr, "betas": tuple(map(float, betas)), "eps": eps, "weight_decay": weight_decay}
-        variants = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": True}
-        ignored = {"foreach": foreach, "capturable": capturable, "differentiable": False, "fused": fused}
-        check_formats(formats := {MASTER_DTYPE: master_dtype, MOMENT_DTYPE: moment_dtype})
-        super().__init__(params, {**update, **variants, **ignored, **formats})

@@ -15,10 +15,11 @@ from gradkit.step.rules.foreign.instance import TORCHS_OWN, Instance
 from gradkit.step.rules.foreign.methods import as_itself
 from gradkit.step.rules.foreign.rule import Wrapped
 from gradkit.step.rules.rule import Options, Rule, options_of
-from gradkit.step.rules.standalone import RuleOptimizer
-from gradkit.step.state.formats import MASTER_DTYPE, MOMENT_DTYPE, formats_of
+from gradkit.step.shards.description import MASTER_DTYPE, MOMENT_DTYPE, formats_of
 
 OptimizerFactory = Callable[..., Optimizer]
+
+_RULE_CLASS = "_rule_class"  # by which gradkit's own optimizers name their rule
 
 
 class Kept:
@@ -81,7 +82,7 @@ class Chooser:
                 hidden = {k: v for k, v in arguments.items() if k not in defaults}
                 source = _Source(request.factory, hidden)
                 _complete(request.group, defaults)
-                if own := vars(type(example)).get("_rule_class"):  # a subclass may have changed the rule
+                if own := vars(type(example)).get(_RULE_CLASS):  # a subclass may have changed the rule
                     rules[number] = own()
             if self.first_defaults is None:
                 self.first_defaults = defaults
@@ -105,7 +106,7 @@ class Chooser:
                 return instance
         is_kept = isinstance(source.factory, Kept)
         optimizer = _checked(source.factory(None), None) if is_kept else _built(source, requests)
-        instance = Instance(optimizer, is_kept=is_kept, finds_buffers=isinstance(optimizer, RuleOptimizer))
+        instance = Instance(optimizer, is_kept=is_kept, finds_buffers=_has_rule(optimizer))
         self._built.append((source, instance))
         return instance
 
@@ -134,9 +135,9 @@ def request_for(group: Options, factory: OptimizerFactory, arguments: Options, e
 
 def rule_of(optimizer: Optimizer, composed_of: str | None = None) -> Rule:
     """Describes an optimizer that runs by itself, or one that hides a composed group with a rule so named."""
-    if isinstance(optimizer, RuleOptimizer):
-        rule = optimizer._rule_class()
-        rule.name = rule.name if "_rule_class" in vars(type(optimizer)) else type(optimizer).__name__
+    if _has_rule(optimizer):
+        rule: Rule = getattr(optimizer, _RULE_CLASS)()
+        rule.name = rule.name if _RULE_CLASS in vars(type(optimizer)) else type(optimizer).__name__
         return rule
     wrapped = Wrapped(optimizer, None, has_masters=composed_of is not None)
     wrapped.name = composed_of or wrapped.name
@@ -148,6 +149,11 @@ def accepted_by(factory: OptimizerFactory, options: Options, *, by_name_only: bo
     parameters = inspect.signature(factory).parameters
     takes_any = not by_name_only and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return {key: value for key, value in options.items() if takes_any or key in parameters}
+
+
+def _has_rule(optimizer: Optimizer) -> bool:
+    """Whether it is one of gradkit's, or a subclass."""
+    return hasattr(type(optimizer), _RULE_CLASS)
 
 
 def _own_arguments(request: Request) -> Options:
@@ -204,7 +210,7 @@ def _complete(group: Options, defaults: Options) -> None:
 
 
 def _check_formats(optimizer: Optimizer, request: Request) -> None:
-    name, is_ours = type(optimizer).__name__, "_rule_class" in vars(type(optimizer))
+    name, is_ours = type(optimizer).__name__, _RULE_CLASS in vars(type(optimizer))
     if is_ours and not request.has_masters:
         raise ArgumentError(
             f"This optimizer_class hides the master_dtype of {name}. Pass the class, or a functools.partial "
@@ -212,7 +218,7 @@ def _check_formats(optimizer: Optimizer, request: Request) -> None:
         )
     if is_ours:
         return
-    if isinstance(optimizer, RuleOptimizer) and formats_of(optimizer.defaults)[0] != torch.float32:
+    if _has_rule(optimizer) and formats_of(optimizer.defaults)[0] != torch.float32:
         raise ArgumentError(
             f"{name} is a subclass, so it runs on fp32 masters. Drop master_dtype, or use the class that it "
             "comes from."

@@ -11,9 +11,17 @@ from torch import Tensor
 
 from gradkit.core.internal import leaves_of, local_tensors
 from gradkit.kernels.internal import StepScalars
-from gradkit.step.shard import Shard, is_plain
-from gradkit.step.state.description import Description, Entry, Extent, State, wide
-from gradkit.step.state.formats import CODES, SCALES, coded_moments
+from gradkit.step.shards.description import (
+    CODES,
+    SCALES,
+    Description,
+    Entry,
+    Extent,
+    State,
+    coded_moments,
+    wide,
+)
+from gradkit.step.shards.shard import Shard, is_plain
 
 Options = dict[str, Any]  # a parameter group
 
@@ -56,7 +64,7 @@ class Work(NamedTuple):
             ]
 
 
-class Decided:
+class FactorAndSkip:
     """The factor and the skip flag that stages recorded, for a rule that applies them `on_device`.
 
     Any other rule is given a flag only if it is set.
@@ -68,9 +76,12 @@ class Decided:
 
     def on(self, device: torch.device) -> StepScalars:
         if device not in self._copies:
-            scalars: list[Any] = [self.factor, self.skip]
-            moved = (x.to(device) if isinstance(x, Tensor) and x.device != device else x for x in scalars)
-            self._copies[device] = StepScalars.of(*moved)
+            factor, skip = self.factor, self.skip
+            if isinstance(factor, Tensor) and factor.device != device:
+                factor = factor.to(device)
+            if skip is not None and skip.device != device:
+                skip = skip.to(device)
+            self._copies[device] = StepScalars.of(factor, skip)
         return self._copies[device]
 
 
@@ -82,7 +93,7 @@ class Part(NamedTuple):
     grads: Mapping[Shard, Tensor]
 
 
-Update = Callable[[Options, Work, Decided], None]
+Update = Callable[[Options, Work, FactorAndSkip], None]
 JointUpdate = Callable[[Sequence[Part], MutableMapping[Any, State]], None]
 
 
@@ -171,6 +182,10 @@ class Group(NamedTuple):
 
 def options_of(group: dict[str, Any]) -> Options:
     return {key: value for key, value in group.items() if key not in _NO_OPTIONS}
+
+
+def shards_in(groups: Sequence[Group]) -> list[Shard]:
+    return [shard for group in groups for shard in group.shards]
 
 
 def members_of(

@@ -12,13 +12,15 @@ from torch import Tensor
 
 from gradkit.core import ArgumentError, ReplicaMismatchError
 from gradkit.kernels.internal import refuse_capture
-from gradkit.step.gradients import Gradients
+from gradkit.step.engine.gradients import Gradients
+from gradkit.step.engine.sequence import asks_before_writing
 from gradkit.step.wording import first_few, ranks_in_words
 
 _LANES = 1021  # a prime, so that the rows of a matrix do not share their lanes
 _MOST_COMPARED = 8  # labels, and versions of each, which is more than the error shows
 
 
+@asks_before_writing
 class CheckReplicas:
     """In the first step and then every `every`, compares checksums of the weights between their replicas.
 

@@ -20,9 +20,11 @@ from gradkit.clip.internal import (
 from gradkit.core import ArgumentError
 from gradkit.core.internal import Gradient
 from gradkit.norms.internal import checked_order
-from gradkit.step.gradients import Gradients
+from gradkit.step.engine.gradients import Gradients
+from gradkit.step.engine.sequence import asks_before_writing
 
 
+@asks_before_writing
 class ClipNorm:
     """Scales by `min(1, max_norm / (norm + 1e-6))`. It costs no pass: the update applies the factor."""
 
@@ -38,6 +40,7 @@ class ClipNorm:
         grads.scale(clip_factor(grads.norm(self.norm_type, dtype=torch.float64), self.max_norm))
 
 
+@asks_before_writing
 class ClipAdaptive:
     """As `ClipNorm`, with the threshold of an `AutoClip` or `ZClip`. Reports "clip_threshold".
 
@@ -80,6 +83,7 @@ class ClipAdaptive:
         self.rule.load_state_dict(state)
 
 
+@asks_before_writing
 class ClipValue:
     """Clamps each element to `[-clip_value, clip_value]`. That hides an inf, so it stands after skips."""
 
@@ -94,6 +98,7 @@ class ClipValue:
         clamp_([shard.local for shard in shards if shard.local is not None], self.clip_value)
 
 
+@asks_before_writing
 class ClipUnitwise:
     """AGC, as `gradkit.clip.clip_grad_unitwise_`, on all parameters but those of `exclude`."""
 

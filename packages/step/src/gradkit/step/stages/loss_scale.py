@@ -9,9 +9,11 @@ from torch import Tensor
 
 from gradkit.core import ArgumentError
 from gradkit.kernels.internal import refuse_capture, untraced
-from gradkit.step.gradients import Gradients
+from gradkit.step.engine.gradients import Gradients
+from gradkit.step.engine.sequence import asks_before_writing
 
 
+@asks_before_writing
 class LossScale:
     """Backpropagate `scale(loss)`. The stage unscales, and on overflow skips the step and backs off.
 

@@ -3,15 +3,44 @@
 import functools
 import json
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradkit.core.internal import world_rank
-from gradkit.step.gradients import Gradients
-from gradkit.step.stages.host_copy import HostCopy
+from gradkit.core.internal import streams_of, world_rank
+from gradkit.kernels.internal import is_capturing
+from gradkit.step.engine.gradients import Gradients
 from gradkit.step.wording import first_few, ranks_in_words
+
+
+class HostCopy:
+    """A device's value, read when it has arrived, so that the host need not wait."""
+
+    def __init__(self, value: Tensor) -> None:
+        self._copy = value.to("cpu", non_blocking=True, copy=True)
+        streams = streams_of(value.device)
+        self._done: Any = streams and streams.current().record_event()
+
+    def ready(self) -> bool:
+        return self._done is None or bool(self._done.query())
+
+    def value(self) -> Any:
+        if not self.ready():
+            self._done.synchronize()
+        return self._copy[None].tolist()[0]
+
+
+def arrives_at_once(value: Tensor) -> bool:
+    """Then all ranks read it in the same step."""
+    return streams_of(value.device) is None
+
+
+def can_be_read(value: Tensor) -> bool:
+    """Meta and fake tensors have no value, and a step that is being captured in a CUDA graph does not run."""
+    if value.is_meta or type(value) is not Tensor:
+        return False
+    return not is_capturing()
 
 
 class Watched(NamedTuple):

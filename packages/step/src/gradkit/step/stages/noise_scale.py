@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError
-from gradkit.step.gradients import Gradients
+from gradkit.step.engine.gradients import Gradients
+from gradkit.step.engine.sequence import asks_before_writing
 
 
+@asks_before_writing
 class NoiseScale:
     """Reports "noise_scale": the batch, over all ranks, whose gradient is as much noise as signal.
 

@@ -9,9 +9,11 @@ from torch import Tensor
 from gradkit.core import ArgumentError
 from gradkit.core.internal import Parameters, distinct_tensors
 from gradkit.kernels.internal import is_capturing
-from gradkit.step.gradients import Gradients
+from gradkit.step.engine.gradients import Gradients
+from gradkit.step.engine.sequence import asks_before_writing
 
 
+@asks_before_writing
 class ReportNorms:
     """Every `every` steps, reports "grad_norm/NAME", "weight_norm/NAME" and "update_norm/NAME" by group.
 
@@ -43,10 +45,12 @@ class ReportNorms:
             grads.expect_norms(self._groups, self._norm_type, names=self._names)
 
     def __call__(self, grads: Gradients) -> None:
-        if self._is_due:
-            self._grads = grads
-            _report(grads, "grad_norm", grads.norms(self._groups, self._norm_type, names=self._names))
-            for parameter, weight in self._weights(grads).items() if self._updates else ():
+        if not self._is_due:
+            return
+        self._grads = grads
+        _report(grads, "grad_norm", grads.norms(self._groups, self._norm_type, names=self._names))
+        if self._updates:
+            for parameter, weight in self._weights(grads).items():
                 if parameter not in self._before or self._before[parameter].shape != weight.shape:
                     self._before[parameter] = torch.empty_like(weight)
                 self._before[parameter].copy_(weight)

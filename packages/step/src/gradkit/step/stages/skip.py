@@ -12,15 +12,16 @@ from torch import Tensor
 from gradkit.core import ArgumentError, TooManySkipsError
 from gradkit.core.internal import assert_on_device, warn_caller
 from gradkit.kernels.internal import is_capturing
-from gradkit.step.gradients import Gradients
-from gradkit.step.stages.host_copy import HostCopy, arrives_at_once, can_be_read
-from gradkit.step.stages.nan_search import NanSearch, Watched
+from gradkit.step.engine.gradients import Gradients
+from gradkit.step.engine.sequence import asks_before_writing
+from gradkit.step.stages.nan_search import HostCopy, NanSearch, Watched, arrives_at_once, can_be_read
 
 # Python hides a warning whose text it has shown before, even for another optimizer.
 _skip_numbers = itertools.count(1)
 _TOO_MANY_IN_A_GRAPH = "SkipNonFinite: the gradients were NaN or inf in max_consecutive steps in a row."
 
 
+@asks_before_writing
 class SkipNonFinite:
     """Skips the step on all ranks if any gradient is NaN or inf. Reports "skipped_in_a_row".
 

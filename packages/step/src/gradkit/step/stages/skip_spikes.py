@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError
-from gradkit.step.gradients import Gradients
+from gradkit.step.engine.gradients import Gradients
+from gradkit.step.engine.sequence import asks_before_writing
 
 _LEAST_DEVIATION = 0.05  # of the mean, or after nearly equal norms any change would be a spike
 _FAR_BELOW = 0.25  # of the mean. After an outlier the deviation is too wide to tell
 _FAR_ABOVE = 10.0  # times the norm of a shift, which is a spike even while the statistics are being learned
 
 
+@asks_before_writing
 class SkipSpikes:
     """Skips a step whose norm is more than `deviations` standard deviations above the running mean, or NaN.
 

@@ -8,11 +8,13 @@ from torch import Tensor
 from gradkit.core import ArgumentError
 from gradkit.core.internal import Axes, MeshLike
 from gradkit.kernels.internal import is_capturing, refuse_capture, untraced
-from gradkit.step.gradients import Gradients
+from gradkit.step.engine.gradients import Gradients
+from gradkit.step.engine.sequence import asks_before_writing
 
 _RESETS = 8  # how many of the last calls of zero_grad() in a step are told apart
 
 
+@asks_before_writing
 class TokenMean:
     """Divides all ranks' gradient sum by all ranks' tokens. Zero tokens skips the step. Reports "tokens".
 

@@ -6,10 +6,12 @@ from types import MappingProxyType
 from torch import nn
 
 from gradkit.core import ArgumentError, StateError
-from gradkit.step.views import ShardView
-from gradkit.step.weights import Weights
+from gradkit.step.engine.sequence import asks_before_writing
+from gradkit.step.engine.views import ShardView
+from gradkit.step.engine.weights import Weights
 
 
+@asks_before_writing
 class WeightEMA:
     """After each step that is not skipped, `average += (1 - decay) * (weight - average)`.
 

@@ -1,1 +1,1 @@
-"""Optimizer state: its one description, and the state dicts and the loader that follow it."""
+"""State dicts, joining their shards, the one loader, and torch's route to a checkpoint."""

@@ -24,11 +24,10 @@ from gradkit.core.internal import (
     world_rank,
 )
 from gradkit.step.rules.rule import Group, Options, members_of
-from gradkit.step.shard import Shard, is_plain
-from gradkit.step.state import blocks
-from gradkit.step.state.description import Extent, State
-from gradkit.step.state.formats import CODES, SCALES, coded_moments
-from gradkit.step.state.regions import region_of
+from gradkit.step.shards import int8_moments as blocks
+from gradkit.step.shards.description import CODES, SCALES, Extent, State, coded_moments
+from gradkit.step.shards.region import region_of
+from gradkit.step.shards.shard import Shard, is_plain
 from gradkit.step.torch_private import copied_to
 
 

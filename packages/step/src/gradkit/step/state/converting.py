@@ -6,9 +6,17 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.internal import formats
-from gradkit.step.state import blocks
-from gradkit.step.state.description import MASTER, MASTERS, Description, State, wide
-from gradkit.step.state.formats import CODES, SCALES, coded_moments
+from gradkit.step.shards import int8_moments as blocks
+from gradkit.step.shards.description import (
+    CODES,
+    MASTER,
+    MASTERS,
+    SCALES,
+    Description,
+    State,
+    coded_moments,
+    wide,
+)
 
 
 def convert_moments(state: State, declared: Description, dtype: torch.dtype) -> None:

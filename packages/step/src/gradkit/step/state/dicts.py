@@ -1,5 +1,6 @@
 """State dicts: torch's, plus the composed optimizer's record of the shard, the rules and the stages."""
 
+import copy
 import functools
 import io
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,10 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor, warn_caller, world_rank
 from gradkit.kernels.internal import FLOATS_AND_COMPLEX
+from gradkit.step.rules.foreign.extras import extras_of, load_extras
+from gradkit.step.rules.foreign.rule import parts_by_instance
 from gradkit.step.rules.rule import (
     EXTRAS_OPTION,
     SHARED_OPTION,
@@ -20,13 +24,16 @@ from gradkit.step.rules.rule import (
     Rule,
     members_of,
 )
-from gradkit.step.shard import Shard
-from gradkit.step.state.description import MASTER, NARROW, State
-from gradkit.step.state.formats import CODES, SCALES
+from gradkit.step.shards.description import CODES, MASTER, NARROW, SCALES, State
+from gradkit.step.shards.shard import Shard, buffers_among
+from gradkit.step.state.consolidation import consolidated_state, in_row_order
+from gradkit.step.state.guard import are_sharded, guard
 from gradkit.step.state.loading import restored, saved_in_memory
+from gradkit.step.state.marking import marked, with_slices_marked
 from gradkit.step.state.placeholders import Placeholders
 from gradkit.step.state.presenting import as_stored, presented
 from gradkit.step.state.shard_tensor import ShardTensor, extent_of
+from gradkit.step.torch_private import wanted_export
 
 FORMAT = 2
 RECORD = "gradkit"
@@ -267,3 +274,86 @@ def _is_own_shard(shard: Shard, record: Record, number: int) -> bool:
     if (extent is not None and list(extent) != shard.extent) or coordinates != shard.slice_coordinates:
         raise _another_shard(f"rank {record['rank']}'s", shard)
     return extent is not None
+
+
+class ComposedState:
+    """What a composed optimizer remembers between its state dicts."""
+
+    def __init__(self) -> None:
+        self.placeholders = Placeholders()
+        self.whole: dict[int, State] | None = None  # from the last consolidation, on the ranks that keep it
+        self.consolidated_for: tuple[int | None, ...] = ()  # its `to`, which every rank knows
+        self._last_record: tuple[Record | None, Record] = None, {}  # as handed out, and as it was then
+
+    def forget_whole(self) -> None:
+        self.whole, self.consolidated_for = None, ()
+
+    def consolidate(self, optimizer: Optimizer, groups: Sequence[Group], stages: Any, to: int | None) -> None:
+        self.whole, self.consolidated_for = _whole_state(optimizer, groups, stages, to), (to,)
+
+    def state_dict(
+        self, optimizer: Optimizer, groups: Sequence[Group], stages: Any, as_shard: bool
+    ) -> dict[str, Any]:
+        export, whole = (None, None) if as_shard else (wanted_export(), self.whole)
+        param_groups = optimizer.param_groups
+        if export is not None:
+            self.placeholders.add(groups, param_groups, optimizer.state)
+            whole = None
+            if export.whole and are_sharded(groups):
+                whole = _whole_state(optimizer, groups, stages, export.to) or {}
+        extras = extras_of(parts_by_instance(groups, param_groups), optimizer.state)
+
+        def complete(_: object, saved: dict[str, Any]) -> None:
+            own = {number: state for number, state in saved["state"].items() if state}
+            saved["state"] = marked(groups, param_groups, own, as_shard) if whole is None else dict(whole)
+            present(saved, [group.rule for group in groups], export is not None)
+            if whole is None and not (export and export.whole):
+                saved["state"] = with_slices_marked(groups, saved["state"])
+            if export is not None:
+                saved["state"] = saved["state"] if whole is None else in_row_order(saved["state"])
+                self.placeholders.hand_out(saved, param_groups, optimizer.state, export.on_cpu)
+                return complete_for_torch(saved, param_groups, stages.state_dict(), extras)
+            saved.update(extras)
+            saved[RECORD] = own_record(groups, stages.state_dict(), whole is not None)
+            self._last_record = saved[RECORD], copy.deepcopy({**saved[RECORD], "stages": None})
+            if whole is None and not as_shard and are_sharded(groups):
+                guard(saved)
+
+        with optimizer.register_state_dict_post_hook(complete, prepend=True):
+            return Optimizer.state_dict(optimizer)
+
+    def load(
+        self, optimizer: Optimizer, groups: Sequence[Group], stages: Any, state_dict: dict[str, Any]
+    ) -> None:
+        """An error changes nothing."""
+        record, saved = state_dict.get(RECORD), saved_stages(state_dict)
+        if record is not None:
+            # dcp.load fills a state dict in place, and writes one rank's record over every rank's.
+            record = self._last_record[1] if record is self._last_record[0] else record
+            check_record(record, groups)
+        stages_before = copy.deepcopy(stages.state_dict())
+        try:
+            if saved is not None:
+                stages.load_state_dict(saved)
+            load_state_dict(optimizer, state_dict, groups, record, self.placeholders)
+        except Exception:
+            stages.load_state_dict(stages_before)
+            raise
+        self.forget_whole()
+        self.placeholders = Placeholders()
+
+    def load_extras(self, optimizer: Optimizer, groups: Sequence[Group], state_dict: dict[str, Any]) -> None:
+        """After `load`, someone else's optimizer gets what it saved beside its groups and their state."""
+        parts = parts_by_instance(groups, optimizer.param_groups)
+        for instance in parts:
+            instance.lender.release()
+        load_extras(parts, optimizer.state, with_extras(state_dict))
+
+
+def _whole_state(
+    optimizer: Optimizer, groups: Sequence[Group], stages: Any, to: int | None
+) -> dict[int, State] | None:
+    of_stages = stages.state_dict()
+    for buffers in buffers_among(shard for group in groups for shard in group.shards if shard.team):
+        buffers.meet_to_save()
+    return consolidated_state(groups, optimizer.param_groups, optimizer.state, of_stages, to)

@@ -10,10 +10,20 @@ from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor, local_tensor, wrapped_like
 from gradkit.kernels.internal import block_count
 from gradkit.step.rules.rule import Group, Options
-from gradkit.step.shard import Shard, is_plain
+from gradkit.step.shards.description import (
+    CODES,
+    MASTER,
+    MASTERS,
+    SCALES,
+    STAGE_PREFIX,
+    Entry,
+    Extent,
+    State,
+    coded_moments,
+    master_entries,
+)
+from gradkit.step.shards.shard import Shard, is_plain
 from gradkit.step.state.converting import convert_master, convert_moments
-from gradkit.step.state.description import MASTER, MASTERS, STAGE_PREFIX, Entry, Extent, State
-from gradkit.step.state.formats import CODES, SCALES, coded_moments, master_entries
 from gradkit.step.torch_private import chunk_of, copied_to
 
 _FP32 = Entry(Extent.ELEMENT, torch.float32)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gradkit.core.internal import is_dtensor
 from gradkit.step.rules.rule import Group, Options, members_of
-from gradkit.step.state.description import Extent, State
+from gradkit.step.shards.description import Extent, State
 from gradkit.step.state.shard_tensor import Position, ShardTensor
 
 

@@ -14,9 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradkit.core import CheckpointError
 from gradkit.core.internal import CPU, local_tensor, write_count
 from gradkit.step.rules.rule import Group, Options
-from gradkit.step.shard import is_plain, real_view
-from gradkit.step.state.description import State, rule_entries
-from gradkit.step.state.formats import CODES, SCALES
+from gradkit.step.shards.description import CODES, SCALES, State, rule_entries
+from gradkit.step.shards.shard import is_plain, real_view
 from gradkit.step.state.shard_tensor import ShardTensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

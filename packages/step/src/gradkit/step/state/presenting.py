@@ -10,9 +10,8 @@ from gradkit.core import CheckpointError
 from gradkit.core.internal import dtensor_over, is_dtensor, local_tensor, wrapped_like
 from gradkit.kernels.internal import BLOCK, block_count, formats
 from gradkit.kernels.internal import CODES as CODE_DTYPES
-from gradkit.step.state import blocks
-from gradkit.step.state.description import MASTERS, State
-from gradkit.step.state.formats import CODES, SCALES, coded_moments
+from gradkit.step.shards import int8_moments as blocks
+from gradkit.step.shards.description import CODES, MASTERS, SCALES, State, coded_moments
 from gradkit.step.state.shard_tensor import ShardTensor, cuts_in_a_row
 from gradkit.step.state.wrapper import COPIES, Wrapper, call_unwrapped
 from gradkit.step.torch_private import check_dcp_asks_tensors, without_memory

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradkit.core import CheckpointError
 from gradkit.core.internal import Box, boxes_of, is_dtensor, local_tensor, sharded_dimension, view_in_order
-from gradkit.step.shard import Shard
+from gradkit.step.shards.shard import Shard
 from gradkit.step.state.guard import refusal_to_write
 from gradkit.step.state.wrapper import COPIES, Wrapper, call_unwrapped
 from gradkit.step.torch_private import check_dcp_asks_tensors, chunk_of, without_memory

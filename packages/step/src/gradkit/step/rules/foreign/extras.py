@@ -8,7 +8,7 @@ import torch
 from gradkit.step.rules.foreign.instance import Instance
 from gradkit.step.rules.foreign.methods import USUAL_KEYS, extra_keys, has_own_state_dict, inner_optimizers
 from gradkit.step.rules.rule import Part
-from gradkit.step.state.description import State
+from gradkit.step.shards.description import State
 
 # These names are stored. The first instance has its keys at the top of a state dict, as it would alone.
 _OF_ANOTHER = "gradkit_instance_{}"

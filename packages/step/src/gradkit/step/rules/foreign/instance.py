@@ -23,9 +23,8 @@ from gradkit.step.rules.foreign.methods import (
 )
 from gradkit.step.rules.foreign.twin import toy_state
 from gradkit.step.rules.rule import SHARED_OPTION, Group, Options, Part
-from gradkit.step.shard import Shard
-from gradkit.step.state.description import State, rule_entries
-from gradkit.step.state.dicts import taken_over
+from gradkit.step.shards.description import State, rule_entries
+from gradkit.step.shards.shard import Shard
 from gradkit.step.torch_private import check_can_host, has_patched_step
 
 # Exactly these classes: a subclass may have changed the rule.
@@ -73,9 +72,8 @@ class Instance:
     def attach(
         self, groups: Sequence[Group], param_groups: Sequence[Options], state: MutableMapping[Any, State]
     ) -> None:
-        """Moves this rank's share of its state into the composed optimizer's, which it has from now on."""
+        """From now on it has the composed optimizer's state, which has taken this rank's share of its own."""
         theirs = self.optimizer.state
-        state.update(taken_over(groups, param_groups, theirs))
         if shared := shared_entries(theirs):
             for group, options in zip(groups, param_groups, strict=True):
                 options.update({SHARED_OPTION: shared} if group.rule.joint_update == self.step else {})
@@ -84,10 +82,8 @@ class Instance:
         methods = extra_methods(type(self.optimizer))
         cover(self.optimizer, {name: _unless_sharded(self, name, each) for name, each in methods.items()})
 
-    def join(self, group: Group, options: Options, state: MutableMapping[Any, State]) -> None:
-        """For a group that came later. Its `add_param_group` may have made state for the whole parameters."""
-        made = {shard.parameter: state.pop(shard.parameter, {}) for shard in group.shards}
-        state.update(taken_over([group], [options], made))
+    def join(self, options: Options) -> None:
+        """For a group that came later."""
         if not any(each is options for each in self.optimizer.param_groups):
             self.optimizer.param_groups.append(options)
 

@@ -9,10 +9,8 @@ from torch import Tensor, nn
 
 from gradkit.core.internal import is_dtensor, local_tensor
 from gradkit.kernels.internal import check_dense
-from gradkit.step.masters import precise_weight
-from gradkit.step.shard import Shard, is_plain, round_to_weights
-from gradkit.step.state.description import MASTER, State
-from gradkit.step.state.formats import master_entries
+from gradkit.step.shards.description import MASTER, State, master_entries
+from gradkit.step.shards.shard import Shard, is_plain, precise_weight, round_to_weights
 from gradkit.step.torch_private import swapped
 
 

@@ -12,8 +12,8 @@ from gradkit.step.rules.foreign.instance import Instance, shared_entries
 from gradkit.step.rules.foreign.lending import stand_in
 from gradkit.step.rules.foreign.twin import Twin, own_randomness
 from gradkit.step.rules.rule import SHARED_OPTION, Options, options_of
-from gradkit.step.shard import Shard, is_plain
-from gradkit.step.state.description import State, wide
+from gradkit.step.shards.description import State, wide
+from gradkit.step.shards.shard import Shard, is_plain
 
 
 def probe(

@@ -11,10 +11,9 @@ from gradkit.core.internal import is_dtensor
 from gradkit.step.rules.foreign.instance import ELEMENTWISE, TORCHS_OWN, Instance, is_before_first_step
 from gradkit.step.rules.foreign.probe import probe
 from gradkit.step.rules.foreign.trial import check_under_zero
-from gradkit.step.rules.rule import Decided, Group, Options, Part, Rule, Update, Work, options_of
-from gradkit.step.shard import Shard, is_plain
-from gradkit.step.state.description import Description, Entry, Extent, State, rule_entries
-from gradkit.step.state.formats import master_entries
+from gradkit.step.rules.rule import FactorAndSkip, Group, Options, Part, Rule, Update, Work, options_of
+from gradkit.step.shards.description import Description, Entry, Extent, State, master_entries, rule_entries
+from gradkit.step.shards.shard import Shard, is_plain
 
 # The modules whose optimizers update each tensor on its own. A trial would not reach their quantised paths.
 _SEPARABLE = ("bitsandbytes.optim.", "torchao.optim.adam")
@@ -86,9 +85,9 @@ class Wrapped(Rule):
             return {name: entries[name] for name in entries.keys() - rule_entries(entries)}  # from `probe`
         return entries
 
-    def _update_batch(self, options: Options, work: Work, decided: Decided) -> None:
+    def _update_batch(self, options: Options, work: Work, pending: FactorAndSkip) -> None:
         assert self.instance is not None
-        if decided.skip is None and work.shards:
+        if pending.skip is None and work.shards:
             states = {shard.parameter: state for shard, state in zip(work.shards, work.states, strict=True)}
             self.instance.step([Part(options, work.shards, work.grads_by_shard())], states)
 

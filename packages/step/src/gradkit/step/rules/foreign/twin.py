@@ -16,8 +16,8 @@ from gradkit.core.internal import is_dtensor, local_tensor
 from gradkit.step.rules.foreign.lending import users_attributes
 from gradkit.step.rules.foreign.methods import as_itself, inner_optimizers, start_missing_state
 from gradkit.step.rules.rule import SHARED_OPTION, Options
-from gradkit.step.shard import is_plain
-from gradkit.step.state.description import State, wide
+from gradkit.step.shards.description import State, wide
+from gradkit.step.shards.shard import is_plain
 from gradkit.step.torch_private import has_patched_step, hook_tables, hooks_suspended
 
 _TOY_LENGTH = 8  # along each dimension, at most

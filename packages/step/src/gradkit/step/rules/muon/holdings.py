@@ -23,8 +23,8 @@ from gradkit.core.internal import (
 from gradkit.grad_buffers.internal import Spread
 from gradkit.step.rules.muon.matrices import Ranges
 from gradkit.step.rules.muon.sharding import Axes, Axis, Sharding, regions_of
-from gradkit.step.shard import Shard
-from gradkit.step.state.regions import Region, local_shape, region_of
+from gradkit.step.shards.region import Region, local_shape, region_of
+from gradkit.step.shards.shard import Shard
 
 EXPERT_AXIS = "ep"
 

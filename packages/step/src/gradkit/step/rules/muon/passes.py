@@ -9,9 +9,8 @@ from torch import Tensor
 from gradkit import kernels
 from gradkit.kernels.internal import Descent, Momenta, PreparedMuon
 from gradkit.step.rules.muon.exchange import Directions
-from gradkit.step.rules.rule import Decided, Options, Rule, Work
-from gradkit.step.state.description import MASTERS
-from gradkit.step.state.formats import CODES, SCALES
+from gradkit.step.rules.rule import FactorAndSkip, Options, Rule, Work
+from gradkit.step.shards.description import CODES, MASTERS, SCALES
 
 MOMENTUM, STEP = "momentum_buffer", "step"
 
@@ -23,7 +22,7 @@ class Passes(NamedTuple):
     options: Options
     work: Work
     positions: Sequence[int | None]  # in `work`, of each of an exchange's parameters that has a gradient
-    decided: Decided
+    pending: FactorAndSkip
     calls: Calls
 
     def push(self, directions: Directions) -> None:
@@ -31,18 +30,23 @@ class Passes(NamedTuple):
             if self.positions[index] is None:
                 direction.zero_()
         for call, work, state, own in self._by_kind(directions):
-            momenta, origins = state.get(MOMENTUM) or state[MOMENTUM + CODES], [s.origin for s in work.shards]
+            momenta, origins = (
+                state.get(MOMENTUM) or state[MOMENTUM + CODES],
+                [s.random_offset for s in work.shards],
+            )
             tensors = Momenta(
                 work.grads, momenta, state.get(MOMENTUM + SCALES), own, state.get(STEP), origins
             )
-            momentum, scalars = float(self.options["momentum"]), self.decided.on(own[0].device)
+            momentum, scalars = float(self.options["momentum"]), self.pending.on(own[0].device)
             call.push_momenta(tensors, momentum, self.options["nesterov"], scalars)
 
     def descend(self, directions: Directions) -> None:
         for call, work, state, own in self._by_kind(directions):
             masters = next((state[name] for name in MASTERS.values() if name in state), None)
-            tensors = Descent(work.weights, masters, own, state.get(STEP), [s.origin for s in work.shards])
-            lr, scalars = self.options["lr"], self.decided.on(own[0].device)
+            tensors = Descent(
+                work.weights, masters, own, state.get(STEP), [s.random_offset for s in work.shards]
+            )
+            lr, scalars = self.options["lr"], self.pending.on(own[0].device)
             lr = lr.to(own[0].device) if isinstance(lr, Tensor) and not lr.is_cpu else lr
             call.descend(tensors, lr, float(self.options["weight_decay"]), scalars.skip)
             if steps := tensors.steps:

@@ -1,9 +1,8 @@
 """Muon as a rule, and as an optimizer of its own."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ from torch import Tensor
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor, layout_of
 from gradkit.kernels.internal import PreparedMuon, refuse_capture
-from gradkit.step.origins import in_agreed_order
 from gradkit.step.rules.muon import schedule
 from gradkit.step.rules.muon.exchange import Exchange
 from gradkit.step.rules.muon.holdings import check_cuts, everyones_holdings, teams_of
@@ -19,14 +17,13 @@ from gradkit.step.rules.muon.matrices import matrices_of
 from gradkit.step.rules.muon.newton_schulz import arithmetic, fastest_dtype, orthogonalise_
 from gradkit.step.rules.muon.options import MATMUL_DTYPE, RATE_FACTORS, check_options, cutting_of, steps_of
 from gradkit.step.rules.muon.passes import MOMENTUM, STEP, Calls, Passes
-from gradkit.step.rules.rule import Decided, Options, Rule, Update, Work
-from gradkit.step.rules.standalone import RuleOptimizer
-from gradkit.step.shard import Shard
-from gradkit.step.state.description import Description, Entry, Extent, State, rule_entries
-from gradkit.step.state.formats import (
+from gradkit.step.rules.rule import FactorAndSkip, Options, Rule, Update, Work
+from gradkit.step.shards.description import (
     FORMAT_OPTIONS,
-    MASTER_DTYPE,
-    MOMENT_DTYPE,
+    Description,
+    Entry,
+    Extent,
+    State,
     check_formats,
     check_state,
     coded_moments,
@@ -34,7 +31,10 @@ from gradkit.step.state.formats import (
     is_lean,
     master_entries,
     moment_entries,
+    rule_entries,
 )
+from gradkit.step.shards.replicas import in_agreed_order
+from gradkit.step.shards.shard import Shard
 
 
 class MuonRule(Rule):
@@ -82,7 +82,7 @@ class MuonRule(Rule):
     def prepare(self, shards: Sequence[Shard]) -> Update:
         return functools.partial(self._update, in_agreed_order(shards))
 
-    def _update(self, shards: Sequence[Shard], options: Options, work: Work, decided: Decided) -> None:
+    def _update(self, shards: Sequence[Shard], options: Options, work: Work, pending: FactorAndSkip) -> None:
         check_options(options)
         used = {shard: at for at, shard in enumerate(work.shards)}
         for shard, state in zip(work.shards, work.states, strict=True):
@@ -99,7 +99,7 @@ class MuonRule(Rule):
 
         for members, exchange in self._exchanges_for(shards, options):
             positions = [used.get(shards[index]) for index in members]
-            passes = Passes(self, options, work, positions, decided, self._calls)
+            passes = Passes(self, options, work, positions, pending, self._calls)
             exchange.run(passes.push, orthogonalise, passes.descend)
 
     def _exchanges_for(self, shards: Sequence[Shard], options: Options) -> list[tuple[list[int], Exchange]]:
@@ -136,52 +136,3 @@ class MuonRule(Rule):
                     )
         self._built_for = wanted
         return self._exchanges
-
-
-class Muon(RuleOptimizer):
-    """`torch.optim.Muon`, with its arguments and results, for matrices that are sharded in any way.
-
-    One rank orthogonalises each matrix, and the momentum stays sharded, so all ranks must call `step`. A
-    parameter of three dimensions is a stack of matrices. One of more is flattened after its first.
-
-    Args:
-        ns_coefficients: Three numbers, or three for each step. The last three repeat.
-        matmul_dtype: bf16 as in torch, fp32 or fp64. None is bf16 where the device multiplies it fast.
-        parts: Into how many matrices each is cut, or their lengths, as for fused QKV weights.
-        parts_dim: -2 cuts between rows, and -1 between columns.
-        flatten: Takes three dimensions for a convolution, and not for a stack.
-        master_dtype, moment_dtype: As for `FusedAdamW`.
-
-    >>> weight = torch.zeros(2, 2, requires_grad=True)
-    >>> weight.grad = torch.tensor([[9.0, 0.0], [0.0, 1.0]])
-    >>> Muon([weight], lr=1.0, matmul_dtype=torch.float32).step()
-    >>> weight.detach().round().diag()
-    tensor([-1., -1.])
-    """
-
-    _rule_class = MuonRule
-
-    def __init__(
-        self,
-        params: Iterable[Any],
-        lr: float | Tensor = 1e-3,
-        weight_decay: float = 0.1,
-        momentum: float = 0.95,
-        nesterov: bool = True,
-        ns_coefficients: Sequence[float] | Sequence[Sequence[float]] = (3.4445, -4.775, 2.0315),
-        eps: float = 1e-7,
-        ns_steps: int = 5,
-        adjust_lr_fn: str | None = None,
-        matmul_dtype: torch.dtype | None = None,
-        *,
-        parts: int | Sequence[int] = 1,
-        parts_dim: int = -2,
-        flatten: bool = False,
-        master_dtype: torch.dtype | None = torch.float32,
-        moment_dtype: torch.dtype = torch.float32,
-    ) -> None:
-        update = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
-        iteration = {"ns_coefficients": ns_coefficients, "eps": eps, "ns_steps": ns_steps}
-        cutting = {"adjust_lr_fn": adjust_lr_fn, "parts": parts, "parts_dim": parts_dim, "flatten": flatten}
-        dtypes = {MATMUL_DTYPE: matmul_dtype, MASTER_DTYPE: master_dtype, MOMENT_DTYPE: moment_dtype}
-        super().__init__(params, {**update, **iteration, **cutting, **dtypes})

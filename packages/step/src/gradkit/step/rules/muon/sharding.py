@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradkit.core.internal import Team, as_mesh, is_dtensor, layout_of
-from gradkit.step.state.regions import Region, placed_region
+from gradkit.step.shards.region import Region, placed_region
 
 
 class Axis(NamedTuple):

@@ -1,7 +1,8 @@
 """The work of a step, laid out once: which shards share a batch, and which buckets are gathered after it.
 
 A plan holds parameters and the buffers' own views, and nothing that a user can replace. Weights, gradients,
-state and options are looked up at each step, and the prepared kernels notice what has moved.
+state and options are looked up at each step, and the prepared kernels notice what has moved. That is work for
+each tensor in each step, so it loops with `map`, which runs no Python.
 """
 
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
@@ -19,15 +20,14 @@ from gradkit.core import DtypeError
 from gradkit.core.internal import Gradient, RecurringGradients, local_tensors, profiled, stores_of
 from gradkit.grad_buffers.internal import Buffers
 from gradkit.kernels.internal import Views
-from gradkit.step.capture import BackwardWatch
-from gradkit.step.direct_writes import DirectWrites
-from gradkit.step.loose import complete_gradients
-from gradkit.step.origins import assign_origins
-from gradkit.step.rules.rule import Decided, Group, JointUpdate, Options, Part, Work
-from gradkit.step.shard import Shard
-from gradkit.step.state.description import State
-from gradkit.step.state.formats import formats_of
-from gradkit.step.topology import Topology
+from gradkit.step.engine.capture import BackwardWatch
+from gradkit.step.engine.direct_writes import DirectWrites
+from gradkit.step.engine.topology import Topology
+from gradkit.step.engine.unbuffered import complete_gradients
+from gradkit.step.rules.rule import FactorAndSkip, Group, JointUpdate, Options, Part, Work, shards_in
+from gradkit.step.shards.description import State, formats_of
+from gradkit.step.shards.replicas import assign_random_offsets
+from gradkit.step.shards.shard import Shard, buffers_among
 
 # Buckets share a launch until a rank has this many elements of them. That is about 1 ms of a CPU core, and
 # by its bandwidth 0.3 ms of an H100: a few times the Python of a launch, and little for a gather to wait.
@@ -40,11 +40,11 @@ _WHOLE_FORMATS = formats_of({})
 _PARAMS, _LOCAL, _LAYOUT = itemgetter("params"), attrgetter("local"), attrgetter("layout")
 
 
-class _Run:
+class _BatchGroup:
     """The shards of one group in one batch that this rank has elements of."""
 
     def __init__(self, number: int, group: Group, shards: Mapping[int, Shard]) -> None:
-        self.group, self.update, self.indices = number, group.rule.prepare(group.shards), list(shards)
+        self.number, self.update, self.indices = number, group.rule.prepare(group.shards), list(shards)
         self._shards = list(shards.values())
         self._sources = [shard.source for shard in self._shards]
         if all(shard.team for shard in self._shards):
@@ -56,12 +56,8 @@ class _Run:
 
     def work(self, gradients: Sequence[Tensor | None] | None, states: Sequence[State]) -> Work:
         """With None, every gradient is its buffers' view."""
-        grads: list[Any] = (
-            self._views if gradients is None else list(map(gradients.__getitem__, self.indices))
-        )
-        work = Work(
-            self._shards, local_tensors(self._sources), grads, list(map(states.__getitem__, self.indices))
-        )
+        grads: list[Any] = self._views if gradients is None else [gradients[i] for i in self.indices]
+        work = Work(self._shards, local_tensors(self._sources), grads, [states[i] for i in self.indices])
         if gradients is None:
             return work
         if NoneType in set(map(type, grads)):
@@ -79,14 +75,14 @@ class _Run:
 
 
 class _Batch(NamedTuple):
-    runs: list[_Run]
+    groups: list[_BatchGroup]
     buckets: list[tuple[Buffers, int]]
 
 
 class Plan:
     def __init__(self, groups: Sequence[Group]) -> None:
         self.groups = groups
-        self.shards = [shard for group in groups for shard in group.shards]
+        self.shards = shards_in(groups)
         self.group_numbers = [number for number, group in enumerate(groups) for _ in group.shards]
         self.parameters = [shard.parameter for shard in self.shards]
         self.buffers = buffers_among(self.shards)
@@ -97,12 +93,12 @@ class Plan:
         }
         self.on_device = all(group.rule.on_device for group in groups)
         self.topology: Topology | None = None
-        self._has_origins = False
+        self._has_random_offsets = False
         self._sizes = [len(group.shards) for group in groups]
-        self._loose_indices = [index for index, shard in enumerate(self.shards) if shard.buffers is None]
-        self.loose = [self.parameters[index] for index in self._loose_indices]  # those in no buffers
-        self._passed_over = stores_of(self.loose)  # by a rule that runs alone
-        self.backward_watch = BackwardWatch(self.loose)
+        self._unbuffered_indices = [index for index, shard in enumerate(self.shards) if shard.buffers is None]
+        self.unbuffered = [self.parameters[index] for index in self._unbuffered_indices]
+        self._passed_over = stores_of(self.unbuffered)  # by a rule that runs alone
+        self.backward_watch = BackwardWatch(self.unbuffered)
         self._buffered: list[Any] = RecurringGradients(
             cast(Gradient, shard.place and shard.place.gradient) for shard in self.shards
         )
@@ -111,7 +107,7 @@ class Plan:
         self._batches = self._make_batches()
         by_bucket = {(s.buffers, s.place.bucket): s.place.gradient.local for s in self.shards if s.place}
         self.direct_writes = DirectWrites(
-            [each for each in by_bucket.values() if each is not None], self.loose, self.buffers
+            [each for each in by_bucket.values() if each is not None], self.unbuffered, self.buffers
         )
         self._keys: list[Any] = []  # of the optimizer's state, and where each parameter stands among them
         self._positions, self._all_have_state = [-1] * len(self.shards), False
@@ -123,22 +119,22 @@ class Plan:
             list(map(len, listed)) == self._sizes
             and all(map(is_, chain.from_iterable(listed), self.parameters))
             and not any(buffers.closed for buffers in self.buffers)
-            and stores_of(self.loose) == self._passed_over
+            and stores_of(self.unbuffered) == self._passed_over
         )
 
     def dtypes(self) -> set[torch.dtype]:
-        return self._buffered_dtypes.union(map(attrgetter("dtype"), self.loose))
+        return self._buffered_dtypes.union(map(attrgetter("dtype"), self.unbuffered))
 
     def gradients(self) -> Sequence[Gradient]:
         """Each shard's, once the buffers have begun the step."""
-        loose = complete_gradients(self.loose) if self.loose else []
+        unbuffered = complete_gradients(self.unbuffered) if self.unbuffered else []
         if not self.buffers:
-            return loose
+            return unbuffered
         if all(all(buffers.used) for buffers in self.buffers):
-            gradients = list(self._buffered) if loose else self._buffered
+            gradients = list(self._buffered) if unbuffered else self._buffered
         else:
             gradients = [shard.buffers and shard.buffers.gradient(shard.parameter) for shard in self.shards]
-        for index, gradient in zip(self._loose_indices, loose, strict=True):
+        for index, gradient in zip(self._unbuffered_indices, unbuffered, strict=True):
             gradients[index] = gradient
         return gradients
 
@@ -150,24 +146,24 @@ class Plan:
         param_groups: Sequence[Options],
         state: MutableMapping[Any, State],
         gradients: Sequence[Tensor | None],
-        decided: Decided,
+        pending: FactorAndSkip,
         watch: Watch | None = None,
     ) -> None:
         """Each batch is updated, shown to the stages, and gathered while the next one is updated."""
-        if not self._has_origins and any(map(_WHOLE_FORMATS.__ne__, map(formats_of, param_groups))):
-            assign_origins(self.shards)
-            self._has_origins = True
+        if not self._has_random_offsets and any(formats_of(each) != _WHOLE_FORMATS for each in param_groups):
+            assign_random_offsets(self.shards)
+            self._has_random_offsets = True
         states = self._states_in(state, gradients)
         work = [
-            [run.work(None if gradients is self._views else gradients, states) for run in batch.runs]
+            [group.work(None if gradients is self._views else gradients, states) for group in batch.groups]
             for batch in self._batches
         ]
         failures: list[Exception] = []
-        for (runs, buckets), works in zip(self._batches, work, strict=True):
+        for (groups, buckets), works in zip(self._batches, work, strict=True):
             try:
                 if not failures:
-                    with watch([index for run in runs for index in run.indices]) if watch else nullcontext():
-                        self._update_batch(runs, works, param_groups, state, decided)
+                    with watch([i for group in groups for i in group.indices]) if watch else nullcontext():
+                        self._update_batch(groups, works, param_groups, state, pending)
             except Exception as error:  # the gathers go on, or ranks would hang or keep different weights
                 failures.append(error)
             for buffers, bucket in buckets:
@@ -181,19 +177,19 @@ class Plan:
 
     def _update_batch(
         self,
-        runs: Sequence[_Run],
+        groups: Sequence[_BatchGroup],
         works: Sequence[Work],
         param_groups: Sequence[Options],
         state: MutableMapping[Any, State],
-        decided: Decided,
+        pending: FactorAndSkip,
     ) -> None:
         joint: dict[JointUpdate, list[Part]] = {}
-        for run, work in zip(runs, works, strict=True):
-            (rule, shards, _), options = self.groups[run.group], param_groups[run.group]
+        for group, work in zip(groups, works, strict=True):
+            (rule, shards, _), options = self.groups[group.number], param_groups[group.number]
             if rule.joint_update is None:
                 with profiled("update"):
-                    run.update(options, work, decided)
-            elif decided.skip is None:
+                    group.update(options, work, pending)
+            elif pending.skip is None:
                 joint.setdefault(rule.joint_update, []).append(Part(options, shards, work.grads_by_shard()))
         for update, parts in joint.items():
             with profiled("update"):
@@ -203,7 +199,7 @@ class Plan:
         """Each shard's state, if it has a gradient. Hashing a tensor is slow, so positions are kept."""
         if len(state) == len(self._keys) and all(map(is_, state, self._keys)):
             values = [*state.values(), None]
-            states = list(map(values.__getitem__, self._positions))
+            states = [values[position] for position in self._positions]
             if self._all_have_state or all(
                 g is None for s, g in zip(states, gradients, strict=True) if s is None
             ):
@@ -235,12 +231,8 @@ class Plan:
                     here[index] = shard
                 index += 1
             for batch, here in members.values():
-                batch.runs.append(_Run(number, self.groups[number], here))
-        return [*batches, last] if last.runs else batches
-
-
-def buffers_among(shards: Sequence[Shard]) -> list[Buffers]:
-    return list(dict.fromkeys(shard.buffers for shard in shards if shard.buffers is not None))
+                batch.groups.append(_BatchGroup(number, self.groups[number], here))
+        return [*batches, last] if last.groups else batches
 
 
 def _batched(buffers: Buffers, own: Container[object]) -> Iterator[list[tuple[Buffers, int]]]:

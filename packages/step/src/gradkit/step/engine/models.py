@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gradkit.core import StateError
 from gradkit.core.internal import CPU, is_dtensor, local_tensor
 from gradkit.kernels.internal import never_traced
-from gradkit.step.shard import is_plain
+from gradkit.step.shards.shard import is_plain
 from gradkit.step.torch_private import persistent_buffers
 
 

@@ -12,17 +12,18 @@ from torch.optim import Optimizer
 from gradkit.core import ArgumentError
 from gradkit.grad_buffers import GradBuffers
 from gradkit.grad_buffers.internal import store_behind
-from gradkit.step.gradients import Gradients
-from gradkit.step.integrations.composing import check_zero_stage, compose
+from gradkit.step.composing import check_zero_stage, compose
+from gradkit.step.engine.gradients import Gradients
+from gradkit.step.engine.sequence import Stage, StageSequence, asks_before_writing
 from gradkit.step.integrations.taking_over import own_formats, redirect, successor_of
 from gradkit.step.integrations.wrappers import fsdp_modules
-from gradkit.step.optimizer import ComposedOptimizer
-from gradkit.step.stages.sequence import Stage, StageSequence
+from gradkit.step.optimizers.composed import ComposedOptimizer
 
 # The others would change what the framework's loss means, or let it save weights that are still travelling.
 BUFFER_OPTIONS = ("algorithm", "bucket_bytes", "dtype", "hosts", "overlap", "split", "static_graph", "wire")
 
 
+@asks_before_writing
 class FrameworkClip:
     """Runs the clips that the framework has asked for since the last step, after the other stages."""
 
@@ -93,7 +94,8 @@ class Adapter:
         results = []
         for optimizer in optimizers:
             if isinstance(built := successor_of(optimizer), ComposedOptimizer):
-                built._rebind(_own_stages(built), built._mesh, built._pipeline)
+                engine = built.gradkit_engine
+                engine.set_stages(_own_stages(built), engine.mesh, engine.pipeline)
             composed = compose(
                 model,
                 optimizer,

@@ -1,14 +1,16 @@
 """The norms and sums that stages have asked for so far. The first that is read takes all of them along."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 
+from gradkit.core import ArgumentError
 from gradkit.core.internal import Team, Values, gather_values
 from gradkit.norms.internal import Sums, local_power_sums, merge_across_ranks
-from gradkit.step.topology import Topology
+from gradkit.step.engine.topology import Topology
 
 Groups = Callable[[], Sequence[Sequence[Values]]]
 
@@ -97,3 +99,21 @@ class Requests:
 def _places(team: Team, ranks: tuple[int, ...], device: torch.device) -> Tensor:
     places = [place for place, rank in enumerate(ranks) if rank in team.members]
     return torch.tensor(places).to(device, non_blocking=True)
+
+
+def sums_around_reduction(topology: Topology) -> list[Sums]:
+    """This rank's share of the two norms, and its count of contributions, which merges to the largest."""
+    ranks = max((buffers.reducing_team.size for buffers in topology.buffers), default=1)
+    if ranks == 1 and topology.has_parameters:
+        raise ArgumentError(
+            "A stage such as NoiseScale compares each rank's own gradient with their sum, so it needs "
+            "gradient buffers that reduce over two ranks or more. One process and FSDP2 have none: leave the "
+            "stage out. For DDP, use compose()."
+        )
+    found = [each.around_reduction() for each in topology.buffers if each.reducing_team.size == ranks]
+    groups = [[v for each in found for v in each.before], [v for each in found for v in each.after]]
+    count = max((each.contributions for each in found), default=0)
+    return [
+        Sums(local_power_sums(groups, 2.0, topology.participants, topology.device, ()), 2.0),
+        Sums(torch.full((1, 2), count, dtype=torch.float64, device=topology.device), math.inf),
+    ]

@@ -1,14 +1,22 @@
-"""The formats that a group may choose for its masters and moments, and the entries that hold them."""
+"""What a parameter's optimizer state consists of. Allocating, saving, joining and loading all follow this."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 import torch
 
 from gradkit.core import ArgumentError, StateError
-from gradkit.kernels.internal import MEAN_CODE, VARIANCE_CODE
-from gradkit.step.state.description import MASTERS, NARROW, Description, Entry, Extent, State, wide
+from gradkit.kernels.internal import BLOCK, MEAN_CODE, VARIANCE_CODE
 
+State = dict[str, Any]
+
+# These names are part of the stored formats.
+MASTER = "master"
+MASTERS = {torch.float32: MASTER, torch.int16: "master.int16", torch.int8: "master.int8"}
+STAGE_PREFIX = "stage."  # of the entries that stages keep
+
+NARROW = frozenset({torch.bfloat16, torch.float16, torch.complex32})
 MASTER_DTYPE, MOMENT_DTYPE = FORMAT_OPTIONS = "master_dtype", "moment_dtype"
 
 # What follows a moment's name in the two entries of its 8-bit form. They are part of the stored formats.
@@ -18,6 +26,42 @@ _CHOICES: dict[str, list[Any]] = {
     MASTER_DTYPE: [*MASTERS, None],
     MOMENT_DTYPE: [torch.float32, torch.bfloat16, torch.int8],
 }
+
+
+class Extent(Enum):
+    ELEMENT = "a value for each element of the weight, and so cut as the weight is"
+    BLOCK = "a vector with a value for each block of neighbours in the shard's memory"
+    TENSOR = "the same for every shard of the parameter, as a step count is"
+    OPAQUE = "belongs to all the elements of the shard that made it, and loads only onto those"
+
+
+class Entry(NamedTuple):
+    extent: Extent
+    dtype: torch.dtype | None = None  # None keeps its own, which follows the arithmetic if that changes
+    on_device: bool = True
+    starts_as_weight: bool = False  # or as zero
+
+
+Description = Mapping[str, Entry]
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of arithmetic on such weights."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def rule_entries(state: State) -> State:
+    """Without the master and what stages keep."""
+    return {
+        name: value
+        for name, value in state.items()
+        if name not in MASTERS.values() and not str(name).startswith(STAGE_PREFIX)
+    }
+
+
+def bytes_per_element(description: Description) -> float:
+    shares = {Extent.ELEMENT: 1, Extent.BLOCK: 1 / BLOCK}
+    return sum(e.dtype.itemsize * shares.get(e.extent, 0) for e in description.values() if e.dtype)
 
 
 def formats_of(options: Mapping[str, Any]) -> tuple[torch.dtype | None, torch.dtype]:

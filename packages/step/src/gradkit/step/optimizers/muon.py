@@ -1,14 +1,71 @@
-"""Sorting a model's parameters into groups for Muon and for AdamW."""
+"""Muon as a torch optimizer, and sorting a model's parameters into groups for it and for AdamW."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from gradkit.core import ArgumentError
-from gradkit.step.rules.adamw import FusedAdamW
-from gradkit.step.rules.muon.rule import Muon
+from gradkit.step.optimizers.adamw import FusedAdamW
+from gradkit.step.optimizers.base import RuleOptimizer
+from gradkit.step.rules.muon.options import MATMUL_DTYPE
+from gradkit.step.rules.muon.rule import MuonRule
+from gradkit.step.shards.description import (
+    MASTER_DTYPE,
+    MOMENT_DTYPE,
+)
+
+
+class Muon(RuleOptimizer):
+    """`torch.optim.Muon`, with its arguments and results, for matrices that are sharded in any way.
+
+    One rank orthogonalises each matrix, and the momentum stays sharded, so all ranks must call `step`. A
+    parameter of three dimensions is a stack of matrices. One of more is flattened after its first.
+
+    Args:
+        ns_coefficients: Three numbers, or three for each step. The last three repeat.
+        matmul_dtype: bf16 as in torch, fp32 or fp64. None is bf16 where the device multiplies it fast.
+        parts: Into how many matrices each is cut, or their lengths, as for fused QKV weights.
+        parts_dim: -2 cuts between rows, and -1 between columns.
+        flatten: Takes three dimensions for a convolution, and not for a stack.
+        master_dtype, moment_dtype: As for `FusedAdamW`.
+
+    >>> weight = torch.zeros(2, 2, requires_grad=True)
+    >>> weight.grad = torch.tensor([[9.0, 0.0], [0.0, 1.0]])
+    >>> Muon([weight], lr=1.0, matmul_dtype=torch.float32).step()
+    >>> weight.detach().round().diag()
+    tensor([-1., -1.])
+    """
+
+    _rule_class = MuonRule
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Sequence[float] | Sequence[Sequence[float]] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        matmul_dtype: torch.dtype | None = None,
+        *,
+        parts: int | Sequence[int] = 1,
+        parts_dim: int = -2,
+        flatten: bool = False,
+        master_dtype: torch.dtype | None = torch.float32,
+        moment_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        update = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
+        iteration = {"ns_coefficients": ns_coefficients, "eps": eps, "ns_steps": ns_steps}
+        cutting = {"adjust_lr_fn": adjust_lr_fn, "parts": parts, "parts_dim": parts_dim, "flatten": flatten}
+        dtypes = {MATMUL_DTYPE: matmul_dtype, MASTER_DTYPE: master_dtype, MOMENT_DTYPE: moment_dtype}
+        super().__init__(params, {**update, **iteration, **cutting, **dtypes})
+
 
 _CONTAINERS = nn.ModuleDict, nn.ModuleList, nn.Sequential
 _NO_MATRICES = nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm

@@ -13,13 +13,13 @@ from gradkit.core import ArgumentError
 from gradkit.core.internal import DATA_AXIS, MeshLike, Pipeline, as_mesh, named_parameters
 from gradkit.grad_buffers import GradBuffers
 from gradkit.kernels.internal import untraced
+from gradkit.step.engine.sequence import Stage
+from gradkit.step.engine.topology import has_one_data_axis
 from gradkit.step.integrations.accelerated import Accelerated
 from gradkit.step.integrations.model_buffers import ModelBuffers, unfrozen_if_all_are_frozen
 from gradkit.step.integrations.taking_over import composed_like, hand_over, own_formats
 from gradkit.step.integrations.wrappers import Wrappers
-from gradkit.step.optimizer import ComposedOptimizer
-from gradkit.step.stages.sequence import Stage
-from gradkit.step.topology import has_one_data_axis
+from gradkit.step.optimizers.composed import ComposedOptimizer
 
 _BUFFER_OPTIONS = frozenset(inspect.signature(GradBuffers).parameters) - {"model", "mesh", "zero_stage"}
 
@@ -76,25 +76,25 @@ def compose(
     wrappers.check(optimizer, names.keys(), [*(["zero_stage"] if zero_stage else []), *buffer_options])
 
     composed = composed_like(optimizer, own_formats(master_dtype, moment_dtype))
+    engine, buffers = composed.gradkit_engine, None
     with contextlib.ExitStack() as undo:
-        undo.callback(composed._rebind, composed.stages, composed._mesh, composed._pipeline)
-        composed._models.add(model)
-        composed._rebind(
+        undo.callback(engine.set_stages, composed.stages, engine.mesh, engine.pipeline)
+        engine.models.add(model)
+        engine.set_stages(
             [*composed.stages, *(s for s in stages if not any(s is own for own in composed.stages))],
-            composed._mesh if mesh is None else mesh,
-            composed._pipeline if pipeline is None else pipeline,
+            engine.mesh if mesh is None else mesh,
+            engine.pipeline if pipeline is None else pipeline,
         )
-        composed._binding.names = names
-        buffers = None
+        engine.binding.names = names
         if not wrappers.fsdp:
-            mesh = wrappers.process_group if composed._mesh is None else composed._mesh
+            mesh = wrappers.process_group if engine.mesh is None else engine.mesh
             options = {**_path(mesh, zero_stage, buffer_options), **buffer_options}
             with unfrozen_if_all_are_frozen(composed):
                 buffers = ModelBuffers.of(model, composed, mesh, options, undo)
-        composed._plan()  # finds the buffers, and refuses a pairing that cannot work
+        engine.plan()  # finds the buffers, and refuses a pairing that cannot work
         composed = hand_over(optimizer, composed)
         undo.pop_all()
-    composed._wrappers_no_sync = wrappers.no_syncs()
+    engine.callbacks.no_syncs = wrappers.no_syncs()
     if buffers is not None:
         buffers.serve(model, composed)
     if accelerated:

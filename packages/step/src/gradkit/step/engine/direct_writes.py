@@ -18,13 +18,13 @@ class DirectWrites:
     """
 
     def __init__(
-        self, buckets: Sequence[Tensor], loose: Sequence[Tensor], buffers: Sequence[Buffers]
+        self, buckets: Sequence[Tensor], unbuffered: Sequence[Tensor], buffers: Sequence[Buffers]
     ) -> None:
-        self._buckets, self._loose, self._buffers = buckets, loose, buffers
+        self._buckets, self._unbuffered, self._buffers = buckets, unbuffered, buffers
         self._happen: bool | None = None
 
     def counts(self) -> list[int]:
-        grads = [getattr(parameter, "main_grad", parameter.grad) for parameter in self._loose]
+        grads = [getattr(parameter, "main_grad", parameter.grad) for parameter in self._unbuffered]
         present = [grad for grad in grads if grad is not None]
         tensors = (*self._buckets, *present, *map(local_tensor, present))
         counts = [write_count(tensor) for tensor in tensors if not tensor.is_inference()]
@@ -46,7 +46,7 @@ class DirectWrites:
         return self._happen
 
     def grads(self) -> list[Tensor | None]:
-        return list(map(attrgetter("grad"), self._loose))
+        return list(map(attrgetter("grad"), self._unbuffered))
 
     def check_same(self, grads: list[Tensor | None]) -> None:
         if not all(map(is_, self.grads(), grads)) or any(each.was_reassigned() for each in self._buffers):

@@ -1,6 +1,6 @@
-"""The share of one parameter that this rank updates."""
+"""The share of one parameter that this rank updates, and the master that holds its precise value."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,9 +15,20 @@ from gradkit.core.internal import (
     view_in_order,
     wrapped_like,
 )
-from gradkit.grad_buffers.internal import Place, buffers_of
-from gradkit.kernels.internal import block_count, check_device, holds_own_elements, refuse_capture
-from gradkit.step.state.description import NARROW, Entry, Extent, State, wide
+from gradkit.grad_buffers.internal import Buffers, Place, buffers_of
+from gradkit.kernels.internal import (
+    block_count,
+    check_device,
+    formats,
+    holds_own_elements,
+    join_master_,
+    refuse_capture,
+    split_master_,
+)
+from gradkit.step.shards.description import MASTER, MASTERS, NARROW, Entry, Extent, State, wide
+
+_AFTER_THE_UPDATE = 1 << 31  # so that a stage's writes do not round with the bits of the next update
+_FEW_ELEMENTS = 1 << 14  # for which four of torch's operations take less time than a kernel's checks
 
 
 class Shard:
@@ -46,7 +57,7 @@ class Shard:
         # Under ZeRO: the first element, how many, and the memory order that they count in.
         self.extent = [self.start or 0, place.numel, *place.order] if place and place.team else None
         self.is_elsewhere = place is not None and self.start is not None and not place.numel
-        self.origin = 0  # of its random bits, once a plan has assigned it
+        self.random_offset = 0  # where its random bits start, once a plan has assigned that
         self._wide_gradient: Tensor | None = None
 
     @property
@@ -153,6 +164,10 @@ def shards_of(
     ]
 
 
+def buffers_among(shards: Iterable[Shard]) -> list[Buffers]:
+    return list(dict.fromkeys(shard.buffers for shard in shards if shard.buffers is not None))
+
+
 def round_to_weights(masters: dict[Shard, Tensor]) -> None:
     """Writes each 16-bit weight from its master, or from a wide copy of it."""
     narrow = [shard for shard, master in masters.items() if master.dtype != shard.parameter.dtype]
@@ -174,3 +189,36 @@ def real_view(tensor: Tensor) -> Tensor:
 
 def _form(tensor: Tensor) -> object:
     return tensor.shape, tensor.placements if is_dtensor(tensor) else None
+
+
+def precise_weight(shard: Shard, state: State) -> Tensor:
+    """What the next update starts from. Where that is stored whole, this is its memory, and else a copy."""
+    weight = shard.weight.detach()
+    if not shard.needs_master:
+        return weight
+    if (master := _master_in(state)) is None:
+        return weight.to(wide(weight.dtype))
+    if MASTER in state and (weight.numel() < _FEW_ELEMENTS or weight.is_complex()):
+        return master.copy_(formats.load_master(weight, master))
+    value = master if MASTER in state else torch.empty_like(weight, dtype=torch.float32)
+    join_master_(value, weight, master)
+    return value
+
+
+def write_back(values: Mapping[Shard, Tensor], state: Mapping[Any, State]) -> None:
+    """Stores what `precise_weight` gave, after it was changed."""
+    whole = {}
+    for shard, value in values.items():
+        own = state[shard.parameter]
+        if MASTER in own or not shard.needs_master or value.is_complex():
+            whole[shard] = value
+        else:
+            step = local_tensor(own["step"]).to(value) if "step" in own else value.new_zeros(())
+            split_master_(
+                value, shard.weight.detach(), _master_in(own), step, shard.random_offset + _AFTER_THE_UPDATE
+            )
+    round_to_weights(whole)
+
+
+def _master_in(state: State) -> Tensor | None:
+    return next((local_tensor(state[name]) for name in MASTERS.values() if name in state), None)

@@ -1,14 +1,15 @@
-"""What a stage is given: the step's gradients, as one logical vector."""
+"""The gradients of one step, from the end of the reduction through the stages to the update."""
 
+import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradkit.clip.internal import scale_gradients_
-from gradkit.core import StateError
+from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import (
     Axes,
     Gradient,
@@ -16,23 +17,23 @@ from gradkit.core.internal import (
     Parameters,
     Values,
     distinct_tensors,
+    local_tensor,
 )
+from gradkit.kernels.internal import never_traced, refuse_capture
 from gradkit.norms.internal import DOUBLE, agreed_names, check_declared, checked_order, wire_order
-from gradkit.step.backward_hooks import BackwardHooks
-from gradkit.step.decisions import Decisions
-from gradkit.step.masters import precise_weight
-from gradkit.step.plan import Plan
-from gradkit.step.replicas import weights_by_replica
-from gradkit.step.requests import Requests
-from gradkit.step.rules.rule import Options
-from gradkit.step.state.description import State
-from gradkit.step.topology import Topology
-from gradkit.step.views import Declared, Loans, ShardView
+from gradkit.step.engine.after_update import AfterUpdate, calling_after
+from gradkit.step.engine.requests import Requests, sums_around_reduction
+from gradkit.step.engine.topology import Topology
+from gradkit.step.engine.views import Declared, ShardView, StageAccess, Viewer
+from gradkit.step.rules.rule import FactorAndSkip
+from gradkit.step.shards.replicas import weights_by_replica
+from gradkit.step.shards.shard import Shard, precise_weight
+from gradkit.step.torch_private import gathered_copies
 
 _ALL = "all"
 
 
-class Gradients(Decisions):
+class Gradients:
     """What a stage is given: the gradients of one step, as one logical vector.
 
     Reading methods may communicate, so every rank must make the same calls. None makes the host wait.
@@ -40,28 +41,52 @@ class Gradients(Decisions):
     `scale` and `skip_if` only record, and the update applies them in passing.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        gradients: Sequence[Gradient],
-        topology: Topology,
-        param_groups: Sequence[Options],
-        state: MutableMapping[Any, State],
-    ) -> None:
-        super().__init__(topology.device)
-        self._plan, self._gradients, self._topology = plan, gradients, topology
-        self._param_groups, self._state = param_groups, state
-        self._requests, self._loans = Requests(topology), Loans(revocable=True)
+    def __init__(self, viewer: Viewer, gradients: Sequence[Gradient], topology: Topology) -> None:
+        self._viewer, self._plan, self._gradients, self._topology = viewer, viewer.plan, gradients, topology
+        self._factor: float | Tensor = 1.0
+        self._skip: Tensor | None = None
+        self._stale_residuals: Tensor | None = None
+        self._report: dict[str, Tensor] = {}
+        self._requests, self._access = Requests(topology), StageAccess(can_undo=True)
         self._declared: Declared = {}  # the state of the running stage
-        self._dtype = torch.float32 if plan.dtypes().isdisjoint(DOUBLE) else torch.float64
+        self._dtype = torch.float32 if self._plan.dtypes().isdisjoint(DOUBLE) else torch.float64
         self._factor_of_grad_norm: float | Tensor | None = None
         # What `norms_around_reduction` lack of the factors, if a stage wants them, and whether that is final.
         self._unscaling: float | Tensor | None = None
         self._is_unscaled = False
-        self._lent = False  # whether the running stage may write to the gradients
-        self._is_foreign = False  # whether it is a user's, which may write to them without asking
+        self._are_exposed = False  # to the running stage, which may then write to them
+        self._may_write_unasked = False  # as a user's stage may, through `.grad`
         self._write_counts: list[int] | None = None  # from before such a stage, until they are compared
         self.expect_norm()
+
+    @property
+    def device(self) -> torch.device:
+        """Where norms, sums and reports live."""
+        return self._topology.device
+
+    @property
+    def skipping(self) -> Tensor:
+        """Whether a stage so far has asked to skip the step."""
+        return self._scalar(False, torch.bool) if self._skip is None else self._skip
+
+    def scale(self, factor: float | Tensor) -> None:
+        """Multiplies the gradients by a factor that is the same on every rank."""
+        factor = self._scalar(factor, torch.float64) if isinstance(factor, Tensor) else float(factor)
+        self._factor = self._factor * factor
+
+    def skip_if(self, condition: bool | Tensor) -> None:
+        """Leaves weights and optimizer state as they are if the condition, the same on every rank, holds."""
+        if condition is not False:
+            self._skip = self._either(self._skip, condition)
+
+    def clear_residuals_if(self, condition: bool | Tensor) -> None:
+        """Drops what an int8 wire still owes, because the next gradients will have another scale."""
+        self._stale_residuals = self._either(self._stale_residuals, condition)
+
+    def report(self, name: str, value: float | Tensor) -> None:
+        """Puts a number in the optimizer's `report`."""
+        plain = torch.as_tensor(value, device="cpu").dtype if not isinstance(value, Tensor) else value.dtype
+        self._report[name] = self._scalar(value, plain).clone()
 
     def norm(self, norm_type: float | str = 2.0, *, dtype: torch.dtype | None = None) -> Tensor:
         """The global norm, as scaled so far: in fp32 or wider, or in `dtype`.
@@ -110,7 +135,7 @@ class Gradients(Decisions):
 
         That lasts from now until the result is dropped. The hook must not write to the gradient.
         """
-        return BackwardHooks(self._plan.shards, hook)
+        return _BackwardHooks(self._plan.shards, hook)
 
     def replicas(self) -> dict[str, list[tuple[str, Tensor]]]:
         """The names and local values of the model's weights, to be read only, under labels.
@@ -170,69 +195,63 @@ class Gradients(Decisions):
 
         The gradients carry their layouts and may be changed in place.
         """
-        return iter(
-            [(view.parameter, view.grad) for view in self.shards(every=True) if view.grad is not None]
-        )
+        views = self.shards(every=True)
+        return iter([(view.parameter, view.grad) for view in views if view.grad is not None])
 
     def shards(self, *, every: bool = False) -> list[ShardView]:
         """Applies the pending factor, and returns the shards that this rank is about to update.
 
         With `every`, it lists all parameters, also those with no gradient or with no elements on this rank.
         """
-        self._lend_gradients()
-        shards = self._plan.shards
-        chosen = (
-            range(len(shards))
-            if every
-            else self._updated(i for i, s in enumerate(shards) if not s.is_elsewhere)
-        )
-        return self._views(chosen, self._declared, self._loans, self._gradients)
+        self._expose_gradients()
+        indices = [
+            index
+            for index, shard in enumerate(self._plan.shards)
+            if every or not (shard.is_elsewhere or self._gradients[index].local is None)
+        ]
+        return self._viewer.views(indices, self._gradients, self._declared, self._access)
 
     def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields `(parameter, the elements that this rank updates)`, in fp32 or wider, to be read only."""
         for shard in self._plan.shards:
-            state = self._state[shard.parameter]
+            state = self._viewer.state[shard.parameter]
             is_trained = shard.parameter.requires_grad or state  # a frozen one is not worth a copy
             yield shard.parameter, precise_weight(shard, state) if is_trained else shard.weight.detach()
 
-    def _updated(self, indices: Iterable[int]) -> list[int]:
-        return [index for index in indices if self._gradients[index].local is not None]
-
-    def _views(
-        self, indices: Iterable[int], declared: Declared, loans: Loans, gradients: Sequence[Gradient]
-    ) -> list[ShardView]:
-        shards, numbers, state = self._plan.shards, self._plan.group_numbers, self._state
-        return [
-            ShardView(
-                shards[i],
-                gradients[i],
-                self._param_groups[numbers[i]],
-                state[shards[i].parameter],
-                declared,
-                loans,
+    def _scalar(self, value: float | Tensor, dtype: torch.dtype) -> Tensor:
+        if not isinstance(value, Tensor):
+            return torch.full((), value, dtype=dtype, device=self.device)
+        if value.numel() != 1:
+            raise ArgumentError(
+                f"A stage passed a tensor of shape {tuple(value.shape)} where one number belongs."
             )
-            for i in indices
-        ]
+        if value.requires_grad or value.dim():
+            value = value.detach().reshape(())
+        fits = value.dtype == dtype and value.device == self.device  # each operation costs microseconds
+        return value if fits else value.to(self.device, dtype, non_blocking=value.is_cpu)
 
-    def _lend_gradients(self) -> None:
+    def _either(self, so_far: Tensor | None, condition: bool | Tensor) -> Tensor:
+        return self._scalar(condition, torch.bool) | (False if so_far is None else so_far)
+
+    def _expose_gradients(self) -> None:
         self._report_grad_norm()
         self._apply_factor()
-        self._lent = True
+        self._are_exposed = True
 
-    def _forget_if_lent(self) -> None:
+    def _forget_if_exposed(self) -> None:
         # This follows the calls alone, never which gradients a rank has, so all ranks measure again together.
-        if self._lent:
+        if self._are_exposed:
             self._requests.forget_norms()
 
     def _forget_if_written(self) -> None:
-        self._forget_if_lent()
+        self._forget_if_exposed()
         counts, direct = self._write_counts, self._plan.direct_writes
         if counts is None:
             return
         if self._requests.has_norms and direct.happened_since(counts, self._topology.participants.teams):
             self._report_grad_norm()
             self._requests.forget_norms()
-        self._write_counts = direct.counts() if self._is_foreign else None
+        self._write_counts = direct.counts() if self._may_write_unasked else None
 
     def _expect_norm(self, norm_type: float | str) -> tuple[Any, ...]:
         key = (checked_order(norm_type), _ALL)
@@ -298,3 +317,111 @@ class Gradients(Decisions):
         factor, self._factor_of_grad_norm = self._factor_of_grad_norm, None
         if factor is not None:
             self._report["grad_norm"] = self._scaled_norms(self._expect_norm(2.0), factor)
+
+
+class StepGradients(Gradients):
+    """With what only the engine does to them: running the stages, and the update."""
+
+    share_left_by_clips: Tensor | None = None  # of the norm, if error feedback has to follow it
+    _scalers_skip: Tensor | None = None
+
+    @property
+    def pending_factor(self) -> float | Tensor:
+        """What the gradients' memory still lacks."""
+        return self._factor
+
+    def is_skipped_by_a_stage(self) -> bool:
+        """The host waits for it, if any may have asked. A GradScaler's skip does not count."""
+        return self._skip is not self._scalers_skip and bool(self.skipping) and not self._scalers_skip
+
+    def take_scripts_factor(self, may_defer: bool) -> None:
+        """One by which the script has scaled all the gradients waits for the update, as a stage's does."""
+        plan = self._plan
+        takes_factor = may_defer and len(plan.buffers) == 1 and not plan.unbuffered
+        for buffers, numbers in plan.numbers.items():
+            self.scale(buffers.lend_to_step(numbers, takes_factor))
+
+    def unscale(self, scale: Tensor | None, overflows: Tensor | None) -> None:
+        if scale is not None:
+            self.scale(1 / scale.double())
+        if overflows is not None:
+            self.skip_if(overflows > 0)
+            self._scalers_skip = self._skip
+
+    def run(self, stage: Callable[[Gradients], object], declared: Declared, may_write_unasked: bool) -> None:
+        self._declared, self._may_write_unasked = declared, may_write_unasked
+        direct = self._plan.direct_writes
+        if self._may_write_unasked:
+            self._write_counts, grads = self._write_counts or direct.counts(), direct.grads()
+            stage(self)
+            direct.check_same(grads)
+        else:
+            stage(self)
+        self._access.end_stage()
+        self._forget_if_exposed()
+        self._declared, self._are_exposed = {}, False
+
+    def mark_grad_norm(self) -> None:
+        """The norm as scaled now is the one to report. It is taken when needed, to share a collective."""
+        self._forget_if_written()
+        self._factor_of_grad_norm = self._factor
+        if self._unscaling is not None:
+            self._unscaling, self._is_unscaled = self._unscaling * self._factor, True
+
+    def expect_norms_around_reduction(self) -> None:
+        """Before any stage, since one may write to the gradients."""
+        self._unscaling = next((buffers.around_reduction().factor for buffers in self._plan.buffers), 1.0)
+        self._requests.expect_measured(sums_around_reduction(self._topology))
+
+    def conclude(self, after_clips: bool) -> dict[str, Tensor]:
+        """The report, to which stages may still add."""
+        self._report_grad_norm()
+        if after_clips and any(buffers.has_residuals for buffers in self._plan.buffers):
+            # What the wire still owes of a spike must not reach the next step unclipped.
+            share = self.norm(dtype=torch.float64) / self._report["grad_norm"]
+            self.share_left_by_clips = share.nan_to_num(1.0).clamp_(max=1.0)
+        self._report["skipped"] = self.skipping
+        return self._report
+
+    def has_stale_residuals(self) -> Tensor:
+        """Whether error feedback must start afresh."""
+        return self._either(self._stale_residuals, self.skipping | ~self._report["grad_norm"].isfinite())
+
+    def update(self, hooks: Sequence[AfterUpdate]) -> None:
+        """Runs the plan, with the stages' `after_update` hooks on each batch."""
+        skip, (plan, param_groups, state) = self._skip, self._viewer
+        self._access.undo_if(skip)
+        if not plan.on_device:  # then the host has to look at the flag, and the factor costs a pass
+            if skip is not None:
+                refuse_capture("A replay could not skip this optimizer's update. Use FusedAdamW.")
+            if skip is not None and skip:
+                plan.update(param_groups, state, [None] * len(plan.shards), FactorAndSkip(skip=skip))
+                return
+            self.run(Gradients._expose_gradients, {}, may_write_unasked=False)
+        pending = FactorAndSkip(self._factor, skip if plan.on_device else None)
+        watch = (
+            functools.partial(calling_after, hooks, self._viewer, self._gradients, pending) if hooks else None
+        )
+        plan.update(param_groups, state, plan.locals_of(self._gradients), pending, watch)
+
+    def take_back(self) -> None:
+        """Undoes what stages wrote to their state, after an error."""
+        self._access.undo_if(self._scalar(True, torch.bool))
+
+
+class _BackwardHooks:
+    """They see each gradient before buffers, DDP or FSDP2 take it, and are removed when this object goes."""
+
+    def __init__(self, shards: Sequence[Shard], hook: Callable[[str, Tensor], object]) -> None:
+        copies = gathered_copies([shard.parameter for shard in shards])
+        for shard in shards:
+            if (leaf := copies.get(id(shard.parameter), shard.parameter)).requires_grad:
+                weakref.finalize(self, leaf.register_hook(_showing(shard.name, hook)).remove)
+
+
+def _showing(name: str, hook: Callable[[str, Tensor], object]) -> Callable[[Tensor | None], None]:
+    def show(gradient: Tensor | None) -> None:
+        if gradient is not None:
+            hook(name, local_tensor(gradient).detach())
+
+    return never_traced(show)

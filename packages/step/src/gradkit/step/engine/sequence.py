@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,11 +12,12 @@ from torch import Tensor
 from gradkit.clip.internal import ClipWitness
 from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import profiled
-from gradkit.step.gradients import Gradients
-from gradkit.step.running_step import StepGradients, is_foreign
-from gradkit.step.state.description import STAGE_PREFIX, Entry, Extent
-from gradkit.step.views import AfterUpdate, Declared, ShardView
-from gradkit.step.weights import Weights
+from gradkit.step.engine.after_update import AfterUpdate
+from gradkit.step.engine.gradients import Gradients, StepGradients
+from gradkit.step.engine.plan import Plan
+from gradkit.step.engine.views import Declared, ShardView
+from gradkit.step.engine.weights import Weights
+from gradkit.step.shards.description import STAGE_PREFIX, Entry, Extent
 
 
 class _AfterUpdate(Protocol):
@@ -40,9 +41,36 @@ Stage = Callable[[Gradients], object] | _AfterUpdate
 - `hides_inf = True` or `looks_for_inf = True`, which refuse the first kind before the second.
 """
 
+T = TypeVar("T")
+
+# Stages with the first mark stand before those with the second.
+_ORDERS = (
+    ("unscales", "clips", "{early} would clip gradients that {late} has not yet unscaled."),
+    ("unscales", "needs_true_norm", "{early} would judge a norm that {late} has not yet unscaled."),
+    ("needs_true_norm", "clips", "{late} would judge a norm that {early} has already clipped."),
+    ("looks_for_inf", "hides_inf", "{early} would hide an inf from {late}."),
+)
 # A stage with any of these keeps something from one step to the next, and so serves one optimizer.
 _LASTING = ("state_dict", "after_step", "bind_weights")
 _holders = weakref.WeakValueDictionary[int, "StageSequence"]()  # by the id of such a stage
+
+_asking: set[type] = set()
+
+
+def asks_before_writing(kind: type[T]) -> type[T]:
+    """Marks a stage that reaches the gradients only through `Gradients`, so nothing need watch `.grad`.
+
+    A subclass does not inherit the mark, since it may do otherwise.
+    """
+    _asking.add(kind)
+    return kind
+
+
+class _Listed(NamedTuple):
+    stage: Any
+    declared: Declared
+    label: str  # in the profiler
+    may_write_unasked: bool
 
 
 class StageSequence:
@@ -53,77 +81,97 @@ class StageSequence:
                 raise ArgumentError(
                     f"{stage!r} is not a stage. Pass instances, such as ClipNorm(1.0), or functions."
                 )
-        clips, unscales, judges = map(self._places_of, ("clips", "unscales", "needs_true_norm"))
-        self._check_order(unscales, clips, "{0} would clip gradients that {1} has not yet unscaled.")
-        self._check_order(unscales, judges, "{0} would judge a norm that {1} has not yet unscaled.")
-        self._check_order(judges, clips, "{1} would judge a norm that {0} has already clipped.")
-        lookers = self._places_of("looks_for_inf")
-        self._check_order(lookers, self._places_of("hides_inf"), "{0} would hide an inf from {1}.")
+        for first, then, problem in _ORDERS:
+            firsts, thens = self._places_of(first), self._places_of(then)
+            if firsts and thens and firsts[-1] > thens[0]:
+                early, late = self._names_of(then)[0], self._names_of(first)[-1]
+                raise ArgumentError(f"{problem.format(early=early, late=late)} Put {late} first.")
         self._lasting = [stage for stage in self.stages if any(hasattr(stage, name) for name in _LASTING)]
         for index, stage in enumerate(self._lasting):
             if any(stage is other for other in self._lasting[:index]):
                 raise ArgumentError(f"One {type(stage).__name__} is listed twice. List it once, or make two.")
-        self._lookers = [type(self.stages[index]).__name__ for index in lookers]
-        self._judges = [type(self.stages[index]).__name__ for index in judges]
-        self._unscalers = [type(self.stages[index]).__name__ for index in unscales]
-        self._witness: ClipWitness | None = None
-        self.measures_contributions = bool(self._places_of("needs_norms_around_reduction"))
-        self.may_defer_factor = not (self.measures_contributions or any(map(is_foreign, self.stages)))
-        self.clip = bool(clips)
-        self._norm_before = clips[0] if clips else unscales[-1] + 1 if unscales else 0
-        self._labels = [f"stage/{getattr(s, '__name__', type(s).__name__)}" for s in self.stages]
         keys = {id(stage): key for key, stage in self._keyed("element_state").items()}
-        self._declared = [_declared_by(stage, keys.get(id(stage))) for stage in self.stages]
-        self.entries = dict(entry for declared in self._declared for entry in declared.values())
-        self._after_update = [
+        self._listed = [
+            _Listed(
+                stage,
+                _declared_by(stage, keys.get(id(stage))),
+                f"stage/{getattr(stage, '__name__', type(stage).__name__)}",
+                type(stage) not in _asking,
+            )
+            for stage in self.stages
+        ]
+        self.entries = dict(entry for listed in self._listed for entry in listed.declared.values())
+        self.after_update = [
             AfterUpdate(
                 functools.partial(_call_in_range, label, stage.after_update),
                 declared,
                 getattr(stage, "needs_old_weights", False),
                 getattr(stage, "sees_unused", False),
             )
-            for stage, declared, label in zip(self.stages, self._declared, self._labels, strict=True)
-            if hasattr(stage, "after_update")
+            for stage, declared, label, _ in self._having("after_update")
         ]
-        self.keep_state = bool(self._keyed("state_dict"))
-        self.needing_matrices = [type(s).__name__ for s in self.stages if getattr(s, "whole_matrices", False)]
+        self.keep_state = bool(self._having("state_dict"))
+        self.needing_matrices = self._names_of("whole_matrices")
+        self.measures_contributions = bool(self._places_of("needs_norms_around_reduction"))
+        are_asking = not any(listed.may_write_unasked for listed in self._listed)
+        self.may_defer_factor = are_asking and not self.measures_contributions
+        clips, unscales = self._places_of("clips"), self._places_of("unscales")
+        self.clip = bool(clips)
+        self._norm_before = clips[0] if clips else max(unscales, default=-1) + 1
+        self._early_clips: ClipWitness | None = None
 
     def watch_for_clips(self, parameters: Iterable[Tensor]) -> None:
-        if self._judges or self._unscalers or self._lookers:
-            self._witness = ClipWitness(parameters)
+        if any(map(self._places_of, ("needs_true_norm", "unscales", "looks_for_inf"))):
+            self._early_clips = ClipWitness(parameters)
+
+    def check_not_clipped(self, plan: Plan) -> None:
+        """Refuses a clip before the step, by our functions or through `.grad`, if a stage must come first."""
+        clips, buffered = self._early_clips, plan.numbers.items()
+        if clips is None or not (clips.has_seen or any(each.was_clipped(own) for each, own in buffered)):
+            return
+        by_value = clips.has_seen_clamp or any(each.was_clamped(own) for each, own in buffered)
+        if judges := self._names_of("needs_true_norm"):
+            stage, problem = judges[0], "would judge a norm that a clipping function has already clipped"
+        elif unscalers := self._names_of("unscales"):
+            stage, problem = unscalers[-1], "would unscale gradients that a clipping function has clipped"
+        elif by_value:
+            stage = self._names_of("looks_for_inf")[0]
+            problem = "would miss an inf that a clip by value has hidden"
+        else:
+            return
+        raise StateError(
+            f"{stage} {problem}. Replace that call by a stage, such as "
+            f"{'ClipValue' if by_value else 'ClipNorm'}, after {stage}. To only read the norm, call "
+            "gradkit.norms.grad_norm."
+        )
 
     def run(self, grads: StepGradients) -> None:
-        if self._witness and (self._witness.has_seen or grads.were_clipped):
-            self._check_early_clip(by_value=self._witness.has_seen_clamp or grads.were_clamped)
         if self.measures_contributions:
             grads.expect_norms_around_reduction()
-        for prepare, declared, label in self._hooks("prepare"):
+        for stage, declared, label, may_write_unasked in self._having("prepare"):
             with profiled(label):
-                grads.run(prepare, declared)
-        for index, (stage, declared) in enumerate(zip(self.stages, self._declared, strict=True)):
+                grads.run(stage.prepare, declared, may_write_unasked)
+        for index, (stage, declared, label, may_write_unasked) in enumerate(self._listed):
             if index == self._norm_before:
                 grads.mark_grad_norm()
             if callable(stage):
-                with profiled(self._labels[index]):
-                    grads.run(stage, declared)
+                with profiled(label):
+                    grads.run(stage, declared, may_write_unasked)
         if self._norm_before == len(self.stages):
             grads.mark_grad_norm()
-
-    def update(self, grads: StepGradients) -> None:
-        grads.update(self._after_update)
 
     def bind(self, optimizer: object) -> None:
         """The last optimizer to take a stage has it, so a script may build a new one for its next phase."""
         _holders.update(dict.fromkeys(map(id, self._lasting), self))
-        for bind_weights, declared, _ in self._hooks("bind_weights"):
-            bind_weights(Weights(optimizer, declared))
+        for listed in self._having("bind_weights"):
+            listed.stage.bind_weights(Weights(optimizer, listed.declared))
 
     def release(self) -> None:
         for stage in self._lasting:
             if _holders.get(id(stage)) is self:
                 del _holders[id(stage)]
 
-    def check_own(self, optimizer: Callable[[], object]) -> None:
+    def check_own(self, optimizer: object) -> None:
         """It takes back the stages of an optimizer that is gone."""
         holders = [_holders.get(id(stage)) for stage in self._lasting]
         for stage, holder in zip(self._lasting, holders, strict=True):
@@ -134,19 +182,20 @@ class StageSequence:
                     "To scale a loss that they share, use torch.amp.GradScaler."
                 )
         if None in holders:
-            self.bind(optimizer())
+            self.bind(optimizer)
 
     def after_step(self, skipped: Tensor) -> None:
         """The step is done, so every stage hears of it even if one of them raises."""
         self._forget_clips()
         with ExitStack() as calls:
-            for after_step, _, label in reversed(self._hooks("after_step")):
-                calls.callback(_call_in_range, label, after_step, skipped)
+            for listed in reversed(self._having("after_step")):
+                calls.callback(_call_in_range, listed.label, listed.stage.after_step, skipped)
 
     def discard(self, had_gradients: bool = True) -> None:
         self._forget_clips()
-        for discard, _, _ in self._hooks("discard" if had_gradients else "nothing_to_discard"):
-            discard()
+        method = "discard" if had_gradients else "nothing_to_discard"
+        for listed in self._having(method):
+            getattr(listed.stage, method)()
 
     def state_dict(self) -> dict[str, Any]:
         return {key: stage.state_dict() for key, stage in self._keyed("state_dict").items()}
@@ -161,26 +210,9 @@ class StageSequence:
         for key, state in saved.items():
             stateful[key].load_state_dict(state)
 
-    def _check_early_clip(self, by_value: bool) -> None:
-        if self._judges:
-            stage = self._judges[0]
-            problem = "would judge a norm that a clipping function has already clipped"
-        elif self._unscalers:
-            stage = self._unscalers[-1]
-            problem = "would unscale gradients that a clipping function has clipped"
-        elif by_value:
-            stage, problem = self._lookers[0], "would miss an inf that a clip by value has hidden"
-        else:
-            return
-        raise StateError(
-            f"{stage} {problem}. Replace that call by a stage, such as "
-            f"{'ClipValue' if by_value else 'ClipNorm'}, after {stage}. To only read the norm, call "
-            "gradkit.norms.grad_norm."
-        )
-
     def _forget_clips(self) -> None:
-        if self._witness:
-            self._witness.has_seen = self._witness.has_seen_clamp = False
+        if self._early_clips:
+            self._early_clips.has_seen = self._early_clips.has_seen_clamp = False
 
     def _keyed(self, having: str) -> dict[str, Any]:
         """Keyed by class, not by position, so that stages can be added and moved between runs."""
@@ -191,17 +223,14 @@ class StageSequence:
                 keyed[f"{name}.{sum(type(other).__name__ == name for other in keyed.values())}"] = stage
         return keyed
 
-    def _hooks(self, method: str) -> list[tuple[Any, Declared, str]]:
-        rows = zip(self.stages, self._declared, self._labels, strict=True)
-        return [(getattr(s, method), declared, label) for s, declared, label in rows if hasattr(s, method)]
+    def _having(self, method: str) -> list[_Listed]:
+        return [listed for listed in self._listed if hasattr(listed.stage, method)]
 
     def _places_of(self, flag: str) -> list[int]:
         return [index for index, stage in enumerate(self.stages) if getattr(stage, flag, False)]
 
-    def _check_order(self, first: list[int], then: list[int], problem: str) -> None:
-        if first and then and first[-1] > then[0]:
-            early, late = (type(self.stages[index]).__name__ for index in (then[0], first[-1]))
-            raise ArgumentError(f"{problem.format(early, late)} Put {late} first.")
+    def _names_of(self, flag: str) -> list[str]:
+        return [type(self.stages[index]).__name__ for index in self._places_of(flag)]
 
 
 def _call_in_range(label: str, hook: Callable[[Any], object], argument: object) -> None:

@@ -1,7 +1,7 @@
 """What a stage sees of one shard, and taking back its writes when the step is skipped."""
 
 from collections import UserDict
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -11,43 +11,33 @@ from torch import Tensor
 
 from gradkit.core import StateError
 from gradkit.core.internal import Gradient, attach_layout, local_tensor, write_count
-from gradkit.step.masters import precise_weight
+from gradkit.step.engine.plan import Plan
 from gradkit.step.rules.rule import Options
-from gradkit.step.shard import Shard
-from gradkit.step.state.blocks import decoded
-from gradkit.step.state.description import Entry, State, rule_entries, wide
-from gradkit.step.state.formats import CODES, SCALES, coded_moments
+from gradkit.step.shards.description import CODES, SCALES, Entry, State, coded_moments, rule_entries, wide
+from gradkit.step.shards.int8_moments import decoded
+from gradkit.step.shards.shard import Shard, precise_weight
 
 Declared = Mapping[str, tuple[str, Entry]]  # by a stage's own name for an entry: its key, and its description
 
 _WHERE_TO_WRITE = "Weights are changed through shard.weight, and only in after_update(shards)."
 
 
-class AfterUpdate(NamedTuple):
-    """A stage's hook, and what it has asked for."""
+class StageAccess:
+    """The tensors that stages get, before the update or after that of one batch, and undoing their writes."""
 
-    hook: Callable[[list["ShardView"]], object]
-    declared: Declared
-    needs_old_weights: bool
-    sees_unused: bool
-
-
-class Loans:
-    """The tensors that stages are lent, before the update or after that of one batch."""
-
-    def __init__(self, *, revocable: bool, after_update: bool = False, factor: float | Tensor = 1.0) -> None:
-        self.after_update, self.factor, self._revocable = after_update, factor, revocable
+    def __init__(self, *, can_undo: bool, after_update: bool = False, factor: float | Tensor = 1.0) -> None:
+        self.after_update, self.factor, self._can_undo = after_update, factor, can_undo
         self.weights: dict[Shard, Tensor] = {}  # the new ones, which may be written
         self.old_weights: dict[Shard, Tensor] = {}
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._shown: list[tuple[str, Tensor, int]] = []
 
-    def lend(self, tensor: Tensor) -> Tensor:
-        if self._revocable and id(tensor) not in self._copies:
+    def to_write(self, tensor: Tensor) -> Tensor:
+        if self._can_undo and id(tensor) not in self._copies:
             self._copies[id(tensor)] = tensor, tensor.clone()
         return tensor
 
-    def show(self, what: str, copy: Tensor) -> Tensor:
+    def to_read(self, what: str, copy: Tensor) -> Tensor:
         """A copy that is only to be read. A write to it would be lost, or mislead the next stage."""
         if not copy.is_inference():
             self._shown.append((what, copy, write_count(copy)))
@@ -59,7 +49,7 @@ class Loans:
             if write_count(copy) != writes:
                 raise StateError(f"A stage wrote to {what}. {_WHERE_TO_WRITE}")
 
-    def revoke_if(self, condition: Tensor | None) -> None:
+    def undo_if(self, condition: Tensor | None) -> None:
         if condition is not None:
             for tensor, before in self._copies.values():
                 torch.where(condition.to(tensor.device), before, tensor, out=tensor)
@@ -101,12 +91,12 @@ class ShardView:
         options: Options,
         state: State,
         declared: Declared,
-        loans: Loans,
+        access: StageAccess,
     ) -> None:
         self.parameter, self.name, self.start = shard.parameter, shard.name, shard.start
         self.layout, self.options = gradient.layout, MappingProxyType(options)
         self._shard, self._local, self._state = shard, gradient.local, state
-        self._declared, self._loans = declared, loans
+        self._declared, self._access = declared, access
 
     @property
     def grad(self) -> Any:
@@ -120,47 +110,47 @@ class ShardView:
     @property
     def weight(self) -> Tensor:
         """The weights in fp32 or wider. Only in `after_update` are they the new ones, and writable."""
-        shard, loans = self._shard, self._loans
-        if shard not in loans.weights:
-            weight = self._precise().to(wide(self.parameter.dtype), copy=not loans.after_update)
-            if not loans.after_update:
-                return loans.show(
+        shard, access = self._shard, self._access
+        if shard not in access.weights:
+            weight = self._precise().to(wide(self.parameter.dtype), copy=not access.after_update)
+            if not access.after_update:
+                return access.to_read(
                     f"the weight of {self.name} before the update", self._carrying_layout(weight)
                 )
-            loans.weights[shard] = loans.lend(self._carrying_layout(weight))
-        return loans.weights[shard]
+            access.weights[shard] = access.to_write(self._carrying_layout(weight))
+        return access.weights[shard]
 
     @weight.setter
     def weight(self, values: Tensor) -> None:
-        if not self._loans.after_update:
+        if not self._access.after_update:
             raise StateError(_WHERE_TO_WRITE)
         self.weight.copy_(values)
 
     @property
     def new_weight(self) -> Tensor:
         """In `after_update`, `weight` for a stage that only reads it. That saves writing it back."""
-        if not self._loans.after_update:
+        if not self._access.after_update:
             raise StateError("new_weight is for after_update(shards). Before the update, read shard.weight.")
-        weight = self._loans.weights.get(self._shard)
+        weight = self._access.weights.get(self._shard)
         weight = self._precise().to(wide(self.parameter.dtype)) if weight is None else weight
-        return self._loans.show(f"the new_weight of {self.name}", self._carrying_layout(weight))
+        return self._access.to_read(f"the new_weight of {self.name}", self._carrying_layout(weight))
 
     @property
     def old_weight(self) -> Tensor:
         """In `after_update`, the weights before it, to read, if the stage has `needs_old_weights = True`."""
-        if self._shard not in self._loans.old_weights:
+        if self._shard not in self._access.old_weights:
             raise StateError(
                 "old_weight is for after_update(shards) of a stage with needs_old_weights = True."
             )
-        old = self._carrying_layout(self._loans.old_weights[self._shard])
-        return self._loans.show(f"the old_weight of {self.name}", old)
+        old = self._carrying_layout(self._access.old_weights[self._shard])
+        return self._access.to_read(f"the old_weight of {self.name}", old)
 
     @property
     def state(self) -> MutableMapping[str, Tensor]:
         """The entries that the stage declares in `element_state`. They start at zero, and are writable."""
         state = {} if self._shard.is_elsewhere else self._state
         entries = {name: self._shard.entry_in(state, *entry) for name, entry in self._declared.items()}
-        return _StageState({name: self._loans.lend(values) for name, values in entries.items()})
+        return _StageState({name: self._access.to_write(values) for name, values in entries.items()})
 
     @property
     def rule_state(self) -> Mapping[str, Any]:
@@ -179,7 +169,7 @@ class ShardView:
 
     @cached_property
     def _grad(self) -> Any:
-        local, factor = self._local, self._loans.factor
+        local, factor = self._local, self._access.factor
         if local is not None and (isinstance(factor, Tensor) or factor != 1):
             local = local.to(wide(local.dtype)) * factor  # the rule applied it in passing
         return None if local is None else self._carrying_layout(local)
@@ -188,3 +178,22 @@ class ShardView:
         view = local if local.is_sparse else local.detach()
         attach_layout(view, self.layout)
         return view
+
+
+class Viewer(NamedTuple):
+    """Makes the views of a plan's shards."""
+
+    plan: Plan
+    param_groups: Sequence[Options]
+    state: MutableMapping[Any, State]
+
+    def views(
+        self, indices: Iterable[int], gradients: Sequence[Gradient], declared: Declared, access: StageAccess
+    ) -> list[ShardView]:
+        views = []
+        for index in indices:
+            shard, options = self.plan.shards[index], self.param_groups[self.plan.group_numbers[index]]
+            views.append(
+                ShardView(shard, gradients[index], options, self.state[shard.parameter], declared, access)
+            )
+        return views

@@ -1,0 +1,1 @@
+"""torch's face of the rules and the engine: the classes that users build."""

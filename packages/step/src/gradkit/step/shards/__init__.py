@@ -1,0 +1,1 @@
+"""A shard of a parameter, its master, its described state, and which elements it holds."""
