@@ -1,6 +1,7 @@
 """A composed, sharded optimizer step for PyTorch."""
 
 from gradkit.core import CheckpointError, TooManySkipsError
+from gradkit.core.internal import keep_stored_names as _keep_stored_names
 from gradkit.step.checkpoint import async_save_checkpoint, load_checkpoint, save_checkpoint
 from gradkit.step.composing import compose
 from gradkit.step.engine.gradients import Gradients
@@ -8,6 +9,7 @@ from gradkit.step.engine.views import ShardView
 from gradkit.step.engine.weights import Weights
 from gradkit.step.optimizers.adamw import FusedAdamW
 from gradkit.step.optimizers.composed import ComposedOptimizer
+from gradkit.step.optimizers.momentum import OwnClassGroup as _OwnClassGroup
 from gradkit.step.optimizers.muon import Muon, muon_groups
 from gradkit.step.stages.check_replicas import CheckReplicas
 from gradkit.step.stages.clipping import ClipAdaptive, ClipNorm, ClipUnitwise, ClipValue
@@ -46,3 +48,12 @@ __all__ = [
     "muon_groups",
     "save_checkpoint",
 ]
+
+_keep_stored_names(
+    {
+        "gradkit.step.fused_adamw.FusedAdamW": FusedAdamW,
+        "gradkit.step.momentum.OwnClassGroup": _OwnClassGroup,
+        "gradkit.step.rules.adamw.FusedAdamW": FusedAdamW,
+        "gradkit.step.rules.muon.rule.Muon": Muon,
+    }
+)

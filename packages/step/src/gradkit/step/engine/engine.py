@@ -168,9 +168,7 @@ class Engine:
         plan = self.plan()
         pending = [buffers.has_pending(numbers) for buffers, numbers in plan.numbers.items()]
         # With none, what stages were told is for a backward that is still to come.
-        self.stages.discard(
-            any(pending) or any(gradient_of(p).local is not None for p in plan.unbuffered)
-        )
+        self.stages.discard(any(pending) or any(gradient_of(p).local is not None for p in plan.unbuffered))
         if instead is None:
             self._drop_gradients(plan, set_to_none)
         else:

@@ -205,9 +205,7 @@ class ComposedOptimizer(UnderGradScaler, torch.optim.Optimizer):
     def _state_dict(self, as_shard: bool) -> dict[str, Any]:
         engine = self.gradkit_engine
         engine.check_own_weights("saving the optimizer beside them")
-        return engine.saving.state_dict(
-            self, engine.groups_of_state(), engine.stages, as_shard
-        )
+        return engine.saving.state_dict(self, engine.groups_of_state(), engine.stages, as_shard)
 
     def _step_on_zeros(self) -> None:
         self.gradkit_engine.step_on_zeros(with_gradients(self)[0])
