@@ -1,6 +1,7 @@
-"""Where a rank's local tensor lies in the logical one."""
+"""Which elements of a logical tensor a rank holds."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,28 +9,55 @@ import torch
 from torch import Tensor
 
 from gradkit.core import CheckpointError
-from gradkit.core.internal import Box, boxes_of, is_dtensor, layout_of, local_tensor, sharded_dimension
+from gradkit.core.internal import (
+    Box,
+    boxes_of,
+    is_dtensor,
+    layout_of,
+    local_tensor,
+    sharded_dimension,
+    view_in_order,
+)
 
 Run = tuple[int, int]  # the first index, and how many
 
 
 class Region(NamedTuple):
+    """Where a rank's local tensor lies in the logical one, and how much of it ZeRO leaves to the rank."""
+
     shape: tuple[int, ...]  # of the logical tensor
     runs: tuple[tuple[Run, ...], ...]  # for each dimension, the logical indices that the local tensor holds
     slice: str = ""  # "1 of 2" if no dimension is named. The slice then stands for the logical tensor.
+    order: tuple[int, ...] = ()  # of the local tensor's dimensions in memory, where that matters
+    span: range | None = None  # the elements that the rank has, counted in that order, or None for all
 
     @classmethod
     def whole(cls, shape: Sequence[int], slice: str = "") -> "Region":
         return cls(tuple(shape), tuple(((0, size),) for size in shape), slice)
 
+    def cut(self, order: Sequence[int], start: int | None, numel: int) -> "Region":
+        """What ZeRO leaves of it: `numel` elements from `start` in that memory order, or for None all."""
+        return self._replace(order=tuple(order), span=None if start is None else range(start, start + numel))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(local_shape(self)) if self.span is None else len(self.span)
+
+    def view(self, flat: Tensor) -> Tensor:
+        """A vector of `numel` values, shaped as the rank's shard is."""
+        return view_in_order(flat, local_shape(self), self.order) if self.span is None else flat
+
     def boxes(self, shard: Tensor, like: Tensor | None = None, start: int | None = None) -> list[Box]:
         """Views of `shard`, with logical offsets. It is the local tensor, or a flat run of one `like` it."""
+        if self.span is not None:
+            local = self._replace(span=None)
+            like, start = local.view(torch.empty(local.numel, device="meta")), self.span.start
         local_boxes = boxes_of(shard.detach(), shard if like is None else like, start)
         return [placed for box in local_boxes for placed in self._placed(box)]
 
     def _placed(self, box: Box) -> Iterator[Box]:
-        spans = map(_spans, self.runs, box.offsets, box.values.shape)
-        for corner in itertools.product(*spans):
+        stretches = map(_stretches, self.runs, box.offsets, box.values.shape)
+        for corner in itertools.product(*stretches):
             yield Box(tuple(offset for offset, _ in corner), box.values[tuple(taken for _, taken in corner)])
 
 
@@ -120,12 +148,12 @@ def _runs(indices: Tensor) -> tuple[Run, ...]:
     return tuple((int(run[0]), len(run)) for run in indices.tensor_split(breaks) if len(run))
 
 
-def _spans(runs: Sequence[Run], first: int, count: int) -> list[tuple[int, slice]]:
+def _stretches(runs: Sequence[Run], first: int, count: int) -> list[tuple[int, slice]]:
     """For `count` local indices from `first`: where each stretch begins logically, and which it takes."""
-    spans, position = [], 0
+    stretches, position = [], 0
     for offset, length in runs:
         low, high = max(first, position), min(first + count, position + length)
         if low < high:
-            spans.append((offset + low - position, slice(low - first, high - first)))
+            stretches.append((offset + low - position, slice(low - first, high - first)))
         position += length
-    return spans
+    return stretches
