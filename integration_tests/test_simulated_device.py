@@ -16,11 +16,11 @@ from gradkit.core import Transport
 from gradkit.core.transport import lanes, memory
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, LossScale, SkipNonFinite, TokenMean, WeightEMA
-from testing import lean
 from testing.buffers import assert_near, batch, every_path, give, mlp, weights, world_size
 from testing.checkpoints import assert_identical, rank
 from testing.device import DeviceFault, simulated_device
-from testing.resumable import device_mesh
+from testing.layouts import device_mesh
+from testing.resumable import NARROW_SHAPES, gradient, narrow_run
 
 WIRES = {None: 1e-5, torch.bfloat16: 2e-2, torch.float16: 2e-3, torch.int8: 5e-2}
 ADAMW = {"lr": 0.05, "eps": 0.3}  # with a usual eps, Adam hardly notices a gradient of the wrong scale
@@ -105,12 +105,12 @@ def trains_narrow_state():
             (weight * grad).sum().backward()
         run.optimizer.step()
 
-    grads = [lean.gradient(0, index, shape).bfloat16() for index, shape in enumerate(lean.SHAPES)]
-    eager = lean.Run("zero-1", stages=[WeightEMA(0.5)])
+    grads = [gradient(0, index, shape).bfloat16() for index, shape in enumerate(NARROW_SHAPES)]
+    eager = narrow_run("zero-1", stages=[WeightEMA(0.5)])
     for _ in range(4):
         train(eager)
     with simulated_device() as device:
-        run = lean.Run("zero-1", stages=[WeightEMA(0.5)])
+        run = narrow_run("zero-1", stages=[WeightEMA(0.5)])
         train(run)
         with device.never_waiting():
             for _ in range(3):

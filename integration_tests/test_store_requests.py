@@ -28,7 +28,7 @@ from gradkit.step import (
 )
 from testing.buffers import batch, give, mesh_of, mlp, weights, world_size
 from testing.checkpoints import rank
-from testing.resumable import device_mesh
+from testing.layouts import device_mesh
 from testing.stores import largest, with_nccl_alone
 
 

@@ -17,8 +17,8 @@ from torchao import optim as ao
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ComposedOptimizer, SkipNonFinite, load_checkpoint, save_checkpoint
 from testing.buffers import assert_near
-from testing.checkpoints import assert_identical
-from testing.resumable import device_mesh, reloaded
+from testing.checkpoints import assert_identical, reloaded
+from testing.layouts import device_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:Detected an existing")
 

@@ -12,8 +12,9 @@ from gradkit.core import set_layout
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, Muon, SkipNonFinite
 from testing.buffers import mesh_of, world_size
-from testing.lean import Weights, gradient, precise
-from testing.resumable import device_mesh
+from testing.layouts import device_mesh
+from testing.narrow import precise
+from testing.resumable import Weights, gradient
 
 LR, DECAY, MOMENTUM, LIMIT = 0.05, 0.2, 0.7, 20.0
 USUAL = [(3.4445, -4.775, 2.0315)] * 5

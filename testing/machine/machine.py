@@ -9,9 +9,9 @@ from collections import defaultdict
 import torch
 import torch.distributed as dist
 
-from testing.lean import precise
 from testing.machine.set_ups import FUSED, MUON
 from testing.machine.trainer import Trainer, names_in
+from testing.narrow import precise
 
 FP32_ROUNDING = 2e-6  # what a run's updates lose together, as a share of the largest weight
 BF16_ROUNDING = 2**-8

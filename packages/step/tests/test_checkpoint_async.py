@@ -21,8 +21,9 @@ from torch import nn, optim
 from gradkit.step import CheckpointError, FusedAdamW, async_save_checkpoint, load_checkpoint, save_checkpoint
 from gradkit.step.checkpoint import staging
 from gradkit.step.checkpoint.contents import Contents
-from testing.checkpoints import Run, assert_identical, files_limited_to, rank
+from testing.checkpoints import assert_identical, files_limited_to, rank
 from testing.ranks import RankFailure
+from testing.resumable import net_run
 
 
 @contextlib.contextmanager
@@ -41,16 +42,16 @@ def held_back():
             gate.set()
 
 
-def loaded(path, kind="plain", **options):
-    run = Run(kind, seed=1, **options)
-    return load_checkpoint(path, run.model, run.optimizer), run.everything()
+def loaded(path, kind="no buffers", **options):
+    run = net_run(kind, seed=1, **options)
+    return load_checkpoint(path, run.model, run.optimizer), run.outcome()
 
 
 def stores_the_moment_of_the_call(folder, kinds):
     for kind in kinds:
-        run, twin = (Run(kind, dtype=torch.bfloat16) for _ in range(2))
+        run, twin = (net_run(kind, dtype=torch.bfloat16) for _ in range(2))
         for steps in (range(2), range(2, 4)):  # the second snapshot reuses the memory of the first
-            expected = twin.train(steps).everything()
+            expected = twin.train(steps).outcome()
             extra = {"seen": [rank()], "position": torch.tensor([5])}
             run.train(steps)  # with overlap_gather, the weights are still on their way
             with held_back():
@@ -66,12 +67,12 @@ def stores_the_moment_of_the_call(folder, kinds):
             extra, found = loaded(folder / kind, kind, dtype=torch.bfloat16)
             assert_identical(found, expected, kind)
             assert_identical(extra, {"seen": [rank()], "position": torch.tensor([5])})
-            assert_identical(run.everything(), twin.train([7, 8, 9]).everything(), kind)
+            assert_identical(run.outcome(), twin.train([7, 8, 9]).outcome(), kind)
 
 
 def test_what_changes_after_the_call_is_not_saved(ranks, tmp_path):
-    ranks(2, stores_the_moment_of_the_call, tmp_path, ["zero1", "overlap", "fsdp", "wrapped"])
-    stores_the_moment_of_the_call(tmp_path, ["plain"])  # with no process group
+    ranks(2, stores_the_moment_of_the_call, tmp_path, ["zero-1", "overlap", "fsdp", "ddp"])
+    stores_the_moment_of_the_call(tmp_path, ["no buffers"])  # with no process group
 
 
 def test_lists_in_state_and_tensors_in_options_are_part_of_the_snapshot(tmp_path):
@@ -113,9 +114,9 @@ def test_large_state_keeps_its_bits(tmp_path, device):
 
 
 def calls_take_turns(folder):
-    run, expected, futures = Run("zero1"), [], []
+    run, expected, futures = net_run("zero-1"), [], []
     for number in range(3):
-        expected.append(run.train([number]).everything())
+        expected.append(run.train([number]).outcome())
         futures.append(async_save_checkpoint(folder / str(number), run.model, run.optimizer, extra=number))
         assert all(future.done() for future in futures[:-1])
     for number in (2, 1, 0):
@@ -130,7 +131,7 @@ def test_a_later_save_or_load_waits(ranks, tmp_path):
 
 
 def fails_on_one_rank(path):
-    run = Run("zero1").train([0])
+    run = net_run("zero-1").train([0])
     save_checkpoint(path, run.model, run.optimizer, extra="old")
     before = sorted(path.rglob("*"))
 
@@ -152,11 +153,11 @@ def fails_on_one_rank(path):
     failed_save()
     with pytest.raises(CheckpointError, match=r"no rank asked.*\(rank 1\).*File too large"):
         load_checkpoint(path, run.model, run.optimizer)
-    assert_identical(loaded(path)[1], run.everything())
+    assert_identical(loaded(path)[1], run.outcome())
     assert loaded(path)[0] == "old"
     assert sorted(path.rglob("*")) == before
     with pytest.raises(CheckpointError, match=r"\(rank 1\). `extra` could not be loaded"):
-        async_save_checkpoint(path, run.model, run.optimizer, extra=Run if rank() == 1 else None)
+        async_save_checkpoint(path, run.model, run.optimizer, extra=net_run if rank() == 1 else None)
     for number, call in enumerate((save_checkpoint, async_save_checkpoint)):  # a failure costs no later save
         failed_save()
         call(path, run.model, run.optimizer, extra=number)
@@ -168,7 +169,7 @@ def test_a_failure_reaches_every_rank_asked_for_or_not(ranks, tmp_path):
 
 
 def dies_in_the_background(path):
-    run = Run("zero1").train([0])
+    run = net_run("zero-1").train([0])
     save_checkpoint(path, run.model, run.optimizer, extra="old")
     if rank() == 1:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -186,7 +187,7 @@ def leaks_nothing(path):
     def addresses():
         return {copy.data_ptr() for copy in staging._kept[run.model][1]}
 
-    run = Run("zero1").train([0])
+    run = net_run("zero-1").train([0])
     async_save_checkpoint(path, run.model, run.optimizer)
     gc.collect()
     before = counts()

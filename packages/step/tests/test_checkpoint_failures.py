@@ -18,35 +18,36 @@ from torch import nn, optim
 
 from gradkit.core import GradkitError
 from gradkit.step import CheckpointError, ComposedOptimizer, LossScale, load_checkpoint, save_checkpoint
-from testing.checkpoints import Run, assert_identical, files_limited_to, rank
+from testing.checkpoints import assert_identical, files_limited_to, rank
 from testing.ranks import RankFailure
+from testing.resumable import net_run
 
 POINTER = "gradkit-checkpoint.json"
 
 
 def save(path, steps=2):
-    run = Run("zero1").train(range(steps))
+    run = net_run("zero-1").train(range(steps))
     save_checkpoint(path, run.model, run.optimizer, extra=steps)
-    return run.everything()
+    return run.outcome()
 
 
 def assert_loads(path, steps, expected):
-    run = Run(seed=1)
+    run = net_run(seed=1)
     assert load_checkpoint(path, run.model, run.optimizer) == steps
-    assert_identical(run.everything(), expected)
+    assert_identical(run.outcome(), expected)
 
 
 def assert_refused(path, run, match, *, is_absent=False):
-    before = run.everything()
+    before = run.outcome()
     with pytest.raises(CheckpointError, match=match) as raised:
         load_checkpoint(path, run.model, run.optimizer)
     assert isinstance(raised.value, GradkitError)
     assert isinstance(raised.value, FileNotFoundError) == is_absent
-    assert_identical(run.everything(), before, match)
+    assert_identical(run.outcome(), before, match)
 
 
 def refuses_each(cases):
-    run = Run("zero1", seed=1).train([7])
+    run = net_run("zero-1", seed=1).train([7])
     for path, match in cases:
         assert_refused(path, run, match)
     assert_refused(path.parent / "never saved", run, "There is no checkpoint", is_absent=True)
@@ -81,7 +82,7 @@ def test_damage_to_any_file_is_named_on_every_rank(ranks, tmp_path):
 def test_a_newer_format_is_neither_loaded_nor_overwritten(tmp_path):
     save(tmp_path)
     (tmp_path / POINTER).write_text('{"format": 3}')
-    assert_refused(tmp_path, Run(), "newer format 3.*Upgrade")
+    assert_refused(tmp_path, net_run(), "newer format 3.*Upgrade")
     with pytest.raises(CheckpointError, match="newer format 3"):
         save(tmp_path)
     assert len(list(tmp_path.glob("*/index.json"))) == 1
@@ -95,7 +96,7 @@ def test_a_damaged_checkpoint_can_be_saved_over(tmp_path):
 
 
 def changed(change):
-    run = Run(seed=1).train([7])
+    run = net_run(seed=1).train([7])
     change(run.net)
     return run
 
@@ -104,7 +105,7 @@ def test_a_mismatch_is_named(tmp_path):
     save(tmp_path)
 
     def with_stages(groups):
-        return ComposedOptimizer(groups, stages=Run().optimizer.stages)
+        return ComposedOptimizer(groups, stages=net_run().optimizer.stages)
 
     cases = {
         r"lacks model\.new": changed(lambda net: net.register_buffer("new", torch.ones(1))),
@@ -112,19 +113,19 @@ def test_a_mismatch_is_named(tmp_path):
         r"model\.counter\.total has shape \(\) in the checkpoint and \(2,\)": changed(
             lambda net: net.counter.register_buffer("total", torch.ones(2))
         ),
-        "trained with AdamW, not SGD": Run(optimizer=optim.SGD),
-        r"stages LossScale\.0, SkipNonFinite\.0": Run(optimizer=ComposedOptimizer),
-        r"No rank's optimizer takes .*conv\.bias": Run(optimizer=lambda groups: with_stages(groups[:1])),
-        "groups with different options": Run(
+        "trained with AdamW, not SGD": net_run(optimizer=optim.SGD),
+        r"stages LossScale\.0, SkipNonFinite\.0": net_run(optimizer=ComposedOptimizer),
+        r"No rank's optimizer takes .*conv\.bias": net_run(optimizer=lambda groups: with_stages(groups[:1])),
+        "groups with different options": net_run(
             optimizer=lambda gs: with_stages(gs[0]["params"] + gs[1]["params"])
         ),
-        "not in the model's state_dict": Run(
+        "not in the model's state_dict": net_run(
             optimizer=lambda groups: with_stages([*groups, {"params": stray}])
         ),
     }
     for match, run in cases.items():
         assert_refused(tmp_path, run, match)
-    unfrozen = Run()
+    unfrozen = net_run()
     unfrozen.optimizer.add_param_group({"params": unfrozen.net.module.bias.requires_grad_(), "initial_lr": 1})
     assert_refused(tmp_path, unfrozen, r"no state .* for model\.module\.bias")
 
@@ -150,7 +151,7 @@ def refuse_once(target, method):
 
 def one_rank_refuses(path):
     save(path)
-    run = Run("zero1", seed=1).train([7])
+    run = net_run("zero-1", seed=1).train([7])
     assert isinstance(run.optimizer.stages[0], LossScale)
     for target, method in (
         (run.net.counter, "set_extra_state"),
@@ -159,7 +160,7 @@ def one_rank_refuses(path):
         if rank() == 1:
             refuse_once(target, method)
         assert_refused(path, run, r"\(rank 1\).*not this one")
-    assert_identical(run.train([8]).everything(), Run("zero1", seed=1).train([7, 8]).everything())
+    assert_identical(run.train([8]).outcome(), net_run("zero-1", seed=1).train([7, 8]).outcome())
 
 
 def test_when_users_code_refuses_on_one_rank_all_put_back_what_they_had(ranks, tmp_path):
@@ -175,13 +176,13 @@ class MakesFolder:
 
 
 def bad_saves(path):
-    run, is_last = Run(), rank() == 1
+    run, is_last = net_run(), rank() == 1
     calls = {
         "`extra` could not be loaded without running code": (
             path,
             run.net,
             None,
-            {"x": Run if is_last else 1},
+            {"x": net_run if is_last else 1},
         ),
         "model takes one Module": (path, run.net.state_dict() if is_last else run.net, None, None),
         "optimizer takes one Optimizer": (path, run.net, run.scheduler if is_last else None, None),
@@ -237,7 +238,7 @@ def test_what_is_not_ours_is_never_deleted(tmp_path):
     ):
         with pytest.raises(CheckpointError, match=match):
             save(path)
-        assert_refused(path, Run(), match)
+        assert_refused(path, net_run(), match)
     path, elsewhere = tmp_path / "runs" / "checkpoint", tmp_path / "elsewhere"
     save(path)
     (old,) = path.glob("generation-*")
@@ -252,7 +253,7 @@ def test_what_is_not_ours_is_never_deleted(tmp_path):
 
 
 def save_on_a_full_disk(path):
-    run = Run("zero1").train(range(3))
+    run = net_run("zero-1").train(range(3))
     for full_rank, size in ((0, 0), (1, 1000), (1, 12_000)):
         limit = files_limited_to(size) if rank() == full_rank else contextlib.nullcontext()
         with pytest.raises(CheckpointError, match=rf"\(rank {full_rank}\).*File too large"), limit:
@@ -268,7 +269,7 @@ def test_a_failed_write_leaves_the_previous_checkpoint_and_no_debris(ranks, tmp_
 
 
 def die_while_writing(path):
-    run = Run("zero1").train(range(3))
+    run = net_run("zero-1").train(range(3))
     if rank() == 1:  # the system kills it, with its file half written
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))

@@ -11,8 +11,9 @@ from torch import nn
 from gradkit.core import Mesh, set_layout
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ComposedOptimizer, LossScale, SkipNonFinite, load_checkpoint, save_checkpoint
-from testing.checkpoints import Counter, assert_identical, rank
-from testing.lean import precise
+from testing.checkpoints import assert_identical, rank
+from testing.narrow import precise
+from testing.resumable import Counter
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "checkpoint-v1"
 VERSION_1_PER_RANK = VERSION_1.with_name("checkpoint-v1-per-rank")

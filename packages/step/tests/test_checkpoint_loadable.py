@@ -15,7 +15,8 @@ from gradkit.step import (
     load_checkpoint,
     save_checkpoint,
 )
-from testing.checkpoints import Run, assert_identical, rank
+from testing.checkpoints import assert_identical, rank
+from testing.resumable import net_run
 
 both_saves = pytest.mark.parametrize("save", [save_checkpoint, async_save_checkpoint])
 
@@ -186,18 +187,18 @@ def test_a_weight_of_another_narrow_dtype_comes_from_its_master(ranks, tmp_path)
 
 
 def under_inference_mode(path, kind, optimizer=None):
-    build = functools.partial(Run, kind, dtype=torch.bfloat16, optimizer=optimizer)
+    build = functools.partial(net_run, kind, dtype=torch.bfloat16, optimizer=optimizer)
     first, second = build(seed=0).train(range(2)), build(seed=1)
     with torch.inference_mode():
         save_checkpoint(path, first.model, first.optimizer, extra=torch.ones(1))
         extra = load_checkpoint(path, second.model, second.optimizer)
     extra.add_(1)
-    assert_identical(second.train([2, 3]).everything(), first.train([2, 3]).everything())
+    assert_identical(second.train([2, 3]).outcome(), first.train([2, 3]).outcome())
 
 
 def test_training_goes_on_after_a_load_under_inference_mode(ranks, tmp_path):
-    under_inference_mode(tmp_path, "plain", optim.AdamW)
-    for kind in ("zero1", "fsdp"):
+    under_inference_mode(tmp_path, "no buffers", optim.AdamW)
+    for kind in ("zero-1", "fsdp"):
         ranks(2, under_inference_mode, tmp_path, kind)
 
 
@@ -212,13 +213,13 @@ def test_a_model_that_was_built_under_inference_mode_loads(tmp_path, mode):
 
 
 def test_a_label_that_begins_as_another_does_can_be_left_out(tmp_path):
-    model, average, other = Run(seed=0).train([0]), Run(seed=1).train([1]), Run(seed=2)
+    model, average, other = net_run(seed=0).train([0]), net_run(seed=1).train([1]), net_run(seed=2)
     save_checkpoint(
         tmp_path, {"model": model.net, "model.ema": average.net}, [model.optimizer, average.optimizer]
     )
     for label, expected in (("model", model), ("model.ema", average)):
         load_checkpoint(tmp_path, {label: other.net}, other.optimizer)
-        assert_identical(other.everything(), expected.everything())
+        assert_identical(other.outcome(), expected.outcome())
 
     model.net.ema = nn.Linear(1, 1)  # a part of the model, whose keys only look like those of the label
     save_checkpoint(tmp_path, {"model": model.net, "model.ema": average.net}, None)

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 from gradkit.step import CheckpointError, compose, load_checkpoint, save_checkpoint
 from gradkit.step.checkpoint import blobs, reader
 from gradkit.step.checkpoint.models import ModelState
-from testing.checkpoints import Run, assert_identical, whole
+from testing.checkpoints import assert_identical, whole
+from testing.resumable import net_run
 
 
 class Allocations(TorchDispatchMode):
@@ -89,20 +90,20 @@ def test_a_file_that_goes_after_the_checks_is_an_error_that_says_so(tmp_path):
 
 
 def saves(folder):
-    run = Run("zero1, small buckets", dtype=torch.bfloat16).train(range(2))
+    run = net_run("zero-1, small buckets", dtype=torch.bfloat16).train(range(2))
     save_checkpoint(folder, run.model, run.optimizer)
-    return run.everything()
+    return run.outcome()
 
 
 def loads_in_windows(folder, path):
-    run = Run(path, seed=1, dtype=torch.bfloat16)
+    run = net_run(path, seed=1, dtype=torch.bfloat16)
     with mock.patch.object(blobs, "WINDOW_BYTES", 48), mock.patch.object(reader, "WINDOW_BYTES", 48):
         load_checkpoint(folder, run.model, run.optimizer)
-    return run.everything()
+    return run.outcome()
 
 
 def test_windows_that_end_anywhere_reach_any_layout(ranks, tmp_path):
     expected, _ = ranks(2, saves, tmp_path)
-    assert_identical(loads_in_windows(tmp_path, "plain"), expected)
-    for path in ("zero2", "fsdp"):
+    assert_identical(loads_in_windows(tmp_path, "no buffers"), expected)
+    for path in ("zero-2", "fsdp"):
         assert_identical(ranks(3, loads_in_windows, tmp_path, path)[2], expected)

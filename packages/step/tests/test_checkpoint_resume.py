@@ -11,7 +11,8 @@ from torch import nn, optim
 
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import CheckpointError, ComposedOptimizer, FusedAdamW, load_checkpoint, save_checkpoint
-from testing.checkpoints import Run, assert_identical
+from testing.checkpoints import assert_identical
+from testing.resumable import net_run
 
 
 def save(run, path):
@@ -52,13 +53,15 @@ class Factored(optim.Optimizer):
 
 def resumes_identically(folder, cases):
     for number, (path, dtype, optimizer) in enumerate(cases):
-        first = save(Run(path, 0, dtype, optimizer).train(range(3)), folder / str(number)).train(range(3, 5))
-        second = load(Run(path, 1, dtype, optimizer), folder / str(number)).train(range(3, 5))
-        assert_identical(second.everything(), first.everything(), (path, dtype, optimizer))
+        first = save(net_run(path, 0, dtype, optimizer).train(range(3)), folder / str(number)).train(
+            range(3, 5)
+        )
+        second = load(net_run(path, 1, dtype, optimizer), folder / str(number)).train(range(3, 5))
+        assert_identical(second.outcome(), first.outcome(), (path, dtype, optimizer))
 
 
 def test_the_same_set_up_resumes_bit_for_bit_on_every_path(ranks, tmp_path):
-    paths = ["replicate", "zero1", "zero2", "tensors", "overlap", "fsdp", "wrapped"]
+    paths = ["all-reduce", "zero-1", "zero-2", "tensors", "overlap", "fsdp", "ddp"]
     ranks(2, resumes_identically, tmp_path, [(path, torch.bfloat16, None) for path in paths])
 
 
@@ -66,7 +69,7 @@ def resumes_sharded_optimizers(folder):
     cases = [
         ("tensors", torch.bfloat16, muon_and_adamw),
         ("tensors", torch.float32, composed(optim.Adafactor)),
-        ("zero1", torch.bfloat16, composed(optim.NAdam)),
+        ("zero-1", torch.bfloat16, composed(optim.NAdam)),
         ("fsdp", torch.float32, Factored),
         ("fsdp", torch.float32, optim.AdamW),
     ]
@@ -89,29 +92,29 @@ def test_any_optimizer_resumes_bit_for_bit_in_one_process(tmp_path):
         optim.NAdam,  # whose fp32 scalar torch's own load rounds to the weights' dtype
         composed(optim.SGD, momentum=0.9),
     ]
-    resumes_identically(tmp_path, [("plain", torch.bfloat16, optimizer) for optimizer in optimizers])
+    resumes_identically(tmp_path, [("no buffers", torch.bfloat16, optimizer) for optimizer in optimizers])
 
 
 def save_each(folder, paths, dtype=torch.bfloat16, optimizer=None):
     return {
-        path: save(Run(path, 0, dtype, optimizer).train(range(3)), folder / path).everything()
+        path: save(net_run(path, 0, dtype, optimizer).train(range(3)), folder / path).outcome()
         for path in paths
     }
 
 
 def load_each(folder, saved, paths, dtype=torch.bfloat16, optimizer=None):
     for (source, expected), path in itertools.product(saved.items(), paths):
-        run = load(Run(path, 1, dtype, optimizer), folder / source)
-        assert_identical(run.everything(), expected, f"from {source} to {path}")
+        run = load(net_run(path, 1, dtype, optimizer), folder / source)
+        assert_identical(run.outcome(), expected, f"from {source} to {path}")
         run.train([3])
 
 
 def test_any_rank_count_path_and_bucket_size_loads_any_other(ranks, tmp_path):
-    saved = ranks(3, save_each, tmp_path, ["zero1, small buckets", "tensors", "fsdp"])[0]
-    saved |= ranks(4, save_each, tmp_path, ["hsdp"])[0] | save_each(tmp_path, ["plain"])
-    ranks(2, load_each, tmp_path, saved, ["zero2", "fsdp"])
-    ranks(3, load_each, tmp_path, {"hsdp": saved["hsdp"]}, ["tensors", "wrapped", "overlap"])
-    load_each(tmp_path, saved, ["plain"])
+    saved = ranks(3, save_each, tmp_path, ["zero-1, small buckets", "tensors", "fsdp"])[0]
+    saved |= ranks(4, save_each, tmp_path, ["hsdp, zero-2"])[0] | save_each(tmp_path, ["no buffers"])
+    ranks(2, load_each, tmp_path, saved, ["zero-2", "fsdp"])
+    ranks(3, load_each, tmp_path, {"hsdp, zero-2": saved["hsdp, zero-2"]}, ["tensors", "ddp", "overlap"])
+    load_each(tmp_path, saved, ["no buffers"])
 
 
 @pytest.mark.parametrize(
@@ -120,7 +123,7 @@ def test_any_rank_count_path_and_bucket_size_loads_any_other(ranks, tmp_path):
 def test_state_of_whole_tensors_moves_to_their_new_owners(ranks, tmp_path, name, paths):
     saved = ranks(3, with_optimizer, name, "save_each", tmp_path, paths)[0]
     ranks(2, with_optimizer, name, "load_each", tmp_path, saved, paths)
-    with_optimizer(name, "load_each", tmp_path, saved, ["plain"])
+    with_optimizer(name, "load_each", tmp_path, saved, ["no buffers"])
 
 
 def with_optimizer(name, function, *arguments):
@@ -178,14 +181,14 @@ def test_each_element_is_written_once_and_no_rank_holds_all_the_state(ranks, tmp
 
 
 def load_in_mid_step(folder):
-    for path in ("int8", "overlap", "plain"):
-        save(Run(path).train(range(2)), folder / path)
-        fresh = load(Run(path, seed=1), folder / path)
-        used = Run(path, seed=2).train(range(5, 8))
+    for path in ("int8", "overlap", "no buffers"):
+        save(net_run(path).train(range(2)), folder / path)
+        fresh = load(net_run(path, seed=1), folder / path)
+        used = net_run(path, seed=2).train(range(5, 8))
         if path != "overlap":  # whose weights are still on their way
             used.backward(9)
         load(used, folder / path)
-        assert_identical(used.train([2, 3]).everything(), fresh.train([2, 3]).everything(), path)
+        assert_identical(used.train([2, 3]).outcome(), fresh.train([2, 3]).outcome(), path)
 
 
 def test_a_load_leaves_no_trace_of_gradients_residuals_or_gathers(ranks, tmp_path):
@@ -193,39 +196,42 @@ def test_a_load_leaves_no_trace_of_gradients_residuals_or_gathers(ranks, tmp_pat
 
 
 def test_state_that_the_checkpoint_does_not_have_is_dropped(tmp_path):
-    expected = save(Run(), tmp_path).everything()
+    expected = save(net_run(), tmp_path).outcome()
     assert expected["state"] == {}
-    assert_identical(load(Run(seed=1).train(range(2)), tmp_path).everything(), expected)
+    assert_identical(load(net_run(seed=1).train(range(2)), tmp_path).outcome(), expected)
 
 
 def test_a_job_can_switch_between_torchs_adamw_and_gradkits(tmp_path):
     makers = [functools.partial(kind, lr=0.01) for kind in (optim.AdamW, FusedAdamW, ComposedOptimizer)]
     for saver, loader in itertools.permutations(makers, 2):
-        first = save(Run(optimizer=saver).train(range(3)), tmp_path).train([3, 4])
-        second = load(Run(seed=1, optimizer=loader), tmp_path).train([3, 4])
-        torch.testing.assert_close(second.everything(), first.everything())
+        first = save(net_run(optimizer=saver).train(range(3)), tmp_path).train([3, 4])
+        second = load(net_run(seed=1, optimizer=loader), tmp_path).train([3, 4])
+        found, expected = second.outcome(), first.outcome()
+        for outcome in (found, expected):  # each class has further options of its own
+            outcome["groups"] = [(group["lr"], group["initial_lr"]) for group in outcome["groups"]]
+        torch.testing.assert_close(found, expected)
 
 
 def test_masters_and_wide_weights_turn_into_each_other(tmp_path):
-    narrow = save(Run(dtype=torch.bfloat16).train(range(3)), tmp_path)
+    narrow = save(net_run(dtype=torch.bfloat16).train(range(3)), tmp_path)
     master = narrow.optimizer.state[narrow.net.embed.weight]["master"]
     assert not torch.equal(master, narrow.net.embed.weight.float())
-    wide = save(load(Run(seed=1), tmp_path), tmp_path)
+    wide = save(load(net_run(seed=1), tmp_path), tmp_path)
     assert torch.equal(wide.net.embed.weight, master)
-    again = load(Run(seed=2, dtype=torch.bfloat16), tmp_path)
+    again = load(net_run(seed=2, dtype=torch.bfloat16), tmp_path)
     assert torch.equal(again.optimizer.state[again.net.embed.weight]["master"], master)
 
 
 def test_only_the_weights_load_without_an_optimizer_and_wrappers_leave_no_prefix(tmp_path):
-    run = Run().train(range(2))
+    run = net_run().train(range(2))
     save_checkpoint(tmp_path, torch.compile(run.net), run.optimizer, extra={"step": 2})
     entries = json.loads(next(tmp_path.glob("*/index.json")).read_text())["entries"]
     assert {key for key in entries if key.startswith("model.")} == {
         f"model.{k}" for k in run.net.state_dict()
     }
-    other = Run(seed=1, optimizer=composed(optim.SGD))
+    other = net_run(seed=1, optimizer=composed(optim.SGD))
     assert load_checkpoint(tmp_path, other.net, None) == {"step": 2}
-    assert_identical(other.everything()["model"], run.everything()["model"])
+    assert_identical(other.outcome()["model"], run.outcome()["model"])
 
 
 def test_a_scheduler_that_sets_the_rate_after_a_load_is_obeyed(tmp_path):
@@ -245,18 +251,18 @@ def test_a_scheduler_that_sets_the_rate_after_a_load_is_obeyed(tmp_path):
     "several", [list, lambda pair: dict(zip("ab", pair, strict=True))], ids=["list", "dict"]
 )
 def test_several_models_and_optimizers_with_the_same_names(tmp_path, several):
-    saved = [Run(seed=0).train(range(2)), Run(seed=1, optimizer=optim.Adafactor).train(range(3))]
-    loaded = [Run(seed=2), Run(seed=3, optimizer=optim.Adafactor)]
+    saved = [net_run(seed=0).train(range(2)), net_run(seed=1, optimizer=optim.Adafactor).train(range(3))]
+    loaded = [net_run(seed=2), net_run(seed=3, optimizer=optim.Adafactor)]
     for call, runs in ((save_checkpoint, saved), (load_checkpoint, loaded)):
         call(tmp_path, several([run.net for run in runs]), several([run.optimizer for run in runs]))
-    assert_identical([run.everything() for run in loaded], [run.everything() for run in saved])
+    assert_identical([run.outcome() for run in loaded], [run.outcome() for run in saved])
 
 
 def test_a_dict_may_leave_out_models_and_a_list_may_not(tmp_path):
-    a, b, other = Run(seed=0).train([0]), Run(seed=1).train([1]), Run(seed=2)
+    a, b, other = net_run(seed=0).train([0]), net_run(seed=1).train([1]), net_run(seed=2)
     save_checkpoint(tmp_path, {"a": a.net, "b": b.net}, [a.optimizer, b.optimizer])
     load_checkpoint(tmp_path, {"b": other.net}, other.optimizer)
-    assert_identical(other.everything(), b.everything())
+    assert_identical(other.outcome(), b.outcome())
     with pytest.raises(CheckpointError, match=r"No rank's model has model\.a\."):
         load_checkpoint(tmp_path, [nn.ModuleDict({"b": other.net})], None)
 

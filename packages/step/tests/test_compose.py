@@ -19,7 +19,7 @@ from gradkit.step import ClipNorm, ComposedOptimizer, SkipNonFinite, compose
 from testing.buffers import assert_near, batch, mesh_of, mlp, world_size
 from testing.checkpoints import assert_identical, rank, whole
 from testing.collectives import over_sockets, record_collectives
-from testing.resumable import device_mesh
+from testing.layouts import device_mesh
 
 MAX_NORM, STEPS = 2.0, 5
 

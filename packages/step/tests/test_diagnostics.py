@@ -31,10 +31,10 @@ from gradkit.step import (
 )
 from gradkit.step.stages import nan_search
 from testing.buffers import batch, give, mlp, weights, world_size
-from testing.checkpoints import assert_identical, rank
+from testing.checkpoints import assert_identical, rank, reloaded
 from testing.collectives import record_collectives
 from testing.device import simulated_device
-from testing.resumable import device_mesh, reloaded
+from testing.layouts import device_mesh
 
 
 def under_fsdp2(model, **shape):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
@@ -25,7 +26,7 @@ from testing import checkpoints  # noqa: E402
 from testing.collectives import record_collectives  # noqa: E402
 from testing.fp16 import with_fp16_on_cpus  # noqa: E402
 from testing.language_models import tiny_llama  # noqa: E402
-from testing.resumable import device_mesh  # noqa: E402
+from testing.layouts import device_mesh  # noqa: E402
 from testing.stores import with_nccl_alone  # noqa: E402
 
 MAX_NORM = 0.5
@@ -98,7 +99,7 @@ def outcome(trainer, resume=None):
     logs = {
         key: torch.tensor([step[key] for step in steps]) for key in ("grad_norm", "loss", "learning_rate")
     }
-    return logs | {name: checkpoints.whole(own).clone() for name, own in trainer.model.state_dict().items()}
+    return logs | {name: checkpoints.whole(own) for name, own in trainer.model.state_dict().items()}
 
 
 def assert_close(ours, theirs):
@@ -374,7 +375,7 @@ def over_fsdp2(folder):
             trainer = build(ComposedTrainer, saved, arguments | SAVING, stages=stages)
             assert_close(ours := outcome(trainer), expected)
             assert type(trainer.optimizer.optimizer) is ComposedOptimizer
-            assert all(map(checkpoints.is_dtensor, trainer.model.parameters()))
+            assert all(isinstance(weight, DTensor) for weight in trainer.model.parameters())
         with fsdp_on_cpus():
             resumed = run(ComposedTrainer, folder, arguments, resume=saved / "checkpoint-3", stages=stages)
             assert_equal(resumed, ours)

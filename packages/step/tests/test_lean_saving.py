@@ -14,9 +14,9 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions
 from gradkit.core import GradkitError
 from gradkit.step import async_save_checkpoint, load_checkpoint, save_checkpoint
 from testing.buffers import world_size
-from testing.checkpoints import assert_identical
-from testing.lean import BF16, FP16, FP32, INT8, INT16, Run
-from testing.resumable import FLAT, reloaded
+from testing.checkpoints import assert_identical, reloaded
+from testing.narrow import BF16, FP16, FP32, INT8, INT16
+from testing.resumable import FLAT, narrow_run
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FORMATS = [(FP32, FP32), (INT16, BF16), (INT8, INT8), (None, INT8)]
@@ -52,7 +52,7 @@ def through_torch(run, folder, options=None):
 
     def load(other):
         dcp.load(dicts := other.torchs_dicts(options), checkpoint_id=folder)
-        other.set(dicts, options)
+        other.set_torchs_dicts(dicts, options)
 
     return load
 
@@ -63,20 +63,20 @@ def through_torch_flat(run, folder):
 
 def through_torch_full(run, folder):
     dicts = reloaded(run.torchs_dicts(FULL))
-    return lambda other: other.set(reloaded(dicts), FULL)
+    return lambda other: other.set_torchs_dicts(reloaded(dicts), FULL)
 
 
 RESHARDING = [through_checkpoint, through_whole_dict, through_torch, through_torch_flat, through_torch_full]
 
 
 def loaded(load, *arguments, **options):
-    load(run := Run(*arguments, seed=1, **options))
+    load(run := narrow_run(*arguments, seed=1, **options))
     return run
 
 
 def resumes(paths, formats, folder):
     for path, route in itertools.product(paths, [through_own_dict, *RESHARDING]):
-        run = Run(path, *formats).train(FIRST)
+        run = narrow_run(path, *formats).train(FIRST)
         again = loaded(route(run, folder / f"{path} {route.__name__}"), path, *formats)
         assert_identical(again.train(REST).numbers(), run.train(REST).numbers(), (path, route))
 
@@ -87,7 +87,7 @@ def resumes(paths, formats, folder):
         (1, ["alone", "no buffers"], FORMATS[2]),
         (2, ["zero-2", "fsdp"], FORMATS[1]),
         (3, ["zero-1", "tensors", "fsdp"], FORMATS[2]),
-        (4, ["hsdp", "tp"], FORMATS[3]),
+        (4, ["hsdp", "tp columns"], FORMATS[3]),
     ],
     ids=str,
 )
@@ -96,17 +96,17 @@ def test_every_route_resumes_bit_for_bit(ranks, tmp_path, size, paths, formats):
 
 
 def reshards(folder):
-    expected = Run("alone").train([*FIRST, *REST]).numbers()
+    expected = narrow_run("alone").train([*FIRST, *REST]).numbers()
     for route, (old, new) in itertools.product(RESHARDING, [("zero-1", "tensors"), ("all-reduce", "zero-2")]):
-        load = route(Run(old).train(FIRST), folder / f"{old} {route.__name__}")
+        load = route(narrow_run(old).train(FIRST), folder / f"{old} {route.__name__}")
         assert_identical(loaded(load, new).train(REST).numbers(), expected, (old, route))
     for route, (old, new) in itertools.product(RESHARDING[:2], [("zero-1", "fsdp"), ("fsdp", "zero-2")]):
-        run = Run(old).train(FIRST)
+        run = narrow_run(old).train(FIRST)
         assert_converted(
             loaded(route(run, folder / "sliced"), new).numbers(), run.numbers(), INT8, INT8, exact=[4]
         )
     for route in RESHARDING[2:]:  # which need the same memory order on both sides
-        run = Run("fsdp", shapes=[(130,), (9, 40), (5, 256)]).train(FIRST)
+        run = narrow_run("fsdp", shapes=[(130,), (9, 40), (5, 256)]).train(FIRST)
         again = loaded(route(run, folder / route.__name__), "zero-1", shapes=[(130,), (9, 40), (5, 256)])
         assert_converted(again.numbers(), run.numbers(), INT8, INT8, exact=[2])
 
@@ -116,20 +116,21 @@ def test_buffer_paths_reshard_bit_for_bit_and_slices_to_the_nearest_code(ranks, 
 
 
 def saves(path, folder):
-    run = Run(path).train(FIRST)
+    run = narrow_run(path).train(FIRST)
     through_checkpoint(run, folder / "ours"), through_torch(run, folder / "torch")
     return run.numbers()
 
 
 def loads(path, folder):
-    ours, theirs = Run(path, seed=1), Run(path, seed=1)
+    ours, theirs = narrow_run(path, seed=1), narrow_run(path, seed=1)
     load_checkpoint(folder / "ours", ours.model, ours.optimizer)
     dcp.load(dicts := theirs.torchs_dicts(), checkpoint_id=folder / "torch")
-    return ours.numbers(), theirs.set(dicts).numbers()
+    return ours.numbers(), theirs.set_torchs_dicts(dicts).numbers()
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "exact"), [("zero-1", "zero-2", range(6)), ("fsdp", "fsdp", [4]), ("tp", "fsdp", [4])]
+    ("old", "new", "exact"),
+    [("zero-1", "zero-2", range(6)), ("fsdp", "fsdp", [4]), ("tp columns", "fsdp", [4])],
 )
 def test_other_numbers_of_ranks(ranks, tmp_path, old, new, exact):
     expected = ranks(4, saves, old, tmp_path)[0]
@@ -152,13 +153,13 @@ def assert_converted(found, expected, master, moment, exact=()):
 
 def converts(path, folder):
     for old, route in itertools.product(FORMATS, RESHARDING[:2]):
-        run = Run(path, *old).train(FIRST)
+        run = narrow_run(path, *old).train(FIRST)
         load, expected = route(run, folder), run.numbers()
         for new in FORMATS:
             again = loaded(load, path, *new)
             assert_converted(again.numbers(), expected, *new)
             assert_identical(again.weights(), run.weights())
-            group, fresh = again.optimizer.param_groups[0], Run(path, *new).train([0])
+            group, fresh = again.optimizer.param_groups[0], narrow_run(path, *new).train([0])
             assert (group["master_dtype"], group["moment_dtype"]) == new
             assert again.formats() <= fresh.formats() == again.train([3]).formats()
 
@@ -170,7 +171,7 @@ def test_any_format_loads_into_any_other_which_keeps_its_own(ranks, tmp_path, si
 
 def exchanges_with_torch(path, folder):
     for formats, route in itertools.product(FORMATS[1:3], RESHARDING[:2]):
-        run = Run(path, *formats).train(FIRST)
+        run = narrow_run(path, *formats).train(FIRST)
         torchs = loaded(route(run, folder), "torch", dtype=FP32)
         assert not torchs.optimizer.param_groups[0].keys() & {"master_dtype", "moment_dtype"}
         has_masters = route is through_checkpoint  # a state dict gives torch only the moments
@@ -194,13 +195,13 @@ def test_it_goes_into_torchs_adamw_and_back(ranks, tmp_path, size, path):
 
 
 def test_a_checkpoint_for_weights_of_another_dtype_keeps_the_remainder(tmp_path):
-    run = Run("alone", INT16, BF16).train(FIRST)
+    run = narrow_run("alone", INT16, BF16).train(FIRST)
     again = loaded(through_checkpoint(run, tmp_path), "alone", INT8, BF16, dtype=FP16)
     assert_converted(again.numbers(), run.numbers(), INT8, BF16)
 
 
 def sizes(path, shape, folder):
-    run = Run(path, shapes=[shape]).train([0])
+    run = narrow_run(path, shapes=[shape]).train([0])
     through_checkpoint(run, folder / "ours"), through_torch(run, folder / "torch")
     torch.save(run.optimizer.shard_state_dict(), file := io.BytesIO())
     on_disk = [sum(each.stat().st_size for each in (folder / name).rglob("*")) for name in ("ours", "torch")]
@@ -218,7 +219,7 @@ def test_what_is_saved_is_as_small_as_the_state(ranks, tmp_path, path, shape):
 
 
 def misuses_torchs_route(path, folder):
-    run, group = Run(path).train(FIRST), torch.distributed.new_group()
+    run, group = narrow_run(path).train(FIRST), torch.distributed.new_group()
     staged = functools.partial(dcp.async_save, process_group=group)
     for save in (dcp.save, lambda *a, **k: staged(*a, **k).result()):
         # A writer is also a stager, of another kind than the default.
@@ -229,10 +230,10 @@ def misuses_torchs_route(path, folder):
             with pytest.raises((CheckpointException, GradkitError), match="get_state_dict"):
                 save({"optim": run.optimizer.state_dict()}, **where)
     dcp.async_save(run.torchs_dicts(), checkpoint_id=folder / "lean", process_group=group).result()
-    dcp.load(dicts := (again := Run(path, seed=1)).torchs_dicts(), checkpoint_id=folder / "lean")
-    assert_identical(again.set(dicts).numbers(), run.numbers())
+    dcp.load(dicts := (again := narrow_run(path, seed=1)).torchs_dicts(), checkpoint_id=folder / "lean")
+    assert_identical(again.set_torchs_dicts(dicts).numbers(), run.numbers())
     with pytest.raises(CheckpointException, match="Missing key"):
-        dcp.load(Run(path, INT8, FP32).torchs_dicts(), checkpoint_id=folder / "lean")
+        dcp.load(narrow_run(path, INT8, FP32).torchs_dicts(), checkpoint_id=folder / "lean")
 
 
 @pytest.mark.parametrize("path", ["no buffers", "zero-1", "fsdp"])
@@ -241,7 +242,7 @@ def test_torchs_route_never_takes_codes_for_values(ranks, tmp_path, path):
 
 
 def test_damaged_state_is_refused_with_nothing_changed():
-    run = Run("alone").train(FIRST)
+    run = narrow_run("alone").train(FIRST)
     before = run.numbers()
     for damage in (
         lambda own: own.pop("exp_avg.scales"),
@@ -254,7 +255,7 @@ def test_damaged_state_is_refused_with_nothing_changed():
 
 
 def fixture_run(path, seed=0):
-    return Run(path, shapes=[(2, 5, 3, 3), (130,)], seed=seed)
+    return narrow_run(path, shapes=[(2, 5, 3, 3), (130,)], seed=seed)
 
 
 def write(folder):

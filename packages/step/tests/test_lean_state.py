@@ -12,7 +12,8 @@ from gradkit.kernels import use_backend
 from gradkit.step import ClipUnitwise, ComposedOptimizer, FusedAdamW
 from testing.buffers import give, weights, world_size
 from testing.checkpoints import assert_identical, rank
-from testing.lean import BF16, FP16, FP32, INT8, INT16, Run
+from testing.narrow import BF16, FP16, FP32, INT8, INT16
+from testing.resumable import narrow_run
 from testing.user_backend import StrictBackend
 
 PAIRINGS = list(itertools.product([FP32, INT16, INT8, None], [FP32, BF16, INT8]))
@@ -22,7 +23,7 @@ STEPS = range(6)
 
 @functools.cache
 def exact(dtype=BF16):
-    run = Run("torch", dtype=dtype)
+    run = narrow_run("torch", dtype=dtype)
     first = run.weights()
     run.model.double()
     return first, run.train(STEPS).numbers()
@@ -49,7 +50,7 @@ def assert_follows_fp64(run, master, moment, dtype=BF16):
 @pytest.mark.parametrize(("master", "moment"), PAIRINGS, ids=str)
 def test_every_pairing_follows_fp64_in_its_bytes(master, moment):
     with use_backend("cpu" if (master, moment) in SOME else "reference"):
-        run = Run("alone", master, moment).train(STEPS)
+        run = narrow_run("alone", master, moment).train(STEPS)
     assert_follows_fp64(run, master, moment)
     stored = sum(each.untyped_storage().nbytes() for each in run.optimizer.state[run.model[4]].values())
     assert stored == 4 + 1280 * (
@@ -62,31 +63,33 @@ def test_every_pairing_follows_fp64_in_its_bytes(master, moment):
 )
 def test_fp16_and_fp32_weights(dtype, master, moment):
     with use_backend("reference"):
-        run = Run("alone", master, moment, dtype=dtype).train(STEPS)
+        run = narrow_run("alone", master, moment, dtype=dtype).train(STEPS)
     assert_follows_fp64(run, master, moment, dtype)
     assert any("master" in name for name, _ in run.formats()) == (master == INT8)
 
 
 def test_an_int16_master_is_the_fp32_one_bit_for_bit():
     with use_backend("reference"):
-        ours, theirs = (Run("alone", master, FP32).train(range(30)).numbers() for master in (INT16, FP32))
+        ours, theirs = (
+            narrow_run("alone", master, FP32).train(range(30)).numbers() for master in (INT16, FP32)
+        )
     assert_identical(ours, theirs)
 
 
 def on_every_path(master, moment):
-    expected = Run("alone", master, moment).train([0, 1, 3]).numbers()
+    expected = narrow_run("alone", master, moment).train([0, 1, 3]).numbers()
     for path in ["no buffers", "all-reduce", "zero-1", "zero-2", "tensors", *["hsdp"] * (world_size() == 4)]:
-        run = Run(path, master, moment).train([0, 1, 2, 3], poisoned=[2])
+        run = narrow_run(path, master, moment).train([0, 1, 2, 3], poisoned=[2])
         assert_identical(run.numbers(), expected, path)
-    for path in ["fsdp", *["tp"] * (world_size() == 4)]:
-        assert_follows_fp64(Run(path, master, moment).train(STEPS), master, moment)
+    for path in ["fsdp", *["tp columns"] * (world_size() == 4)]:
+        assert_follows_fp64(narrow_run(path, master, moment).train(STEPS), master, moment)
 
 
 @pytest.mark.parametrize(
     ("size", "formats"), [(2, SOME[0]), (3, SOME[1]), (4, SOME[1]), (2, SOME[2])], ids=str
 )
 def test_every_buffer_path_has_one_processs_bits_and_a_skip_leaves_no_trace(ranks, size, formats):
-    Run("alone", *formats).train([0])  # compiled once, for all ranks
+    narrow_run("alone", *formats).train([0])  # compiled once, for all ranks
     ranks(size, on_every_path, *formats)
 
 
@@ -142,7 +145,7 @@ def test_each_group_has_its_own_formats():
 
 @pytest.mark.parametrize("formats", SOME, ids=str)
 def test_weights_set_from_outside_are_adopted(formats):
-    run = Run("no buffers", *formats, weight_decay=0.0).train(range(3))
+    run = narrow_run("no buffers", *formats, weight_decay=0.0).train(range(3))
     values = [torch.randn(weight.shape).to(BF16) * (torch.rand(weight.shape) < 0.5) for weight in run.model]
     for weight, new in zip(run.model, values, strict=True):
         weight.data.copy_(new)
@@ -161,7 +164,9 @@ class Nudge:
 
 def nudged(master, moment):
     with use_backend("reference"):
-        run = Run("zero-1", master, moment, stages=[ClipUnitwise(), Nudge()], lr=0.0, shapes=[(64, 64)])
+        run = narrow_run(
+            "zero-1", master, moment, stages=[ClipUnitwise(), Nudge()], lr=0.0, shapes=[(64, 64)]
+        )
         run.model[0].data.fill_(1.0)
         return run.train(range(65), poisoned=[7]).numbers()
 
@@ -177,8 +182,8 @@ def test_a_stages_small_writes_add_up_on_any_number_of_ranks(ranks, formats):
 
 def test_a_users_back_end_is_never_given_narrow_state():
     with use_backend(StrictBackend()):
-        found = Run("alone").train(STEPS).numbers()
-    assert_identical(found, Run("alone").train(STEPS).numbers())
+        found = narrow_run("alone").train(STEPS).numbers()
+    assert_identical(found, narrow_run("alone").train(STEPS).numbers())
 
 
 @pytest.mark.parametrize("build", [FusedAdamW, ComposedOptimizer])
@@ -219,7 +224,7 @@ def test_other_optimizers_refuse_formats_that_they_would_ignore():
 
 def changes_a_format(path, name, dtype):
     with use_backend("reference"):
-        run = Run(path).train([0])
+        run = narrow_run(path).train([0])
         run.optimizer.param_groups[0][name], before = dtype, run.weights()
         if path == "alone":
             with pytest.raises(GradkitError, match=r"load_state_dict\(optimizer.state_dict\(\)\)"):

@@ -15,9 +15,9 @@ from gradkit.step.rules.muon import holdings, matrices, newton_schulz, schedule
 from gradkit.step.shards.region import Region
 from gradkit.tools.shapes import layers_of
 from testing import muon
-from testing.checkpoints import assert_identical
-from testing.lean import BF16, FP32, INT8, INT16, gradient
-from testing.resumable import reloaded
+from testing.checkpoints import assert_identical, reloaded
+from testing.narrow import BF16, FP32, INT8, INT16
+from testing.resumable import gradient
 
 FP64 = torch.float64
 

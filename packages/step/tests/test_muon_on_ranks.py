@@ -17,7 +17,8 @@ from testing.buffers import give, mesh_of, world_size
 from testing.checkpoints import assert_identical, rank
 from testing.collectives import record_collectives
 from testing.device import simulated_device
-from testing.lean import BF16, INT8, gradient
+from testing.narrow import BF16, INT8
+from testing.resumable import gradient
 
 MATRICES = 6 + 5 + 4 + 3 + 9 + 2
 

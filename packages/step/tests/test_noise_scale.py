@@ -21,9 +21,8 @@ from gradkit.step import (
     compose,
 )
 from testing.buffers import batch, every_path, give, mlp, weights, world_size
-from testing.checkpoints import rank
+from testing.checkpoints import rank, reloaded
 from testing.collectives import over_sockets, record_collectives
-from testing.resumable import reloaded
 
 SHAPES, BATCH, MICROBATCHES = [(30, 20), (7,), (393,)], 16, 2
 NUMEL = sum(map(math.prod, SHAPES))

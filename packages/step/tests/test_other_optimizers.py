@@ -20,8 +20,7 @@ from gradkit.core import ArgumentError, StateError
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ComposedOptimizer, FusedAdamW, WeightEMA, compose, load_checkpoint, save_checkpoint
 from testing.buffers import assert_near, give, weights
-from testing.checkpoints import rank
-from testing.resumable import reloaded
+from testing.checkpoints import rank, reloaded
 
 
 class Descent(optim.Optimizer):

@@ -16,8 +16,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from gradkit.core import CheckpointError, GradkitError, Mesh, set_layout
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ComposedOptimizer, compose, load_checkpoint, save_checkpoint
-from testing.checkpoints import assert_identical
-from testing.resumable import reloaded
+from testing.checkpoints import assert_identical, reloaded
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

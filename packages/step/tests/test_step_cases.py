@@ -27,8 +27,8 @@ from gradkit.step import (
 from testing.buffers import assert_near, every_path, give, weights
 from testing.checkpoints import assert_identical, rank
 from testing.collectives import record_collectives
+from testing.layouts import device_mesh
 from testing.optimizers import Counting
-from testing.resumable import device_mesh
 
 BUFFERS = [None, {}, {"shard": "dp"}, {"shard": "dp", "split": "tensors"}]
 

@@ -1,6 +1,7 @@
 """get_state_dict, set_state_dict and torch.distributed.checkpoint, as users and torchtitan call them."""
 
 import copy
+import functools
 import pickle
 from multiprocessing.reduction import ForkingPickler
 
@@ -22,10 +23,10 @@ from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipAdaptive, ComposedOptimizer, FusedAdamW, LossScale, SkipNonFinite
 from testing.buffers import assert_near, give, weights
-from testing.checkpoints import assert_identical, rank
+from testing.checkpoints import assert_identical, rank, reloaded, without_text
 from testing.collectives import record_collectives
 from testing.optimizers import Counting, Lean
-from testing.resumable import FLAT, SHAPES, Run, reloaded, without_text
+from testing.resumable import FLAT, SHAPES, Run, with_every_kind_of_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:Detected an existing")
 
@@ -35,10 +36,12 @@ def resumes(folder, paths, cases=((0, None), (3, FLAT), (5, None))):
         expected = Run(path).train(range(6)).outcome()
         for done, options in cases:
             run = Run(path).train(range(done))
-            dcp.save(run.dicts(options), checkpoint_id=folder / f"{path}{done}{options is None}")
-            resumed = Run(path, seed=1).load(folder / f"{path}{done}{options is None}", options)
-            copied = copy.deepcopy if run.optimizer.gradkit_engine.is_sharded else reloaded  # a shard cannot be written
-            from_file = Run(path, seed=1).set(copied(run.dicts(options)), options)
+            dcp.save(run.torchs_dicts(options), checkpoint_id=folder / f"{path}{done}{options is None}")
+            resumed = Run(path, seed=1).load_torchs_checkpoint(
+                folder / f"{path}{done}{options is None}", options
+            )
+            copied = copy.deepcopy if run.optimizer._is_sharded else reloaded  # a shard cannot be written
+            from_file = Run(path, seed=1).set_torchs_dicts(copied(run.torchs_dicts(options)), options)
             for each in (run, resumed, from_file):
                 assert_identical(each.train(range(done, 6)).outcome(), expected)
 
@@ -52,17 +55,17 @@ def test_it_resumes_bit_for_bit_on_every_path(ranks, tmp_path):
 
 
 def test_it_resumes_bit_for_bit_on_two_axes(ranks, tmp_path):
-    ranks(4, resumes, tmp_path, ["hsdp", "tp"], [(3, FLAT)])
+    ranks(4, resumes, tmp_path, ["hsdp", "tp rows"], [(3, FLAT)])
 
 
 def save_after_three(folder, path):
     run = Run(path).train(range(3))
-    dcp.save(run.dicts(FLAT), checkpoint_id=folder)
+    dcp.save(run.torchs_dicts(FLAT), checkpoint_id=folder)
     return run.outcome()
 
 
 def loaded_on(folder, paths):
-    runs = [Run(path, seed=1).load(folder, FLAT) for path in paths]
+    runs = [Run(path, seed=1).load_torchs_checkpoint(folder, FLAT) for path in paths]
     for run in runs:
         run.optimizer.train()
     return [(run.outcome(), run.train(range(3, 5)).outcome()) for run in runs]
@@ -77,17 +80,23 @@ def test_zeros_state_reshards(ranks, tmp_path):
     )
     for at_load, at_end in results:
         for number in range(4):
-            assert_identical({name: at_load[1][number][name] for name in saved[1][number]}, saved[1][number])
-        assert_identical(at_load[2:], saved[2:])
-        for number, state in later[1].items():
-            assert_near(at_end[1][number]["master"], state["master"], 1e-6)
+            assert_identical(
+                {name: at_load["state"][number][name] for name in saved["state"][number]},
+                saved["state"][number],
+            )
+        for part in ("stages", "groups"):
+            assert_identical(at_load[part], saved[part])
+        for number, state in later["state"].items():
+            assert_near(at_end["state"][number]["master"], state["master"], 1e-6)
 
 
 def through_tensor_parallelism(folder):
-    saved = save_after_three(folder, "tp")
-    loaded = Run("fsdp", seed=1).load(folder, FLAT).outcome()
+    saved = save_after_three(folder, "tp rows")
+    loaded = Run("fsdp", seed=1).load_torchs_checkpoint(folder, FLAT).outcome()
     for number in range(4):
-        assert_identical({name: loaded[1][number][name] for name in saved[1][number]}, saved[1][number])
+        assert_identical(
+            {name: loaded["state"][number][name] for name in saved["state"][number]}, saved["state"][number]
+        )
 
 
 def test_shards_of_tensor_parallel_slices_reshard(ranks, tmp_path):
@@ -103,16 +112,20 @@ def saves_while_training(folder):
         ("cached", {"storage_writer": cached}),
     ):
         run = Run("zero-1").train(range(3))
-        saving = dcp.async_save(run.dicts(offloaded), process_group=group, **how)
+        saving = dcp.async_save(run.torchs_dicts(offloaded), process_group=group, **how)
         run.train(range(3, 6))
         saving.result()
-        assert_identical(Run("zero-1", seed=1).load(folder / name).train(range(3, 6)).outcome(), expected)
+        assert_identical(
+            Run("zero-1", seed=1).load_torchs_checkpoint(folder / name).train(range(3, 6)).outcome(), expected
+        )
     # A writer in another process gets its state dict so.
     dcp.save(
-        pickle.loads(ForkingPickler.dumps(Run("zero-1").train(range(3)).dicts())),
+        pickle.loads(ForkingPickler.dumps(Run("zero-1").train(range(3)).torchs_dicts())),
         checkpoint_id=folder / "sent",
     )
-    assert_identical(Run("zero-1", seed=1).load(folder / "sent").train(range(3, 6)).outcome(), expected)
+    assert_identical(
+        Run("zero-1", seed=1).load_torchs_checkpoint(folder / "sent").train(range(3, 6)).outcome(), expected
+    )
     dist.destroy_process_group(group)
 
 
@@ -169,11 +182,13 @@ def whole_state_dicts():
     expected = Run("zero-1").train(range(6)).outcome()
     for on_first in (False, True):
         options = StateDictOptions(full_state_dict=True, cpu_offload=on_first)
-        dicts = reloaded(Run("zero-1").train(range(3)).dicts(options))
+        dicts = reloaded(Run("zero-1").train(range(3)).torchs_dicts(options))
         if rank() == 0 or not on_first:
-            assert dicts["optim"]["state"]["w0"]["exp_avg"].shape == SHAPES[0]
+            assert dicts["optim"]["state"]["0"]["exp_avg"].shape == SHAPES[0]
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=on_first)
-        assert_identical(Run("zero-1", seed=1).set(dicts, options).train(range(3, 6)).outcome(), expected)
+        assert_identical(
+            Run("zero-1", seed=1).set_torchs_dicts(dicts, options).train(range(3, 6)).outcome(), expected
+        )
 
 
 def test_a_full_state_dict_is_whole(ranks):
@@ -220,12 +235,11 @@ def test_asking_changes_nothing_and_needs_no_other_rank(ranks):
 
 
 def own_state(folder):
-    rules = (Lean, Counting)
-    expected, run = Run("zero-1", rules=rules, dtype=torch.float32).train(range(6)).outcome(), None
-    dcp.save(
-        Run("zero-1", rules=rules, dtype=torch.float32).train(range(3)).dicts(FLAT), checkpoint_id=folder
-    )
-    run = Run("zero-1", 1, rules, torch.float32).load(folder, FLAT)
+    optimizer = functools.partial(with_every_kind_of_state, rules=(Lean, Counting))
+    build = functools.partial(Run, "zero-1", dtype=torch.float32, optimizer=optimizer)
+    expected = build().train(range(6)).outcome()
+    dcp.save(build().train(range(3)).torchs_dicts(FLAT), checkpoint_id=folder)
+    run = build(seed=1).load_torchs_checkpoint(folder, FLAT)
     assert_identical(run.train(range(3, 6)).outcome(), expected)
 
     shard = run.optimizer.shard_state_dict()

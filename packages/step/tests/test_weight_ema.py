@@ -20,14 +20,15 @@ from gradkit.step import save_checkpoint
 from testing.buffers import give, weights
 from testing.checkpoints import assert_identical, rank
 from testing.collectives import record_collectives
-from testing.lean import BF16, FP32, INT8, INT16, Run
+from testing.narrow import BF16, FP32, INT8, INT16
+from testing.resumable import narrow_run
 
 DECAY, KEY = 0.75, "stage.WeightEMA.0.average"
 
 
 def averaged(path, *formats, **options):
     ema = WeightEMA(DECAY)
-    return Run(path, *formats, stages=[ema], lr=0.05, **options), ema
+    return narrow_run(path, *formats, stages=[ema], lr=0.05, **options), ema
 
 
 def averages_of(run):
@@ -41,14 +42,15 @@ def shown(run):
 
 
 def follows_fp64(path, formats):
-    (run, ema), twin = averaged(path, *formats), Run(path, *formats, lr=0.05)
+    (run, ema), twin = averaged(path, *formats), narrow_run(path, *formats, lr=0.05)
     expected = [weight.double() for weight in run.weights()]
     with ema.applied():
         assert_identical(run.weights(), twin.weights())
     for step, options in enumerate([{"poisoned": [0]}, {}, {"unused": [1, 4]}, {"poisoned": [3]}, {}]):
         run.train([step], **options), twin.train([step], **options)
-        for average, now in zip(expected, twin.numbers(), strict=True) if "poisoned" not in options else ():
-            average.lerp_(now["weight"], 1 - DECAY)
+        if "poisoned" not in options:
+            for average, now in zip(expected, twin.numbers(), strict=True):
+                average.lerp_(now["weight"], 1 - DECAY)
         wanted = [average.to(BF16) for average in averages_of(run)]
         shown(run)  # after which FSDP2 keeps the weights gathered
         with ema.applied():
@@ -74,11 +76,13 @@ def follows_fp64(path, formats):
     ids=str,
 )
 def test_it_averages_the_masters_in_shards_and_leaves_training_as_it_was(ranks, size, path, formats):
-    assert sum(ranks(size, follows_fp64, path, formats)) == 4 * sum(w.numel() for w in Run("alone").model)
+    assert sum(ranks(size, follows_fp64, path, formats)) == 4 * sum(
+        w.numel() for w in narrow_run("alone").model
+    )
 
 
 def traffic():
-    runs, names = [averaged("zero-1")[0], Run("zero-1")], []
+    runs, names = [averaged("zero-1")[0], narrow_run("zero-1")], []
     for run in runs:
         run.train([0])
         with record_collectives() as calls:
@@ -104,7 +108,9 @@ def loads(folder, saved, later):
     with ema.applied():  # with no step before it
         assert_identical(ours.weights(), [average.to(BF16) for average in saved])
     dcp.load(dicts := theirs.torchs_dicts(), checkpoint_id=folder / "torch")
-    assert_identical([averages_of(run.train([3])) for run in (ours, theirs.set(dicts))], [later] * 2)
+    assert_identical(
+        [averages_of(run.train([3])) for run in (ours, theirs.set_torchs_dicts(dicts))], [later] * 2
+    )
 
 
 def test_it_reshards(ranks, tmp_path):
