@@ -10,20 +10,25 @@ TORCH_oldest := 2.11.0
 TORCH_newest := $(shell sed -n 's/^torch==//p' requirements-newest.txt)
 TORCH ?= $(TORCH_newest)
 
-.PHONY: train test test-cuda lint benchmark test-long test-libraries test-versions test-installs test-hosts gpu-check
+.PHONY: train test test-slow bytecode test-cuda lint benchmark test-long test-libraries test-versions test-installs test-hosts gpu-check
 
 train: $(VENV)/.product
 	$(BIN)/gradkit train $(ARGS)
 
+test: bytecode
+	$(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
+
+test-slow: bytecode
+	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
+
 # Hundreds of processes import the source, and some environments let none of them keep its bytecode.
-test: $(VENV)/.development
+bytecode: $(VENV)/.development
 	$(BIN)/python -m compileall -q kernels/src packages/*/src tools/src testing gpu_checks
-	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 # PyPI's CUDA build of torch, on the stand-ins of testing/cuda/. The huge tensors and the table of kernels are
 # left to a real GPU, since here the reference would only be compared with itself.
 CUDA_TESTS := cuda_tests kernels/tests/test_triton_gpu.py packages/clip/tests/test_clip_devices.py \
-	packages/step/tests/test_step_one_process.py packages/step/tests/test_checkpoint_async.py
+	packages/step/tests/engine/test_step_costs.py packages/step/tests/checkpoint/test_async.py
 test-cuda: $(VENV)/.development
 	$(BIN)/python -m testing.cuda $(TORCH) -m pytest $(PARALLEL) -m "gpu or stand_ins" $(CUDA_TESTS) \
 		--deselect kernels/tests/test_triton_gpu.py::test_past_two_to_the_31_elements $(ARGS)

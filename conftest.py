@@ -24,9 +24,15 @@ def pytest_configure(config):
         stack.enter_context(threads_that_wait_their_turn())
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the tests for a device that is absent, whose skips would hide the few that say something."""
+    has = {"gpu": torch.cuda.is_available(), "stand_ins": "CUDA_STAND_INS" in os.environ}
+    kept, left_out = [], []
+    for item in items:
+        can_run = all(has.get(marker.name, True) for marker in item.iter_markers())
+        (kept if can_run else left_out).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
 
 @pytest.hookimpl(trylast=True)

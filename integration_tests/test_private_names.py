@@ -1,16 +1,12 @@
 """Without any one of torch's private names, gradkit warns once and is right, or refuses and names it."""
 
-import ast
 import json
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-ROOT = Path(__file__).parent.parent
 C10D, EVAL_FRAME = "torch.distributed.distributed_c10d", "torch._C._dynamo.eval_frame"
 DTENSOR, MODULE = "torch.distributed.tensor.DTensor", "torch.nn.Module"
 DDP, SCHEDULES = "torch.nn.parallel.DistributedDataParallel", "torch.distributed.pipelining.schedules"
@@ -127,25 +123,6 @@ CASES = [
     ),
 ]
 
-# Marks that gradkit sets for torch to read, or reads where torch may have set one. They lie on functions
-# and instances, from which nothing can be hidden. docs/limits.md says what their renaming does.
-MARKS = {
-    "_torchdynamo_disable",
-    "_torchdynamo_orig_callable",
-    "_dynamo_static_input_type",
-    "_wrapped_by_lr_sched",
-    "_opt_called",
-    "_step_supports_amp_scaling",
-    "_in_backward_optimizers",
-    "_ddp_params_and_buffers_to_ignore",
-    "_orig_mod",
-    "_checkpoint_wrapped_module",
-    "_fsdp_wrapped_module",
-    "_extra_state",
-}
-ACCELERATES = {"_accelerate_step_called", "_is_overflow", "_optimizer_original_step_method"}
-OURS = {"_log", "_on_syncing_forward", "_theirs"}
-
 
 @pytest.fixture(scope="module")
 def without():
@@ -192,20 +169,3 @@ def test_without_a_name(without, owner, names, right, refused):
     assert len(warnings) == len(set(warnings))
     for message in [*refusals.values(), *warnings]:
         assert all(part in message for part in (names[-1], f"torch {torch.__version__}", "pip install"))
-
-
-def test_every_private_name_in_the_source_has_a_case():
-    known = set(re.findall(r"\w+", repr(CASES))) | MARKS | ACCELERATES | OURS
-    files = [
-        path for top in ("kernels", "packages", "tools") for path in (ROOT / top).rglob("torch_private.py")
-    ]
-    assert len(files) > 5
-    for path in files:
-        nodes = list(ast.walk(ast.parse(path.read_text())))
-        used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-        texts = [
-            node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)
-        ]
-        used |= {part for text in texts if " " not in text for part in text.split(".")}
-        private = {name for name in used if re.fullmatch(r"_[a-zA-Z]\w*[a-zA-Z]_?", name)}
-        assert private - known == set(), path

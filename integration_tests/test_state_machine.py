@@ -20,6 +20,7 @@ from testing.ranks import RankFailure
 LONG = os.environ.get("GRADKIT_LONG") == "1"
 SIZES = [1, 2, 3, 4]
 QUICK_SEEDS = range(14)
+LONG_BATCHES = list(itertools.product(SIZES, range(len(QUICK_SEEDS), 400, 32)))
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -52,8 +53,7 @@ def test_some_number_of_ranks_takes_each_value():
 
 
 @pytest.mark.skipif(not LONG, reason="set GRADKIT_LONG=1")
-@pytest.mark.parametrize("first", range(len(QUICK_SEEDS), 400, 32))
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(("size", "first"), LONG_BATCHES if LONG else LONG_BATCHES[:1])
 def test_many_more_seeds_follow_the_oracle(ranks, size, first):
     for seed in range(first, first + 32):
         assert run(ranks, size, seed)[-1].action == "consolidate"

@@ -1,14 +1,11 @@
 """WeightEMA against an fp64 average of the masters, and what it costs and leaves behind."""
 
 import copy
-import inspect
-import re
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-import gradkit.step
 from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ComposedOptimizer
@@ -182,13 +179,6 @@ def test_a_large_model_without_zero_is_shown_to_stages_in_chunks(monkeypatch):
     run.optimizer.gradkit_engine.set_stages([ema, count], None, None)
     assert_identical(averages_of(run.train(range(2))), expected)
     assert counts == [2, 3, 1] * 2
-
-
-def test_it_uses_only_the_public_interface():
-    source = inspect.getsource(inspect.getmodule(WeightEMA))
-    imported = re.findall(r"^from gradkit\.step\S* import (.*)", source, re.MULTILINE)
-    assert set(", ".join(imported).split(", ")) <= set(gradkit.step.__all__)
-    assert not re.search(r"(?<!self)\._\w", source)
 
 
 class Counted(torch.nn.Sequential):

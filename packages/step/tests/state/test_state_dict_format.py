@@ -20,7 +20,7 @@ from testing.buffers import assert_near, give
 from testing.checkpoints import rank
 from testing.user_stage import DecayAndClip
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHARD, CONSOLIDATED, FUSED = "composed-v1-rank{}.pt", "composed-v1-consolidated.pt", "fused-adamw-v1.pt"
 SHARD_2, CONSOLIDATED_2 = "composed-v2-rank{}.pt", "composed-v2-consolidated.pt"
 PICKLED = "fused-adamw-v1-pickled.pt"

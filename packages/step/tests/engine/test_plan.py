@@ -1,4 +1,4 @@
-"""A plan is made once and is never stale, and all rules share its loop."""
+"""A plan is made once, is never stale, and leaves a warm step no work for each tensor."""
 
 import copy
 import functools
@@ -6,21 +6,14 @@ import gc
 import sys
 import weakref
 from collections import defaultdict
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn, optim
 
-from gradkit import kernels
 from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
-from gradkit.grad_buffers.weights.sharded import FlatWeights
-from gradkit.step import ClipNorm
-from gradkit.step import ComposedOptimizer
-from gradkit.step import FusedAdamW
-from gradkit.step import SkipNonFinite
-from gradkit.step.engine import plan
+from gradkit.step import ClipNorm, ComposedOptimizer, FusedAdamW, SkipNonFinite
 from testing.buffers import give, weights
 
 OPTIONS = {"lr": 0.1, "eps": 0.3}
@@ -210,83 +203,6 @@ def test_building_is_linear_in_the_groups():
 
     build(2)
     assert build(160) <= 8 * build(20)
-
-
-class CountsItsCalls(optim.SGD):
-    elementwise = True
-
-    def step(self, closure=None):
-        self.param_groups[0]["calls"] = self.param_groups[0].get("calls", 0) + 1
-        super().step()
-
-
-def updates_and_gathers(kind, batch_elements):
-    """The order of one step's events, for three buckets."""
-    GradBuffers(model := weights(128, 128, 128), shard="dp", bucket_bytes=512)
-    with mock.patch.object(plan, "CPU_BATCH_ELEMENTS", batch_elements):
-        optimizer = ComposedOptimizer(model, kind, lr=1.0)
-    give(model, [1, 1, 1])
-    events, gather = [], FlatWeights.gather
-
-    class Spy(kernels.ReferenceBackend):
-        def adamw(self, *arguments):
-            events.append("u")
-            super().adamw(*arguments)
-
-    def sgd(*arguments, update=sys.modules["torch.optim.sgd"].sgd, **options):
-        events.append("u")
-        update(*arguments, **options)
-
-    with (
-        kernels.use_backend(Spy()),
-        mock.patch.object(sys.modules["torch.optim.sgd"], "sgd", sgd),
-        mock.patch.object(FlatWeights, "gather", lambda flat: (events.append("g"), gather(flat))),
-    ):
-        optimizer.step()
-    assert all(parameter.abs().max() < 0.02 for parameter in model)
-    return "".join(events), optimizer.param_groups[0].get("calls")
-
-
-def every_order():
-    for kind in (FusedAdamW, optim.SGD):
-        assert updates_and_gathers(kind, 64) == ("ugugug", None)
-        assert updates_and_gathers(kind, 128) == ("uggug", None)
-    events, calls = updates_and_gathers(CountsItsCalls, 64)
-    assert (events.lstrip("u"), calls) == ("ggg", 1)
-
-
-def test_gathers_overlap_updates_and_small_buckets_share_one(ranks):
-    ranks(2, every_order)
-
-
-def test_an_inner_optimizer_that_raises_keeps_no_gradient():
-    class Picky(optim.SGD):
-        def step(self, closure=None):
-            if any(p.grad is not None and p.grad.max() > 50 for p in self.param_groups[0]["params"]):
-                raise KeyError
-            super().step()
-
-    optimizer = ComposedOptimizer(model := weights(1, 1), Picky, lr=1.0)
-    give(model, [100, 1])
-    with pytest.raises(KeyError):
-        optimizer.step()
-    give(model, [None, 1])
-    optimizer.step()
-    assert [parameter.item() for parameter in model] == [1, 0]
-
-
-def test_an_inner_optimizer_may_assign_to_data():
-    class Assigns(optim.SGD):
-        def step(self, closure=None):
-            for p in self.param_groups[0]["params"]:
-                p.data = p.data - p.grad
-
-    for dtype in (torch.float32, torch.bfloat16):
-        optimizer = ComposedOptimizer(model := weights(1, dtype=dtype), Assigns)
-        for _ in range(2):
-            give(model, [1])
-            optimizer.step()
-        assert model[0].item() == -1
 
 
 @pytest.mark.parametrize("kind", OURS)

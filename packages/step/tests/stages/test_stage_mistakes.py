@@ -1,4 +1,4 @@
-"""Stages that are shared, or in a wrong order, give the right update or a refusal."""
+"""Stages that are shared, in a wrong order or badly set give the right update or a refusal."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gradkit.clip import AutoClip, clip_grad_value_
-from gradkit.core import GradkitError
+from gradkit.core import ArgumentError, GradkitError
 from gradkit.step import (
     CheckReplicas,
     ClipAdaptive,
@@ -17,6 +17,7 @@ from gradkit.step import (
     ClipValue,
     ComposedOptimizer,
     LossScale,
+    NoiseScale,
     SkipNonFinite,
     SkipSpikes,
     TokenMean,
@@ -168,3 +169,19 @@ def discards_on_one_rank():
 
 def test_a_discard_after_finishing_on_only_some_ranks_is_refused(ranks):
     ranks(2, discards_on_one_rank)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: CheckReplicas(0),
+        lambda: SkipSpikes(-1.0),
+        lambda: SkipSpikes(decay=1.0),
+        lambda: SkipNonFinite(watch_steps=0),
+        lambda: NoiseScale(0),
+        lambda: NoiseScale(8, decay=math.nan),
+    ],
+)
+def test_bad_settings_are_refused(build):
+    with pytest.raises(ArgumentError):
+        build()

@@ -11,15 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from gradkit.clip import clip_grad_norm_, clip_grad_value_
 from gradkit.core import ArgumentError
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import (
-    ClipNorm,
-    ClipValue,
-    ComposedOptimizer,
-    LossScale,
-    NoiseScale,
-    SkipNonFinite,
-    compose,
-)
+from gradkit.step import ClipNorm, ClipValue, ComposedOptimizer, LossScale, NoiseScale, SkipNonFinite, compose
 from testing.buffers import batch, every_path, give, mlp, weights, world_size
 from testing.checkpoints import rank, reloaded
 from testing.collectives import over_sockets, record_collectives

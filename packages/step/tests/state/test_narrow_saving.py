@@ -18,7 +18,7 @@ from testing.checkpoints import assert_identical, reloaded
 from testing.narrow import BF16, FP16, FP32, INT8, INT16
 from testing.resumable import FLAT, narrow_run
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 FORMATS = [(FP32, FP32), (INT16, BF16), (INT8, INT8), (None, INT8)]
 FIRST, REST = range(3), range(3, 5)
 FULL = StateDictOptions(full_state_dict=True)

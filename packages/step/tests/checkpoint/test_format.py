@@ -15,7 +15,7 @@ from testing.checkpoints import assert_identical, rank
 from testing.narrow import precise
 from testing.resumable import Counter
 
-VERSION_1 = Path(__file__).parent / "fixtures" / "checkpoint-v1"
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1"
 VERSION_1_PER_RANK = VERSION_1.with_name("checkpoint-v1-per-rank")
 SHAPES = {"kernel": (3, 2, 2, 2), "bias": (5,), "matrix": (2, 3)}
 
