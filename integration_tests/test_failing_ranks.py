@@ -17,7 +17,8 @@ import torch.distributed as dist
 from gradkit import kernels
 from gradkit.core import Mesh
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ClipNorm, ComposedOptimizer, SkipNonFinite, plan
+from gradkit.step import ClipNorm, ComposedOptimizer, SkipNonFinite
+from gradkit.step.engine import plan
 from testing.memory import live_bytes
 from testing.ranks import RankFailure
 

@@ -12,7 +12,8 @@ from torch import nn, optim
 from gradkit import kernels
 from gradkit.grad_buffers import GradBuffers
 from gradkit.grad_buffers.weights.sharded import FlatWeights
-from gradkit.step import ComposedOptimizer, FusedAdamW, plan
+from gradkit.step import ComposedOptimizer, FusedAdamW
+from gradkit.step.engine import plan
 from testing.buffers import give, weights
 from testing.steps import step_along
 

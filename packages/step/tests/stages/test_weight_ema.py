@@ -8,12 +8,8 @@ import torch.distributed.checkpoint as dcp
 
 from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ComposedOptimizer
-from gradkit.step import WeightEMA
-from gradkit.step import compose
-from gradkit.step import load_checkpoint
+from gradkit.step import ComposedOptimizer, WeightEMA, compose, load_checkpoint, save_checkpoint
 from gradkit.step.engine import after_update
-from gradkit.step import save_checkpoint
 from testing.buffers import give, weights
 from testing.checkpoints import assert_identical, rank
 from testing.collectives import record_collectives

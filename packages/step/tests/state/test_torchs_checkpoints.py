@@ -40,7 +40,8 @@ def resumes(folder, paths, cases=((0, None), (3, FLAT), (5, None))):
             resumed = Run(path, seed=1).load_torchs_checkpoint(
                 folder / f"{path}{done}{options is None}", options
             )
-            copied = copy.deepcopy if run.optimizer._is_sharded else reloaded  # a shard cannot be written
+            # A shard cannot be written.
+            copied = copy.deepcopy if run.optimizer.gradkit_engine.is_sharded else reloaded
             from_file = Run(path, seed=1).set_torchs_dicts(copied(run.torchs_dicts(options)), options)
             for each in (run, resumed, from_file):
                 assert_identical(each.train(range(done, 6)).outcome(), expected)
