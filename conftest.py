@@ -19,6 +19,9 @@ def pytest_configure(config):
     paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     PRELOAD.append("testing.warm_ranks")
+    if config.getoption("numprocesses", None):
+        # The workers inherit this. Idle OpenMP threads would spin on the cores that ranks are waiting for.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if hasattr(config, "workerinput"):  # then ranks far outnumber the cores, and gloo would mostly spin
         config.add_cleanup((stack := ExitStack()).close)
         stack.enter_context(threads_that_wait_their_turn())

@@ -1,5 +1,6 @@
 """What NCCL would connect, and when, as the simulated device shows it."""
 
+import pytest
 import torch
 
 from gradkit.core import Mesh, set_layout
@@ -51,6 +52,7 @@ def connections():
         assert (len(own), {operation for _, operation, _ in before}) == (count, operations), options
 
 
+@pytest.mark.slow
 def test_exactly_what_the_steps_use_is_connected_before_the_first_backward(ranks):
     ranks.discard(4)  # whose idle communicators would be reused
     ranks(4, connections)

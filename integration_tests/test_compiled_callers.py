@@ -124,11 +124,20 @@ def fused_adamw():
     return run
 
 
-@pytest.mark.parametrize("build", [every_kernel, on_a_chosen_back_end, every_norm_and_clip, fused_adamw])
+@pytest.mark.parametrize(
+    "build",
+    [
+        pytest.param(every_kernel, marks=pytest.mark.slow),
+        on_a_chosen_back_end,
+        every_norm_and_clip,
+        fused_adamw,
+    ],
+)
 def test_in_one_process(build):
     assert_same_when_compiled(build, "aot_eager" if build is fused_adamw else "eager")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (LONG and shutil.which("g++")), reason="needs GRADKIT_LONG=1 and a C++ compiler")
 def test_with_inductor():
     assert_same_when_compiled(fused_adamw, "inductor")
@@ -180,11 +189,12 @@ def whole_step():
     return run
 
 
-@pytest.mark.parametrize("build", [every_transport_call, whole_step])
+@pytest.mark.parametrize("build", [pytest.param(every_transport_call, marks=pytest.mark.slow), whole_step])
 def test_on_ranks(ranks, build):
     ranks(2, assert_same_when_compiled, build)
 
 
+@pytest.mark.slow
 def test_dynamo_is_not_imported_for_those_who_do_not_compile():
     """torch's optimizers import it themselves, so there is none here."""
     script = """

@@ -198,6 +198,7 @@ def test_memory_goes_in_one_process(tmp_path):
     all_are_freed(tmp_path)
 
 
+@pytest.mark.slow
 def test_memory_goes_on_two_ranks(ranks, tmp_path):
     ranks(2, all_are_freed, tmp_path)
 
@@ -220,6 +221,7 @@ def many_models():
         assert eventually(lambda: all(map(int.__le__, resources(), before))), (before, resources())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="counts entries of /proc")
 def test_200_models_leave_no_thread_or_descriptor(ranks):
     ranks(2, many_models, timeout=300)

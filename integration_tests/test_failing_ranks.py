@@ -19,6 +19,7 @@ from gradkit.core import Mesh
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, SkipNonFinite
 from gradkit.step.engine import plan
+from testing.marks import slow_except
 from testing.memory import live_bytes
 from testing.ranks import RankFailure
 
@@ -101,6 +102,7 @@ def train_with_delays(longest, steps):
     return torch.stack(results)
 
 
+@pytest.mark.slow
 def test_slow_ranks_change_no_bit(ranks):
     steps = 50 if LONG else 3
     prompt, slow = (ranks(4, train_with_delays, longest, steps, timeout=600) for longest in (0.0, 0.02))
@@ -130,7 +132,7 @@ def train_through_poison(wire, settings, steps):
     return weights(model)
 
 
-@pytest.mark.parametrize("wire", WIRES, ids=str)
+@pytest.mark.parametrize("wire", slow_except(WIRES, torch.float16), ids=str)
 def test_every_poisoned_step_is_skipped_everywhere(ranks, wire):
     paths = [{}, {"shard": "dp"}, {"shard": "dp", "zero_stage": 2}]
     settings = paths[WIRES.index(wire) % len(paths)]

@@ -22,7 +22,10 @@ from testing.command import (
     wait_for_step,
 )
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it finds the ranks in /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="it finds the ranks in /proc"),
+]
 
 
 def weights(model):
@@ -35,7 +38,6 @@ def saved_weights(path):
     return weights(model)
 
 
-@on_linux
 def test_torchrun_restarts_end_with_the_undisturbed_weights(ranks, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -52,7 +54,6 @@ def test_torchrun_restarts_end_with_the_undisturbed_weights(ranks, tmp_path):
     assert torch.equal(saved_weights(folder), saved_weights(tmp_path / "undisturbed"))
 
 
-@on_linux
 def test_a_run_killed_on_three_ranks_continues_on_two(ranks, tmp_path):
     folder, flags = tmp_path / "checkpoint", ["--ranks=3", "--steps=1000", "--save-every=10", *SMALL_FLAGS]
     with started(
@@ -71,7 +72,6 @@ def test_a_run_killed_on_three_ranks_continues_on_two(ranks, tmp_path):
         assert record["loss"] == pytest.approx(undisturbed[step]["loss"], abs=0.01), step
 
 
-@on_linux
 def test_ctrl_c_ends_every_rank(tmp_path):
     with started(
         [*GRADKIT, "train", "--steps=100000", *SMALL_FLAGS, f"--metrics={tmp_path / 'log'}"]

@@ -122,6 +122,7 @@ CASES = [
         "exported",
     ),
 ]
+QUICK = {"_get_default_store", "_world"}  # one that has a fallback, and one that has none
 
 
 @pytest.fixture(scope="module")
@@ -143,6 +144,7 @@ def test_this_torch_has_every_name(without):
     assert without("", [], sorted(uses)) == ({}, [])
 
 
+@pytest.mark.slow
 def test_no_name_depends_on_what_else_was_imported():
     script = (
         "import warnings, torch; warnings.filterwarnings('error', '.* has no '); "
@@ -156,7 +158,12 @@ def test_no_name_depends_on_what_else_was_imported():
     ("owner", "names", "right", "refused"),
     [
         pytest.param(
-            owner, name.split("+"), right.split(), refused.split(), id=f"{owner.split('.')[-1]}.{name}"
+            owner,
+            name.split("+"),
+            right.split(),
+            refused.split(),
+            id=f"{owner.split('.')[-1]}.{name}",
+            marks=() if name in QUICK else pytest.mark.slow,
         )
         for owner, names, right, refused in CASES
         for name in names.split()

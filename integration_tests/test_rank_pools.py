@@ -52,6 +52,7 @@ def test_results_come_in_rank_order_from_ranks_that_stay_alive(pools):
     assert pools(2, sum_of_ranks, 1, factor=10) == first
 
 
+@pytest.mark.slow
 def test_a_hang_becomes_a_failure_with_each_ranks_traceback(pools):
     before = pools(2, sum_of_ranks, 0)
     with pytest.raises(RankFailure, match=r"(?s)rank 0 hangs.*wait_for_a_peer.*rank 1 hangs.*never_arrive"):
@@ -61,6 +62,7 @@ def test_a_hang_becomes_a_failure_with_each_ranks_traceback(pools):
     assert not {result[2] for result in before} & {result[2] for result in after}
 
 
+@pytest.mark.slow
 def test_one_ranks_failure_does_not_wait_for_the_timeout(pools, monkeypatch):
     pools(2, sum_of_ranks, 0)
     monkeypatch.setattr(rank_module, "GRACE_SECONDS", 0.5)

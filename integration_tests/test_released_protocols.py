@@ -107,8 +107,8 @@ def train(dtypes, wire, split):
     ("wire", "tolerance", "kernels"),
     [
         pytest.param(Fp24Wire(), 1e-4, set(), id="user's"),
-        pytest.param(None, 1e-5, {"sum_rows"}, id="full"),
-        pytest.param(torch.int8, 1e-2, {"pack_int8", "sum_int8"}, id="int8"),
+        pytest.param(None, 1e-5, {"sum_rows"}, id="full", marks=pytest.mark.slow),
+        pytest.param(torch.int8, 1e-2, {"pack_int8", "sum_int8"}, id="int8", marks=pytest.mark.slow),
     ],
 )
 def test_they_follow_one_process_under_zero_1(ranks, dtypes, split, wire, tolerance, kernels):

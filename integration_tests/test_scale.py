@@ -27,6 +27,7 @@ def set_up(parameters):
     return buffers, ComposedOptimizer(parameters, stages=[SkipNonFinite(), ClipNorm(1.0)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [8, 512, 4096] if LONG else [4096])
 def test_a_step_reads_nothing_and_sends_a_few_collectives_a_bucket(size):
     with fake_world(size, rank=size // 3):

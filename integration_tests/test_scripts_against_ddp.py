@@ -19,19 +19,23 @@ from testing.machine.scripts.runs import Mismatch, run
 from testing.machine.scripts.set_ups import AXES, NAMES, set_up_of
 from testing.machine.scripts.trainers import OtherDDP
 from testing.machine.scripts.writer import MAX_NORMS, ZEROINGS, Line, script_of
+from testing.marks import slow_except
 from testing.ranks import RankFailure
 
 LONG = os.environ.get("GRADKIT_LONG") == "1"
-QUICK = [(size, seed) for size, count in {1: 6, 2: 24, 4: 10}.items() for seed in range(count)]
-SEEDS = [(size, seed) for size in (1, 2, 4) for seed in range(300)] if LONG else QUICK
+USUAL = [(size, seed) for size, count in {1: 6, 2: 24, 4: 10}.items() for seed in range(count)]
+SEEDS = [(size, seed) for size in (1, 2, 4) for seed in range(300)] if LONG else USUAL
 SIMULATED = [(size, seed) for size in (2, 4) for seed in range(30)] if LONG else [(2, 0), (2, 1), (2, 2)]
 
 
-@pytest.mark.parametrize(("size", "seed"), SEEDS)
+@pytest.mark.parametrize(
+    ("size", "seed"), slow_except(SEEDS, (1, 0), (1, 1), (2, 0), (2, 1), (2, 2), (2, 3), (4, 0))
+)
 def test_a_composed_script_reads_and_trains_as_under_ddp(ranks, size, seed):
     run(ranks, size, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "seed"), SIMULATED)
 def test_a_composed_script_has_no_race_on_the_simulated_device(ranks, size, seed):
     run(ranks, size, seed, simulated=True)
@@ -43,18 +47,19 @@ def test_one_seed(ranks):
     run(ranks, int(size), int(seed), simulated="simulated" in flags)
 
 
-@pytest.mark.parametrize(("size", "seed"), SEEDS if LONG else QUICK[::2])
+@pytest.mark.parametrize(("size", "seed"), slow_except(SEEDS if LONG else USUAL[::2], (2, 0)))
 def test_ddp_agrees_with_another_ddp(ranks, size, seed):
     run(ranks, size, seed, OtherDDP)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "seed"), SIMULATED if LONG else SIMULATED[:1])
 def test_ddp_agrees_with_another_ddp_on_the_simulated_device(ranks, size, seed):
     run(ranks, size, seed, OtherDDP, simulated=True)
 
 
-def test_the_quick_seeds_reach_every_action_and_set_up():
-    set_ups = {(size, seed): set_up_of(seed, size) for size, seed in QUICK if size > 1}
+def test_the_usual_seeds_reach_every_action_and_set_up():
+    set_ups = {(size, seed): set_up_of(seed, size) for size, seed in USUAL if size > 1}
     for axis, values in AXES.items():
         assert {set_up[axis] for set_up in set_ups.values()} == set(values), axis
 

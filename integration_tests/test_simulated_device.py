@@ -93,6 +93,11 @@ def follows_one_process(chosen):
         assert_near(moves, expected, WIRES[options["wire"]], options)
 
 
+def test_buffers_and_the_step_under_zero_1_on_the_int8_wire(ranks):
+    ranks(2, follows_one_process, slice(7, 8))
+
+
+@pytest.mark.slow
 def test_buffers_and_the_step_on_every_path_and_wire(ranks):
     follows_one_process(slice(1))
     ranks(2, follows_one_process, slice(None))
@@ -168,6 +173,7 @@ def hooks_follow_one_process():
         assert_near(moves_of(whole), expected, WIRES[wire], argument)
 
 
+@pytest.mark.slow
 def test_the_hooks_of_ddp_and_fsdp(ranks):
     ranks(2, hooks_follow_one_process)
 
@@ -209,6 +215,7 @@ def staging_on_every_path():
     return {name: staging_of(path) for name, path in paths.items()}
 
 
+@pytest.mark.slow
 def test_staging_is_a_few_buckets_however_far_the_host_runs_ahead(ranks):
     for name, buckets in ranks(4, staging_on_every_path, timeout=300)[0].items():
         assert 1 <= buckets <= memory.BUCKETS_IN_FLIGHT + 3, name
@@ -227,6 +234,7 @@ def peak_beyond_the_weights(stage):
     return device.memory.peak_total / (64 * 4096) - 1
 
 
+@pytest.mark.slow
 def test_zero_2_holds_its_shard_and_a_few_buckets(ranks):
     assert 1 / 2 < max(ranks(2, peak_beyond_the_weights, 2)) < 1 / 2 + 8 / 64
     assert min(ranks(2, peak_beyond_the_weights, 1)) > 3 / 2
@@ -237,6 +245,7 @@ def stages_without_waiting():
         return staging_of({"shard": "dp", "zero_stage": 2})
 
 
+@pytest.mark.slow
 def test_staging_would_grow_if_the_stream_did_not_wait(ranks):
     assert min(ranks(2, stages_without_waiting)) >= 3 * 8
 
@@ -289,10 +298,10 @@ def with_fault(fault):
     ("fault", "report"),
     [
         ("the caller does not wait", "A race"),
-        ("the lane does not wait", "A race"),
-        ("an early free", "Memory is freed"),
-        ("a read on the host", "The host waits"),
-        ("a list on the host", "The host waits"),
+        pytest.param("the lane does not wait", "A race", marks=pytest.mark.slow),
+        pytest.param("an early free", "Memory is freed", marks=pytest.mark.slow),
+        pytest.param("a read on the host", "The host waits", marks=pytest.mark.slow),
+        pytest.param("a list on the host", "The host waits", marks=pytest.mark.slow),
     ],
 )
 def test_a_planted_fault_is_found(ranks, fault, report):

@@ -15,17 +15,24 @@ from testing.machine.machine import Mismatch
 from testing.machine.oracle import Oracle
 from testing.machine.runs import run, run_on_rank
 from testing.machine.set_ups import AXES, LAYOUT, choices, set_up_of
+from testing.marks import slow_except
 from testing.ranks import RankFailure
 
 LONG = os.environ.get("GRADKIT_LONG") == "1"
 SIZES = [1, 2, 3, 4]
-QUICK_SEEDS = range(14)
-LONG_BATCHES = list(itertools.product(SIZES, range(len(QUICK_SEEDS), 400, 32)))
+USUAL_SEEDS = range(14)
+LONG_BATCHES = list(itertools.product(SIZES, range(len(USUAL_SEEDS), 400, 32)))
 
 
+@pytest.mark.parametrize(("size", "seed"), [(1, 14), (2, 14), (2, 15)])
+def test_a_few_seeds_follow_the_oracle(ranks, size, seed):
+    assert run(ranks, size, seed)[-1].action == "consolidate"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("size", SIZES)
-def test_the_quick_seeds_follow_the_oracle_through_every_action_and_set_up(ranks, size):
-    events = [event for seed in QUICK_SEEDS for event in run(ranks, size, seed)]
+def test_the_usual_seeds_follow_the_oracle_through_every_action_and_set_up(ranks, size):
+    events = [event for seed in USUAL_SEEDS for event in run(ranks, size, seed)]
     assert {event.action for event in events} == set(ACTIONS)
     stepped = [event.set_up for event in events if event.action == "step"]
     sharded = [set_up for set_up in stepped if "shard" in (AXES["path"][set_up["path"]] or {})]
@@ -35,12 +42,14 @@ def test_the_quick_seeds_follow_the_oracle_through_every_action_and_set_up(ranks
         assert reached == set(choices(axis, size)), axis
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", SIZES if LONG else [2])
 def test_narrow_state_follows_the_oracle_too(ranks, size):
     events = [event for seed in range(60 if LONG else 6) for event in run(ranks, size, seed, lean=True)]
     assert {event.set_up["formats"] for event in events} == set(AXES["formats"]) - {"fp32"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", SIZES if LONG else [2])
 def test_muon_follows_the_oracle_too(ranks, size):
     for seed in range(60 if LONG else 3):
@@ -52,6 +61,7 @@ def test_some_number_of_ranks_takes_each_value():
         assert {name for size in SIZES for name in choices(axis, size)} == set(values)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not LONG, reason="set GRADKIT_LONG=1")
 @pytest.mark.parametrize(("size", "first"), LONG_BATCHES if LONG else LONG_BATCHES[:1])
 def test_many_more_seeds_follow_the_oracle(ranks, size, first):
@@ -64,6 +74,7 @@ def on_the_simulated_device(seed, set_up, folder):
         return run_on_rank(seed, set_up, folder, sends_block=True)[-1].action
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "seed"), [*itertools.product([2, 4], range(12))] if LONG else [(2, 1), (2, 2)]
 )
@@ -115,11 +126,12 @@ def faults_noticed(wire, folder):
             run_on_rank(0, set_up, folder, SCRIPT, fault)
 
 
-@pytest.mark.parametrize("wire", AXES["wire"])
+@pytest.mark.parametrize("wire", slow_except(AXES["wire"], "full"))
 def test_planted_faults_are_noticed_on_every_wire(ranks, tmp_path, wire):
     ranks(2, faults_noticed, wire, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wire", AXES["wire"])
 def test_exceptions_and_discards_leave_no_trace_on_any_wire(ranks, wire):
     script = ["spikes_are_dropped_in_every_way", "one_rank_fails_before_backward", "backward", "discard_some"]

@@ -124,6 +124,7 @@ def requests_of_warm_steps(static_graph):
     return found
 
 
+@pytest.mark.slow
 def test_a_warm_step_has_one_exchange_and_uploads_no_flags_for_it(ranks):
     by_rank = ranks(4, requests_of_warm_steps, False)
     for name, (_, exchanges, others) in STEPS.items():
@@ -136,6 +137,7 @@ def test_a_warm_step_has_one_exchange_and_uploads_no_flags_for_it(ranks):
         assert deletes <= 4 * (exchanges + others), name
 
 
+@pytest.mark.slow
 def test_with_static_graph_the_buffers_ask_nothing_of_the_store(ranks):
     for found in ranks(4, requests_of_warm_steps, True):
         assert {name: counts for name, counts in found.items() if counts} == {"no buffers": {"set": 1}}
@@ -202,6 +204,7 @@ def sizes_of_results():
     return found
 
 
+@pytest.mark.slow
 def test_what_the_ranks_download_about_many_tensors_does_not_grow_with_the_ranks(ranks):
     on_two, on_four = (ranks(size, sizes_of_results) for size in (2, 4))
     for name in on_two[0]:

@@ -29,11 +29,14 @@ def expected():
     return one_process(SmallLM().bfloat16(), STEPS, pieces=PIECES)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize(
+    "size", [1, pytest.param(2, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.slow)]
+)
 def test_thirty_steps_follow_one_process(ranks, expected, size):
     small_lm.assert_follows(ranks(size, fused_path), expected, SmallLM().bfloat16(), TOLERANCE)
 
 
+@pytest.mark.slow
 def test_the_tolerance_would_notice_a_missing_clip(expected):
     start = SmallLM().bfloat16()
     unclipped = one_process(start, STEPS, pieces=PIECES, max_norm=math.inf)

@@ -10,6 +10,7 @@ SCRIPT = Path(__file__).parent.parent / "tools/scripts/two_hosts.py"
 CANNOT_RUN = 77
 
 
+@pytest.mark.slow
 def test_two_levels_halve_the_bytes_between_hosts():
     flags = (
         []

@@ -20,6 +20,7 @@ from testing.buffers import assert_near, batch, mesh_of, mlp, world_size
 from testing.checkpoints import assert_identical, rank, whole
 from testing.collectives import over_sockets, record_collectives
 from testing.layouts import device_mesh
+from testing.marks import slow_except
 
 MAX_NORM, STEPS = 2.0, 5
 
@@ -109,7 +110,7 @@ def composed_run(wrapper, kind="adamw", *, after=0, schedule=halving, schedules_
     return moves_of(model)
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("kind", slow_except(OPTIMIZERS, "adamw", "sgd"))
 @pytest.mark.parametrize("after", [0, 2])
 def test_one_process_goes_on_where_torch_stopped(kind, after):
     assert_near(composed_run("plain", kind, after=after, zero_stage=after), in_one_process(kind), 2e-5)
@@ -148,7 +149,7 @@ def every_wrapper():
     assert_near(composed_run("ddp", zero_stage=1, wire=torch.bfloat16), expected["adamw"], 2e-2)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", slow_except([2, 3], 2))
 def test_plain_ddp_and_fsdp2_models_follow_one_process(ranks, size):
     ranks(size, every_wrapper)
 

@@ -13,6 +13,7 @@ from torch.nn.utils import clip_grad_norm_
 from gradkit.core import StateError
 from gradkit.step import compose
 from testing.buffers import batch, give, mlp, weights
+from testing.marks import slow_except
 
 STEPS = 4
 # With a usual eps, Adam hardly notices a gradient of the wrong scale.
@@ -348,7 +349,18 @@ def matches_its_unmodified_run(name):
         torch.testing.assert_close(found, expected, rtol=2e-5, atol=2e-6)
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize(
+    "name",
+    slow_except(
+        SCRIPTS,
+        "language model",
+        "with a GradScaler",
+        "classifier",
+        "GAN",
+        "sparse table",
+        "all-reduce by hand",
+    ),
+)
 def test_a_script_with_the_one_line_matches_its_unmodified_run(ranks, name):
     ranks(2, matches_its_unmodified_run, name, timeout=60)
 

@@ -22,6 +22,7 @@ from gradkit.step import CheckpointError, FusedAdamW, async_save_checkpoint, loa
 from gradkit.step.checkpoint import staging
 from gradkit.step.checkpoint.contents import Contents
 from testing.checkpoints import assert_identical, files_limited_to, rank
+from testing.marks import slow_except
 from testing.ranks import RankFailure
 from testing.resumable import net_run
 
@@ -47,32 +48,35 @@ def loaded(path, kind="no buffers", **options):
     return load_checkpoint(path, run.model, run.optimizer), run.outcome()
 
 
-def stores_the_moment_of_the_call(folder, kinds):
-    for kind in kinds:
-        run, twin = (net_run(kind, dtype=torch.bfloat16) for _ in range(2))
-        for steps in (range(2), range(2, 4)):  # the second snapshot reuses the memory of the first
-            expected = twin.train(steps).outcome()
-            extra = {"seen": [rank()], "position": torch.tensor([5])}
-            run.train(steps)  # with overlap_gather, the weights are still on their way
-            with held_back():
-                saving = async_save_checkpoint(folder / kind, run.model, run.optimizer, extra=extra)
-                extra["seen"].append(9)
-                extra["position"].add_(1)
-                run.train([7])
-                assert isinstance(saving, Future)
-                assert not saving.cancel()
-                assert not saving.done()
-            run.train([8, 9])
-            assert saving.result() is None
-            extra, found = loaded(folder / kind, kind, dtype=torch.bfloat16)
-            assert_identical(found, expected, kind)
-            assert_identical(extra, {"seen": [rank()], "position": torch.tensor([5])})
-            assert_identical(run.outcome(), twin.train([7, 8, 9]).outcome(), kind)
+def stores_the_moment_of_the_call(folder, kind):
+    run, twin = (net_run(kind, dtype=torch.bfloat16) for _ in range(2))
+    for steps in (range(2), range(2, 4)):  # the second snapshot reuses the memory of the first
+        expected = twin.train(steps).outcome()
+        extra = {"seen": [rank()], "position": torch.tensor([5])}
+        run.train(steps)  # with overlap_gather, the weights are still on their way
+        with held_back():
+            saving = async_save_checkpoint(folder / kind, run.model, run.optimizer, extra=extra)
+            extra["seen"].append(9)
+            extra["position"].add_(1)
+            run.train([7])
+            assert isinstance(saving, Future)
+            assert not saving.cancel()
+            assert not saving.done()
+        run.train([8, 9])
+        assert saving.result() is None
+        extra, found = loaded(folder / kind, kind, dtype=torch.bfloat16)
+        assert_identical(found, expected, kind)
+        assert_identical(extra, {"seen": [rank()], "position": torch.tensor([5])})
+        assert_identical(run.outcome(), twin.train([7, 8, 9]).outcome(), kind)
 
 
-def test_what_changes_after_the_call_is_not_saved(ranks, tmp_path):
-    ranks(2, stores_the_moment_of_the_call, tmp_path, ["zero-1", "overlap", "fsdp", "ddp"])
-    stores_the_moment_of_the_call(tmp_path, ["no buffers"])  # with no process group
+@pytest.mark.parametrize("kind", slow_except(["zero-1", "overlap", "fsdp", "ddp"], "zero-1"))
+def test_what_changes_after_the_call_is_not_saved(ranks, tmp_path, kind):
+    ranks(2, stores_the_moment_of_the_call, tmp_path, kind)
+
+
+def test_nor_is_it_saved_with_no_process_group(tmp_path):
+    stores_the_moment_of_the_call(tmp_path, "no buffers")
 
 
 def test_lists_in_state_and_tensors_in_options_are_part_of_the_snapshot(tmp_path):
@@ -234,6 +238,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_a_save_outlasts_the_process_group_and_the_script(tmp_path):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     with contextlib.ExitStack() as stack:
@@ -276,6 +281,7 @@ async_save_checkpoint(f"{sys.argv[1]}/a file", torch.nn.Linear(1, 1), None)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_a_failure_that_nobody_asks_for_fails_the_process(tmp_path):
     ended = subprocess.run([sys.executable, "-c", FAILS_UNREAD, tmp_path], capture_output=True, text=True)

@@ -329,6 +329,7 @@ def kill_at(count, path):
     return hook
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new(ranks, tmp_path):
     (seen,) = ranks(1, killed_at_each_file_operation, tmp_path)
     for extras, before in ((seen["old"], 0), (seen["empty"], None)):

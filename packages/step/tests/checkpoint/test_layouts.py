@@ -81,6 +81,7 @@ def in_layouts(folder, saves, pairs):
         save_or_check(folder / source, saves, *lay_out(kind))
 
 
+@pytest.mark.slow
 def test_every_way_to_shard_a_tensor_loads_every_other(ranks, tmp_path):
     kinds = ["rows", "columns", "grid", "nested", "dtensor", "replicated columns"]
     if torch.__version__ >= (2, 13):  # 2.11 cannot even run a backward pass to this placement

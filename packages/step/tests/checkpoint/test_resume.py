@@ -76,10 +76,12 @@ def resumes_sharded_optimizers(folder):
     resumes_identically(folder, cases)
 
 
+@pytest.mark.slow
 def test_any_optimizer_resumes_bit_for_bit_on_shards(ranks, tmp_path):
     ranks(2, resumes_sharded_optimizers, tmp_path)
 
 
+@pytest.mark.slow
 def test_any_optimizer_resumes_bit_for_bit_in_one_process(tmp_path):
     optimizers = [
         FusedAdamW,
@@ -109,6 +111,7 @@ def load_each(folder, saved, paths, dtype=torch.bfloat16, optimizer=None):
         run.train([3])
 
 
+@pytest.mark.slow
 def test_any_rank_count_path_and_bucket_size_loads_any_other(ranks, tmp_path):
     saved = ranks(3, save_each, tmp_path, ["zero-1, small buckets", "tensors", "fsdp"])[0]
     saved |= ranks(4, save_each, tmp_path, ["hsdp, zero-2"])[0] | save_each(tmp_path, ["no buffers"])
@@ -118,7 +121,12 @@ def test_any_rank_count_path_and_bucket_size_loads_any_other(ranks, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "paths"), [("Muon", ["tensors"]), ("Adafactor", ["tensors"]), ("factored", ["tensors", "fsdp"])]
+    ("name", "paths"),
+    [
+        ("Muon", ["tensors"]),
+        pytest.param("Adafactor", ["tensors"], marks=pytest.mark.slow),
+        pytest.param("factored", ["tensors", "fsdp"], marks=pytest.mark.slow),
+    ],
 )
 def test_state_of_whole_tensors_moves_to_their_new_owners(ranks, tmp_path, name, paths):
     saved = ranks(3, with_optimizer, name, "save_each", tmp_path, paths)[0]

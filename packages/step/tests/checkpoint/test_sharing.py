@@ -105,6 +105,7 @@ def race(path, draws, is_saved, has_locks):
     return savers.count(None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_locks", [True, False], ids=["locks", "no locks"])
 def test_two_saves_and_a_load_always_leave_a_checkpoint(ranks, tmp_path, has_locks):
     try:

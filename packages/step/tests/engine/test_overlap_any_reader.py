@@ -247,6 +247,7 @@ def each_way_to_compile():
             raise AssertionError(case) from error
 
 
+@pytest.mark.slow
 def test_blocks_compiled_fullgraph_keep_the_overlap(ranks):
     ranks(2, each_way_to_compile, timeout=600)
 
@@ -265,6 +266,7 @@ def compiled_whole():
                 assert_trains_as_one_process(wrap(model), optimizer, reference)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_one_graph_waits_for_all_weights(ranks):
     ranks(2, compiled_whole)
 
@@ -287,6 +289,7 @@ def test_compiled_code_that_reads_another_modules_weight_ends_the_overlap_loudly
     ranks(2, compiled_code_reads_a_table, "aot_eager")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (LONG and shutil.which("g++")), reason="needs GRADKIT_LONG=1 and a C++ compiler")
 def test_with_inductor(ranks):
     ranks(2, compiled_blocks_overlap, "plain", "wrapped", "after a step", "inductor", timeout=600)

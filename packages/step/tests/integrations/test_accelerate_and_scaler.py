@@ -198,6 +198,7 @@ def in_fp16(kind):
             torch.testing.assert_close(run(fused, *options), expected, rtol=0, atol=2e-4)
 
 
+@pytest.mark.slow
 @needs_accelerate
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adam])
 def test_after_compose_accelerates_fp16_skips_and_trains_as_before(ranks, kind):

@@ -133,6 +133,7 @@ def test_one_process_follows_the_plain_trainer(tmp_path):
     follows_the_plain_trainer(tmp_path)
 
 
+@pytest.mark.slow
 def test_two_ranks_follow_the_plain_trainer(ranks, tmp_path):
     assert_equal(*ranks(2, follows_the_plain_trainer, tmp_path))
 
@@ -152,6 +153,7 @@ def resumes(folder):
         return whole
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_undisturbed_one(ranks, tmp_path):
     whole, _ = ranks(2, resumes, tmp_path)
     alone = build(ComposedTrainer, tmp_path, {"per_device_train_batch_size": 4}, stages=[SkipNonFinite()])
@@ -172,6 +174,7 @@ def resumes_with_narrow_state(folder):
         torch.testing.assert_close(wide["loss"], whole["loss"], rtol=2e-3, atol=0)
 
 
+@pytest.mark.slow
 def test_narrow_state_resumes_in_its_own_format_or_another(ranks, tmp_path):
     ranks(2, resumes_with_narrow_state, tmp_path)
 
@@ -216,6 +219,7 @@ def in_fp16_with_a_callback(folder):
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=2e-3, atol=2e-4)
 
 
+@pytest.mark.slow
 def test_fp16_follows_the_plain_trainer_and_callbacks_see_the_gradients(ranks, tmp_path):
     ranks(2, in_fp16_with_a_callback, tmp_path)
 
@@ -234,6 +238,7 @@ def with_static_graph(folder):
             assert counts[1] == counts[-1] > 0
 
 
+@pytest.mark.slow
 def test_with_static_graph_it_follows_the_plain_trainer_and_leaves_the_store_alone(ranks, tmp_path):
     ranks(2, with_static_graph, tmp_path)
 
@@ -256,6 +261,7 @@ def traffic_and_state(folder):
         return [after > before for before, after in pairwise([*counts, len(calls)])], held
 
 
+@pytest.mark.slow
 def test_only_the_last_microbatch_communicates_and_the_state_is_sharded(ranks, tmp_path):
     (sent, first), (_, second) = ranks(2, traffic_and_state, tmp_path)
     assert sent == [False, False, True] * 2
@@ -273,6 +279,7 @@ def trains_again(folder):
         assert_close(three_runs(ComposedTrainer, zero_stage=1), three_runs(Trainer))
 
 
+@pytest.mark.slow
 def test_training_goes_on_with_this_trainer_or_a_plain_one(ranks, tmp_path):
     ranks(2, trains_again, tmp_path)
 
@@ -389,6 +396,7 @@ def over_fsdp2(folder):
             run(ComposedTrainer, folder, model=model, zero_stage=1)
 
 
+@pytest.mark.slow
 def test_over_fsdp2_it_follows_the_plain_trainer_and_resumes(ranks, tmp_path):
     ranks(2, over_fsdp2, tmp_path)
 
@@ -410,6 +418,7 @@ def fine_tunes_with_lora(folder):
         assert_close(with_lora(ComposedTrainer, folder, FSDP2), expected)
 
 
+@pytest.mark.slow
 def test_pefts_lora_follows_the_plain_trainer_under_zero_and_fsdp2(ranks, tmp_path):
     pytest.importorskip("peft")
     ranks(2, fine_tunes_with_lora, tmp_path)
@@ -479,5 +488,6 @@ def saves_a_shard(folder):
                 trainer._save_optimizer_and_scheduler(str(folder))
 
 
+@pytest.mark.slow
 def test_the_plain_trainer_does_not_save_a_shard(ranks, tmp_path):
     ranks(2, saves_a_shard, tmp_path)

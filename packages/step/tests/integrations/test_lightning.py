@@ -128,7 +128,7 @@ def adagrad_with_state(groups, **options):
     return torch.optim.Adagrad(groups, initial_accumulator_value=0.5, **options)
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_it_follows_ddp(ranks, size):
     first, *others = ranks(size, follows_ddp)
     for other in others:
@@ -170,6 +170,7 @@ def resumes_alone(saved):
     assert_close(ours, run(DDPStrategy(), resume=saved))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_undisturbed_one(ranks, tmp_path):
     ranks(2, resumes, tmp_path)
     ranks(1, resumes_alone, tmp_path / "32-true/epoch=0.ckpt")
@@ -189,6 +190,7 @@ def traffic_and_state():
     return sent, sum(state["exp_avg"].numel() for state in trainer.optimizers[0].state.values() if state)
 
 
+@pytest.mark.slow
 def test_only_the_last_microbatch_communicates_and_the_state_is_sharded(ranks):
     (sent, first), (_, second) = ranks(2, traffic_and_state)
     assert sent == [False, False, True, False, False, True, True]
@@ -241,6 +243,7 @@ def own_hooks_work():
     assert_close(torch.tensor(measured).T, plain["norms"].expand(2, -1))
 
 
+@pytest.mark.slow
 def test_a_module_may_measure_and_clip_in_its_own_hooks(ranks):
     ranks(2, own_hooks_work)
 
@@ -267,6 +270,7 @@ def in_fp16():
         )
 
 
+@pytest.mark.slow
 def test_fp16_skips_and_trains_as_under_ddp(ranks):
     ranks(2, in_fp16)
 
@@ -300,6 +304,7 @@ def takes_turns():
         run(ComposedStrategy(stages=[SkipNonFinite()]), ByHand(), **flags)
 
 
+@pytest.mark.slow
 def test_manual_optimization_with_two_optimizers_follows_ddp(ranks):
     ranks(2, takes_turns)
 
@@ -336,6 +341,7 @@ def with_static_graph(folder):
     assert with_requests(ComposedStrategy(static_graph=True, buffer_options={"static_graph": False}))[1]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")
 def test_with_static_graph_it_follows_ddp_and_leaves_the_store_alone(ranks, tmp_path):
     ranks(2, with_static_graph, tmp_path)
@@ -380,6 +386,7 @@ def with_what_only_ddps_static_graph_allows():
         assert has_asked == (kind is not TakesTurns)
 
 
+@pytest.mark.slow
 def test_ddps_static_graph_keeps_the_exchange_where_the_ranks_need_it(ranks):
     ranks(2, with_what_only_ddps_static_graph_allows)
 
@@ -406,6 +413,7 @@ def trains_again():
     assert_close(three_runs(lambda: ComposedStrategy(zero_stage=1)), three_runs(DDPStrategy))
 
 
+@pytest.mark.slow
 def test_training_goes_on_with_this_strategy_or_a_plain_one(ranks):
     ranks(2, trains_again)
 
@@ -467,6 +475,7 @@ def saves_under_lightnings_ddp(path):
     trainer.save_checkpoint(path)
 
 
+@pytest.mark.slow
 def test_lightnings_own_strategy_saves_the_whole_state(ranks, tmp_path):
     ranks(2, saves_under_lightnings_ddp, tmp_path / "last.ckpt")
     (saved,) = torch.load(tmp_path / "last.ckpt")["optimizer_states"]

@@ -20,11 +20,12 @@ from testing.narrow import BF16, FP32, INT8, INT16
 from testing.resumable import gradient
 
 FP64 = torch.float64
+QUICK_SHAPES, SLOW_SHAPES = [(150, 200), (520, 130), (1, 9)], [(150, 150), (130, 520), (50, 201)]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(FP64, 1e-12), (FP32, 1e-5), (BF16, 0.025)], ids=str)
 @pytest.mark.parametrize(
-    "shape", [(150, 150), (150, 200), (130, 520), (520, 130), (50, 201), (1, 9)], ids=str
+    "shape", [*QUICK_SHAPES, *(pytest.param(shape, marks=pytest.mark.slow) for shape in SLOW_SHAPES)], ids=str
 )
 @pytest.mark.parametrize("steps", [muon.USUAL, [(4.1, -6.9, 2.9), (3.9, -6.3, 2.6), (2.8, -3.1, 1.2)], []])
 @pytest.mark.parametrize("one_by_one", [set(), {"cpu"}], ids=["as a GPU does", "as a CPU does"])
@@ -108,8 +109,13 @@ def test_state_goes_to_torchs_and_back(tmp_path, in_a_checkpoint):
         (FP32, {}, 2e-5),
         (FP64, {"matmul_dtype": FP64}, 1e-9),
         (BF16, {}, 2e-5),
-        (BF16, {"master_dtype": INT16, "moment_dtype": BF16, "matmul_dtype": BF16}, 0.05),
-        (BF16, {"master_dtype": INT8, "moment_dtype": INT8}, 0.03),
+        pytest.param(
+            BF16,
+            {"master_dtype": INT16, "moment_dtype": BF16, "matmul_dtype": BF16},
+            0.05,
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(BF16, {"master_dtype": INT8, "moment_dtype": INT8}, 0.03, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -17,6 +17,7 @@ from testing.buffers import give, mesh_of, world_size
 from testing.checkpoints import assert_identical, rank
 from testing.collectives import record_collectives
 from testing.device import simulated_device
+from testing.marks import slow_except
 from testing.narrow import BF16, INT8
 from testing.resumable import gradient
 
@@ -42,7 +43,7 @@ def follows_fp64():
         assert count == MATRICES, path
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("size", slow_except([2, 3, 4], 2))
 def test_every_layout_follows_fp64_and_orthogonalises_each_matrix_once(ranks, size):
     ranks(size, follows_fp64)
 
@@ -72,6 +73,7 @@ def on_the_simulated_device(chosen):
             del run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "chosen"), [(2, [*muon.BUFFERS, "fsdp", "plain tp"]), (4, muon.ON_FOUR)], ids=["2", "4"]
 )
@@ -94,6 +96,7 @@ def loads(path, folder, expected=None):
         assert_identical(run.moves(), expected)
 
 
+@pytest.mark.slow
 def test_narrow_momentum_resumes_bit_for_bit_and_reshards(ranks, tmp_path):
     ranks(2, saves, "zero-1", tmp_path)
     for path in ("fsdp", "tensors"):

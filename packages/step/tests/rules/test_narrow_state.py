@@ -86,7 +86,14 @@ def on_every_path(master, moment):
 
 
 @pytest.mark.parametrize(
-    ("size", "formats"), [(2, SOME[0]), (3, SOME[1]), (4, SOME[1]), (2, SOME[2])], ids=str
+    ("size", "formats"),
+    [
+        (2, SOME[0]),
+        pytest.param(3, SOME[1], marks=pytest.mark.slow),
+        pytest.param(4, SOME[1], marks=pytest.mark.slow),
+        pytest.param(2, SOME[2], marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_every_buffer_path_has_one_processs_bits_and_a_skip_leaves_no_trace(ranks, size, formats):
     narrow_run("alone", *formats).train([0])  # compiled once, for all ranks
@@ -171,6 +178,7 @@ def nudged(master, moment):
         return run.train(range(65), poisoned=[7]).numbers()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("formats", SOME, ids=str)
 def test_a_stages_small_writes_add_up_on_any_number_of_ranks(ranks, formats):
     found = nudged(*formats)
@@ -235,7 +243,12 @@ def changes_a_format(path, name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("master_dtype", None), ("moment_dtype", BF16), ("moment_dtype", FP32)]
+    ("name", "dtype"),
+    [
+        pytest.param("master_dtype", None, marks=pytest.mark.slow),
+        pytest.param("moment_dtype", BF16, marks=pytest.mark.slow),
+        ("moment_dtype", FP32),
+    ],
 )
 def test_changing_a_format_under_existing_state_names_the_way_that_works(ranks, name, dtype):
     changes_a_format("alone", name, dtype)

@@ -53,6 +53,7 @@ def catches_every_bit():
                     optimizer.step()
 
 
+@pytest.mark.slow
 def test_every_bit_of_every_dtype_counts(ranks):
     ranks(2, catches_every_bit)
 

@@ -62,6 +62,7 @@ def finds_the_known_answer():
         assert Run(path, [NoiseScale(BATCH)], known).train(range(100)) == pytest.approx(known, rel=0.1)
 
 
+@pytest.mark.slow
 def test_it_is_within_a_tenth_of_a_known_answer(ranks):
     ranks(2, finds_the_known_answer)
 
@@ -89,6 +90,7 @@ def follows_the_formula():
             assert found == pytest.approx(by_the_paper(steps, True), rel=1e-4), (name, unsynced)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [3, 4])
 def test_it_follows_the_formula_on_every_path_and_wire(ranks, size):
     ranks(size, follows_the_formula)

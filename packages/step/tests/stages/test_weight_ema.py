@@ -63,8 +63,8 @@ def follows_fp64(path, formats):
         (1, "no buffers", (None, INT8)),
         (2, "zero-1", (FP32, FP32)),
         (2, "tensors", (INT16, BF16)),
-        (3, "zero-2", (INT8, INT8)),
-        (3, "fsdp", (INT8, INT8)),
+        pytest.param(3, "zero-2", (INT8, INT8), marks=pytest.mark.slow),
+        pytest.param(3, "fsdp", (INT8, INT8), marks=pytest.mark.slow),
     ],
     ids=str,
 )

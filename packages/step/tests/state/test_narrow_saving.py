@@ -15,6 +15,7 @@ from gradkit.core import GradkitError
 from gradkit.step import async_save_checkpoint, load_checkpoint, save_checkpoint
 from testing.buffers import world_size
 from testing.checkpoints import assert_identical, reloaded
+from testing.marks import slow_except
 from testing.narrow import BF16, FP16, FP32, INT8, INT16
 from testing.resumable import FLAT, narrow_run
 
@@ -85,9 +86,9 @@ def resumes(paths, formats, folder):
     ("size", "paths", "formats"),
     [
         (1, ["alone", "no buffers"], FORMATS[2]),
-        (2, ["zero-2", "fsdp"], FORMATS[1]),
-        (3, ["zero-1", "tensors", "fsdp"], FORMATS[2]),
-        (4, ["hsdp", "tp columns"], FORMATS[3]),
+        pytest.param(2, ["zero-2", "fsdp"], FORMATS[1], marks=pytest.mark.slow),
+        pytest.param(3, ["zero-1", "tensors", "fsdp"], FORMATS[2], marks=pytest.mark.slow),
+        pytest.param(4, ["hsdp", "tp columns"], FORMATS[3], marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -111,6 +112,7 @@ def reshards(folder):
         assert_converted(again.numbers(), run.numbers(), INT8, INT8, exact=[2])
 
 
+@pytest.mark.slow
 def test_buffer_paths_reshard_bit_for_bit_and_slices_to_the_nearest_code(ranks, tmp_path):
     ranks(3, reshards, tmp_path)
 
@@ -128,6 +130,7 @@ def loads(path, folder):
     return ours.numbers(), theirs.set_torchs_dicts(dicts).numbers()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "exact"),
     [("zero-1", "zero-2", range(6)), ("fsdp", "fsdp", [4]), ("tp columns", "fsdp", [4])],
@@ -164,7 +167,7 @@ def converts(path, folder):
             assert again.formats() <= fresh.formats() == again.train([3]).formats()
 
 
-@pytest.mark.parametrize(("size", "path"), [(1, "alone"), (2, "zero-1")])
+@pytest.mark.parametrize(("size", "path"), [(1, "alone"), pytest.param(2, "zero-1", marks=pytest.mark.slow)])
 def test_any_format_loads_into_any_other_which_keeps_its_own(ranks, tmp_path, size, path):
     ranks(size, converts, path, tmp_path)
 
@@ -189,7 +192,7 @@ def exchanges_with_torch(path, folder):
         assert_converted(back.numbers(), expected, formats[0] if has_masters else None, formats[1])
 
 
-@pytest.mark.parametrize(("size", "path"), [(1, "alone"), (2, "zero-1")])
+@pytest.mark.parametrize(("size", "path"), [(1, "alone"), pytest.param(2, "zero-1", marks=pytest.mark.slow)])
 def test_it_goes_into_torchs_adamw_and_back(ranks, tmp_path, size, path):
     ranks(size, exchanges_with_torch, path, tmp_path)
 
@@ -236,7 +239,7 @@ def misuses_torchs_route(path, folder):
         dcp.load(narrow_run(path, INT8, FP32).torchs_dicts(), checkpoint_id=folder / "lean")
 
 
-@pytest.mark.parametrize("path", ["no buffers", "zero-1", "fsdp"])
+@pytest.mark.parametrize("path", slow_except(["no buffers", "zero-1", "fsdp"], "zero-1"))
 def test_torchs_route_never_takes_codes_for_values(ranks, tmp_path, path):
     ranks(2, misuses_torchs_route, path, tmp_path)
 

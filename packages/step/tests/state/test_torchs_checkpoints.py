@@ -25,6 +25,7 @@ from gradkit.step import ClipAdaptive, ComposedOptimizer, FusedAdamW, LossScale,
 from testing.buffers import assert_near, give, weights
 from testing.checkpoints import assert_identical, rank, reloaded, without_text
 from testing.collectives import record_collectives
+from testing.marks import slow_except
 from testing.optimizers import Counting, Lean
 from testing.resumable import FLAT, SHAPES, Run, with_every_kind_of_state
 
@@ -51,10 +52,12 @@ def test_it_resumes_bit_for_bit_in_one_process(tmp_path):
     resumes(tmp_path, ["no buffers", "all-reduce"])
 
 
-def test_it_resumes_bit_for_bit_on_every_path(ranks, tmp_path):
-    ranks(2, resumes, tmp_path, ["all-reduce", "zero-1", "zero-2", "tensors", "fsdp"])
+@pytest.mark.parametrize("path", slow_except(["all-reduce", "zero-1", "zero-2", "tensors", "fsdp"], "zero-1"))
+def test_it_resumes_bit_for_bit_on_every_path(ranks, tmp_path, path):
+    ranks(2, resumes, tmp_path, [path])
 
 
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit_on_two_axes(ranks, tmp_path):
     ranks(4, resumes, tmp_path, ["hsdp", "tp rows"], [(3, FLAT)])
 
@@ -100,6 +103,7 @@ def through_tensor_parallelism(folder):
         )
 
 
+@pytest.mark.slow
 def test_shards_of_tensor_parallel_slices_reshard(ranks, tmp_path):
     ranks(4, through_tensor_parallelism, tmp_path)
 
@@ -175,6 +179,7 @@ def without_get_state_dict(folder):
         assert_identical(resumed.train(range(4, 6)).outcome(), expected)
 
 
+@pytest.mark.slow
 def test_the_optimizer_or_its_state_dict_may_go_to_dcp_directly(ranks, tmp_path):
     ranks(2, without_get_state_dict, tmp_path)
 
