@@ -1,6 +1,7 @@
-"""Runs every Python example in the manual, the READMEs and the docstrings, and checks their links.
+"""Runs every Python example in docs/, the READMEs and the docstrings, and checks their links.
 
 The line before a block may be `<!-- ranks: N -->`, to run it on N ranks, or `<!-- no-run: reason -->`.
+`<!-- slow -->` and `<!-- ranks: N, slow -->` leave it to `make test-slow`.
 """
 
 import doctest
@@ -17,8 +18,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = sorted(
     [
-        *ROOT.glob("docs/*.md"),
-        *ROOT.glob("README.md"),
+        *ROOT.glob("docs/**/*.md"),
+        ROOT / "README.md",
+        ROOT / "CHANGELOG.md",
         *ROOT.glob("[!.]*/README.md"),
         *ROOT.glob("packages/*/README.md"),
     ]
@@ -34,12 +36,16 @@ def examples():
         text = page.read_text(encoding="utf-8")
         for match in BLOCK.finditer(text):
             note, line = match["note"] or "", text.count("\n", 0, match.start("code"))
-            if not note.startswith("no-run:"):
-                size = int(note.removeprefix("ranks:")) if note.startswith("ranks:") else 0
-                # The blank lines make a traceback point at the page's own line.
-                yield pytest.param(
-                    "\n" * line + match["code"], str(page), size, id=f"{page.relative_to(ROOT)}:{line}"
-                )
+            if note.startswith("no-run:"):
+                continue
+            ranks = re.match(r"ranks: (\d+)", note)
+            yield pytest.param(
+                "\n" * line + match["code"],  # so that a traceback points at the page's own line
+                str(page),
+                int(ranks[1]) if ranks else 0,
+                id=f"{page.relative_to(ROOT)}:{line}",
+                marks=[pytest.mark.slow] if note.endswith("slow") else [],
+            )
 
 
 def run_example(code, page, folder):

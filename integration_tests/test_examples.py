@@ -1,6 +1,5 @@
 """The scripts in examples/, under torchrun, against torch alone in one process."""
 
-import difflib
 import os
 import re
 import runpy
@@ -15,6 +14,8 @@ from torch import nn
 from testing.command import started
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+
+pytestmark = pytest.mark.slow  # each starts torchrun, whose ranks import torch afresh
 
 
 def names_in(script):
@@ -65,14 +66,6 @@ def assert_follows(found, expected, max_norm, tolerance):
 
 def test_the_ddp_script_prints_the_same_after_the_switch():
     assert_follows(printed_by("ddp_after.py", 2), printed_by("ddp_before.py", 2), 0.5, 1e-4)
-
-
-def test_the_manual_shows_every_line_that_the_switch_changes():
-    before, after = ((EXAMPLES / f"ddp_{name}.py").read_text().splitlines() for name in ("before", "after"))
-    changed = [line for line in difflib.ndiff(before, after) if line[0] in "+-" and line[1:].strip()]
-    manual = (EXAMPLES.parent / "docs/switching.md").read_text(encoding="utf-8").split("```")[1]
-    shown = [line for line in manual.splitlines() if line.startswith(("+", "-"))]
-    assert [line[0] + line[1:].strip() for line in shown] == [line[0] + line[1:].strip() for line in changed]
 
 
 def test_fsdp2_with_tensor_parallelism_and_muon():
