@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import load, save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from gradkit.step import compose, load_checkpoint, save_checkpoint
-from gradkit.tools.bench.peak_memory import PeakMemory
+from gradkit.tools.bench.harness.peak_memory import PeakMemory
 from testing.ranks import RankPools
 
 ROWS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {

@@ -8,9 +8,9 @@ import time
 import pytest
 import torch
 
-from gradkit.tools.bench.kernel_workloads import Case
 from gradkit.tools.bench.suites import shapes_of
-from gradkit.tools.kernel_table import BENCHMARKS
+from gradkit.tools.bench.workloads.case import Case
+from gradkit.tools.bench.workloads.kernels import BENCHMARKS
 
 PEERS = {
     **dict.fromkeys(["accumulate", "add-cast", "sum-rows", "adamw"], "chunked torch"),

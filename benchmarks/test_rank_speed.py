@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
-from gradkit.tools.bench.collective_workloads import WORKLOADS
-from gradkit.tools.bench.step_workloads import installed_peers, whole_step
+from gradkit.tools.bench.workloads.collectives import WORKLOADS
+from gradkit.tools.bench.workloads.step import installed_peers, whole_step
 
 CPU = torch.device("cpu")
 PEERS = [peer for peer in installed_peers(CPU) if peer != "deepspeed-shm"]  # which may not build

@@ -50,8 +50,11 @@ def main(began: float) -> None:
 
 
 def _is_wanted(job: Job, flags: argparse.Namespace) -> bool:
-    is_named = job.part in flags.only if flags.only else flags.all or bool(flags.match) or job.is_default
-    return is_named and job.part not in flags.skip and flags.match in str(job)
+    if job.part in flags.skip or flags.match not in str(job):
+        return False
+    if flags.only:
+        return job.part in flags.only
+    return flags.all or bool(flags.match) or job.is_default
 
 
 def _parser() -> argparse.ArgumentParser:

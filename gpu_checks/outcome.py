@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
-from gradkit.tools.bench.split_timing import SplitResult
+from gradkit.tools.bench.harness.timing import SplitResult
 
 
 class Status(Enum):

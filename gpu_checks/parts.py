@@ -32,13 +32,13 @@ class Job(NamedTuple):
 
     @property
     def is_default(self) -> bool:
-        return self.part in _WHOLE_BY_DEFAULT or self.work.name in _BY_DEFAULT.get(
-            (self.part, self.ranks), ()
-        )
+        named = _BY_DEFAULT.get((self.part, self.ranks), ())
+        return self.part in _WHOLE_BY_DEFAULT or self.work.name in named
 
     def __str__(self) -> str:
-        ranks = f" on {self.ranks} rank{'s' * (self.ranks > 1)}" * isinstance(self.work, Check)
-        return f"{self.part}{ranks}: {self.work.name}"
+        if isinstance(self.work, Command):
+            return f"{self.part}: {self.work.name}"
+        return f"{self.part} on {self.ranks} rank{'s' * (self.ranks > 1)}: {self.work.name}"
 
 
 # Each part's checks, and the numbers of ranks that they run on.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from gpu_checks.outcome import Outcome, Status
 from gpu_checks.parts import Job
-from gradkit.tools.bench.split_timing import SplitResult
-from gradkit.tools.bench.workload import OURS
+from gradkit.tools.bench.harness.timing import SplitResult
+from gradkit.tools.bench.harness.workload import OURS
 
 _WAITING = Outcome(Status.OUT_OF_TIME, "the run has not got this far")
 _BAD = (Status.FAILED, Status.OUT_OF_TIME)

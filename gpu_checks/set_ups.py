@@ -51,9 +51,14 @@ class SetUp:
     options: dict[str, Any] = field(default_factory=dict)  # more arguments of `GradBuffers`
 
     def __str__(self) -> str:
-        words = [self.path, f"{self.wire} wire" * (self.wire != "full"), "large" * self.large]
-        words += ["bf16 weights" * (self.dtype == torch.bfloat16)]
-        return ", ".join(filter(None, [*words, *(f"{key}={value}" for key, value in self.options.items())]))
+        words = [self.path]
+        if self.wire != "full":
+            words.append(f"{self.wire} wire")
+        if self.large:
+            words.append("large")
+        if self.dtype == torch.bfloat16:
+            words.append("bf16 weights")
+        return ", ".join([*words, *(f"{key}={value}" for key, value in self.options.items())])
 
     @property
     def error(self) -> float:

@@ -10,7 +10,7 @@ from gpu_checks.oracle import ADAMW, MAX_NORM, Clip, by_norm
 from gpu_checks.set_ups import FSDP_OFFLOAD, SetUp, Spread
 from gpu_checks.trial import Trial
 from gradkit.step import ClipNorm, ComposedOptimizer, SkipNonFinite
-from gradkit.step.engine.sequence import Stage
+from gradkit.step.internal import Stage
 
 WARM_FROM = 2
 

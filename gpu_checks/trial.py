@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradkit.tools.bench.split_timing import SplitResult
+from gradkit.tools.bench.harness.timing import SplitResult
 
 
 class Comparison(NamedTuple):

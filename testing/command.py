@@ -14,6 +14,8 @@ from unittest import mock
 import torch
 
 from gradkit.tools import cli
+from gradkit.tools.bench.run import Settings, run_suite
+from gradkit.tools.errors import CommandError
 from gradkit.tools.train.options import Options
 from gradkit.tools.train.run import train
 from gradkit.tools.train.text import read_text
@@ -47,6 +49,22 @@ def train_on_rank(**options):
     with contextlib.redirect_stdout(io.StringIO()) as out:
         train(Options(**{**SMALL, **options}), read_text(None), torch.device("cpu"))
     return out.getvalue()
+
+
+def bench_on_rank(suite, json_file):
+    """For the `ranks` fixture. Returns what the rank printed."""
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        run_suite(suite, Settings(2, None, None, json_file, None), torch.device("cpu"))
+    return out.getvalue()
+
+
+def is_timed(workload, contender):
+    """Whether the contender passes the check that `gradkit bench` makes first."""
+    try:
+        workload.check(contender)
+    except CommandError:
+        return False
+    return True
 
 
 def logged(path):

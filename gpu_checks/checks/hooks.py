@@ -43,7 +43,10 @@ def reduces(hook: Callable[..., Any], set_up: SetUp, trial: Trial, *, as_views: 
         with cuda.no_host_waits(trial, when=step == STEPS - 1):
             spread.backward(rows, loss_of)
         spread.compare_gradients(step)
-        spread.buffers.zero() if spread.buffers else ddp.zero_grad()
+        if spread.buffers:
+            spread.buffers.zero()
+        else:
+            ddp.zero_grad()
     spread.close()
 
 

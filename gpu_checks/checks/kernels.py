@@ -9,9 +9,9 @@ import torch
 from gpu_checks.trial import Check, Trial
 from gradkit import kernels
 from gradkit.step import ComposedOptimizer, FusedAdamW, ShardView
-from gradkit.tools.bench.kernel_workloads import Case
-from gradkit.tools.bench.workload import OURS
-from gradkit.tools.kernel_table import BENCHMARKS
+from gradkit.tools.bench.harness.workload import OURS
+from gradkit.tools.bench.workloads.case import Case
+from gradkit.tools.bench.workloads.kernels import BENCHMARKS
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 LEAN = [  # weights, master and moments
@@ -33,10 +33,12 @@ def runs_on_triton(trial: Trial) -> None:
 
 
 def does_its_benchmarks_job(name: str, trial: Trial) -> None:
-    build, takes_many, takes_dtype = BENCHMARKS[name]
+    build, _, takes_many, takes_dtype = BENCHMARKS[name]
     shapes = shapes_for(trial)
-    for dtype in DTYPES if takes_dtype else DTYPES[:1]:
-        for some in [shapes] if takes_many else [[shape] for shape in shapes[1:]]:
+    dtypes = DTYPES if takes_dtype else DTYPES[:1]
+    lists = [shapes] if takes_many else [[shape] for shape in shapes[1:]]
+    for dtype in dtypes:
+        for some in lists:
             workload = build(Case(str(some), some, dtype, trial.device))
             for _ in range(2):  # the second run finds tables, state and residuals of the first
                 trial.at_most(workload.name, workload.error_of(OURS), workload.tolerance)
@@ -122,7 +124,8 @@ def has_the_references_codes(trial: Trial) -> None:
     def codes() -> dict[str, torch.Tensor]:
         weight = torch.ones(shape, dtype=torch.bfloat16, device=trial.device)
         optimizer = FusedAdamW([weight], master_dtype=torch.int8, moment_dtype=torch.int8)
-        for weight.grad in grads:
+        for grad in grads:
+            weight.grad = grad
             optimizer.step()
         return {name: value for name, value in optimizer.state[weight].items() if "exp_avg" in name}
 

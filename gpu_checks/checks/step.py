@@ -29,7 +29,7 @@ from gradkit.step import (
     TokenMean,
     compose,
 )
-from gradkit.step.engine.sequence import Stage
+from gradkit.step.internal import Stage
 
 LIMIT = 0.05  # of a value, or of a unit's norm over its weights'
 SCALE = 1024.0
@@ -154,7 +154,7 @@ def checks(ranks: int) -> list[Check]:
     if ranks == 4:
         set_ups.append(SetUp("ZeRO-1", "bf16", options={"algorithm": "two_level", "hosts": 2}))
     skipping = [SetUp("ZeRO-1"), SetUp("all-reduce", "int8"), SetUp("ZeRO-2", options=STATIC)]
-    return [
+    found = [
         *(Check(str(set_up), partial(trains, set_up)) for set_up in set_ups),
         *(
             Check(f"LossScale, TokenMean and SkipNonFinite: {each}", partial(scales_counts_and_skips, each))
@@ -164,5 +164,7 @@ def checks(ranks: int) -> list[Check]:
         Check("ClipUnitwise", partial(clips, by_unit)),
         Check("ClipAdaptive", partial(clips, by_history)),
         Check("ReportNorms", reports_norms),
-        *[Check("compose, with SkipSpikes, NoiseScale and CheckReplicas", watches_a_run)] * (ranks > 1),
     ]
+    if ranks > 1:
+        found.append(Check("compose, with SkipSpikes, NoiseScale and CheckReplicas", watches_a_run))
+    return found

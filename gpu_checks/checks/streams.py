@@ -68,8 +68,11 @@ def checks(ranks: int) -> list[Check]:
             Check("a lane keeps its inputs", keeps_its_inputs),
             Check("a wait of the host is noticed", notices_a_host_wait, needs_gpu=True),
         ]
-    routes = [("full", "native"), ("full", "direct"), ("bf16", "direct")]
+    if ranks == 2:
+        routes = [("full", "native"), ("full", "direct"), ("bf16", "direct")]
+    else:
+        routes = [("full", "native"), ("int8", "two_level")]
     return [
         Check(f"{algorithm}, {wire} wire", partial(reduces_behind_a_busy_lane, wire, algorithm))
-        for wire, algorithm in (routes if ranks == 2 else [("full", "native"), ("int8", "two_level")])
+        for wire, algorithm in routes
     ]

@@ -5,13 +5,13 @@ from functools import partial
 import torch
 
 from gpu_checks.trial import Check, Trial
-from gradkit.tools.bench import overhead_workloads
-from gradkit.tools.bench.kernel_workloads import Case
-from gradkit.tools.bench.split_timing import measure_apart
-from gradkit.tools.bench.state_workload import formats
-from gradkit.tools.bench.step_workloads import whole_step
-from gradkit.tools.bench.workload import OURS, Workload
-from gradkit.tools.kernel_table import BENCHMARKS
+from gradkit.tools.bench.harness.timing import measure_apart
+from gradkit.tools.bench.harness.workload import OURS, Workload
+from gradkit.tools.bench.workloads import overhead
+from gradkit.tools.bench.workloads.case import Case
+from gradkit.tools.bench.workloads.kernels import BENCHMARKS
+from gradkit.tools.bench.workloads.state import formats
+from gradkit.tools.bench.workloads.step import whole_step
 from gradkit.tools.shapes import layers_of
 
 FLAT, MODEL, TOY = "128M", "distilgpt2", "tiny"
@@ -23,7 +23,7 @@ def kernel(name: str, size: str, trial: Trial, *, compile: bool = False) -> None
 
 
 def fp32_step(name: str, size: str, trial: Trial, *, compile: bool = False) -> None:
-    _measure(overhead_workloads.WORKLOADS[name](_case(size, torch.float32, trial, compile)), trial)
+    _measure(overhead.WORKLOADS[name](_case(size, torch.float32, trial, compile)), trial)
 
 
 def lean_state(size: str, trial: Trial) -> None:

@@ -7,34 +7,27 @@ import pytest
 import torch
 
 from gradkit import kernels
-from gradkit.tools.bench import cache_runs
-from gradkit.tools.bench.kernel_workloads import Case
+from gradkit.tools.bench.harness.timing import check_all
 from gradkit.tools.bench.own_backend import beside_built_in, check_kernels
-from gradkit.tools.bench.timing import check_all
+from gradkit.tools.bench.peers import chunked
+from gradkit.tools.bench.workloads.case import Case
+from gradkit.tools.bench.workloads.kernels import BENCHMARKS
 from gradkit.tools.errors import CommandError
-from gradkit.tools.kernel_table import BENCHMARKS
+from testing.command import is_timed
 
 REFERENCE = kernels.ReferenceBackend()
 
 
 def workload_of(name, dtype=torch.bfloat16, compile=False):
-    build, takes_many, _ = BENCHMARKS[name]
+    build, _, takes_many, _ = BENCHMARKS[name]
     shapes = [(50, 61), (7,)] if takes_many else [(3050,)]
     return build(Case("toy", shapes, dtype, torch.device("cpu"), compile))
-
-
-def is_timed(workload, contender):
-    try:
-        workload.check(contender)
-    except CommandError:
-        return False
-    return True
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_every_contender_passes_also_after_runs_and_over_several_chunks(monkeypatch, name, dtype):
-    monkeypatch.setattr(cache_runs, "RUN", 1000)
+    monkeypatch.setattr(chunked, "CHUNK", 1000)
     with kernels.use_backend("reference"):
         workload = workload_of(name, dtype)
         for run in workload.contenders.values():

@@ -11,10 +11,10 @@ from unittest import mock
 import pytest
 import torch
 
-from gradkit.tools.bench import progress, timing
+from gradkit.tools.bench.harness import progress, timing
+from gradkit.tools.bench.harness.workload import Workload
 from gradkit.tools.bench.run import Settings, run_suite
 from gradkit.tools.bench.suites import Task
-from gradkit.tools.bench.workload import Workload
 from testing.command import GRADKIT, started
 
 

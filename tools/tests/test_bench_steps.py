@@ -1,9 +1,7 @@
 """`gradkit bench step` and `bench training`: right contenders pass the check, and wrong ones do not."""
 
-import contextlib
 import functools
 import importlib.util
-import io
 import json
 import os
 from dataclasses import replace
@@ -14,40 +12,24 @@ import pytest
 import torch
 
 from gradkit import kernels
-from gradkit.step import FusedAdamW, Muon
 from gradkit.tools import shapes
-from gradkit.tools.bench import (
-    cache_runs,
-    muon_workload,
-    state_workload,
-    step_workloads,
-    suites,
-    training_contenders,
-    training_workloads,
-)
-from gradkit.tools.bench.kernel_workloads import Case
-from gradkit.tools.bench.run import Settings, run_suite
-from gradkit.tools.bench.timing import check_all
-from gradkit.tools.errors import CommandError
-from testing.command import gradkit
+from gradkit.tools.bench import suites
+from gradkit.tools.bench.peers import chunked
+from gradkit.tools.bench.peers.training import TrainingJob
+from gradkit.tools.bench.workloads import step, training
+from testing.command import bench_on_rank, gradkit, is_timed
 
 LONG = os.environ.get("GRADKIT_LONG") == "1"
 CPU = torch.device("cpu")
-STEP = functools.partial(step_workloads.whole_step, "tiny", 2, device=CPU)
-TRAINING = functools.partial(training_workloads.training_step, training_contenders.Job(16, 2, 2, 8, CPU))
-
-
-def run_quietly(suite, path):
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        run_suite(suite, Settings(2, None, None, path, None), CPU)
-    return output.getvalue()
+STEP = functools.partial(step.whole_step, "tiny", 2, device=CPU)
+TRAINING = functools.partial(training.training_step, TrainingJob(16, 2, 2, 8, CPU))
 
 
 def test_every_row_of_the_step_names_its_wire_and_precision(ranks, tmp_path):
-    peers = [peer for peer in step_workloads.PEERS if "deepspeed" not in peer]
+    peers = [peer for peer in step.PEERS if "deepspeed" not in peer]
     assert {"zero2", "flat", "fsdp2", "ddp"} <= set(peers)  # released
     suite = functools.partial(suites.step_suite, ["tiny"], [3], peers)
-    table = ranks(2, run_quietly, suite, tmp_path / "out")[0]
+    table = ranks(2, bench_on_rank, suite, tmp_path / "out")[0]
     results = json.loads((tmp_path / "out").read_text())["results"]
     assert {result["contender"]: result["wire"] for result in results} == {
         "gradkit, ZeRO-1": "bf16",
@@ -65,8 +47,8 @@ def test_every_row_of_the_step_names_its_wire_and_precision(ranks, tmp_path):
 
 def errors_on_ragged_layers():
     layers = [[(70, 131), (5,)], [(1,)], [(3, 1001), (77,), (2,)]]
-    with mock.patch.dict(shapes.MODELS, ragged=lambda: layers), mock.patch.object(cache_runs, "RUN", 1000):
-        workloads = [step_workloads.whole_step("ragged", count, ["tuned", "flat"], CPU) for count in (1, 3)]
+    with mock.patch.dict(shapes.MODELS, ragged=lambda: layers), mock.patch.object(chunked, "CHUNK", 1000):
+        workloads = [step.whole_step("ragged", count, ["tuned", "flat"], CPU) for count in (1, 3)]
     return [workload.error_of(name) for workload in workloads for name in workload.contenders]
 
 
@@ -76,31 +58,16 @@ def test_the_peers_in_plain_torch_are_as_exact_as_gradkit(ranks, count):
 
 
 def test_the_stages_that_watch_a_run_are_checked_and_timed(ranks, tmp_path):
-    ranks(2, run_quietly, functools.partial(suites.diagnostics_suite, ["tiny"]), tmp_path / "out")
+    ranks(2, bench_on_rank, functools.partial(suites.diagnostics_suite, ["tiny"]), tmp_path / "out")
     names = " ".join(result["contender"] for result in json.loads((tmp_path / "out").read_text())["results"])
     assert all(stage in names for stage in ("SkipNonFinite", "SkipSpikes", "NoiseScale", "CheckReplicas"))
 
 
 def test_training_is_checked_and_reported(ranks, tmp_path):
-    ranks(2, run_quietly, functools.partial(suites.training_suite, [16], 2, 2, 8, []), tmp_path / "out")
+    ranks(2, bench_on_rank, functools.partial(suites.training_suite, [16], 2, 2, 8, []), tmp_path / "out")
     results = json.loads((tmp_path / "out").read_text())["results"]
-    assert len(results) == 1 + len(training_workloads.PEERS)
+    assert len(results) == 1 + len(training.PEERS)
     assert {result["workload"] for result in results} == {"width 16: 0.0M parameters, 2 x 8 tokens a rank"}
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("training --width=10", "multiple of 4"),
-        ("training --width=65536 --layers=1024", "out of memory"),
-        ("training --peer=flat", "Choose from static"),
-        ("diagnostics", "Start two or more"),
-        ("step --peer=nobody", "Choose from default-wire"),
-    ],
-)
-def test_bad_flags_get_one_line(flags, message):
-    status, _, errors = gradkit("bench", *flags.split(), "--ranks=1", "--device=cpu")
-    assert (status, errors.count("\n"), message in errors) == (1, 1, True)
 
 
 class WrongAdamW(kernels.ReferenceBackend):
@@ -113,14 +80,6 @@ class WrongAdamW(kernels.ReferenceBackend):
             super().adamw(
                 tensors, replace(settings, **changes), 1.0 if self.mistake == "no clip" else factor, skip
             )
-
-
-def is_timed(workload, contender):
-    try:
-        workload.check(contender)
-    except CommandError:
-        return False
-    return True
 
 
 def mistakes_that_are_timed(build):
@@ -146,9 +105,9 @@ def times_a_peer_that_lacks(build, peer, missing):
     ("build", "peer", "missing"),
     [
         (STEP, "tuned", "gradkit.tools.bench.tuned_zero1.step_with_clip"),
-        (STEP, "tuned", "gradkit.tools.bench.cache_runs.Widener.add_"),
-        (STEP, "flat", "gradkit.tools.bench.step_contenders.foreach_copy_"),
-        (TRAINING, "ddp-tuned", "gradkit.tools.bench.training_contenders.step_with_clip"),
+        (STEP, "tuned", "gradkit.tools.bench.peers.chunked.Widener.add_"),
+        (STEP, "flat", "gradkit.tools.bench.peers.step.foreach_copy_"),
+        (TRAINING, "ddp-tuned", "gradkit.tools.bench.peers.training.step_with_clip"),
     ],
 )
 def test_a_peer_that_leaves_work_out_is_not_timed(ranks, build, peer, missing):
@@ -164,28 +123,3 @@ def test_deepspeed_passes_and_leaves_no_segment(tmp_path):
     assert status == 0, errors
     assert "DeepSpeed ZeRO-1" in (tmp_path / "out").read_text()
     assert set(Path("/dev/shm").glob("deepspeed*")) <= segments
-
-
-def test_state_reports_measured_bytes_and_refuses_a_wrong_update(monkeypatch):
-    case = Case("small", [(64, 128)], torch.bfloat16, torch.device("cpu"))
-    with kernels.use_backend("reference"):
-        check_all(workload := state_workload.formats(case, with_peers=False))
-        sizes = [numerics.precision.split()[0] for numerics in workload.numerics.values()]
-        assert sizes == ["12.00", "10.00", "6.00", "5.00", "4.00", "3.13", "2.13"]
-        monkeypatch.setattr(
-            state_workload, "FusedAdamW", lambda *a, **k: FusedAdamW(*a, **{**k, "weight_decay": 0.15})
-        )
-        with pytest.raises(CommandError, match="wrong result"):
-            check_all(state_workload.formats(case, with_peers=False))
-
-
-def checks_muon():
-    check_all(workload := muon_workload.transformer(32, 2, CPU))
-    assert workload.collectives["gradkit"] == 2 < 12 < workload.collectives["torch's Muon on DTensors"]
-    wrong = mock.patch.object(muon_workload, "Muon", functools.partial(Muon, nesterov=False))
-    with wrong, pytest.raises(CommandError, match="gradkit is off by"):
-        check_all(muon_workload.transformer(32, 1, CPU))
-
-
-def test_muon_counts_collectives_and_refuses_a_wrong_update(ranks):
-    ranks(2, checks_muon)

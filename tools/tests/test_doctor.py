@@ -1,8 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
-
-import pytest
 import torch
 
 from gradkit import kernels
@@ -46,10 +41,3 @@ def test_the_root_wheel_beside_a_package_is_pointed_out(tmp_path, monkeypatch):
         (tmp_path / f"{name}-0.1.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 0.1.0\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert "pip uninstall gradkit gradkit-clip" in gradkit("doctor")[1]
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="it would run the whole check")
-def test_gpu_check_fails_without_a_gpu():
-    script = Path(__file__).parent.parent / "scripts/gpu_check.py"
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert (done.returncode, "finds no GPU" in done.stderr) == (1, True)

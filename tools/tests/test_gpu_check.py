@@ -11,6 +11,7 @@ import time
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from gpu_checks import parts, schedule
@@ -249,3 +250,10 @@ def test_ranks_pose_as_nodes_only_where_they_must_share_a_gpu():
         assert list(indices) == expected
         assert len({each.get("NCCL_HOSTID") for each in environments}) == (4 if gpus < 4 else 1)
         assert {each["NCCL_SOCKET_IFNAME"] for each in environments} == {"lo"}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it would run the whole check")
+def test_gpu_check_fails_without_a_gpu():
+    script = ROOT / "tools/scripts/gpu_check.py"
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert (done.returncode, "finds no GPU" in done.stderr) == (1, True)

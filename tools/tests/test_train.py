@@ -1,6 +1,5 @@
 import re
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from gradkit.tools.train.byte_gpt import ByteGPT
 from gradkit.tools.train.corpus import Corpus
 from gradkit.tools.train.options import Options
 from gradkit.tools.train.run import train
-from gradkit.tools.train.text import read_text
 from testing.command import GRADKIT, SMALL, SMALL_FLAGS, gradkit, logged, train_on_rank
 
 TEXT = "Déjà vu, all over again.\n" * 20
@@ -158,30 +156,12 @@ def test_what_every_rank_refuses_is_said_once(tmp_path):
     assert "too short" in done.stderr
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    ("saved_as", "named"),
-    [("utf-8-sig", None), ("utf-16", None), ("utf-32", None), ("utf-16-le", None), ("cp1252", "cp1252")],
-)
-def test_the_text_is_the_same_however_it_was_saved(tmp_path, newline, saved_as, named):
-    (tmp_path / "text").write_bytes(TEXT.replace("\n", newline).encode(saved_as))
-    assert read_text(tmp_path / "text", named) == TEXT
-
-
 def test_held_out_tokens_are_never_trained_on():
     corpus = Corpus(torch.arange(90), context=8, seed=0)
     assert corpus.batch(1, 2000).max() == 80
     assert corpus.held_out.tolist() == [list(range(81, 90))]
     with pytest.raises(CommandError, match="too short"):
         Corpus(torch.arange(89), context=8, seed=0)
-
-
-def test_help_and_importing_the_parts_stay_light():
-    packages = "gradkit.clip, gradkit.comm_hooks, gradkit.step"
-    script = "import sys, gradkit.tools.cli\nassert 'torch' not in sys.modules\n"
-    script += f"import {packages}\nprint(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert not {"numba", "triton", "transformers", "lightning"} & set(loaded.split())
 
 
 def test_the_metrics_may_lie_in_the_checkpoints_folder(ranks, tmp_path):

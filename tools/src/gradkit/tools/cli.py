@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import typer
 
 from gradkit.tools.bench.command import app as bench
-from gradkit.tools.doctor import doctor
+from gradkit.tools.doctor.command import doctor
 from gradkit.tools.errors import CommandError, refusal_of
 from gradkit.tools.plan.command import plan
 from gradkit.tools.train.command import train

@@ -10,6 +10,7 @@ from gradkit.tools.errors import CommandError
 # Beyond any real use, and small enough for torch's and Python's own integers.
 MOST = 2**40
 MOST_THREADS = 4096
+MOST_RANKS = 2**17
 
 
 def memory_bytes() -> int:

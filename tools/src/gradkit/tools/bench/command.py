@@ -11,8 +11,7 @@ from typer import Option, Typer
 
 from gradkit.tools.choices import Device
 from gradkit.tools.errors import CommandError
-from gradkit.tools.limits import MOST_THREADS, beginning_of, check_writable
-from gradkit.tools.plan.setting import MAX_RANKS
+from gradkit.tools.limits import MOST_RANKS, MOST_THREADS, beginning_of, check_writable
 
 app = Typer(
     no_args_is_help=True, help="Check gradkit and its peers on this hardware, then time them in turn."
@@ -211,7 +210,7 @@ def overhead(
         str | None, Option(help="Instead, time this model's Python and count its launches, with no values.")
     ] = None,
     as_rank_of: Annotated[
-        int, Option(min=1, max=MAX_RANKS, help="The ranks of which --model plays one.")
+        int, Option(min=1, max=MOST_RANKS, help="The ranks of which --model plays one.")
     ] = 8,
     device: Where = Device.auto,
     repeats: Annotated[

@@ -9,10 +9,10 @@ from dataclasses import replace
 import torch
 
 from gradkit import kernels
-from gradkit.tools.bench.workload import OURS, Workload
+from gradkit.tools.bench.harness.workload import OURS, Workload
+from gradkit.tools.bench.workloads.kernels import BENCHMARKS
 from gradkit.tools.errors import CommandError, cause_of
-from gradkit.tools.kernel_checks import disagreement
-from gradkit.tools.kernel_table import KERNELS
+from gradkit.tools.kernel_table import KERNELS, disagreement
 
 
 def load_backend(name: str) -> str | kernels.Backend:
@@ -42,11 +42,11 @@ def check_kernels(backend: kernels.Backend, only: Sequence[str], device: torch.d
 
     With `only`, it checks the kernels of those workloads.
     """
-    for name, (check, benchmarks) in KERNELS.items():
-        if benchmarks.keys() & (only or benchmarks):
-            with kernels.use_backend(backend):
-                if fault := disagreement(check, device):
-                    raise CommandError(f"{name}: {name_of(backend)} {fault} A wrong result is not timed.")
+    wanted = {BENCHMARKS[name].check for name in only or BENCHMARKS}
+    with kernels.use_backend(backend):
+        for name, check in KERNELS.items():
+            if check in wanted and (fault := disagreement(check, device)):
+                raise CommandError(f"{name}: {name_of(backend)} {fault} A wrong result is not timed.")
 
 
 def beside_built_in(backend: kernels.Backend, workload: Workload) -> Workload:

@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 
 from gradkit import kernels
-from gradkit.tools.bench import report
+from gradkit.tools.bench.harness import report
+from gradkit.tools.bench.harness.progress import showing_progress
+from gradkit.tools.bench.harness.timing import Result, measure
+from gradkit.tools.bench.harness.workload import OURS
 from gradkit.tools.bench.own_backend import beside_built_in, check_kernels, load_backend, name_of
-from gradkit.tools.bench.progress import showing_progress
 from gradkit.tools.bench.suites import Suite, Task
-from gradkit.tools.bench.timing import Result, measure
 from gradkit.tools.bench.torch_private import check_can_compare, fake_collectives
-from gradkit.tools.bench.workload import OURS
 from gradkit.tools.limits import cannot_write
 from gradkit.tools.shapes import layers_of
 
@@ -53,7 +53,7 @@ def run_suite(suite: Suite, settings: Settings, device: torch.device) -> None:
 
 
 def run_at_scale(model: str, ranks: int, settings: Settings) -> None:
-    from gradkit.tools.bench.at_scale import CountingBackend, measure_at_scale
+    from gradkit.tools.bench.workloads.at_scale import CountingBackend, measure_at_scale
 
     layers_of(model)  # an unknown one is refused before anything is printed
     if settings.threads:

@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from gradkit.tools.bench.kernel_workloads import Case
-from gradkit.tools.bench.trainer import chosen
-from gradkit.tools.bench.workload import Workload
+from gradkit.tools.bench.harness.workload import Workload
+from gradkit.tools.bench.peers.trainer import chosen
+from gradkit.tools.bench.workloads.case import Case
+from gradkit.tools.bench.workloads.kernels import BENCHMARKS
 from gradkit.tools.errors import CommandError
-from gradkit.tools.kernel_table import BENCHMARKS
 from gradkit.tools.limits import MOST, check_memory
 from gradkit.tools.shapes import MODELS, layers_of, numel_of
 
@@ -22,6 +22,7 @@ T = TypeVar("T")
 CPU = torch.device("cpu")
 _BYTES_A_TENSOR = 1000
 _BYTES_AN_ELEMENT = 12  # at least: a tensor and its fp64 answer
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -51,7 +52,8 @@ def kernel_suite(
         for name, benchmark in benchmarks:
             if len(shapes) > 1 and not benchmark.takes_many:
                 continue
-            for _, dtype in kinds if benchmark.takes_dtype else kinds[:1]:
+            timed_dtypes = kinds if benchmark.takes_dtype else kinds[:1]
+            for _, dtype in timed_dtypes:
                 case = Case(size, shapes, dtype, device, compile)
                 tasks.append(Task(f"{name}, {size}", partial(build, name, case)))
     if not tasks:
@@ -60,30 +62,30 @@ def kernel_suite(
 
 
 def state_suite(sizes: Sequence[str], device: torch.device) -> list[Task]:
-    from gradkit.tools.bench.state_workload import formats
+    from gradkit.tools.bench.workloads.state import formats
 
     cases = [Case(size, shapes_of(size, device), torch.bfloat16, device) for size in sizes]
     return [Task(case.label, partial(formats, case)) for case in cases]
 
 
 def collective_suite(only: Sequence[str], megabytes: Sequence[float], device: torch.device) -> list[Task]:
-    from gradkit.tools.bench.collective_workloads import WORKLOADS, clip_dtensors
+    from gradkit.tools.bench.workloads.collectives import WORKLOADS, clip_dtensors
 
     if dist.get_world_size() == 1:
         raise CommandError("One rank has no collectives to time. Start two or more.")
     for size in megabytes:
         _check_size(1, int(size * 2**18), device)
-    return [
-        Task(name, partial(build, size, device))
-        for name, build in _choose(WORKLOADS, only)
-        for size in (megabytes[:1] if build is clip_dtensors else megabytes)
-    ]
+    tasks = []
+    for name, build in _choose(WORKLOADS, only):
+        sizes = megabytes[:1] if build is clip_dtensors else megabytes  # its tensors have a size of their own
+        tasks += [Task(name, partial(build, size, device)) for size in sizes]
+    return tasks
 
 
 def step_suite(
     models: Sequence[str], microbatches: Sequence[int], peers: Sequence[str], device: torch.device
 ) -> list[Task]:
-    from gradkit.tools.bench.step_workloads import PEERS, installed_peers, whole_step
+    from gradkit.tools.bench.workloads.step import PEERS, installed_peers, whole_step
 
     installed = installed_peers(device)
     chosen({peer: PEERS[peer] for peer in installed}, peers)
@@ -99,7 +101,7 @@ def step_suite(
 
 
 def diagnostics_suite(models: Sequence[str], device: torch.device) -> list[Task]:
-    from gradkit.tools.bench.step_workloads import with_diagnostic_stages
+    from gradkit.tools.bench.workloads.step import with_diagnostic_stages
 
     if dist.get_world_size() == 1:
         raise CommandError("NoiseScale and CheckReplicas compare ranks. Start two or more.")
@@ -111,21 +113,21 @@ def diagnostics_suite(models: Sequence[str], device: torch.device) -> list[Task]
 def training_suite(
     widths: Sequence[int], layers: int, batch: int, context: int, peers: Sequence[str], device: torch.device
 ) -> list[Task]:
-    from gradkit.tools.bench.training_contenders import HEADS, Job
-    from gradkit.tools.bench.training_workloads import PEERS, training_step
+    from gradkit.tools.bench.peers.training import HEADS, TrainingJob
+    from gradkit.tools.bench.workloads.training import PEERS, training_step
 
     chosen(PEERS, peers)
-    jobs = [Job(width, layers, batch, context, device) for width in widths]
+    jobs = [TrainingJob(width, layers, batch, context, device) for width in widths]
     for job in jobs:
         if job.width % HEADS:
             raise CommandError(f"The model has {HEADS} heads. Pass a --width that is a multiple of {HEADS}.")
         activations = dist.get_world_size() * batch * context * layers * 8 * job.width
-        _check_size(1, job.recipe.numel + activations, device)
+        _check_size(1, job.hyperparameters.numel + activations, device)
     return [Task(f"width {job.width}", partial(training_step, job, peers or list(PEERS))) for job in jobs]
 
 
 def muon_suite(widths: Sequence[int], layers: int, device: torch.device) -> list[Task]:
-    from gradkit.tools.bench.muon_workload import transformer
+    from gradkit.tools.bench.workloads.muon import transformer
 
     for width in widths:
         _check_size(1, 3 * layers * 12 * width**2, device)
@@ -134,7 +136,7 @@ def muon_suite(widths: Sequence[int], layers: int, device: torch.device) -> list
 
 def checkpoint_suite(models: Sequence[str], folder: Path, device: torch.device) -> list[Task]:
     """All ranks save into the first one's `folder`."""
-    from gradkit.tools.bench.checkpoint_workloads import check_fits, pause
+    from gradkit.tools.bench.workloads.checkpoint import check_fits, pause
 
     for model in models:
         check_fits(model)
@@ -144,7 +146,7 @@ def checkpoint_suite(models: Sequence[str], folder: Path, device: torch.device) 
 
 
 def overhead_suite(only: Sequence[str], tensors: int, elements: int, device: torch.device) -> list[Task]:
-    from gradkit.tools.bench.overhead_workloads import WORKLOADS
+    from gradkit.tools.bench.workloads.overhead import WORKLOADS
 
     _check_size(tensors, elements, device)
     case = Case(f"{tensors}x{elements} fp32", [(elements,)] * tensors, torch.float32, device)
@@ -162,7 +164,7 @@ def shapes_of(size: str, device: torch.device = CPU) -> list[tuple[int, ...]]:
             f"Cannot read the size {size!r}. Pass one like 64M or 2000x1K, or one of {', '.join(MODELS)}."
         )
     count, length, unit = match.groups()
-    elements = int(length) * 1024 ** " KMG".index(unit or " ")
+    elements = int(length) * _UNITS[unit]
     _check_size(int(count or 1), elements, device)
     return [(elements,)] * int(count or 1)
 

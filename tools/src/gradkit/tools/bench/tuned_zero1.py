@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradkit.tools.bench.cache_runs import Widener
-from gradkit.tools.bench.step_contenders import Job
-from gradkit.tools.bench.trainer import Trainer, step_with_clip, views_of
+from gradkit.tools.bench.peers.chunked import Widener
+from gradkit.tools.bench.peers.step import StepJob
+from gradkit.tools.bench.peers.trainer import Trainer, step_with_clip, views_of
 
 
 class _Block:
     """One layer's weights and gradients, each laid out flat as a row for every rank."""
 
-    def __init__(self, weights: Sequence[Tensor], job: Job) -> None:
+    def __init__(self, weights: Sequence[Tensor], job: StepJob) -> None:
         ranks, numel = dist.get_world_size(), sum(weight.numel() for weight in weights)
         self.weights = torch.zeros(ranks, -(-numel // ranks), dtype=torch.bfloat16)
         self.packed = torch.zeros_like(self.weights)
@@ -26,11 +26,11 @@ class _Block:
             weight.data = place.view_as(weight).copy_(weight.detach())
         self.master = self.weights[dist.get_rank()].float()
         self.master.grad = self.grad = torch.zeros_like(self.master)
-        self.optimizer = torch.optim.AdamW([self.master], fused=True, **job.recipe.adamw)
+        self.optimizer = torch.optim.AdamW([self.master], fused=True, **job.hyperparameters.adamw)
 
 
 class _TunedZero1:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: StepJob) -> None:
         self.model, self._job, self._rank = job.model(), job, dist.get_rank()
         self._widener, self._microbatch = Widener(job.device), 0
         # A gloo socket reads and writes under one lock, so each direction gets a group of its own.
@@ -39,7 +39,8 @@ class _TunedZero1:
         self._blocks: list[_Block] = []
         for tag, layer in enumerate(self.model):
             weights = list(layer.parameters())
-            self._blocks.append(block := _Block(weights, job))
+            block = _Block(weights, job)
+            self._blocks.append(block)
             for weight, packed in zip(weights, views_of(block.packed, weights), strict=True):
                 total = torch.empty(weight.numel() if job.microbatches > 1 else 0)
                 weight.register_post_accumulate_grad_hook(functools.partial(self._drain, tag, total, packed))
@@ -85,7 +86,7 @@ class _TunedZero1:
         tagged = list(enumerate(self._blocks, len(self._blocks)))
         for tag, block in tagged:
             self._pending += [self._receive(block.weights[peer], peer, tag) for peer in _peers()]
-        divisor = self._job.recipe.clip_divisor(norm) * dist.get_world_size()
+        divisor = self._job.hyperparameters.clip_divisor(norm) * dist.get_world_size()
         for tag, block in tagged:
             step_with_clip(block.optimizer, divisor)
             own = block.weights[self._rank].copy_(block.master)
@@ -104,6 +105,6 @@ def _peers() -> list[int]:
     return [rank for rank in range(dist.get_world_size()) if rank != dist.get_rank()]
 
 
-def tuned_zero1(job: Job) -> Trainer:
+def tuned_zero1(job: StepJob) -> Trainer:
     zero1 = _TunedZero1(job)
     return Trainer(zero1.model, zero1.step)

@@ -12,9 +12,8 @@ from typer import Option
 
 from gradkit.tools.choices import MasterName, MomentName
 from gradkit.tools.errors import CommandError, printable
-from gradkit.tools.format_flags import MasterFlag, MomentFlag
+from gradkit.tools.plan.mesh import data_parallel_per_node, nest, parse_mesh
 from gradkit.tools.plan.model import local_layers, model_layers, with_frozen
-from gradkit.tools.plan.setting import data_parallel_per_node, nest, parse_mesh
 
 JSON_FORMAT = 3
 
@@ -39,8 +38,10 @@ def plan(
     backend: Annotated[Backend, Option(help="It decides the algorithm and the bucket size.")] = Backend.nccl,
     bucket_bytes: Annotated[int | None, Option(min=1, help="As for GradBuffers.")] = None,
     json: Annotated[bool, Option("--json", help="Print JSON, with exact bytes, instead of a table.")] = False,
-    master_dtype: MasterFlag = MasterName.fp32,
-    moment_dtype: MomentFlag = MomentName.fp32,
+    master_dtype: Annotated[
+        MasterName, Option(help="What each bf16 weight keeps beside it.")
+    ] = MasterName.fp32,
+    moment_dtype: Annotated[MomentName, Option(help="The format of AdamW's moments.")] = MomentName.fp32,
     ema: Annotated[bool, Option("--ema", help="Count a WeightEMA too.")] = False,
     expert_ranks: Annotated[int, Option(min=1, help="Consecutive dp ranks that share out the experts.")] = 1,
     frozen: Annotated[
@@ -67,11 +68,13 @@ def plan(
             f"Groups of {expert_ranks} lie unevenly on nodes or shards. Change --expert-ranks."
         )
 
-    from gradkit.tools.plan.costs import Setting, Spread, state_bytes
+    from gradkit.tools.plan.costs import RankGroup, Setting, state_bytes
     from gradkit.tools.plan.totals import rows
 
     state = state_bytes(master_dtype, moment_dtype, ema)
-    setting = Setting(Spread(sizes["dp"], per_node), shards, microbatches, backend.value, bucket_bytes, state)
+    setting = Setting(
+        RankGroup(sizes["dp"], per_node), shards, microbatches, backend.value, bucket_bytes, state
+    )
     device_bytes = None if device_memory is None else int(device_memory * 2**30)
     costs = list(rows(setting, layers, expert_ranks, device_bytes))
     held = [p for layer in layers for p in layer]
@@ -96,8 +99,10 @@ def _table(costs: list[dict[str, Any]], unit: int, device_bytes: int | None) -> 
 
     amounts = (*STORED, "total", *SENT)
     table = Table("path", "wire", "algorithm", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
-    for title in ("buckets", "padding", *amounts, *["fits,_leaving"] * (device_bytes is not None)):
+    for title in ("buckets", "padding", *amounts):
         table.add_column(title.replace("_", "\n", 1).replace("_", " "), justify="right")
+    if device_bytes is not None:
+        table.add_column("fits,\nleaving", justify="right")
     for cost in costs:
         cells = [
             cost["path"],

@@ -13,13 +13,13 @@ from gradkit.step.internal import AdamW, bytes_per_element
 from gradkit.tools.choices import MasterName, MomentName, ReductionPath, WireName
 
 WEIGHT_BYTES, GRADIENT_BYTES = 2, 4
-# An all-to-all on 8 H100s took 3.3 GB on each, for 32 channels to each of 7 peers (NVIDIA/nccl issue 1685).
+# NCCL is reported to take 3.3 GB on each of 8 H100s for an all-to-all, with 32 channels to each of 7 peers.
 # A ring is taken to need as much as one such peer, and a peer on another node 2 channels.
 NCCL_PEER_BYTES = 3_300_000_000 // 7
 NCCL_REMOTE_PEER_BYTES = NCCL_PEER_BYTES // 16
 
 
-class Spread(NamedTuple):
+class RankGroup(NamedTuple):
     """Ranks that communicate, and how they lie on nodes."""
 
     ranks: int
@@ -32,7 +32,7 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True)
 class Setting:
-    data_parallel: Spread
+    data_parallel: RankGroup
     shards: int  # for HSDP
     microbatches: int
     backend: str
@@ -75,20 +75,22 @@ def cost_of(setting: Setting, numels: Sequence[int], path: ReductionPath, wire_n
     algorithm = _algorithm(setting.backend, wire, team)
 
     # An all-reduce is a reduce-scatter and a gather, and each of those sends as much as the other.
-    passes = [(team, payload_bytes(wire, padded))] * (
-        setting.microbatches if path is ReductionPath.zero2 else 1
-    )
+    reductions = setting.microbatches if path is ReductionPath.zero2 else 1
+    passes = [(team, payload_bytes(wire, padded))] * reductions
     passes += [(team, padded * WEIGHT_BYTES if sharded else payload_bytes(wire, padded))]
     passes += [(replicas, payload_bytes(wire, shard))] * 2
-    sent = [sent_bytes(_algorithm(setting.backend, wire, spread), spread, size) for spread, size in passes]
+    sent = [sent_bytes(_algorithm(setting.backend, wire, group), group, size) for group, size in passes]
 
     accumulates = path is not ReductionPath.zero2 and (setting.microbatches > 1 or wire.error_feedback)
-    gradient_elements = shard + padded * accumulates if sharded else padded
-    if wire.error_feedback and team.ranks > 1:
-        gradient_elements += (
-            padded + (0 if sharded else shard) + ALGORITHMS[algorithm].sums_by_node * padded // team.per_node
-        )
-        gradient_elements += (replicas.ranks > 1) * (shard + shard // replicas.ranks)
+    gradient_elements = shard if sharded else padded
+    if sharded and accumulates:
+        gradient_elements += padded
+    if wire.error_feedback and team.ranks > 1:  # each hop keeps a residual of what it sends
+        gradient_elements += padded if sharded else padded + shard
+        if ALGORITHMS[algorithm].sums_by_node:
+            gradient_elements += padded // team.per_node
+        if replicas.ranks > 1:
+            gradient_elements += shard + shard // replicas.ranks
     largest = sorted((plan.numel for plan in plans), reverse=True)
     return Cost(
         path=path.value,
@@ -101,42 +103,42 @@ def cost_of(setting: Setting, numels: Sequence[int], path: ReductionPath, wire_n
         optimizer=round(setting.state_bytes * (min(shard, numel) if sharded else numel)),
         staging=_staging(largest[:BUCKETS_IN_FLIGHT], wire, algorithm, team),
         communicators=sum(
-            communicator_bytes(setting.backend, _algorithm(setting.backend, wire, spread), spread)
-            for spread in (team, replicas)
+            communicator_bytes(setting.backend, _algorithm(setting.backend, wire, group), group)
+            for group in (team, replicas)
         ),
         sent_inside_hosts=round(sum(inside for inside, _ in sent)),
         sent_between_hosts=round(sum(between for _, between in sent)),
     )
 
 
-def split(everyone: Spread, shards: int) -> tuple[Spread, Spread]:
+def split(everyone: RankGroup, shards: int) -> tuple[RankGroup, RankGroup]:
     """Consecutive ranks shard, and the rest replicate."""
     together = min(shards, everyone.per_node)
-    return Spread(shards, together), Spread(everyone.ranks // shards, everyone.per_node // together)
+    return RankGroup(shards, together), RankGroup(everyone.ranks // shards, everyone.per_node // together)
 
 
-def _algorithm(backend: str, wire: Wire, spread: Spread) -> str:
-    return default_algorithm(backend, wire, [spread.per_node] * spread.nodes)
+def _algorithm(backend: str, wire: Wire, group: RankGroup) -> str:
+    return default_algorithm(backend, wire, [group.per_node] * group.nodes)
 
 
-def sent_bytes(algorithm: str, spread: Spread, nbytes: int) -> tuple[float, float]:
+def sent_bytes(algorithm: str, group: RankGroup, nbytes: int) -> tuple[float, float]:
     """Bytes inside and between nodes for one reduce-scatter or gather of a whole tensor of `nbytes`."""
-    between = ALGORITHMS[algorithm].bytes_between_nodes(nbytes, spread.nodes, spread.per_node)
-    return nbytes * (spread.ranks - 1) / spread.ranks - between, between
+    between = ALGORITHMS[algorithm].bytes_between_nodes(nbytes, group.nodes, group.per_node)
+    return nbytes * (group.ranks - 1) / group.ranks - between, between
 
 
-def communicator_bytes(backend: str, algorithm: str, spread: Spread) -> int:
-    if backend != "nccl" or spread.ranks == 1:
+def communicator_bytes(backend: str, algorithm: str, group: RankGroup) -> int:
+    if backend != "nccl" or group.ranks == 1:
         return 0
-    peers = ALGORITHMS[algorithm].connections(spread.nodes, spread.per_node)
+    peers = ALGORITHMS[algorithm].connections(group.nodes, group.per_node)
     return sum((1 + near) * NCCL_PEER_BYTES + far * NCCL_REMOTE_PEER_BYTES for near, far in peers)
 
 
-def _staging(largest: Sequence[int], wire: Wire, algorithm: str, team: Spread) -> int:
+def _staging(largest: Sequence[int], wire: Wire, algorithm: str, team: RankGroup) -> int:
     """An estimate: the payloads in flight, and the receiver's areas for the largest bucket."""
     if team.ranks == 1:
         return 0
     kind, payloads = ALGORITHMS[algorithm], [payload_bytes(wire, numel) for numel in largest]
     inbox = payloads[0] // (1 if kind.receives_rows else team.ranks)
-    regrouping = payloads[0] + GRADIENT_BYTES * largest[0] // team.per_node
-    return sum(payloads) + inbox + regrouping * kind.sums_by_node
+    regrouping = payloads[0] + GRADIENT_BYTES * largest[0] // team.per_node if kind.sums_by_node else 0
+    return sum(payloads) + inbox + regrouping

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from gradkit.tools.errors import CommandError, cause_of
-from gradkit.tools.hugging_face import import_transformers, opened_config
+from gradkit.tools.hugging_face.opening import import_transformers, opened_config
 from gradkit.tools.shapes import MODELS, layers_of
 
 
@@ -30,13 +30,14 @@ Layer = list[Parameter]
 def model_layers(model: str) -> list[Layer]:
     if model not in MODELS:
         return _hugging_face_layers(model)
-    return [
-        [
-            Parameter(f"{number}.{index}", shape, len(shape) == 2 < len(layer), shape[0] * (len(shape) == 3))
-            for index, shape in enumerate(layer)
-        ]
-        for number, layer in enumerate(layers_of(model))
-    ]
+    layers = []
+    for number, shapes in enumerate(layers_of(model)):
+        is_block, layer = len(shapes) > 2, []
+        for index, shape in enumerate(shapes):
+            experts = shape[0] if len(shape) == 3 else 0
+            layer.append(Parameter(f"{number}.{index}", shape, is_block and len(shape) == 2, experts))
+        layers.append(layer)
+    return layers
 
 
 def with_frozen(layers: list[Layer], pattern: str | None, lora: int | None) -> list[Layer]:
@@ -45,16 +46,15 @@ def with_frozen(layers: list[Layer], pattern: str | None, lora: int | None) -> l
     named = {p.name for layer in layers for p in layer if expression and expression.search(p.name)}
     if pattern and not named:
         raise CommandError(f"--frozen matches no parameter. Their names are like {layers[-1][0].name!r}.")
-    result = [
-        [p._replace(is_trained=not lora and p.name not in named) for p in layer]
-        + [
-            Parameter(f"{p.name}.lora", shape)
-            for p in layer
-            if lora and p.is_linear and p.name not in named
-            for shape in ((lora, p.shape[1]), (p.shape[0], lora))
-        ]
-        for layer in layers
-    ]
+    result = []
+    for layer in layers:
+        held = [p._replace(is_trained=not lora and p.name not in named) for p in layer]
+        for p in layer:
+            if lora and p.is_linear and p.name not in named:
+                held += [
+                    Parameter(f"{p.name}.lora", shape) for shape in ((lora, p.shape[1]), (p.shape[0], lora))
+                ]
+        result.append(held)
     if not any(p.is_trained for layer in result for p in layer):
         raise CommandError("Nothing is left to train. Change --frozen or --lora.")
     return result
@@ -92,7 +92,7 @@ def local_layers(layers: list[Layer], mesh: Mapping[str, int], expert_ranks: int
         shape = (rows, -(-math.prod(rest) // mesh["tp"])) if rest else (rows,)
         if rest and math.prod(rest) % mesh["tp"]:  # then the rows are cut
             shape = (-(-rows * math.prod(rest) // mesh["tp"]),)
-        return p._replace(shape=shape, experts=p.experts * (expert_ranks > 1))
+        return p._replace(shape=shape, experts=p.experts if expert_ranks > 1 else 0)
 
     cuts = [len(layers) * stage // mesh["pp"] for stage in range(mesh["pp"] + 1)]
     stages = [[list(map(local, layer)) for layer in layers[start:stop]] for start, stop in pairwise(cuts)]

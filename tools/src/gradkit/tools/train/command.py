@@ -7,9 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
-from gradkit.tools.choices import Device, OptimizerName, ReductionPath, WireName
+from gradkit.tools.choices import Device, MasterName, MomentName, OptimizerName, ReductionPath, WireName
 from gradkit.tools.errors import CommandError
-from gradkit.tools.format_flags import MasterFlag, MomentFlag
 from gradkit.tools.train.existing_files import check_keeps_checkpoint, check_keeps_metrics_file, reserved
 from gradkit.tools.train.options import Options
 from gradkit.tools.train.text import read_text
@@ -48,8 +47,10 @@ def train(
         Path | None, Option(help="A checkpoint. If it is --save's too, it may not exist yet.")
     ] = None,
     metrics: Annotated[Path | None, Option(help="A file to which each step appends a line of JSON.")] = None,
-    master_dtype: MasterFlag = Options.master_dtype,
-    moment_dtype: MomentFlag = Options.moment_dtype,
+    master_dtype: Annotated[
+        MasterName, Option(help="What each bf16 weight keeps beside it.")
+    ] = Options.master_dtype,
+    moment_dtype: Annotated[MomentName, Option(help="The format of AdamW's moments.")] = Options.moment_dtype,
     optimizer: Annotated[
         OptimizerName, Option(help="muon leaves all but the hidden matrices to AdamW.")
     ] = Options.optimizer,

@@ -34,9 +34,8 @@ class Display:
     def step(self, step: int, loss: float, grad_norm: float, skipped: bool) -> None:
         status = f"loss {loss:.3f}  gradient norm {grad_norm:.3f}{'  skipped' * skipped}"
         self.bar.update(self._task, completed=step, description=status)
-        if self.bar.disable and (
-            step % math.ceil(self._steps / LINES_WITHOUT_TERMINAL) == 0 or step == self._steps
-        ):
+        steps_a_line = math.ceil(self._steps / LINES_WITHOUT_TERMINAL)
+        if self.bar.disable and (step % steps_a_line == 0 or step == self._steps):
             self.say(f"step {step}/{self._steps}  {status}")
         numbers = {"loss": loss, "grad_norm": grad_norm}
         # JSON has no NaN.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gradkit.tools.errors import CommandError, cause_of
-from gradkit.tools.hugging_face import import_transformers, opened_config
+from gradkit.tools.hugging_face.opening import import_transformers, opened_config
 from gradkit.tools.train.byte_gpt import ByteGPT
 from gradkit.tools.train.corpus import check_length
 
@@ -21,7 +21,8 @@ def model_and_tokens(name: str | None, text: str, context: int) -> tuple[nn.Modu
     if Path(name).is_file():
         raise CommandError(f"{name} is a file. Pass the folder with the weights and tokenizer to --model.")
     with opened_config(name) as config:
-        if context > (longest := getattr(config, "max_position_embeddings", None) or context):
+        longest = getattr(config, "max_position_embeddings", None)
+        if longest and context > longest:
             raise CommandError(f"{name} takes at most {longest} positions. Pass a smaller --context.")
         model = _pretrained(name, config)
         tokens = _tokens(name, config, text, len(model.get_input_embeddings().weight))
@@ -41,9 +42,8 @@ def _pretrained(name: str, config: Any) -> Any:
         ignore_mismatched_sizes=True,  # its own error does not name them
         output_loading_info=True,
     )
-    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        model.config, "is_decoder", 0
-    ):
+    is_decoder = getattr(model.config, "is_decoder", False)
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder:
         raise CommandError(f"{name} would see the tokens that it must predict. Pass a causal language model.")
     # transformers would give these random values.
     if unloaded := sorted({*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}):

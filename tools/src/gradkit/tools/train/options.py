@@ -39,5 +39,6 @@ class Options:
 
     @property
     def learning_rate(self) -> float:
-        # A pretrained model is only being adjusted.
-        return self.lr if self.lr is not None else 3e-3 if self.model is None else 1e-4
+        if self.lr is not None:
+            return self.lr
+        return 3e-3 if self.model is None else 1e-4  # a pretrained model is only being adjusted

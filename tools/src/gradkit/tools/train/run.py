@@ -76,7 +76,7 @@ def train(options: Options, text: str, device: torch.device) -> None:
                 saver.check(device)
                 if step < options.steps and step % (options.save_every or options.steps) == 0:
                     saver.start(progress)
-            if step == done + 1 < options.steps:
+            if step == done + 1 and step < options.steps:
                 stopwatch.reset()  # the first step loads or compiles the kernels
     share = stopwatch.share()
     if saver:

@@ -19,8 +19,8 @@ class Stopwatch:
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         for parameter in self._trained:
             parameter.register_post_accumulate_grad_hook(self._stop)
-        optimizer.register_step_pre_hook(lambda *_: self._start(self._wait_for_device()))
-        optimizer.register_step_post_hook(lambda *_: self._stop(self._wait_for_device()))
+        optimizer.register_step_pre_hook(self._start_step)
+        optimizer.register_step_post_hook(self._stop_step)
 
     def reset(self) -> None:
         self._began, self._optimizer_seconds = time.perf_counter(), 0.0
@@ -28,13 +28,20 @@ class Stopwatch:
     def share(self) -> float:
         return self._optimizer_seconds / (time.perf_counter() - self._began)
 
-    def _start(self, _: Any) -> None:
+    def _start(self, *_: Any) -> None:
         self._started = time.perf_counter()
 
-    def _stop(self, _: Any) -> None:
+    def _stop(self, *_: Any) -> None:
         self._optimizer_seconds += time.perf_counter() - self._started
 
-    def _wait_for_device(self) -> torch.device:
+    def _start_step(self, *_: Any) -> None:
+        self._wait_for_device()
+        self._start()
+
+    def _stop_step(self, *_: Any) -> None:
+        self._wait_for_device()
+        self._stop()
+
+    def _wait_for_device(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
-        return self._device

@@ -1,0 +1,1 @@
+"""What `--model` means for a Hugging Face model, in `gradkit train` and `gradkit plan`."""
