@@ -155,8 +155,8 @@ def measure_on_rank(arguments: argparse.Namespace) -> None:
     import torch.distributed as dist
 
     from gradkit.core import Transport
-    from gradkit.tools.bench.timing import measure
-    from gradkit.tools.bench.workload import Workload, relative_error
+    from gradkit.tools.bench.harness.timing import measure
+    from gradkit.tools.bench.harness.workload import Workload, relative_error
 
     def on_link() -> int:
         dist.barrier()

@@ -1,0 +1,5 @@
+# Written by test_public_interface.py.
+# ruff: noqa
+# fmt: off
+class ComposedStrategy(DDPStrategy):
+    def __init__(*, zero_stage=0, stages=(), buffer_options=None, master_dtype=torch.float32, moment_dtype=torch.float32, **kwargs): ...
