@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 from gradkit.tools import cli
@@ -23,6 +24,11 @@ from gradkit.tools.train.text import read_text
 GRADKIT = [sys.executable, "-m", "gradkit.tools"]
 SMALL = {"batch": 6, "context": 16}
 SMALL_FLAGS = ["--device=cpu", *(f"--{name}={value}" for name, value in SMALL.items())]
+
+
+def slow(*values, **options):
+    """A further case of a parametrized test, which `make test` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 def gradkit(*arguments):
@@ -76,9 +82,12 @@ def logged(path):
 @contextlib.contextmanager
 def started(command):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    # A shell's background job ignores Ctrl-C, and the command would inherit that.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(
         list(map(str, command)), env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
+    signal.signal(signal.SIGINT, handler)
     try:
         yield process
     finally:

@@ -13,8 +13,9 @@ from gradkit.tools.bench.peers import chunked
 from gradkit.tools.bench.workloads.case import Case
 from gradkit.tools.bench.workloads.kernels import BENCHMARKS
 from gradkit.tools.errors import CommandError
-from testing.command import is_timed
+from testing.command import is_timed, slow
 
+LONG = os.environ.get("GRADKIT_LONG") == "1"
 REFERENCE = kernels.ReferenceBackend()
 
 
@@ -35,10 +36,11 @@ def test_every_contender_passes_also_after_runs_and_over_several_chunks(monkeypa
         assert [each for each in workload.contenders if not is_timed(workload, each)] == []
 
 
-@pytest.mark.skipif(os.environ.get("GRADKIT_LONG") != "1", reason="it compiles C++")
-@pytest.mark.parametrize("name", [name for name in BENCHMARKS if "int8" not in name])
-def test_compiled_peers_pass(name):
-    assert is_timed(workload_of(name, compile=True), "torch.compile")
+if LONG:  # it compiles C++
+
+    @pytest.mark.parametrize("name", [name for name in BENCHMARKS if "int8" not in name])
+    def test_compiled_peers_pass(name):
+        assert is_timed(workload_of(name, compile=True), "torch.compile")
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
@@ -138,12 +140,12 @@ def misses_new_weights(tensors, *rest):
 @pytest.mark.parametrize(
     ("kernel", "wrong"),
     [
-        *(("adamw", each) for each in (rounds_its_state, clears_the_gradients, misses_new_weights)),
         ("add_cast", lambda *arguments: REFERENCE.add_cast(*arguments[:3], 1.0)),
-        ("pack_int8", lambda payload, values, _, owed: REFERENCE.pack_int8(payload, values, 1.0, owed)),
-        ("sum_int8", lambda *arguments: REFERENCE.sum_int8(*arguments) * 0),
-        ("sum_rows", lambda dst, rows, _, *rest: REFERENCE.sum_rows(dst, rows, None, *rest)),
-        ("sum_rows", lambda *arguments: REFERENCE.sum_rows(*arguments[:4], True)),
+        *(slow("adamw", each) for each in (rounds_its_state, clears_the_gradients, misses_new_weights)),
+        slow("pack_int8", lambda payload, values, _, owed: REFERENCE.pack_int8(payload, values, 1.0, owed)),
+        slow("sum_int8", lambda *arguments: REFERENCE.sum_int8(*arguments) * 0),
+        slow("sum_rows", lambda dst, rows, _, *rest: REFERENCE.sum_rows(dst, rows, None, *rest)),
+        slow("sum_rows", lambda *arguments: REFERENCE.sum_rows(*arguments[:4], True)),
     ],
 )
 def test_your_back_end_must_honour_every_argument_before_any_suite_times_it(kernel, wrong):

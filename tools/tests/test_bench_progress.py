@@ -68,6 +68,7 @@ def test_the_first_rank_shows_each_thing_as_soon_as_it_has_it(ranks, is_terminal
     assert (new_threads, others["end"]) == (0, ("", ""))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds the ranks in /proc")
 def test_an_endless_run_shows_its_header_and_leaves_nothing_after_ctrl_c(tmp_path):
     flags = ["--device=cpu", "--model=tiny", "--repeats=1000000", f"--folder={tmp_path}"]

@@ -17,7 +17,7 @@ from gradkit.tools.bench import suites
 from gradkit.tools.bench.peers import chunked
 from gradkit.tools.bench.peers.training import TrainingJob
 from gradkit.tools.bench.workloads import step, training
-from testing.command import bench_on_rank, gradkit, is_timed
+from testing.command import bench_on_rank, gradkit, is_timed, slow
 
 LONG = os.environ.get("GRADKIT_LONG") == "1"
 CPU = torch.device("cpu")
@@ -52,6 +52,7 @@ def errors_on_ragged_layers():
     return [workload.error_of(name) for workload in workloads for name in workload.contenders]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2, 3] if LONG else [2])
 def test_the_peers_in_plain_torch_are_as_exact_as_gradkit(ranks, count):
     assert all(error < 0.01 for errors in ranks(count, errors_on_ragged_layers) for error in errors)
@@ -90,7 +91,7 @@ def mistakes_that_are_timed(build):
     return timed
 
 
-@pytest.mark.parametrize("build", [STEP, TRAINING], ids=["step", "training"])
+@pytest.mark.parametrize("build", [STEP, slow(TRAINING)], ids=["step", "training"])
 def test_a_wrong_update_is_not_timed(ranks, build):
     assert ranks(2, mistakes_that_are_timed, build) == [["none"]] * 2
 
@@ -105,21 +106,28 @@ def times_a_peer_that_lacks(build, peer, missing):
     ("build", "peer", "missing"),
     [
         (STEP, "tuned", "gradkit.tools.bench.tuned_zero1.step_with_clip"),
-        (STEP, "tuned", "gradkit.tools.bench.peers.chunked.Widener.add_"),
-        (STEP, "flat", "gradkit.tools.bench.peers.step.foreach_copy_"),
-        (TRAINING, "ddp-tuned", "gradkit.tools.bench.peers.training.step_with_clip"),
+        slow(STEP, "tuned", "gradkit.tools.bench.peers.chunked.Widener.add_"),
+        slow(STEP, "flat", "gradkit.tools.bench.peers.step.foreach_copy_"),
+        slow(TRAINING, "ddp-tuned", "gradkit.tools.bench.peers.training.step_with_clip"),
     ],
 )
 def test_a_peer_that_leaves_work_out_is_not_timed(ranks, build, peer, missing):
     assert ranks(2, times_a_peer_that_lacks, build, peer, missing) == [False, False]
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
-@pytest.mark.skipif(not LONG, reason="it compiles C++")
-def test_deepspeed_passes_and_leaves_no_segment(tmp_path):
-    segments = set(Path("/dev/shm").glob("deepspeed*"))
-    flags = ["--model=tiny", "--microbatches=2", "--repeats=2", "--peer=deepspeed", "--peer=deepspeed-shm"]
-    status, _, errors = gradkit("bench", "step", "--device=cpu", *flags, "--json", tmp_path / "out")
-    assert status == 0, errors
-    assert "DeepSpeed ZeRO-1" in (tmp_path / "out").read_text()
-    assert set(Path("/dev/shm").glob("deepspeed*")) <= segments
+if LONG:  # it compiles C++
+
+    @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
+    def test_deepspeed_passes_and_leaves_no_segment(tmp_path):
+        segments = set(Path("/dev/shm").glob("deepspeed*"))
+        flags = [
+            "--model=tiny",
+            "--microbatches=2",
+            "--repeats=2",
+            "--peer=deepspeed",
+            "--peer=deepspeed-shm",
+        ]
+        status, _, errors = gradkit("bench", "step", "--device=cpu", *flags, "--json", tmp_path / "out")
+        assert status == 0, errors
+        assert "DeepSpeed ZeRO-1" in (tmp_path / "out").read_text()
+        assert set(Path("/dev/shm").glob("deepspeed*")) <= segments

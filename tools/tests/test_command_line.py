@@ -106,6 +106,7 @@ def test_a_link_to_nowhere_is_found_before_the_work(tmp_path):
     assert (status, output, errors.count("\n")) == (1, "", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--stpes=1", "--metrics=/dev/full"], ids=["on every rank", "on the first"])
 def test_under_torchrun_the_line_comes_once(tmp_path, flag):
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -124,6 +125,7 @@ def test_under_torchrun_the_line_comes_once(tmp_path, flag):
     assert (process.returncode, errors.count("gradkit: "), "Traceback" in errors) == (1, 1, False), errors
 
 
+@pytest.mark.slow
 def test_output_to_a_full_disk():
     with open("/dev/full", "w") as full:
         done = subprocess.run(
@@ -133,6 +135,7 @@ def test_output_to_a_full_disk():
     assert "No space left" in done.stderr
 
 
+@pytest.mark.slow
 def test_help_and_importing_the_parts_stay_light():
     packages = "gradkit.clip, gradkit.comm_hooks, gradkit.step"
     script = "import sys, gradkit.tools.cli\nassert 'torch' not in sys.modules\n"

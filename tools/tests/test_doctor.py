@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from gradkit import kernels
@@ -35,6 +36,7 @@ def test_an_apple_gpu_is_pointed_out_and_never_chosen(monkeypatch):
         assert (status, "'mps' is not one of 'auto', 'cpu', 'cuda'" in errors) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_root_wheel_beside_a_package_is_pointed_out(tmp_path, monkeypatch):
     for name in ("gradkit", "gradkit_clip"):
         (tmp_path / f"{name}-0.1.0.dist-info").mkdir()

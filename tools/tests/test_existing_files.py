@@ -39,6 +39,7 @@ def test_a_checkpoint_is_replaced_only_by_the_run_that_resumes_it(tmp_path):
     assert "already holds" in refusal(tmp_path, *TRAIN, "--save=run")
 
 
+@pytest.mark.slow
 def test_a_resume_with_a_forgotten_flag_does_not_replace_the_checkpoint(tmp_path):
     (tmp_path / "book").write_text("Call me Ishmael. " * 20)
     in_place = [*TRAIN, "--save=run", "--resume=run"]
@@ -58,6 +59,7 @@ def test_two_runs_at_once_do_not_share_a_folder(tmp_path, monkeypatch):
     assert "Another run is saving to run" in refusals[0]
 
 
+@pytest.mark.slow
 def test_a_run_that_never_saved_is_not_in_the_way(tmp_path):
     assert gradkit(*TRAIN, "--save=run", "--metrics=no/such/folder")[0] == 1
     assert any((tmp_path / "run").iterdir())
@@ -70,6 +72,7 @@ def test_a_file_of_another_kind_is_left_alone(tmp_path, command, flag):
     assert f"another file to {flag}" in refusal(tmp_path, *command, flag, "config.json")
 
 
+@pytest.mark.slow
 def test_metrics_go_on_in_a_line_of_their_own(tmp_path):
     (tmp_path / "log").write_text('{"step": 7}')
     assert gradkit(*TRAIN, "--metrics=log")[0] == 0

@@ -42,6 +42,7 @@ def counts_in(report):
     return {part: (*(int(count or 0) for count in counts), why) for part, *counts, why in rows}
 
 
+@pytest.mark.slow
 def test_the_checks_pass_on_torch_and_the_standard_library_alone(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
     skipped = [] if LONG else ["--skip", "time-compiled"]
@@ -63,6 +64,7 @@ def test_the_checks_pass_on_torch_and_the_standard_library_alone(tmp_path):
     assert "needs numba" in (tmp_path / "logs/streams-on-4-rank-3.log").read_text()  # the ranks lacked it too
 
 
+@pytest.mark.slow
 def test_the_default_has_every_kernel_and_timing_and_each_named_check_on_at_most_two_ranks(tmp_path):
     chosen = [job for job in all_jobs("cuda", 1, tmp_path, short=False) if job.is_default]
     named = [job for job in chosen if job.part not in ("kernels", "time-kernels", "time-step")]
@@ -100,10 +102,11 @@ def test_kernels_come_first_then_timings_then_ranks_and_one_world_runs_at_a_time
     assert started == [job.work.name for job in jobs]
 
 
-@pytest.mark.skipif(not LONG, reason="takes a minute; set GRADKIT_LONG=1")
-def test_the_commands_run_where_their_packages_are(tmp_path):
-    done = gpu_check("--out", tmp_path, "--only", "doctor", "train")
-    assert counts_in(done.stdout) == dict.fromkeys(["doctor", "train"], (1, 0, 0, 0, ""))
+if LONG:  # it takes a minute
+
+    def test_the_commands_run_where_their_packages_are(tmp_path):
+        done = gpu_check("--out", tmp_path, "--only", "doctor", "train")
+        assert counts_in(done.stdout) == dict.fromkeys(["doctor", "train"], (1, 0, 0, 0, ""))
 
 
 class SumsOnePercentTooMuch(kernels.ReferenceBackend):
@@ -174,6 +177,7 @@ def test_each_fault_is_reported_with_its_details_and_later_checks_still_run(tmp_
     assert "it compared nothing" in report
 
 
+@pytest.mark.slow
 def test_a_hang_leaves_each_ranks_stack(tmp_path):
     with contextlib.closing(World(2, "cpu", tmp_path / "world", short=True)) as world:
         first, second = planted(right, hangs)
@@ -252,6 +256,7 @@ def test_ranks_pose_as_nodes_only_where_they_must_share_a_gpu():
         assert {each["NCCL_SOCKET_IFNAME"] for each in environments} == {"lo"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would run the whole check")
 def test_gpu_check_fails_without_a_gpu():
     script = ROOT / "tools/scripts/gpu_check.py"

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gradkit.tools.train import run
-from testing.command import SMALL_FLAGS, gradkit, train_on_rank
+from testing.command import SMALL_FLAGS, gradkit, slow, train_on_rank
 
 transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
 
@@ -52,6 +52,7 @@ def test_a_hugging_face_model_trains(tmp_path):
     assert "at most 16 positions" in train(tmp_path, "--context=17")[2]
 
 
+@pytest.mark.slow
 def test_a_model_resumes_on_another_number_of_ranks(ranks, tmp_path):
     save_model(tmp_path / "model", LLAMA)
     flags = {"model": str(tmp_path / "model"), "save": tmp_path / "run", "resume": tmp_path / "run"}
@@ -68,7 +69,7 @@ def test_rotary_frequencies_keep_their_precision(tmp_path, monkeypatch):
     assert {weight.dtype for weight in models[0].parameters()} == {torch.bfloat16}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-16", slow("utf-8-sig"), slow("utf-16-be")])
 def test_a_config_reads_alike_however_it_was_saved(tmp_path, encoding):
     save_model(tmp_path, LLAMA)
     (tmp_path / "generation_config.json").unlink()  # then transformers turns to config.json for that too

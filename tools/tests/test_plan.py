@@ -113,6 +113,7 @@ def run_under_fsdp():
     }
 
 
+@pytest.mark.slow
 def test_the_plan_of_fsdp2_with_formats_an_average_and_a_frozen_weight_holds_in_a_real_run(
     ranks, monkeypatch
 ):

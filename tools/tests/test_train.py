@@ -13,7 +13,7 @@ from gradkit.tools.train.byte_gpt import ByteGPT
 from gradkit.tools.train.corpus import Corpus
 from gradkit.tools.train.options import Options
 from gradkit.tools.train.run import train
-from testing.command import GRADKIT, SMALL, SMALL_FLAGS, gradkit, logged, train_on_rank
+from testing.command import GRADKIT, SMALL, SMALL_FLAGS, gradkit, logged, slow, train_on_rank
 
 TEXT = "Déjà vu, all over again.\n" * 20
 
@@ -22,6 +22,7 @@ def held_out_losses(output):
     return tuple(map(float, re.search(r"Held-out loss: (\S+) before, (\S+) after", output).groups()))
 
 
+@pytest.mark.slow
 def test_two_ranks_learn_on_the_numba_back_end():
     done = subprocess.run([*GRADKIT, "train", "--steps=30", *SMALL_FLAGS], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -43,6 +44,7 @@ def test_every_path_and_wire_follows_one_rank(ranks, tmp_path):
         assert found == pytest.approx(expected, abs=0.03 if wire is WireName.int8 else 0.005), path
 
 
+@pytest.mark.slow
 def test_narrow_state_follows_fp32_state_and_resumes_from_it(ranks, tmp_path):
     narrow = {"master_dtype": MasterName.int8, "moment_dtype": MomentName.int8}
     ranks(2, train_on_rank, steps=6, metrics=tmp_path / "wide")
@@ -66,6 +68,7 @@ def test_narrow_state_follows_fp32_state_and_resumes_from_it(ranks, tmp_path):
     assert last < 0.5 * first
 
 
+@pytest.mark.slow
 def test_muon_learns_alike_on_any_number_of_ranks(ranks, tmp_path):
     for size, optimizer in [(1, OptimizerName.muon), (2, OptimizerName.muon), (1, OptimizerName.adamw)]:
         ranks(
@@ -92,6 +95,7 @@ def test_a_resumed_run_repeats_the_undisturbed_one(ranks, tmp_path):
     assert logged(tmp_path / "halves") == logged(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_resume_names_changed_flags_and_saves_even_with_no_steps_left(ranks, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     ranks(2, train_on_rank, steps=2, save=first)
@@ -147,6 +151,7 @@ def test_a_folder_that_cannot_take_the_checkpoint_is_refused_before_training(tmp
     assert ("Could not save" in errors, "Check --save" in errors) == (True, True)
 
 
+@pytest.mark.slow
 def test_what_every_rank_refuses_is_said_once(tmp_path):
     (tmp_path / "text").write_text("short")
     done = subprocess.run(
@@ -164,6 +169,7 @@ def test_held_out_tokens_are_never_trained_on():
         Corpus(torch.arange(89), context=8, seed=0)
 
 
+@pytest.mark.slow
 def test_the_metrics_may_lie_in_the_checkpoints_folder(ranks, tmp_path):
     run = tmp_path / "run"
     flags = {"save": run, "resume": run, "metrics": run / "m.jsonl", "save_every": 1}
@@ -173,7 +179,7 @@ def test_the_metrics_may_lie_in_the_checkpoints_folder(ranks, tmp_path):
     assert logged(run / "m.jsonl") == logged(tmp_path / "undisturbed")
 
 
-@pytest.mark.parametrize("steps", [100, 5], ids=["early", "the last"])
+@pytest.mark.parametrize("steps", [100, slow(5)], ids=["early", "the last"])
 def test_a_save_that_fails_in_the_background_ends_the_run_with_one_line(tmp_path, monkeypatch, steps):
     def save_then_block_the_folder(path, *arguments, extra):
         if extra["step"] > 2:
