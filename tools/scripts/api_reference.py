@@ -35,8 +35,8 @@ INTRODUCTION = """\
 
 # API reference
 
-**Only what this page lists is [promised](contributing.md#promises-to-users)**, under the module named here,
-together with the flags of [the command](command.md) and the [stage protocol](stages.md).
+**Only what this page lists is [promised](internals/contributing.md#promises-to-users)**, under the module
+named here, together with the flags of [the command](command.md) and the [stage protocol](stages.md).
 Any other module, name or member may change in any release, even if it has no underscore. A class that extends
 one of torch's or a framework's also has that class's interface. The types are in the source's annotations."""
 

@@ -17,8 +17,8 @@ from gradkit.tools.choices import WireName
 from gradkit.tools.shapes import MODELS
 from testing.collectives import over_sockets, record_collectives
 from testing.command import gradkit
+from testing.layouts import device_mesh
 from testing.memory import live_bytes
-from testing.resumable import device_mesh
 
 LAYERS = [[(200, 120), (200,)], [(77, 201), (77,)], [(3, 77)]]
 BUCKET_BYTES = 80_000
