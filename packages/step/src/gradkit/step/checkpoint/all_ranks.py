@@ -2,16 +2,23 @@
 
 import contextlib
 import os
+import pickle
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
+import torch
+
 from gradkit.core import CheckpointError, GradkitError, NoCheckpointError
+from gradkit.core.internal import CPU, Team, explaining_gloo, gather_objects, world_cache
 from gradkit.step.checkpoint.background import finish_last_save, forget_failures, read_failures
-from gradkit.step.checkpoint.messages import Messages
+from gradkit.step.torch_private import unregistered_gloo_group
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_GROUP = "gradkit-checkpoints"
 
 
 class _Failure(NamedTuple):
@@ -26,10 +33,11 @@ class AllRanks:
         self._task = f"Could not {action} {path}"
         finish_last_save()
         try:
-            self._messages = Messages()
+            world = Team.of(None)
+            self._group: Any = _own_group(world) if world.size > 1 else None
         except RuntimeError as error:
             raise CheckpointError(f"{self._task}. The ranks could not connect: {error}") from error
-        self.rank, self.size = self._messages.rank, self._messages.size
+        self.rank, self.size = world.index, world.size
 
         def announce() -> tuple[str, list[Path]]:
             if "://" in os.fspath(path) or not os.fspath(path):
@@ -54,9 +62,10 @@ class AllRanks:
         result, peers = attempt(on_each), range(1, self.size)
         if self.rank == 0:
             results = [result, *map(self._receive, peers)]
-            failure = next((r for r in results if isinstance(r, _Failure)), None)
-            answers = failure or attempt(on_first, results)
-            answers = [answers] * self.size if isinstance(answers, _Failure) else answers
+            failures = [each for each in results if isinstance(each, _Failure)]
+            answers = failures[0] if failures else attempt(on_first, results)
+            if isinstance(answers, _Failure):
+                answers = [answers] * self.size
             for peer in peers:
                 self._send(answers[peer], peer)
             answer: Any = answers[0]
@@ -92,14 +101,37 @@ class AllRanks:
         self.combine(raise_again, lambda _: None)
 
     def _send(self, value: object, rank: int) -> None:
+        """torch's object collectives would not do: they look their group up in the world's records."""
         with contextlib.suppress(RuntimeError):  # the next receive finds that it has died, and tells the rest
-            self._messages.send(value, rank)
+            content = pickle.dumps(value)
+            for part in (len(content).to_bytes(8, "big"), content):
+                self._group.send([torch.frombuffer(bytearray(part), dtype=torch.uint8)], rank, 0).wait()
 
     def _receive(self, rank: int) -> Any:
+        def read(length: int) -> bytearray:
+            content = bytearray(length)
+            self._group.recv([torch.frombuffer(content, dtype=torch.uint8)], rank, 0).wait()
+            return content
+
         try:
-            return self._messages.receive(rank)
+            return pickle.loads(read(int.from_bytes(read(8), "big")))
         except RuntimeError as error:
             return _Failure(f"{self._task}. Another rank died or never made the call (rank {rank}): {error}")
+
+
+def _own_group(world: Team) -> Any:
+    """The process group that only checkpoints use. All ranks must make it together, once for each world.
+
+    It never crosses the training's collectives, and a running save outlasts `destroy_process_group()`.
+    """
+    if world.backend(CPU) == "fake":
+        raise CheckpointError("A checkpoint needs every rank, and the fake back end has only this one.")
+    if _GROUP not in world_cache():
+        # A store can outlive its world, with the addresses that were filed under an old name.
+        name = gather_objects(world, f"{_GROUP}-{secrets.token_hex(8)}")[0]
+        with explaining_gloo():
+            world_cache()[_GROUP] = unregistered_gloo_group(name, world.timeout)
+    return world_cache()[_GROUP]
 
 
 def _check_start(announced: Sequence[tuple[str, list[Path]]]) -> set[Path]:

@@ -1,16 +1,21 @@
 """The one save that may be running behind the training, and the failures that nobody has been told of."""
 
+import atexit
+import ctypes
 import functools
 import logging
+import multiprocessing
+import multiprocessing.util
 import os
+import sys
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
 from pathlib import Path
 
-from gradkit.step.checkpoint.exit_status import fail_at_exit_if
-
 LOGGER = logging.getLogger("gradkit.step.checkpoint")
+
+_AFTER_OTHERS = -1000
 
 
 class _Save(Future[None]):
@@ -76,12 +81,24 @@ def forget_failures(paths: Collection[Path]) -> list[str]:
 
 @functools.cache
 def _watch_exit(process: int) -> None:
-    fail_at_exit_if(_has_untold_failure)
+    """Once for each process."""
+    if multiprocessing.parent_process() is None:
+        atexit.register(_fail_if_untold, can_wait=sys.platform == "linux")
+    else:  # a forked one runs no exit handlers
+        multiprocessing.util.Finalize(None, _fail_if_untold, exitpriority=_AFTER_OTHERS)
 
 
-def _has_untold_failure() -> bool:
+def _fail_if_untold(can_wait: bool = False) -> None:
+    """Changes the exit status once the script has ended. Python ignores whatever an exit handler raises."""
     finish_last_save()
     untold = [cause for save, cause in _failed.values() if not save.was_read]
     for cause in untold:
         LOGGER.error("The exit status is 1, because a save in the background failed. %s", cause)
-    return bool(untold)
+    if untold and can_wait:
+        # From a handler of the C library, so that Python first runs the other handlers and closes its files.
+        library = ctypes.CDLL(None)
+        library["__cxa_atexit"](library["_exit"], ctypes.c_void_p(1), None)
+    elif untold:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)

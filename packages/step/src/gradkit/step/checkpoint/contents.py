@@ -1,15 +1,21 @@
-"""What one rank has to save. Listing it is quick. Cutting and hashing it can wait until training goes on."""
+"""What each rank has to save, and how the pieces of all ranks make up the entries of the index.
+
+Listing the contents is quick. Cutting and hashing them can wait until training goes on. torch's planner
+cannot merge the pieces: it takes all that share a name for replicas, and keeps one without comparing.
+"""
 
 import ctypes
+import functools
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from gradkit.core import CheckpointError
-from gradkit.step.checkpoint.index import Chunk, dtype_name
+from gradkit.step.checkpoint.index import Chunk, Version, dtype_name
 from gradkit.step.checkpoint.loadable import encoded, plain_values
 from gradkit.step.checkpoint.staging import snapshot_of
 from gradkit.step.shards.region import Region
@@ -27,56 +33,32 @@ class Holders(NamedTuple):
 ALONE = Holders()
 
 
-class Claim(NamedTuple):
-    key: str
+class Piece(NamedTuple):
+    """What one rank has of the value of a key."""
+
     region: Region
+    holders: Holders
     dtype: str | None  # None for an object
     chunks: tuple[Chunk, ...]
-    holders: Holders
-    is_share: bool = False  # whether the chunks of all holders together make one copy
 
 
-class Share(NamedTuple):
-    """Where state with a value for each element lies in its weight."""
-
-    weight: Tensor  # on the meta device: only its shape and strides
-    start: int | None
-
-
-class _Tensor(NamedTuple):
+@dataclass
+class _Listed:
     keys: Sequence[str]
+    content: Tensor | bytes | Callable[[], bytes]
     region: Region
     holders: Holders
-    share: Share | None
-    is_computed: bool  # whether its values are known to come from floating-point arithmetic
-
-
-class _Object(NamedTuple):
-    keys: Sequence[str]
-    value: Any
-    what: str | None  # None once the value is encoded
-    holders: Holders
-    slice: str
+    is_computed: bool = False  # whether its values are known to come from floating-point arithmetic
 
 
 class Contents:
     def __init__(self) -> None:
-        self._tensors: list[_Tensor] = []
-        self._values: list[Tensor] = []  # of each of those
-        self._objects: list[_Object] = []
+        self._listed: list[_Listed] = []
 
     def add_tensor(
-        self,
-        keys: Sequence[str],
-        values: Tensor,
-        region: Region,
-        holders: Holders = ALONE,
-        share: Share | None = None,
-        *,
-        is_computed: bool = False,
+        self, keys: Sequence[str], values: Tensor, region: Region, holders: Holders, is_computed: bool = False
     ) -> None:
-        self._values.append(plain_values(values, keys[0]))
-        self._tensors.append(_Tensor(keys, region, holders, share, is_computed))
+        self._listed.append(_Listed(keys, plain_values(values, keys[0]), region, holders, is_computed))
 
     def add_object(
         self,
@@ -85,50 +67,47 @@ class Contents:
         what: str,
         holders: Holders = ALONE,
         slice: str = "",
-        *,
         later: bool = False,
     ) -> None:
         """`later` is for plain data that nobody else holds, which need not be encoded now."""
-        self._objects.append(
-            _Object(keys, value if later else encoded(value, what), what if later else None, holders, slice)
-        )
+        encode = functools.partial(encoded, value, what)
+        self._listed.append(_Listed(keys, encode if later else encode(), Region.whole((), slice), holders))
 
     def take_snapshot(self, owner: nn.Module | None) -> None:
         """From here on, nothing that training does changes the contents."""
-        self._values = snapshot_of(self._values, [each.is_computed for each in self._tensors], owner)
+        listed: list[Any] = [each for each in self._listed if isinstance(each.content, Tensor)]
+        copies = snapshot_of([each.content for each in listed], [each.is_computed for each in listed], owner)
+        for each, copy in zip(listed, copies, strict=True):
+            each.content = copy
 
-    def hashed(self) -> tuple[list[Claim], Blobs]:
-        claims: list[Claim] = []
+    def hashed(self) -> tuple[dict[str, Piece], Blobs]:
+        pieces: dict[str, Piece] = {}
         blobs: Blobs = {}
 
         def keep(content: Tensor | bytes) -> str:
-            blobs.setdefault(name := _name_of(content), content)
+            name = _hash_of(content)
+            blobs.setdefault(name, content)
             return name
 
-        for (keys, region, holders, share, _), values in zip(self._tensors, self._values, strict=True):
-            boxes = region.boxes(values, *(share or ()))
-            chunks = tuple(Chunk(box.offsets, tuple(box.values.shape), keep(box.values)) for box in boxes)
-            claims += [Claim(k, region, dtype_name(values.dtype), chunks, holders, bool(share)) for k in keys]
-        for keys, value, what, holders, slice in self._objects:
-            chunk = Chunk((), (), keep(value if what is None else encoded(value, what)))
-            claims += [Claim(key, Region.whole((), slice), None, (chunk,), holders) for key in keys]
-        return _distinct(claims), blobs
-
-
-def is_dense(value: object) -> bool:
-    """Whether it can be cut into boxes. Anything else is stored as an object."""
-    return (
-        isinstance(value, Tensor)
-        and value.layout is torch.strided
-        and not (value.is_quantized or value.is_nested)
-    )
+        for each in self._listed:
+            content = each.content() if callable(each.content) else each.content
+            if isinstance(content, bytes):
+                piece = Piece(each.region, each.holders, None, (Chunk((), (), keep(content)),))
+            else:
+                boxes = each.region.boxes(content)
+                chunks = tuple(Chunk(box.offsets, tuple(box.values.shape), keep(box.values)) for box in boxes)
+                piece = Piece(each.region, each.holders, dtype_name(content.dtype), chunks)
+            for key in each.keys:
+                if pieces.setdefault(key, piece) != piece:  # an optimizer may list a parameter twice
+                    raise CheckpointError(f"Different values would share the name {key}. Rename one of them.")
+        return pieces, blobs
 
 
 def on_host(values: Tensor) -> Tensor:
     return values.resolve_conj().resolve_neg().contiguous().cpu()
 
 
-def _name_of(content: Tensor | bytes) -> str:
+def _hash_of(content: Tensor | bytes) -> str:
     if isinstance(content, bytes):
         return hashlib.sha256(content).hexdigest()[:32]
     host = on_host(content)
@@ -137,10 +116,67 @@ def _name_of(content: Tensor | bytes) -> str:
     return digest.hexdigest()[:32]
 
 
-def _distinct(claims: Sequence[Claim]) -> list[Claim]:
-    """A parameter that an optimizer lists twice makes its claims twice."""
-    by_key: dict[str, Claim] = {}
-    for claim in claims:
-        if by_key.setdefault(claim.key, claim) != claim:
-            raise CheckpointError(f"Different values would share the name {claim.key}. Rename one of them.")
-    return list(by_key.values())
+@dataclass
+class _Copy:
+    """One rank's local tensor or object, or the state of one that ZeRO shares out."""
+
+    first: Piece
+    ranks: list[int] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+
+    def version(self) -> Version:
+        region = self.first.region
+        return Version(region.shape, self.first.dtype, tuple(sorted(self.chunks)), region.slice, None)
+
+
+def merged(pieces_by_rank: Sequence[Mapping[str, Piece]]) -> dict[str, list[Version]]:
+    """The entries of the index."""
+    copies: dict[tuple[str, str], dict[tuple[int, ...], _Copy]] = {}
+    for rank, pieces in enumerate(pieces_by_rank):
+        for key, piece in pieces.items():
+            owners = piece.holders.team if piece.holders.team and piece.region.span is not None else (rank,)
+            copy = copies.setdefault((key, piece.region.slice), {}).setdefault(owners, _Copy(piece))
+            copy.ranks.append(rank)
+            copy.chunks += piece.chunks
+    entries: dict[str, list[Version]] = {}
+    for (key, _), by_owners in copies.items():
+        held = list(by_owners.values())
+        entries.setdefault(key, []).extend(_joined(held) or _kept_apart(held) + _of_leaders(held))
+    return entries
+
+
+def _joined(copies: Sequence[_Copy]) -> list[Version]:
+    """The one logical value that the copies are shards and replicas of, if there is one."""
+    if len({(copy.first.region.shape, copy.first.dtype) for copy in copies}) > 1:
+        return []
+    by_runs: dict[object, _Copy] = {}
+    for copy in copies:
+        if not _are_replicas(by_runs.setdefault(copy.first.region.runs, copy), copy):
+            return []
+    whole = _Copy(copies[0].first, chunks=[chunk for copy in by_runs.values() for chunk in copy.chunks])
+    is_covered_once = sum(math.prod(c.sizes) for c in whole.chunks) == math.prod(whole.first.region.shape)
+    return [whole.version()] if is_covered_once else []
+
+
+def _are_replicas(one: _Copy, other: _Copy) -> bool:
+    ours, theirs = sorted(one.chunks), sorted(other.chunks)
+    # Two stages may cut the state of a tied weight at different places, and then hashes say nothing.
+    is_cut_alike = [(c.offsets, c.sizes) for c in ours] == [(c.offsets, c.sizes) for c in theirs]
+    return ours == theirs if is_cut_alike else one.first.holders.tied and other.first.holders.tied
+
+
+def _kept_apart(copies: Sequence[_Copy]) -> list[Version]:
+    """Each rank gets back its own, or else its ZeRO team's, which may share it out differently next time."""
+    copy_of = {rank: copy for copy in copies for rank in copy.first.holders.team}
+    copy_of |= {rank: copy for copy in copies for rank in copy.ranks}
+    ranks_of: dict[Version, list[int]] = {}
+    for rank, copy in sorted(copy_of.items()):
+        ranks_of.setdefault(copy.version(), []).append(rank)
+    return [version._replace(ranks=tuple(ranks)) for version, ranks in ranks_of.items()]
+
+
+def _of_leaders(copies: Sequence[_Copy]) -> list[Version]:
+    """For any other number of ranks, where training would have dropped all values but the leaders'."""
+    leaders = {copy.first.holders.leader for copy in copies}
+    theirs = [copy for copy in copies if leaders.intersection(copy.ranks)]
+    return _joined(theirs) if len(theirs) == len(leaders) else []

@@ -3,6 +3,8 @@
 Jobs can share a folder without a lock. A generation starts with a ticket, and becomes current only by the
 renaming of that ticket to the pointer. Whoever deletes a generation first sees to it that the ticket is gone,
 and only then reads the pointer. So what is deleted is not current, and can never become so.
+
+Advisory locks, which end with their process, only spare work that is under way. Safety never needs one.
 """
 
 import contextlib
@@ -11,14 +13,16 @@ import json
 import os
 import re
 import secrets
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from gradkit.core import CheckpointError, NoCheckpointError
-from gradkit.step.checkpoint.errors import damaged
-from gradkit.step.checkpoint.index import INDEX
-from gradkit.step.checkpoint.locks import is_locked, locked
+from gradkit.step.checkpoint.index import INDEX, damaged
+
+if sys.platform != "win32":
+    import fcntl
 
 FORMAT = 2  # which added narrow masters and moments, and changed nothing else
 POINTER = "gradkit-checkpoint.json"
@@ -29,7 +33,7 @@ _FIRST_POINTER = re.compile(r"gradkit-checkpoint\.json(\.[0-9a-f]{16})?\.tmp")
 _OWN_FILE = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|index\.json")
 
 
-class Pointer(NamedTuple):
+class _Pointer(NamedTuple):
     generation: str | None  # None until the first save completes
     index_sha256: str | None
 
@@ -41,24 +45,26 @@ class _NewerFormatError(CheckpointError):
     pass
 
 
-def current_generation(path: Path) -> tuple[str, str]:
-    """The name of the generation to load, and the checksum of its index."""
+@contextlib.contextmanager
+def current_generation(path: Path) -> Iterator[tuple[Path, str]]:
+    """The generation to load, and the checksum of its index. Where locks work, it stays meanwhile."""
     pointer = _read_pointer(path)
     if pointer is None or pointer.generation is None:
         raise NoCheckpointError("There is no checkpoint: no save to this path has completed.")
-    return pointer.generation, str(pointer.index_sha256)
+    with _locked(path / pointer.generation / INDEX, shared=True):
+        yield path / pointer.generation, str(pointer.index_sha256)
 
 
 @contextlib.contextmanager
 def new_generation(path: Path) -> Iterator[Path]:
     """An empty generation beside the current one. Afterwards, only the one that is then current stays."""
-    _claim(path)
+    _give_pointer(path)
     _sweep(path, revoke=True)  # first, because the debris of a killed save may be what fills the disk
     while True:
         generation = path / f"generation-{secrets.token_hex(8)}"
         _lock_of(generation).touch(exist_ok=False)
         try:
-            with locked(_lock_of(generation)) as is_ours:
+            with _locked(_lock_of(generation)) as is_ours:
                 if is_ours and _lock_of(generation).exists():  # or else another job's sweep came first
                     _ticket_of(generation).touch(exist_ok=False)
                     generation.mkdir()
@@ -72,7 +78,7 @@ def new_generation(path: Path) -> Iterator[Path]:
 def switch_to(generation: Path, index_sha256: str) -> None:
     _sync_folder(generation)
     ticket = _ticket_of(generation)
-    write_durably(ticket, Pointer(generation.name, index_sha256).encode(), "r+b")  # never creates it again
+    write_durably(ticket, _Pointer(generation.name, index_sha256).encode(), "r+b")  # never creates it again
     _sync_folder(generation.parent)
     os.replace(ticket, generation.parent / POINTER)
     _sync_folder(generation.parent)
@@ -99,7 +105,7 @@ def write_durably(file: Path, content: bytes, mode: str = "wb") -> None:
         os.fsync(stream.fileno())
 
 
-def _claim(path: Path) -> None:
+def _give_pointer(path: Path) -> None:
     """Gives a new folder a pointer to nothing, so that a killed first save is recognised."""
     try:
         is_new = _read_pointer(path) is None
@@ -111,7 +117,7 @@ def _claim(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
         _sync_folder(path.parent)
         first = path / f"{POINTER}.{secrets.token_hex(8)}.tmp"
-        write_durably(first, Pointer(None, None).encode())
+        write_durably(first, _Pointer(None, None).encode())
         with contextlib.suppress(FileNotFoundError):
             if not (path / POINTER).exists():
                 os.replace(first, path / POINTER)
@@ -125,17 +131,18 @@ def _sweep(path: Path, *, revoke: bool) -> None:
     """Deletes old generations, and with `revoke` those of saves that died. What resists is left."""
     with contextlib.suppress(OSError, CheckpointError):
         names = os.listdir(path)
-        for name in filter(_UNDER_WAY.fullmatch, names if revoke else ()):
-            with locked(_lock_of(path / name)) as is_abandoned:
-                if is_abandoned:
-                    _revoke(path / name)
+        if revoke:
+            for name in filter(_UNDER_WAY.fullmatch, names):
+                with _locked(_lock_of(path / name)) as is_abandoned:
+                    if is_abandoned:
+                        _revoke(path / name)
         for generation in (path / name for name in filter(_GENERATION.fullmatch, names)):
             if generation.is_symlink() or _ticket_of(generation).exists():
                 continue
             pointer = _read_pointer(path)
             if pointer is None or not (path / (pointer.generation or "")).is_dir():
                 return  # a damaged pointer is no guide to what is worth keeping
-            if pointer.generation != generation.name and not is_locked(generation / INDEX):  # by a load
+            if pointer.generation != generation.name and not _is_being_loaded(generation):
                 _delete_generation(generation)
 
 
@@ -155,8 +162,14 @@ def _ticket_of(generation: Path) -> Path:
 
 def _is_current(generation: Path) -> bool:
     with contextlib.suppress(OSError, CheckpointError):
-        return current_generation(generation.parent)[0] == generation.name
+        pointer = _read_pointer(generation.parent)
+        return pointer is not None and pointer.generation == generation.name
     return False
+
+
+def _is_being_loaded(generation: Path) -> bool:
+    with _locked(generation / INDEX) as is_free:
+        return not is_free
 
 
 def _delete_generation(folder: Path) -> None:
@@ -166,7 +179,7 @@ def _delete_generation(folder: Path) -> None:
         folder.rmdir()
 
 
-def _read_pointer(path: Path) -> Pointer | None:
+def _read_pointer(path: Path) -> _Pointer | None:
     """None where nothing is in the way of a first save."""
     if not (path / POINTER).exists():
         try:
@@ -183,7 +196,7 @@ def _read_pointer(path: Path) -> Pointer | None:
                 f"The checkpoint has the newer format {fields['format']}, and this gradkit knows up to "
                 f"{FORMAT}. Upgrade gradkit."
             )
-        pointer = Pointer(fields["generation"], fields["index_sha256"])
+        pointer = _Pointer(fields["generation"], fields["index_sha256"])
         is_valid = fields["format"] in range(1, FORMAT + 1) and (
             pointer == (None, None) or _GENERATION.fullmatch(fields["generation"])
         )
@@ -219,3 +232,24 @@ def _sync_folder(folder: Path) -> None:
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):  # where folders cannot be synced
             raise
+
+
+@contextlib.contextmanager
+def _locked(file: Path, *, shared: bool = False) -> Iterator[bool]:
+    """Never waits. Yields False if someone else holds it, and True even for no file or no locks here."""
+    with contextlib.ExitStack() as stack:
+        is_free = True
+        try:
+            if sys.platform != "win32":
+                descriptor = os.open(file, os.O_RDONLY if shared else os.O_RDWR)  # as NFS wants them
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+                stack.callback(_unlock, descriptor)
+        except OSError as error:
+            is_free = not isinstance(error, BlockingIOError)
+        yield is_free
+
+
+def _unlock(descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a data loader has forked meanwhile

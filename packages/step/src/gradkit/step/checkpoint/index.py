@@ -1,9 +1,11 @@
 """index.json: what a generation holds, and where. Every field is part of the stored format."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+
+from gradkit.core import CheckpointError
 
 INDEX = "index.json"
 EXTRA = "extra"
@@ -47,22 +49,12 @@ class Index(NamedTuple):
     @classmethod
     def decode(cls, content: bytes) -> "Index":
         fields = json.loads(content)
-        entries = {
-            key: [
-                Version(
-                    tuple(saved["shape"]),
-                    saved["dtype"],
-                    tuple(
-                        Chunk(tuple(offsets), tuple(sizes), blob) for offsets, sizes, blob in saved["chunks"]
-                    ),
-                    saved["slice"],
-                    None if saved["ranks"] is None else tuple(saved["ranks"]),
-                )
-                for saved in versions
-            ]
-            for key, versions in fields["entries"].items()
-        }
+        entries = {key: list(map(_version, versions)) for key, versions in fields["entries"].items()}
         return cls(fields["ranks"], entries, {name: Location(*at) for name, at in fields["blobs"].items()})
+
+
+def damaged(cause: str) -> CheckpointError:
+    return CheckpointError(f"The checkpoint is damaged: {cause}. Restore it from a copy, or load another.")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -74,3 +66,9 @@ def dtype_named(name: str | None) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"This version of torch has no dtype {name}.")
     return dtype
+
+
+def _version(saved: dict[str, Any]) -> Version:
+    chunks = tuple(Chunk(tuple(offsets), tuple(sizes), blob) for offsets, sizes, blob in saved["chunks"])
+    ranks = None if saved["ranks"] is None else tuple(saved["ranks"])
+    return Version(tuple(saved["shape"]), saved["dtype"], chunks, saved["slice"], ranks)

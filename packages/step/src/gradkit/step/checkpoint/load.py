@@ -6,6 +6,7 @@ So a bad checkpoint changes nothing, although no rank holds anything twice.
 import contextlib
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -14,10 +15,8 @@ from gradkit.core import CheckpointError
 from gradkit.step.checkpoint import folder
 from gradkit.step.checkpoint.all_ranks import AllRanks
 from gradkit.step.checkpoint.background import forget_failures
-from gradkit.step.checkpoint.errors import listed
-from gradkit.step.checkpoint.index import EXTRA, INDEX
-from gradkit.step.checkpoint.locks import locked
-from gradkit.step.checkpoint.models import MODEL, Models, ModelState, located_models
+from gradkit.step.checkpoint.index import EXTRA
+from gradkit.step.checkpoint.models import MODEL, Models, ModelState, listed
 from gradkit.step.checkpoint.optimizers import Optimizers, OptimizerState, optimizer_states
 from gradkit.step.checkpoint.reader import Reader
 
@@ -85,35 +84,33 @@ class _Load:
     def current(self) -> Any:
         ranks = self._ranks
 
-        def current() -> tuple[str, str]:
-            generation, index_sha256 = folder.current_generation(ranks.path)
-            held.enter_context(locked(ranks.path / generation / INDEX, shared=True))
-            return generation, index_sha256
+        def find() -> tuple[Path, str]:
+            return held.enter_context(folder.current_generation(ranks.path))
 
         with contextlib.ExitStack() as held:
-            pointer = ranks.on_first(current)
+            found = ranks.on_first(find)
             for _ in range(_ATTEMPTS):
                 try:
-                    return self._generation(*pointer)
+                    return self._generation(*found)
                 except CheckpointError:
-                    tried, pointer = pointer, ranks.on_first(current)
-                    if pointer == tried:
+                    tried, found = found, ranks.on_first(find)
+                    if found == tried:
                         raise
         raise CheckpointError(
             f"Another job replaced the checkpoint at {ranks.path} {_ATTEMPTS} times while it was being "
             "loaded. Try again, or have that job save less often or to a new folder each time."
         )
 
-    def _generation(self, name: str, index_sha256: str) -> Any:
+    def _generation(self, generation: Path, index_sha256: str) -> Any:
         ranks = self._ranks
-        models = located_models(ranks, self._model)
+        models = ModelState(ranks, self._model)
         with ranks.together():
-            reader = Reader(ranks.path / name, index_sha256, ranks.rank, ranks.size, self._takes_first)
+            reader = Reader(generation, index_sha256, ranks.rank, ranks.size, self._takes_first)
             if ranks.rank == 0:
                 reader.check_files()
         with ranks.together():
-            optimizers, scopes = optimizer_states(self._optimizer, models, to_load=True)
-        extra = self._check_and_begin(reader, models, optimizers, scopes)
+            optimizers = optimizer_states(self._optimizer, models, to_load=True)
+        extra = self._check_and_begin(reader, models, optimizers)
         self.has_committed = True
         with ranks.together():
             if models.loads_in_place:
@@ -131,44 +128,39 @@ class _Load:
         return extra
 
     def _check_and_begin(
-        self, reader: Reader, models: ModelState, optimizers: Sequence[OptimizerState], scopes: set[str]
+        self, reader: Reader, models: ModelState, optimizers: Sequence[OptimizerState]
     ) -> Any:
         """Returns `extra`. All that can be refused happens here, and the old state goes with this call."""
         ranks = self._ranks
         with ranks.together():
             weights = models.read(reader, "meta" if models.loads_in_place else "cpu")
-            settings = [each.read_settings(reader) for each in optimizers]
+            settings = {each: each.read_settings(reader) for each in optimizers}
             for each in optimizers:
                 each.convert_weights(reader, weights)
             extra = reader.read_object(EXTRA, reader.version(EXTRA, or_first=True))
         taken = {*models.values, *(key for each in optimizers for key in each.group_keys)}
-        ranks.combine(
-            lambda: (taken, models.scopes, scopes), lambda wishes: _check_nothing_is_lost(reader, wishes)
-        )
+        wanted = taken, models.scopes, {each.scope for each in optimizers}
+        ranks.combine(lambda: wanted, lambda by_rank: _check_nothing_is_lost(reader, by_rank))
         with ranks.together():
             if models.loads_in_place:
                 models.check_writable()
             of_models = [] if models.loads_in_place else [(models, weights, models.snapshot())]
-            of_optimizers = [
-                (each, new, each.snapshot()) for each, new in zip(optimizers, settings, strict=True)
-            ]
+            of_optimizers = [(each, new, each.snapshot()) for each, new in settings.items()]
         # The models first, so that their failure costs no residuals.
         _install(ranks, of_models, of_optimizers)
         return extra
 
 
-def _check_nothing_is_lost(reader: Reader, wishes: Sequence[tuple[set[str], set[str], set[str]]]) -> None:
+def _check_nothing_is_lost(reader: Reader, by_rank: Sequence[tuple[set[str], set[str], set[str]]]) -> None:
     """Some rank must take each saved value, except those of models and optimizers that a dict leaves out."""
-    taken, model_scopes, optimizer_scopes = (set[str]().union(*sets) for sets in zip(*wishes, strict=True))
+    taken, model_scopes, optimizer_scopes = (set[str]().union(*sets) for sets in zip(*by_rank, strict=True))
     left_out = _of_labels_left_out(reader, taken, model_scopes)
     left = reader.index.entries.keys() - taken - left_out
     if lost := [key for key in left if key.startswith(tuple(model_scopes))]:
         raise CheckpointError(f"No rank's model has {listed(lost)}. Load it into the model that saved it.")
     left -= {f"{scope}{key.removeprefix(MODEL)}/group" for scope in optimizer_scopes for key in left_out}
     scopes = tuple(scope + model.removeprefix(MODEL) for scope in optimizer_scopes for model in model_scopes)
-    if lost := [
-        key.removesuffix("/group") for key in left if key.startswith(scopes) and key.endswith("/group")
-    ]:
+    if lost := [k.removesuffix("/group") for k in left if k.startswith(scopes) and k.endswith("/group")]:
         raise CheckpointError(
             f"No rank's optimizer takes {listed(lost)}. Train the parameters that were trained then, or pass "
             "optimizer=None to load only the weights."
@@ -177,8 +169,10 @@ def _check_nothing_is_lost(reader: Reader, wishes: Sequence[tuple[set[str], set[
 
 def _of_labels_left_out(reader: Reader, taken: set[str], model_scopes: set[str]) -> set[str]:
     """By their prefix alone, the keys of a label "model.ema" would seem to belong to the label "model"."""
+    if MODEL in model_scopes:
+        return set()
     by_label: dict[str, set[str]] = {}
-    for set_up in reader.set_ups() if MODEL not in model_scopes else ():
+    for set_up in reader.set_ups():
         for label, keys in set_up["labels"].items():
             by_label.setdefault(f"{MODEL}{label}.", set()).update(keys)
     left_out = (keys for scope, keys in by_label.items() if scope not in model_scopes and not keys & taken)
@@ -186,7 +180,10 @@ def _of_labels_left_out(reader: Reader, taken: set[str], model_scopes: set[str])
 
 
 def _install(ranks: AllRanks, *phases: Sequence[tuple[Any, Any, Any]]) -> None:
-    """A user's hook, stage or `set_extra_state` can still refuse. Then every rank puts back what it had."""
+    """A user's hook, stage or `set_extra_state` can still refuse. Then every rank puts back what it had.
+
+    A phase lists models or optimizers, each with what it is to get and with its snapshot.
+    """
     touched = []
     try:
         for phase in phases:

@@ -54,11 +54,8 @@ def check_entry(module: nn.Module, own_key: str, value: object) -> None:
 
 
 def check_not_expanded(tensor: Tensor, key: str) -> None:
-    strides = tensor.stride()
-    if (
-        0 in strides
-        and tensor.numel()
-        and any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True))
+    if tensor.numel() and any(
+        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     ):
         raise CheckpointError(
             f"{key} is expanded, so a load could not write to it. Clone it, or register it with "

@@ -13,20 +13,13 @@ from torch.optim import Optimizer
 
 from gradkit.core import CheckpointError
 from gradkit.step.checkpoint.contents import Contents
-from gradkit.step.checkpoint.errors import listed
-from gradkit.step.checkpoint.models import MODEL, ModelState, labelled
-from gradkit.step.checkpoint.parameter_state import (
-    Trained,
-    check_state,
-    convert_weight,
-    read_state,
-    save_state,
-)
+from gradkit.step.checkpoint.models import ModelState, labelled, listed
+from gradkit.step.checkpoint.parameter_state import ParameterState
 from gradkit.step.checkpoint.reader import Reader, comparable
 from gradkit.step.optimizers.composed import ComposedOptimizer
 from gradkit.step.rules.choice import rule_of
-from gradkit.step.rules.rule import Group, Options, options_of
-from gradkit.step.shards.shard import Shard, shards_of
+from gradkit.step.rules.rule import Group, options_of
+from gradkit.step.shards.shard import shards_of
 from gradkit.step.state.dicts import RECORD
 
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
@@ -41,7 +34,7 @@ class Loaded(NamedTuple):
 
 class OptimizerState:
     def __init__(self, optimizer: Optimizer, scope: str, models: ModelState, to_load: bool) -> None:
-        self.optimizer, self._scope, self._models = optimizer, scope, models
+        self.optimizer, self.scope = optimizer, scope
         if to_load and isinstance(composed := _unwrapped(optimizer), ComposedOptimizer):
             # A save takes the shards of closed buffers, and a load the present ones.
             composed.gradkit_engine.plan()
@@ -55,63 +48,59 @@ class OptimizerState:
         groups = _groups_of(optimizer, self._record)
         self._rules = [group.rule for group in groups]
         self._groups = [
-            [self._trained(group, options, shard) for shard in group.shards]
+            [ParameterState(group, options, shard, scope, models) for shard in group.shards]
             for group, options in zip(groups, optimizer.param_groups, strict=True)
         ]
-        self._all = [trained for group in self._groups for trained in group]
-        self.group_keys = [f"{key}/group" for trained in self._all for key in trained.keys]
+        self._all = [each for group in self._groups for each in group]
+        self.group_keys = _keys(self._all, "group")
 
     def save_into(self, contents: Contents) -> None:
         groups = zip(self.optimizer.param_groups, self._rules, self._groups, strict=True)
         for number, (group, rule, members) in enumerate(groups):
             options = {key: _plain(value) for key, value in rule.saved_options(options_of(group)).items()}
             saved = {"rule": rule.name, "options": options}
-            keys = [f"{key}/group" for trained in members for key in trained.keys]
-            contents.add_object(keys, saved, f"An option of parameter group {number}")
+            contents.add_object(_keys(members, "group"), saved, f"An option of parameter group {number}")
         shared = {
             "stages": self._record["stages"] if self._record else {},
-            "state": {
-                key: value for key, value in self.optimizer.state.items() if not isinstance(key, Tensor)
-            },
+            "state": {k: v for k, v in self.optimizer.state.items() if not isinstance(k, Tensor)},
             "other": {k: v for k, v in self._settings.items() if k not in ("state", "param_groups", RECORD)},
         }
-        keys = [f"{key}/shared" for trained in self._all for key in trained.keys]
-        contents.add_object(keys, shared, "The state of the optimizer or of a stage")
-        for trained in self._all:
-            save_state(contents, trained, self.optimizer.state.get(trained.shard.parameter, {}))
+        contents.add_object(_keys(self._all, "shared"), shared, "The state of the optimizer or of a stage")
+        for each in self._all:
+            each.save_into(contents, self.optimizer.state.get(each.parameter, {}))
 
     def read_settings(self, reader: Reader) -> Loaded:
         """All but the parameters' state, which it only checks."""
-        if missing := [t.weight_key for t in self._all if not reader.has(f"{t.keys[0]}/group")]:
+        if missing := [t.weight_key for t in self._all if not reader.versions(f"{t.keys[0]}/group")]:
             raise CheckpointError(
-                f"The checkpoint has no state in {self._scope} for {listed(missing)}. Train those that "
+                f"The checkpoint has no state in {self.scope} for {listed(missing)}. Train those that "
                 "were trained then, or pass optimizer=None to load only the weights."
             )
         groups = [self._read_group(reader, number) for number in range(len(self._groups))]
         settings = {**self._settings, "param_groups": groups}
-        state: dict[Any, Any] = {}
-        if self._all:
-            if self._record:
-                _check_stages_agreed(reader, f"{self._all[0].keys[0]}/shared")
-            shared = _common(reader, self._all, "shared", "optimizers with different state")
-            settings |= shared["other"]
-            state |= shared["state"]
-            if self._record:
-                self._check_stages(shared["stages"], self._record["stages"])
-                settings[RECORD] = {**self._record, "stages": shared["stages"]}
-        for trained in self._all:
-            check_state(reader, trained)
-        return Loaded(settings, state)
+        if not self._all:
+            return Loaded(settings, {})
+        if self._record:
+            _check_stages_agreed(reader, f"{self._all[0].keys[0]}/shared")
+        shared = _common(reader, self._all, "shared", "optimizers with different state")
+        settings |= shared["other"]
+        if self._record:
+            if lost := shared["stages"].keys() - self._record["stages"].keys():
+                raise CheckpointError(f"The checkpoint has the state of the stages {listed(lost)}. Add them.")
+            settings[RECORD] = {**self._record, "stages": shared["stages"]}
+        for each in self._all:
+            each.check(reader)
+        return Loaded(settings, shared["state"])
 
     def read_state(self, reader: Reader) -> None:
         """After the settings have gone in, and with that the old state out."""
-        for trained in self._all:
-            if own := read_state(reader, trained):
-                self.optimizer.state[trained.shard.parameter] = own
+        for each in self._all:
+            if own := each.read(reader):
+                self.optimizer.state[each.parameter] = own
 
     def convert_weights(self, reader: Reader, weights: Mapping[str, Tensor]) -> None:
-        for trained in self._all:
-            convert_weight(reader, trained, weights[trained.weight_key])
+        for each in self._all:
+            each.convert_weight(reader, weights[each.weight_key])
 
     def snapshot(self) -> Loaded:
         return Loaded(copy.deepcopy(self._settings), dict(self.optimizer.state))
@@ -121,27 +110,18 @@ class OptimizerState:
         self.optimizer.load_state_dict(loaded.settings)
         self.optimizer.state.update(loaded.state)
 
-    def _trained(self, group: Group, options: Options, shard: Shard) -> Trained:
-        keys = self._models.keys_of(shard.parameter)
-        if not keys:
-            raise CheckpointError(
-                f"The optimizer trains {shard.name}, which is not in the model's state_dict(). "
-                "Pass every module that it trains, in a list or dict."
-            )
-        own_keys = [self._scope + key.removeprefix(MODEL) for key in keys]
-        return Trained(group, options, shard, own_keys, keys[0], self._models.regions[keys[0]])
-
     def _read_group(self, reader: Reader, number: int) -> dict[str, Any]:
         group, members = dict(self._settings["param_groups"][number]), self._groups[number]
         if not members:
             return group
+        rule = self._rules[number]
         saved = _common(reader, members, "group", "groups with different options")
-        if saved["rule"] != self._rules[number].name:
+        if saved["rule"] != rule.name:
             raise CheckpointError(
-                f"{members[0].weight_key} was trained with {saved['rule']}, not {self._rules[number].name}. "
+                f"{members[0].weight_key} was trained with {saved['rule']}, not {rule.name}. "
                 "Use the same optimizer, or pass optimizer=None to load only the weights."
             )
-        lasting = self._rules[number].lasting_options(group)
+        lasting = rule.lasting_options(group)
         group = {key: value for key, value in group.items() if key in lasting or key in saved["options"]}
         for key, value in saved["options"].items():
             if isinstance(group.get(key), Tensor) and isinstance(value, Tensor):
@@ -150,29 +130,21 @@ class OptimizerState:
                 group[key] = value
         return group
 
-    @staticmethod
-    def _check_stages(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-        if lost := saved.keys() - own.keys():
-            raise CheckpointError(f"The checkpoint has the state of the stages {listed(lost)}. Add them.")
+
+def optimizer_states(given: Optimizers | None, models: ModelState, *, to_load: bool) -> list[OptimizerState]:
+    """The optimizers of a list share the prefix of their keys, unless they share a weight."""
+    pairs = [] if given is None else labelled(given, Optimizer, "optimizer")
+    weights = [{id(p) for group in each.param_groups for p in group["params"]} for _, each in pairs]
+    overlap = len(set[int]().union(*weights)) < sum(map(len, weights))
+    states = []
+    for position, (label, optimizer) in enumerate(pairs):
+        scope = f"optimizer.{label or position}/" if label or overlap else "optimizer/"
+        states.append(OptimizerState(optimizer, scope, models, to_load))
+    return states
 
 
-def optimizer_states(
-    optimizers: Optimizers | None, models: ModelState, *, to_load: bool = False
-) -> tuple[list[OptimizerState], set[str]]:
-    """Also returns their keys' prefixes. The optimizers of a list share one, unless they share a weight."""
-    pairs = [] if optimizers is None else labelled(optimizers, Optimizer, "optimizer")
-    trained = [
-        id(p) for _, each in pairs for p in {p for group in each.param_groups for p in group["params"]}
-    ]
-    overlap = len(set(trained)) < len(trained)
-    scopes = [
-        f"optimizer.{label}/" if label else f"optimizer.{position}/" if overlap else "optimizer/"
-        for position, (label, _) in enumerate(pairs)
-    ]
-    states = [
-        OptimizerState(each, scope, models, to_load) for (_, each), scope in zip(pairs, scopes, strict=True)
-    ]
-    return states, set(scopes)
+def _keys(members: Sequence[ParameterState], suffix: str) -> list[str]:
+    return [f"{key}/{suffix}" for each in members for key in each.keys]
 
 
 def _unwrapped(optimizer: Any) -> Any:
@@ -192,14 +164,14 @@ def _groups_of(optimizer: Optimizer, record: Mapping[str, Any] | None) -> Sequen
     ]
 
 
-def _common(reader: Reader, members: Sequence[Trained], suffix: str, otherwise: str) -> Any:
+def _common(reader: Reader, members: Sequence[ParameterState], suffix: str, otherwise: str) -> Any:
     """The object that all of these parameters were saved with."""
     found: dict[str, tuple[str, Any]] = {}
-    for trained in members:
-        key = f"{trained.keys[0]}/{suffix}"
+    for each in members:
+        key = f"{each.keys[0]}/{suffix}"
         version = reader.version(key, or_first=True)
         if version.chunks[0].blob not in found:
-            found[version.chunks[0].blob] = trained.weight_key, reader.read_object(key, version)
+            found[version.chunks[0].blob] = each.weight_key, reader.read_object(key, version)
     (first, value), *others = found.values()
     for other, theirs in others:
         if _comparable(theirs) != _comparable(value):
@@ -209,7 +181,7 @@ def _common(reader: Reader, members: Sequence[Trained], suffix: str, otherwise: 
 
 def _check_stages_agreed(reader: Reader, key: str) -> None:
     """A rank that saved nothing of its own takes the first one's, which must then have been everyone's."""
-    versions = reader.index.entries[key]
+    versions = reader.versions(key)
     if not any(map(reader.is_own, versions)):
         first, *others = (comparable(reader.read_object(key, version)["stages"]) for version in versions)
         if odd := {name for theirs in others for name in theirs if theirs[name] != first.get(name)}:

@@ -1,30 +1,40 @@
-"""Reading boxes and objects from a generation. It checks every byte that it uses, and unpickles no code."""
+"""Reading boxes and objects from a generation. It checks every byte that it uses, and unpickles no code.
+
+A large tensor is never in memory whole.
+"""
 
 import hashlib
 import importlib
 import io
 import math
 import pickle
+import struct
+import sys
+import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
 from gradkit.core import CheckpointError
 from gradkit.core.internal import Box, boxes_of, copy_overlap, local_tensor
-from gradkit.step.checkpoint.blobs import WINDOW_BYTES, Blob
-from gradkit.step.checkpoint.errors import damaged
-from gradkit.step.checkpoint.index import INDEX, SET_UP, Chunk, Index, Version, dtype_named
+from gradkit.step.checkpoint.index import INDEX, SET_UP, Chunk, Index, Location, Version, damaged, dtype_named
 from gradkit.step.shards.region import Region
+
+WINDOW_BYTES = 1 << 20
+
+_ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and of the padding that follow
 
 
 class Reader:
     def __init__(self, folder: Path, index_sha256: str, rank: int, ranks: int, takes_first: bool) -> None:
         """With `takes_first`, another number of ranks gets the first one's value wherever one will do."""
         self._folder, self._rank, self._ranks, self._takes_first = folder, rank, ranks, takes_first
-        self._checked: set[str] = set()
+        self._checked: set[str] = set()  # blobs
         # As a save does before its trial of `weights_only`, which takes DTensors only after this import.
         importlib.import_module("torch.distributed.checkpoint")
         if not (folder / INDEX).is_file():
@@ -44,10 +54,11 @@ class Reader:
                 raise damaged(f"{file} is missing")
             if (found := self._path_of(file).stat().st_size) < size:
                 raise damaged(f"{file} is truncated to {found} of its {size} bytes")
-        self._blob(".metadata").check()
+        self._check(".metadata")
 
-    def has(self, key: str) -> bool:
-        return key in self.index.entries
+    def versions(self, key: str) -> list[Version]:
+        """Those of all ranks. There are none if the key was not saved."""
+        return self.index.entries.get(key, [])
 
     def is_own(self, version: Version) -> bool:
         return version.ranks is None or (self._ranks == self.index.ranks and self._rank in version.ranks)
@@ -56,8 +67,6 @@ class Reader:
         self, key: str, region: Region | None = None, *, slice: str = "", or_first: bool = False
     ) -> Version:
         """This rank's value of a key. `or_first` says that the first rank's could stand in for it."""
-        if not self.has(key):
-            raise CheckpointError(f"The checkpoint has no {key}. Load it into what saved it.")
         versions = self._of_slice(key, region.slice if region else slice)
         version = versions[0]
         if version.ranks is not None:
@@ -91,37 +100,28 @@ class Reader:
 
     def set_ups(self, *, own: bool = False) -> list[dict[str, Any]]:
         """What the saving ranks, or only this one, noted of their labels and replicas."""
-        versions = self.index.entries.get(SET_UP, ())
-        return [self.read_object(SET_UP, version) for version in versions if not own or self.is_own(version)]
+        versions = [version for version in self.versions(SET_UP) if not own or self.is_own(version)]
+        return [self.read_object(SET_UP, version) for version in versions]
 
-    def read_into(self, key: str, version: Version, boxes: Sequence[Box]) -> None:
-        """For boxes on the meta device, it only checks that it could."""
-        missing = sum(box.values.numel() for box in boxes)
-        for number, items in _read_items(key, version, boxes).items():
-            chunk, targets = version.chunks[number], [boxes[item.dest_index.index] for item in items]
-            missing -= sum(math.prod(item.lengths) for item in items)
-            if not targets[0].values.is_meta:
-                for source in self._pieces(key, chunk, dtype_named(version.dtype)):
+    def read_into(self, key: str, region: Region, out: Tensor, version: Version | None = None) -> Tensor:
+        """Fills and returns `out`. On the meta device, it only checks that it could."""
+        version, boxes = version or self.version(key, region), region.boxes(out)
+        dtype, missing = dtype_named(version.dtype), sum(box.values.numel() for box in boxes)
+        for chunk in version.chunks:
+            counts = [_elements_in_both(chunk, box) for box in boxes]
+            targets, missing = list(compress(boxes, counts)), missing - sum(counts)
+            if targets and out.is_meta:
+                self._check(chunk.blob)
+            elif targets:
+                for source in self._boxes_of(key, chunk, dtype):
                     for target in targets:
                         copy_overlap(target, source)
-            elif chunk.blob not in self._checked:
-                self._blob(chunk.blob).check()
-                self._checked.add(chunk.blob)
         if missing:
             raise CheckpointError(
                 f"Ranks saved different values as {key}, and this rank now needs other elements of it. "
                 "Load it on the layout that saved it."
             )
-
-    def _pieces(self, key: str, chunk: Chunk, dtype: torch.dtype) -> Iterator[Box]:
-        blob, whole = self._blob(chunk.blob), torch.empty(chunk.sizes, dtype=dtype, device="meta")
-        if blob.length <= WINDOW_BYTES or (start := blob.start_of_elements(whole.nbytes)) is None:
-            yield Box(chunk.offsets, self._decoded(key, chunk.blob))
-            return
-        done = 0
-        for flat in blob.elements(start, whole.nbytes, dtype):
-            yield from (box.moved_by(chunk.offsets) for box in boxes_of(flat, whole, done))
-            done += len(flat)
+        return out
 
     def _are_equal(self, key: str, versions: Sequence[Version]) -> bool:
         """Equal objects differ in their bytes if, for one, their tensors were on different devices."""
@@ -131,7 +131,8 @@ class Reader:
         return all(comparable(self.read_object(key, version)) == first for version in versions[1:])
 
     def _of_slice(self, key: str, slice: str) -> list[Version]:
-        versions = self.index.entries[key]
+        if not (versions := self.versions(key)):
+            raise CheckpointError(f"The checkpoint has no {key}. Load it into what saved it.")
         if matching := [version for version in versions if version.slice == slice]:
             return matching
         then, now = (f"as slice {each}" if each else "by position" for each in (versions[0].slice, slice))
@@ -142,33 +143,52 @@ class Reader:
 
     def _decoded(self, key: str, blob: str) -> Any:
         try:
-            return torch.load(io.BytesIO(self._blob(blob).content()), map_location="cpu", weights_only=True)
+            content = b"".join(self._windows(blob, [self.index.blobs[blob].length]))
+            return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             raise CheckpointError(
                 f"Loading {key} would run code. If you trust it, first import the library that made it, or "
                 f"allow its classes with torch.serialization.safe_globals. torch says: {error}"
             ) from error
 
-    def _blob(self, name: str) -> Blob:
-        location = self.index.blobs[name]
-        return Blob(self._path_of(location.file), location)
+    def _boxes_of(self, key: str, chunk: Chunk, dtype: torch.dtype) -> Iterator[Box]:
+        """A saved chunk, a window at a time if it is large."""
+        at, whole = self.index.blobs[chunk.blob], torch.empty(chunk.sizes, dtype=dtype, device="meta")
+        file = self._path_of(at.file)
+        if at.length <= WINDOW_BYTES or (start := _start_of_elements(file, at, whole.nbytes)) is None:
+            yield Box(chunk.offsets, self._decoded(key, chunk.blob))
+            return
+        sizes, done = [start, *_in_windows(whole.nbytes), at.length - start - whole.nbytes], 0
+        for number, window in enumerate(self._windows(chunk.blob, sizes)):
+            if 0 < number < len(sizes) - 1:  # what is around the elements is read for the checksum alone
+                flat = torch.frombuffer(window, dtype=torch.uint8).view(dtype)
+                yield from (box.moved_by(chunk.offsets) for box in boxes_of(flat, whole, done))
+                done += len(flat)
+
+    def _check(self, blob: str) -> None:
+        if blob not in self._checked:
+            for _ in self._windows(blob, _in_windows(self.index.blobs[blob].length)):
+                pass
+            self._checked.add(blob)
+
+    def _windows(self, blob: str, sizes: list[int]) -> Iterator[bytearray]:
+        """The bytes of a blob. After the last, it raises if they were not those that were written."""
+        at = self.index.blobs[blob]
+        file, checksum, length = self._path_of(at.file), 0, 0
+        with file.open("rb") as stream:
+            stream.seek(at.offset)
+            for size in sizes:
+                window = bytearray(size)
+                length += stream.readinto(window)
+                checksum = zlib.crc32(window, checksum)
+                yield window
+        if (length, checksum) != (at.length, at.crc32):
+            raise damaged(
+                f"{file.name} is corrupted, for the checksum of {at.length} bytes at {at.offset} is wrong"
+            )
 
     def _path_of(self, file: str) -> Path:
         return self._folder / Path(file).name  # an index cannot point outside its folder
-
-
-def _read_items(key: str, version: Version, boxes: Sequence[Box]) -> dict[int, list[Any]]:
-    """torch's resharding: for each saved chunk that is needed, which of its elements go to which box."""
-    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
-    from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-
-    from gradkit.step.checkpoint.writer import described
-
-    wanted = [ChunkStorageMetadata(torch.Size(box.offsets), box.values.shape) for box in boxes]
-    by_chunk: dict[Any, list[Any]] = {}
-    for item in create_read_items_for_chunk_list(key, described(version), wanted):
-        by_chunk.setdefault(item.storage_index.index, []).append(item)
-    return by_chunk
 
 
 def comparable(value: Any) -> Any:
@@ -180,3 +200,48 @@ def comparable(value: Any) -> Any:
     if isinstance(value, Tensor):
         return repr(local_tensor(value).to_dense().tolist())
     return repr(value)
+
+
+def _elements_in_both(chunk: Chunk, box: Box) -> int:
+    dims = zip(chunk.offsets, chunk.sizes, box.offsets, box.values.shape, strict=True)
+    return math.prod(max(0, min(a + m, b + n) - max(a, b)) for a, m, b, n in dims)
+
+
+def _start_of_elements(file: Path, at: Location, nbytes: int) -> int | None:
+    """Where in a blob those of its one tensor lie. None unless they can be read as they are."""
+    with file.open("rb") as stream:
+        part = _Part(stream, at.offset, at.length)
+        with zipfile.ZipFile(part) as archive:
+            records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+            data, order = records.get("data/0"), records.get("byteorder")
+            has_our_order = order is not None and archive.read(order) == sys.byteorder.encode()
+            if data is None or data.file_size != nbytes or not has_our_order:
+                return None
+        part.seek(data.header_offset)
+        name_and_padding: int = sum(_ZIP_HEADER.unpack(part.read(_ZIP_HEADER.size)))
+        return data.header_offset + _ZIP_HEADER.size + name_and_padding
+
+
+class _Part(io.RawIOBase):
+    """A stretch of a file, as a file."""
+
+    def __init__(self, stream: BinaryIO, offset: int, length: int) -> None:
+        self._stream, self._offset, self._length, self._position = stream, offset, length, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._length)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._stream.seek(self._offset + self._position)
+        content = self._stream.read(max(0, min(len(buffer), self._length - self._position)))
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+
+def _in_windows(nbytes: int) -> list[int]:
+    return [min(WINDOW_BYTES, nbytes - done) for done in range(0, nbytes, WINDOW_BYTES)]

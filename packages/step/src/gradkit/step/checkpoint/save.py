@@ -11,11 +11,10 @@ import torch
 from gradkit.step.checkpoint import folder
 from gradkit.step.checkpoint.all_ranks import AllRanks
 from gradkit.step.checkpoint.background import forget_failures, start_save
-from gradkit.step.checkpoint.contents import Contents
+from gradkit.step.checkpoint.contents import Contents, merged
 from gradkit.step.checkpoint.index import EXTRA, Version
-from gradkit.step.checkpoint.models import Models, located_models
+from gradkit.step.checkpoint.models import Models, ModelState
 from gradkit.step.checkpoint.optimizers import Optimizers, optimizer_states
-from gradkit.step.checkpoint.plan import merge_claims
 
 _ACTION = "save a checkpoint to"
 
@@ -67,10 +66,12 @@ def async_save_checkpoint(
 
 
 def check_can_save(path: str | os.PathLike[str]) -> None:
-    """Claims the folder as a save would, and raises if that fails. A checkpoint there stays as it is."""
+    """Prepares the folder as a save would, and raises if that fails. A checkpoint there stays as it is."""
     ranks = AllRanks(_ACTION, path)
-    with ranks.together(), folder.new_generation(ranks.path) if ranks.rank == 0 else contextlib.nullcontext():
-        pass
+    with ranks.together():
+        if ranks.rank == 0:
+            with folder.new_generation(ranks.path):
+                pass
 
 
 @torch.inference_mode(False)  # what is allocated here is written to again, in any mode
@@ -78,13 +79,13 @@ def check_can_save(path: str | os.PathLike[str]) -> None:
 def _describe(
     ranks: AllRanks, model: Models, optimizer: Optimizers | None, extra: Any, *, as_snapshot: bool
 ) -> Contents:
-    contents, models = Contents(), located_models(ranks, model)
+    contents, models = Contents(), ModelState(ranks, model)
     with ranks.together():
         # It takes a second, which only a checkpoint should cost. A thread might still be at it on exit.
         importlib.import_module("gradkit.step.checkpoint.writer")
         contents.add_object([EXTRA], extra, "`extra`")
         models.save_into(contents)
-        for each in optimizer_states(optimizer, models)[0]:
+        for each in optimizer_states(optimizer, models, to_load=False):
             each.save_into(contents)
         if as_snapshot:
             contents.take_snapshot(models.first_module)
@@ -96,11 +97,11 @@ def _write(ranks: AllRanks, contents: Contents) -> None:
 
     entries: dict[str, list[Version]] = {}  # on rank 0
     with ranks.together():
-        claims, blobs = contents.hashed()
+        pieces, blobs = contents.hashed()
         planner = writer.BlobPlanner(blobs)
 
-    def plan(offers: list[Any]) -> list[Any]:
-        entries.update(merge_claims([theirs for theirs, _ in offers]))
+    def share_out(offers: list[Any]) -> list[Any]:
+        entries.update(merged([theirs for theirs, _ in offers]))
         return writer.share_out_blobs(generation, entries, [theirs for _, theirs in offers])
 
     def write() -> dict[str, writer.Written]:
@@ -115,6 +116,6 @@ def _write(ranks: AllRanks, contents: Contents) -> None:
 
     with contextlib.ExitStack() as held:
         generation = ranks.on_first(lambda: held.enter_context(folder.new_generation(ranks.path)))
-        own_plan = ranks.share_out(lambda: (claims, planner.create_local_plan()), plan)
+        own_plan = ranks.share_out(lambda: (pieces, planner.create_local_plan()), share_out)
         ranks.combine(write, complete)
     forget_failures([ranks.path])  # this save would have replaced that one

@@ -103,13 +103,12 @@ def _located(file: Path, offset: int, length: int) -> Location:
 def _write_dcp_metadata(
     folder: Path, entries: Mapping[str, Sequence[Version]], written: Mapping[str, Written]
 ) -> None:
-    by_name: dict[str, metadata.STORAGE_TYPES] = {}
-    results = []
+    by_name, results = {}, []
     for key, versions in entries.items():
         for version in versions:
             name = key + (f" (slice {version.slice})" if version.slice else "")
             name += f" (rank {version.ranks[0]})" if version.ranks else ""
-            by_name[name] = described(version) if version.dtype else metadata.BytesStorageMetadata()
+            by_name[name] = _metadata_of(version)
             for chunk in version.chunks:
                 index = metadata.MetadataIndex(name, chunk.offsets if version.dtype else None)
                 results.append(dataclasses.replace(written[chunk.blob].result, index=index))
@@ -118,9 +117,9 @@ def _write_dcp_metadata(
     writer.finish(metadata.Metadata(by_name), [results])
 
 
-def described(version: Version) -> metadata.TensorStorageMetadata:
-    chunks = [
-        metadata.ChunkStorageMetadata(torch.Size(c.offsets), torch.Size(c.sizes)) for c in version.chunks
-    ]
+def _metadata_of(version: Version) -> metadata.STORAGE_TYPES:
+    if version.dtype is None:
+        return metadata.BytesStorageMetadata()
+    chunks = [metadata.ChunkStorageMetadata(*map(torch.Size, (c.offsets, c.sizes))) for c in version.chunks]
     properties = metadata.TensorProperties(dtype_named(version.dtype))
     return metadata.TensorStorageMetadata(properties, torch.Size(version.shape), chunks)

@@ -23,16 +23,16 @@ from gradkit.core.internal import (
     whole_tensor,
     world_rank,
 )
-from gradkit.step.rules.rule import Group, Options, members_of
-from gradkit.step.shards import int8_moments as blocks
+from gradkit.step.rules.rule import Group, Options, members_of, shards_in
+from gradkit.step.shards import int8_moments
 from gradkit.step.shards.description import CODES, SCALES, Extent, State, coded_moments
 from gradkit.step.shards.region import region_of
-from gradkit.step.shards.shard import Shard, is_plain
+from gradkit.step.shards.shard import Shard, buffers_among, is_plain
 from gradkit.step.torch_private import copied_to
 
 
-class _Holding(NamedTuple):
-    """What a rank tells those with which ZeRO shares out a parameter."""
+class _Summary(NamedTuple):
+    """What a rank says of its state of a parameter, to those with which ZeRO shares that out."""
 
     is_cut: bool
     extents: dict[str, Extent]
@@ -48,45 +48,36 @@ def consolidated_state(
     to: int | None,
 ) -> dict[int, State] | None:
     """The state on the CPU, keyed as torch's state dict is. None on the ranks that do not keep it."""
-    shards = [shard for group in groups for shard in group.shards]
-    holdings = dict[Team, dict[int, _Holding]]()
+    shards = shards_in(groups)
+    for buffers in buffers_among(shard for shard in shards if shard.team):
+        buffers.meet_to_save()
+    by_team: dict[Team, dict[int, _Summary]] = {}
     for number, (group, options, shard) in enumerate(members_of(groups, param_groups)):
         if shard.team is not None:
-            live = state.get(shard.parameter, {})
-            entries = group.describe(shard, options, live, shard.shaped_alike(live))
-            extents = {name: entries[name].extent for name in live}
-            holding = _Holding(shard.start is not None, extents, _is_needed(shard, to))
-            holdings.setdefault(shard.team, {})[number] = holding
-    by_number = _agreed(holdings, shards, stages)
+            own = state.get(shard.parameter, {})
+            entries = group.describe(shard, options, own, shard.shaped_alike(own))
+            extents = {name: entries[name].extent for name in own}
+            summary = _Summary(shard.start is not None, extents, _is_needed(shard, to))
+            by_team.setdefault(shard.team, {})[number] = summary
+    summaries = _exchanged(by_team, stages) if by_team else {}
+    for number, of_all in summaries.items():  # before any tensor travels
+        _check_can_be_joined(shards[number], of_all)
     whole = {}
     for number, shard in enumerate(shards):
-        own, cut_as_weight = state.get(shard.parameter, {}), set[str]()
+        own, elementwise = state.get(shard.parameter, {}), set[str]()
         if shard.team is not None:
-            own, cut_as_weight = _joined(shard, shard.team, own, by_number[number])
+            own, elementwise = _joined_shards(shard, shard.team, own, summaries[number])
         if own and _is_needed(shard, to):
-            sliced = coded_moments(own) if is_dtensor(shard.parameter) else []
-            own = own | {
-                name + SCALES: blocks.for_each_element(own[name + CODES], own[name + SCALES])
-                for name in sliced
-            }
-            cut_as_weight |= {name + SCALES for name in sliced}
-            whole[number] = {
-                name: _whole(value, shard.parameter if name in cut_as_weight else value, to)
-                for name, value in sorted(own.items(), key=lambda item: str(item[0]))  # as on other ranks
-            }
-            for name in sliced:  # blocks of the slices are often blocks of the whole too
-                kept = blocks.for_each_block(whole[number][name + CODES], whole[number][name + SCALES])
-                if kept is not None:
-                    whole[number][name + SCALES] = kept
+            whole[number] = _joined_slices(shard.parameter, own, elementwise, to)
     return whole if to in (None, world_rank()) else None
 
 
-def in_row_order(state: Mapping[int, State]) -> dict[int, State]:
-    """torch's `broadcast_from_rank0` scrambles a tensor that lies in memory in any other."""
-    return {
-        number: {name: value.contiguous() if is_plain(value) else value for name, value in own.items()}
-        for number, own in state.items()
-    }
+def gather_on_cpu(team: Team, value: Any, receiver: int | None) -> list[Any]:
+    """Copies of every member's tensors on the CPU, for one member or for all."""
+    file = io.BytesIO()
+    torch.save(copied_to(value, CPU), file)  # plain pickling fails on float8
+    files = gather_large_objects(team, file.getvalue(), receiver)
+    return [torch.load(io.BytesIO(each), weights_only=False) for each in files]
 
 
 def _is_needed(shard: Shard, to: int | None) -> bool:
@@ -94,32 +85,24 @@ def _is_needed(shard: Shard, to: int | None) -> bool:
     return to in (None, world_rank()) or (is_dtensor(parameter) and to in _team_of(parameter).members)
 
 
-def _agreed(
-    holdings: Mapping[Team, Mapping[int, _Holding]], shards: Sequence[Shard], stages: Mapping[str, Any]
-) -> dict[int, list[_Holding]]:
-    """Every rank's holding of each parameter. What cannot be joined is refused before a tensor travels."""
-    by_number: dict[int, list[_Holding]] = {}
-    digests = {key: _digest(state) for key, state in stages.items()} if holdings else {}
-    told = [gather_large_objects(team, (digests, list(own.values()))) for team, own in holdings.items()]
-    for own, by_rank in zip(holdings.values(), told, strict=True):
-        by_number |= {number: [theirs[at] for _, theirs in by_rank] for at, number in enumerate(own)}
-    if odd := [
-        key for key in digests for by_rank in told for theirs, _ in by_rank if theirs[key] != digests[key]
-    ]:
-        raise ArgumentError(
-            f"The state_dict() of the stage {odd[0]} differs between the ranks, and a whole state holds only "
-            "one. Declare what it keeps for each element in element_state, or save each rank's state_dict()."
-        )
-    for number, of_all in by_number.items():
-        cut = [holding.extents for holding in of_all if holding.is_cut and holding.extents]
-        for name in itertools.chain.from_iterable(cut):
-            found = {extents.get(name) for extents in cut}
-            if found not in ({Extent.ELEMENT}, {Extent.BLOCK}, {Extent.TENSOR}):
-                raise ArgumentError(
-                    f"Each rank's {name} of {shards[number].name} belongs to its own shard, so they cannot "
-                    "be joined. Save each rank's state_dict(), or build the buffers with split='tensors'."
-                )
-    return by_number
+def _exchanged(
+    by_team: Mapping[Team, Mapping[int, _Summary]], stages: Mapping[str, Any]
+) -> dict[int, list[_Summary]]:
+    """Every rank's summary of each parameter. It refuses stages whose state differs between the ranks."""
+    digests = {key: _digest(state) for key, state in stages.items()}
+    summaries, everyones_digests = dict[int, list[_Summary]](), []
+    for team, own in by_team.items():
+        by_rank = gather_large_objects(team, (digests, list(own.values())))
+        everyones_digests += [theirs for theirs, _ in by_rank]
+        summaries |= {number: [theirs[at] for _, theirs in by_rank] for at, number in enumerate(own)}
+    for key, digest in digests.items():
+        if any(theirs[key] != digest for theirs in everyones_digests):
+            raise ArgumentError(
+                f"The state_dict() of the stage {key} differs between the ranks, and a whole state holds "
+                "only one. Declare what it keeps for each element in element_state, or save each rank's "
+                "state_dict()."
+            )
+    return summaries
 
 
 def _digest(value: object) -> int:
@@ -127,21 +110,46 @@ def _digest(value: object) -> int:
     return fingerprint([leaf.tolist() if isinstance(leaf, Tensor) else leaf for leaf in leaves_of(value)])
 
 
-def _joined(shard: Shard, team: Team, own: State, holdings: Sequence[_Holding]) -> tuple[State, set[str]]:
+def _check_can_be_joined(shard: Shard, summaries: Sequence[_Summary]) -> None:
+    cut = [summary.extents for summary in summaries if summary.is_cut and summary.extents]
+    for name in itertools.chain.from_iterable(cut):
+        if {extents.get(name) for extents in cut} not in ({Extent.ELEMENT}, {Extent.BLOCK}, {Extent.TENSOR}):
+            raise ArgumentError(
+                f"Each rank's {name} of {shard.name} belongs to its own shard, so they cannot be joined. "
+                "Save each rank's state_dict(), or build the buffers with split='tensors'."
+            )
+
+
+def _joined_shards(shard: Shard, team: Team, own: State, summaries: list[_Summary]) -> tuple[State, set[str]]:
     """The state of the local weight, and which entries have a value for each of its elements."""
-    needed = [index for index, holding in enumerate(holdings) if holding.is_needed]
-    first = next((holding for holding in holdings if holding.extents), None)
+    needed = [index for index, summary in enumerate(summaries) if summary.is_needed]
+    first = next((summary for summary in summaries if summary.extents), None)
     if first is None or not needed:
         return {}, set()
     local = {name: local_tensor(value) if is_dtensor(value) else value for name, value in own.items()}
     held = [each for each in gather_on_cpu(team, local, needed[0] if len(needed) == 1 else None) if each]
-    elementwise = {name for name, extent in first.extents.items() if extent is Extent.ELEMENT}
-    joined = held[0] if held else {}
-    for name, extent in first.extents.items() if first.is_cut and held else ():
-        if extent in (Extent.ELEMENT, Extent.BLOCK):  # ZeRO cuts between blocks
+    if not held:
+        return {}, set()
+    joined = held[0]
+    for name, extent in first.extents.items():
+        if first.is_cut and extent in (Extent.ELEMENT, Extent.BLOCK):  # ZeRO cuts between blocks
             flat = torch.cat([each[name] for each in held])
-            joined[name] = shard.whole_from(flat) if name in elementwise else flat
-    return joined, elementwise
+            joined[name] = shard.whole_from(flat) if extent is Extent.ELEMENT else flat
+    return joined, {name for name, extent in first.extents.items() if extent is Extent.ELEMENT}
+
+
+def _joined_slices(parameter: Tensor, own: State, elementwise: set[str], to: int | None) -> State:
+    """The state of the whole parameter on the CPU, from that of the local weight."""
+    moments = coded_moments(own) if is_dtensor(parameter) else []
+    scales = {m + SCALES: int8_moments.for_each_element(own[m + CODES], own[m + SCALES]) for m in moments}
+    own, whole = own | scales, {}
+    for name in sorted(own, key=str):  # in the same order on all ranks
+        like = parameter if name in elementwise or name in scales else own[name]
+        whole[name] = _whole(own[name], like, to)
+    for name in moments:  # blocks of the slices are often blocks of the whole too
+        if (vector := int8_moments.for_each_block(whole[name + CODES], whole[name + SCALES])) is not None:
+            whole[name + SCALES] = vector
+    return whole
 
 
 def _whole(value: Any, like: Any, to: int | None) -> Any:
@@ -160,10 +168,3 @@ def _whole(value: Any, like: Any, to: int | None) -> Any:
 
 def _team_of(dtensor: Any) -> Team:
     return as_mesh(dtensor.device_mesh).team()
-
-
-def gather_on_cpu(team: Team, value: Any, receiver: int | None) -> list[Any]:
-    """Copies of every member's tensors on the CPU, for one member or for all."""
-    torch.save(copied_to(value, CPU), file := io.BytesIO())  # plain pickling fails on float8
-    files = gather_large_objects(team, file.getvalue(), receiver)
-    return [torch.load(io.BytesIO(each), weights_only=False) for each in files]

@@ -4,7 +4,7 @@ import copy
 import functools
 import io
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -23,52 +23,117 @@ from gradkit.step.rules.rule import (
     Options,
     Rule,
     members_of,
+    shards_in,
 )
 from gradkit.step.shards.description import CODES, MASTER, NARROW, SCALES, State
-from gradkit.step.shards.shard import Shard, buffers_among
-from gradkit.step.state.consolidation import consolidated_state, in_row_order
+from gradkit.step.shards.shard import Shard, is_plain
+from gradkit.step.state.consolidation import consolidated_state
 from gradkit.step.state.guard import are_sharded, guard
-from gradkit.step.state.loading import restored, saved_in_memory
-from gradkit.step.state.marking import marked, with_slices_marked
+from gradkit.step.state.loading import Saved, restored, saved_in_memory
 from gradkit.step.state.placeholders import Placeholders
 from gradkit.step.state.presenting import as_stored, presented
-from gradkit.step.state.shard_tensor import ShardTensor, extent_of
+from gradkit.step.state.shard_tensor import extent_of, tag_shards, tag_slices
 from gradkit.step.torch_private import wanted_export
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint.stateful import Stateful
 
 FORMAT = 2
 RECORD = "gradkit"
-_CARRIED = (STAGES_OPTION, EXTRAS_OPTION)
+_CARRIED = (STAGES_OPTION, EXTRAS_OPTION)  # in the groups, through torch's checkpoint code
 _NAMES_IN_FORMAT_1 = {"FusedAdamW": "AdamW"}
 
 Record = Mapping[str, Any]
 
 
-def own_record(groups: Sequence[Group], stages: Mapping[str, Any], whole: bool) -> dict[str, Any]:
-    shards = [shard for group in groups for shard in group.shards]
-    return {
-        "format": FORMAT,
-        "rank": world_rank(),
-        "extents": [None if whole else shard.extent for shard in shards],
-        "slices": [[] if whole and is_dtensor(s.parameter) else s.slice_coordinates for s in shards],
-        "optimizers": [group.rule.name for group in groups],
-        "dtypes": [str(g.rule.arithmetic(s.parameter.dtype)) for g in groups for s in g.shards],
-        "stages": stages,
-    }
+class ComposedState:
+    """A composed optimizer's state dicts, and what it remembers between them."""
 
+    def __init__(self) -> None:
+        self.placeholders = Placeholders()
+        self.whole: dict[int, State] | None = None  # from the last consolidation, on the ranks that keep it
+        self.consolidated_for: tuple[int | None, ...] = ()  # its `to`, which every rank knows
+        self._handed_out: Record | None = None  # the record of the last state dict
+        self._as_handed_out: Record = {}
 
-def check_record(record: Record, groups: Sequence[Group]) -> None:
-    if record["format"] > FORMAT:
-        raise ArgumentError(
-            f"This state has format {record['format']}, and this gradkit reads up to {FORMAT}. Upgrade it."
-        )
-    theirs = [_NAMES_IN_FORMAT_1.get(name, name) for name in record["optimizers"]]
-    if theirs != (ours := [group.rule.name for group in groups]):
-        raise ArgumentError(f"The saved groups use {theirs}, and these {ours}. Build the same groups.")
+    def forget_whole(self) -> None:
+        self.whole, self.consolidated_for = None, ()
+
+    def consolidate(
+        self, optimizer: Optimizer, groups: Sequence[Group], stages: "Stateful", to: int | None
+    ) -> None:
+        whole = consolidated_state(groups, optimizer.param_groups, optimizer.state, stages.state_dict(), to)
+        self.whole, self.consolidated_for = whole, (to,)
+
+    def state_dict(
+        self, optimizer: Optimizer, groups: Sequence[Group], stages: "Stateful", as_shard: bool
+    ) -> dict[str, Any]:
+        param_groups, state = optimizer.param_groups, optimizer.state
+        export = None if as_shard else wanted_export()
+        whole = None if as_shard or export else self.whole
+        if export:
+            self.placeholders.add(groups, param_groups, state)
+            if export.whole and are_sharded(groups):
+                whole = consolidated_state(groups, param_groups, state, stages.state_dict(), export.to) or {}
+        extras = extras_of(parts_by_instance(groups, param_groups), state)
+
+        def complete(_: object, saved: dict[str, Any]) -> None:
+            """It is the first hook, so that the script's own see the finished state dict."""
+            if whole is None:
+                saved["state"] = {number: own for number, own in saved["state"].items() if own}
+                tag_shards(saved["state"], groups, param_groups, may_be_pickled=as_shard)
+            else:
+                saved["state"] = whole
+            present(saved, [group.rule for group in groups], for_checkpoint=export is not None)
+            if whole is None and not (export and export.whole):
+                tag_slices(saved["state"], groups)
+            if export:
+                if whole is not None:
+                    saved["state"] = {number: _in_row_order(own) for number, own in saved["state"].items()}
+                self.placeholders.hand_out(saved, param_groups, state, export.on_cpu)
+                _complete_for_torch(saved, param_groups, stages.state_dict(), extras)
+            else:
+                saved.update(extras)
+                saved[RECORD] = self._handed_out = _record(groups, stages.state_dict(), whole is not None)
+                self._as_handed_out = copy.deepcopy({**saved[RECORD], "stages": None})
+                if whole is None and not as_shard and are_sharded(groups):
+                    guard(saved)
+
+        with optimizer.register_state_dict_post_hook(complete, prepend=True):
+            return Optimizer.state_dict(optimizer)
+
+    def load(
+        self, optimizer: Optimizer, groups: Sequence[Group], stages: "Stateful", state_dict: dict[str, Any]
+    ) -> None:
+        """An error changes nothing."""
+        record, saved_stages = state_dict.get(RECORD), _saved_stages(state_dict)
+        if record is not None:
+            # dcp.load fills a state dict in place, and writes one rank's record over every rank's.
+            record = self._as_handed_out if record is self._handed_out else record
+            _check_record(record, groups)
+        stages_before = copy.deepcopy(stages.state_dict())
+        try:
+            if saved_stages is not None:
+                stages.load_state_dict(saved_stages)
+            load_state_dict(optimizer, state_dict, groups, record, self.placeholders)
+        except Exception:
+            stages.load_state_dict(stages_before)
+            raise
+        self.forget_whole()
+        self.placeholders = Placeholders()
+
+    def load_extras(self, optimizer: Optimizer, groups: Sequence[Group], state_dict: dict[str, Any]) -> None:
+        """After `load`, someone else's optimizer gets what it saved beside its groups and their state."""
+        parts = parts_by_instance(groups, optimizer.param_groups)
+        for instance in parts:
+            instance.lender.release()
+        carried = [group[EXTRAS_OPTION] for group in state_dict["param_groups"] if group.get(EXTRAS_OPTION)]
+        load_extras(parts, optimizer.state, {**state_dict, **(_unpacked(carried[0]) if carried else {})})
 
 
 def present(saved: dict[str, Any], rules: Sequence[Rule], for_checkpoint: bool) -> None:
     """Leaves out the groups' formats, and makes 8-bit moments safe for torch's code."""
-    saved["state"] = presented(saved["state"], for_checkpoint)
+    saved["state"] = {number: presented(own, for_checkpoint) for number, own in saved["state"].items()}
     for rule, options in zip(rules, saved["param_groups"], strict=True):
         for name in options.keys() - rule.saved_options(options).keys():
             del options[name]
@@ -76,69 +141,8 @@ def present(saved: dict[str, Any], rules: Sequence[Rule], for_checkpoint: bool) 
                 options[name] = {}
 
 
-def complete_for_torch(
-    saved: dict[str, Any],
-    param_groups: Sequence[Options],
-    stages: Mapping[str, Any],
-    extras: Mapping[str, Any],
-) -> None:
-    """torch's checkpoint code drops the record, and takes a trained parameter with no entry for a fault."""
-    packed_stages, packed_extras = _packed(stages), _packed(extras)
-    for group, options in zip(saved["param_groups"], param_groups, strict=True):
-        if stages:
-            group[STAGES_OPTION] = packed_stages
-        if extras or EXTRAS_OPTION in group:
-            group[EXTRAS_OPTION] = packed_extras
-        for number, parameter in zip(group["params"], options["params"], strict=True):
-            if parameter.requires_grad:
-                saved["state"].setdefault(number, {})
-
-
-def saved_stages(state_dict: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """The stages' state, from the record or from the groups that torch's checkpoint code kept."""
-    if RECORD in state_dict:
-        return dict(state_dict[RECORD]["stages"])
-    packed = [group[STAGES_OPTION] for group in state_dict.get("param_groups", ()) if STAGES_OPTION in group]
-    if packed and packed[0] is None:
-        warn_caller(f"This state dict has lost its {RECORD!r} entry, and with it the state of the stages.")
-    if not packed or packed[0] is None:
-        return None
-    return _unpacked(packed[0])
-
-
-def with_extras(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """With the further keys that torch's checkpoint code carried in the groups back at the top."""
-    packed = next(filter(None, (group.get(EXTRAS_OPTION) for group in state_dict["param_groups"])), None)
-    return {**state_dict, **(_unpacked(packed) if packed else {})}
-
-
-def taken_over(
-    groups: Sequence[Group], param_groups: Sequence[Options], theirs: Mapping[Any, State]
-) -> dict[Tensor, State]:
-    """This rank's share of the state that someone else's optimizer has for whole parameters."""
-    state = {}
-    for group, options, shard in members_of(groups, param_groups):
-        own = theirs.get(shard.parameter)
-        if own and (shard.start is not None or shard.needs_master):
-            saved = saved_in_memory(shard, own, _arithmetic(None, 0, shard, own), is_cut=False)
-            own = restored(group, shard, options, saved)
-        if own:
-            state[shard.parameter] = own
-    return state
-
-
-def _packed(value: Mapping[str, Any]) -> bytes:
-    """As one value, since torch loads a tensor only into one of the same size, and a history grows."""
-    torch.save(value, file := io.BytesIO())
-    return file.getvalue()
-
-
-def _unpacked(packed: bytes) -> dict[str, Any]:
-    return dict(torch.load(io.BytesIO(packed), map_location="cpu", weights_only=True))
-
-
 def load_state_dict(
-    optimizer: torch.optim.Optimizer,
+    optimizer: Optimizer,
     state_dict: dict[str, Any],
     groups: Sequence[Group],
     record: Record | None,
@@ -149,28 +153,15 @@ def load_state_dict(
     old_groups, old_state = optimizer.param_groups, optimizer.state
 
     def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-        theirs = [len(each["params"]) for each in saved["param_groups"]]
-        ours = [len(g.shards) for g in groups]
-        if theirs != ours:
-            raise ArgumentError(
-                f"The saved groups have {theirs} parameters and these {ours}. Build the same groups."
-            )
-        merged = [
-            group.rule.lasting_options(old)
-            | {k: v for k, v in group.rule.saved_options(new).items() if k not in _CARRIED}
-            for group, old, new in zip(groups, old_groups, saved["param_groups"], strict=True)
-        ]
-        for group, old, new in zip(groups, old_groups, merged, strict=True) if record is None else ():
-            _check_nothing_was_left_out(group, old, new, saved["state"])
-        numbers = {key for options in merged for key in options["params"]}
-        if shared := {k: v for k, v in saved["state"].items() if isinstance(k, str) and k not in numbers}:
-            for group, options in zip(groups, merged, strict=True):  # the plain optimizer saved them
-                options.update({SHARED_OPTION: shared} if group.rule.joint_update else {})
-        keys = (key for options in merged for key in options["params"])
+        merged = _merged_groups(groups, old_groups, saved)
+        if record is None:
+            for group, old, new in zip(groups, old_groups, merged, strict=True):
+                _check_nothing_was_left_out(group.rule, old, new, saved["state"])
+        keys = [key for options in merged for key in options["params"]]
         for number, (group, options, shard) in enumerate(members_of(groups, merged)):
-            values = placeholders.filled(shard.name, saved["state"].get(next(keys), {}))
-            own = old_state.get(shard.parameter, {})
-            make = functools.partial(_loaded, group, options, shard, number, record, values, own)
+            values = placeholders.filled(shard.name, saved["state"].get(keys[number], {}))
+            source = _source(group.rule, options, shard, values, record, number)
+            make = functools.partial(restored, group, shard, options, source, old_state.get(shard.parameter))
             make()  # only to see that it can. To keep the result would hold all the state twice
             makers[shard.parameter] = make
         return {"state": {}, "param_groups": merged}
@@ -191,7 +182,118 @@ def load_state_dict(
         optimizer.register_load_state_dict_pre_hook(take_state),
         optimizer.register_load_state_dict_post_hook(install, prepend=True),
     ):
-        torch.optim.Optimizer.load_state_dict(optimizer, state_dict)
+        Optimizer.load_state_dict(optimizer, state_dict)
+
+
+def taken_over(
+    groups: Sequence[Group], param_groups: Sequence[Options], theirs: Mapping[Any, State]
+) -> dict[Tensor, State]:
+    """This rank's share of the state that someone else's optimizer has for whole parameters."""
+    state = {}
+    for group, options, shard in members_of(groups, param_groups):
+        own = theirs.get(shard.parameter)
+        if own and (shard.start is not None or shard.needs_master):
+            saved = saved_in_memory(shard, own, _torchs_arithmetic(shard, own), is_cut=False)
+            own = restored(group, shard, options, saved)
+        if own:
+            state[shard.parameter] = own
+    return state
+
+
+def _record(groups: Sequence[Group], stages: Mapping[str, Any], is_whole: bool) -> dict[str, Any]:
+    shards = shards_in(groups)
+    return {
+        "format": FORMAT,
+        "rank": world_rank(),
+        "extents": [None if is_whole else shard.extent for shard in shards],
+        "slices": [[] if is_whole and is_dtensor(s.parameter) else s.slice_coordinates for s in shards],
+        "optimizers": [group.rule.name for group in groups],
+        "dtypes": [str(g.rule.arithmetic(s.parameter.dtype)) for g in groups for s in g.shards],
+        "stages": stages,
+    }
+
+
+def _check_record(record: Record, groups: Sequence[Group]) -> None:
+    if record["format"] > FORMAT:
+        raise ArgumentError(
+            f"This state has format {record['format']}, and this gradkit reads up to {FORMAT}. Upgrade it."
+        )
+    theirs = [_NAMES_IN_FORMAT_1.get(name, name) for name in record["optimizers"]]
+    if theirs != (ours := [group.rule.name for group in groups]):
+        raise ArgumentError(f"The saved groups use {theirs}, and these {ours}. Build the same groups.")
+
+
+def _in_row_order(state: State) -> State:
+    """torch's `broadcast_from_rank0` scrambles a tensor that lies in memory in any other."""
+    return {name: value.contiguous() if is_plain(value) else value for name, value in state.items()}
+
+
+def _complete_for_torch(
+    saved: dict[str, Any], param_groups: Sequence[Options], stages: dict[str, Any], extras: dict[str, Any]
+) -> None:
+    """torch's checkpoint code drops the record, and takes a trained parameter with no entry for a fault."""
+    packed_stages, packed_extras = _packed(stages), _packed(extras)
+    for group, options in zip(saved["param_groups"], param_groups, strict=True):
+        if stages:
+            group[STAGES_OPTION] = packed_stages
+        if extras or EXTRAS_OPTION in group:
+            group[EXTRAS_OPTION] = packed_extras
+        for number, parameter in zip(group["params"], options["params"], strict=True):
+            if parameter.requires_grad:
+                saved["state"].setdefault(number, {})
+
+
+def _saved_stages(state_dict: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The stages' state, from the record or from the groups that torch's checkpoint code kept."""
+    if RECORD in state_dict:
+        return dict(state_dict[RECORD]["stages"])
+    packed = [group[STAGES_OPTION] for group in state_dict.get("param_groups", ()) if STAGES_OPTION in group]
+    if packed and packed[0] is None:
+        warn_caller(f"This state dict has lost its {RECORD!r} entry, and with it the state of the stages.")
+    return _unpacked(packed[0]) if packed and packed[0] is not None else None
+
+
+def _packed(value: Mapping[str, Any]) -> bytes:
+    """As one value, since torch loads a tensor only into one of the same size, and a history grows."""
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+def _unpacked(packed: bytes) -> dict[str, Any]:
+    return dict(torch.load(io.BytesIO(packed), map_location="cpu", weights_only=True))
+
+
+def _merged_groups(
+    groups: Sequence[Group], own: Sequence[Options], saved: Mapping[str, Any]
+) -> list[Options]:
+    """The saved options, over those of our own that last."""
+    theirs, ours = [len(each["params"]) for each in saved["param_groups"]], [len(g.shards) for g in groups]
+    if theirs != ours:
+        raise ArgumentError(
+            f"The saved groups have {theirs} parameters and these {ours}. Build the same groups."
+        )
+    keys = {key for options in saved["param_groups"] for key in options["params"]}
+    shared = {k: v for k, v in saved["state"].items() if isinstance(k, str) and k not in keys}
+    merged = []
+    for group, old, new in zip(groups, own, saved["param_groups"], strict=True):
+        new = {name: value for name, value in group.rule.saved_options(new).items() if name not in _CARRIED}
+        if shared and group.rule.joint_update:  # the plain optimizer saved it under no parameter
+            new[SHARED_OPTION] = shared
+        merged.append(group.rule.lasting_options(old) | new)
+    return merged
+
+
+def _check_nothing_was_left_out(rule: Rule, old: Options, new: Options, saved: Mapping[Any, State]) -> None:
+    """`dcp.load` reads all options, but only the state that the loading optimizer's own options ask for."""
+    states = [saved[key] for key in new["params"] if saved.get(key)]
+    for name in rule.declare(new, torch.float32).keys() - rule.declare(old, torch.float32).keys():
+        moment = name.removesuffix(CODES).removesuffix(SCALES)
+        if states and not any(moment in state or moment + CODES in state for state in states):
+            raise ArgumentError(
+                f"The saved options need {name}, which the saved state lacks. Build the optimizer with the "
+                "options that it was saved with, such as amsgrad, and load again."
+            )
 
 
 @torch.no_grad()
@@ -203,157 +305,40 @@ def _keep_tensors_on_gpus(own: Sequence[Options], loaded: Sequence[Options]) -> 
             is_number = isinstance(kept, Tensor) and kept.is_cuda and kept.numel() == 1
             if is_number and isinstance(new.get(name), Tensor | float) and kept.is_floating_point():
                 value = float(new[name])
-                new[name] = (kept if values.setdefault(id(kept), value) == value else kept.clone()).fill_(
-                    value
-                )
+                target = kept if values.setdefault(id(kept), value) == value else kept.clone()
+                new[name] = target.fill_(value)
 
 
-def _loaded(
-    group: Group,
-    options: Options,
-    shard: Shard,
-    number: int,
-    record: Record | None,
-    values: State,
-    replaced: State,
-) -> State:
-    is_cut = _says_own_shard(shard, values) if record is None else _is_own_shard(shard, record, number)
-    values = {name: v.local if isinstance(v, ShardTensor) else v for name, v in values.items()}
-    declared = group.rule.declare(options, shard.parameter.dtype)
-
-    def keeps_blocks(name: str, codes: Tensor) -> bool:
-        is_own = name in declared and (is_cut or shard.start is None)
-        return is_own and (codes.shape, codes.stride()) == (shard.weight.shape, shard.weight.stride())
-
-    values = group.rule.accept_saved(shard, options, as_stored(values, keeps_blocks))
-    source = saved_in_memory(shard, values, _arithmetic(record, number, shard, values), is_cut)
-    return restored(group, shard, options, source, replaced)
-
-
-def _check_nothing_was_left_out(group: Group, old: Options, new: Options, saved: Mapping[Any, State]) -> None:
-    """`dcp.load` reads all options, but only the state that the loading optimizer's own options ask for."""
-    states = [state for key in new["params"] if (state := saved.get(key))]
-    for name in group.rule.declare(new, torch.float32).keys() - group.rule.declare(old, torch.float32).keys():
-        moment = name.removesuffix(CODES).removesuffix(SCALES)
-        if states and not any(moment in state or moment + CODES in state for state in states):
-            raise ArgumentError(
-                f"The saved options need {name}, which the saved state lacks. Build the optimizer with the "
-                "options that it was saved with, such as amsgrad, and load again."
-            )
+def _source(
+    rule: Rule, options: Options, shard: Shard, values: State, record: Record | None, number: int
+) -> Saved:
+    """One parameter's state in a state dict. It is this rank's shard or the whole, or else it is refused."""
+    if record is None:
+        extents = [extent for extent in map(extent_of, values.values()) if extent is not None]
+        whose, is_cut, fits = "a", bool(extents), all(extent == shard.extent for extent in extents)
+    else:
+        extent, coordinates = record["extents"][number], list(record["slices"][number])
+        whose, is_cut = f"rank {record['rank']}'s", extent is not None
+        is_full_dtensor = is_dtensor(shard.parameter) and not is_cut and not coordinates
+        has_slice = is_full_dtensor or coordinates == shard.slice_coordinates
+        fits = has_slice and (not is_cut or list(extent) == shard.extent)
+    if not fits:
+        raise ArgumentError(
+            f"This state holds {whose} shard of {shard.name}, and rank {world_rank()} updates another one. "
+            "Load each rank's own, or save with consolidate_state_dict() or save_checkpoint()."
+        )
+    values = rule.accept_saved(shard, options, as_stored(values))
+    arithmetic = _torchs_arithmetic(shard, values) if record is None else _recorded_arithmetic(record, number)
+    return saved_in_memory(shard, values, arithmetic, is_cut)
 
 
-def _arithmetic(record: Record | None, number: int, shard: Shard, values: State) -> Collection[torch.dtype]:
+def _torchs_arithmetic(shard: Shard, values: State) -> Collection[torch.dtype]:
     """The dtypes that the saving optimizer may have computed in. State in any other was its own choice."""
-    if record is not None and "dtypes" in record:
-        return frozenset(dtype for dtype in FLOATS_AND_COMPLEX if str(dtype) == record["dtypes"][number])
-    if record is not None:
-        return FLOATS_AND_COMPLEX - NARROW
     dtype = values.get(MASTER, shard.parameter).dtype
-    return {dtype, dtype.to_real(), *([torch.float32] if dtype == torch.float64 else [])}
+    return {dtype, torch.float32 if dtype == torch.float64 else dtype.to_real()}
 
 
-def _says_own_shard(shard: Shard, values: State) -> bool:
-    extents = [extent for extent in map(extent_of, values.values()) if extent is not None]
-    if any(extent != shard.extent for extent in extents):
-        raise _another_shard("a", shard)
-    return bool(extents)
-
-
-def _another_shard(whose: str, shard: Shard) -> ArgumentError:
-    return ArgumentError(
-        f"This state holds {whose} shard of {shard.name}, and rank {world_rank()} updates another one. Load "
-        "each rank's own, or save with consolidate_state_dict() or save_checkpoint()."
-    )
-
-
-def _is_own_shard(shard: Shard, record: Record, number: int) -> bool:
-    """True for this rank's shard, and False for the whole. Anything else is refused."""
-    extent, coordinates = record["extents"][number], list(record["slices"][number])
-    if extent is None and is_dtensor(shard.parameter) and not coordinates:
-        return False
-    if (extent is not None and list(extent) != shard.extent) or coordinates != shard.slice_coordinates:
-        raise _another_shard(f"rank {record['rank']}'s", shard)
-    return extent is not None
-
-
-class ComposedState:
-    """What a composed optimizer remembers between its state dicts."""
-
-    def __init__(self) -> None:
-        self.placeholders = Placeholders()
-        self.whole: dict[int, State] | None = None  # from the last consolidation, on the ranks that keep it
-        self.consolidated_for: tuple[int | None, ...] = ()  # its `to`, which every rank knows
-        self._last_record: tuple[Record | None, Record] = None, {}  # as handed out, and as it was then
-
-    def forget_whole(self) -> None:
-        self.whole, self.consolidated_for = None, ()
-
-    def consolidate(self, optimizer: Optimizer, groups: Sequence[Group], stages: Any, to: int | None) -> None:
-        self.whole, self.consolidated_for = _whole_state(optimizer, groups, stages, to), (to,)
-
-    def state_dict(
-        self, optimizer: Optimizer, groups: Sequence[Group], stages: Any, as_shard: bool
-    ) -> dict[str, Any]:
-        export, whole = (None, None) if as_shard else (wanted_export(), self.whole)
-        param_groups = optimizer.param_groups
-        if export is not None:
-            self.placeholders.add(groups, param_groups, optimizer.state)
-            whole = None
-            if export.whole and are_sharded(groups):
-                whole = _whole_state(optimizer, groups, stages, export.to) or {}
-        extras = extras_of(parts_by_instance(groups, param_groups), optimizer.state)
-
-        def complete(_: object, saved: dict[str, Any]) -> None:
-            own = {number: state for number, state in saved["state"].items() if state}
-            saved["state"] = marked(groups, param_groups, own, as_shard) if whole is None else dict(whole)
-            present(saved, [group.rule for group in groups], export is not None)
-            if whole is None and not (export and export.whole):
-                saved["state"] = with_slices_marked(groups, saved["state"])
-            if export is not None:
-                saved["state"] = saved["state"] if whole is None else in_row_order(saved["state"])
-                self.placeholders.hand_out(saved, param_groups, optimizer.state, export.on_cpu)
-                return complete_for_torch(saved, param_groups, stages.state_dict(), extras)
-            saved.update(extras)
-            saved[RECORD] = own_record(groups, stages.state_dict(), whole is not None)
-            self._last_record = saved[RECORD], copy.deepcopy({**saved[RECORD], "stages": None})
-            if whole is None and not as_shard and are_sharded(groups):
-                guard(saved)
-
-        with optimizer.register_state_dict_post_hook(complete, prepend=True):
-            return Optimizer.state_dict(optimizer)
-
-    def load(
-        self, optimizer: Optimizer, groups: Sequence[Group], stages: Any, state_dict: dict[str, Any]
-    ) -> None:
-        """An error changes nothing."""
-        record, saved = state_dict.get(RECORD), saved_stages(state_dict)
-        if record is not None:
-            # dcp.load fills a state dict in place, and writes one rank's record over every rank's.
-            record = self._last_record[1] if record is self._last_record[0] else record
-            check_record(record, groups)
-        stages_before = copy.deepcopy(stages.state_dict())
-        try:
-            if saved is not None:
-                stages.load_state_dict(saved)
-            load_state_dict(optimizer, state_dict, groups, record, self.placeholders)
-        except Exception:
-            stages.load_state_dict(stages_before)
-            raise
-        self.forget_whole()
-        self.placeholders = Placeholders()
-
-    def load_extras(self, optimizer: Optimizer, groups: Sequence[Group], state_dict: dict[str, Any]) -> None:
-        """After `load`, someone else's optimizer gets what it saved beside its groups and their state."""
-        parts = parts_by_instance(groups, optimizer.param_groups)
-        for instance in parts:
-            instance.lender.release()
-        load_extras(parts, optimizer.state, with_extras(state_dict))
-
-
-def _whole_state(
-    optimizer: Optimizer, groups: Sequence[Group], stages: Any, to: int | None
-) -> dict[int, State] | None:
-    of_stages = stages.state_dict()
-    for buffers in buffers_among(shard for group in groups for shard in group.shards if shard.team):
-        buffers.meet_to_save()
-    return consolidated_state(groups, optimizer.param_groups, optimizer.state, of_stages, to)
+def _recorded_arithmetic(record: Record, number: int) -> Collection[torch.dtype]:
+    if "dtypes" not in record:
+        return FLOATS_AND_COMPLEX - NARROW
+    return {dtype for dtype in FLOATS_AND_COMPLEX if str(dtype) == record["dtypes"][number]}

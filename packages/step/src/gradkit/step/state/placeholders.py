@@ -16,7 +16,7 @@ from gradkit.core.internal import CPU, local_tensor, write_count
 from gradkit.step.rules.rule import Group, Options
 from gradkit.step.shards.description import CODES, SCALES, State, rule_entries
 from gradkit.step.shards.shard import is_plain, real_view
-from gradkit.step.state.shard_tensor import ShardTensor
+from gradkit.step.state.shard_tensor import unwrapped
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -25,9 +25,8 @@ class Placeholders:
     """They go again before an update, so asking for a state dict never changes how training goes on."""
 
     def __init__(self) -> None:
-        # A parameter's name, its state, and what was added.
-        self._in_state: list[tuple[str, State, State]] = []
-        self._in_groups: list[tuple[Options, Options, list[int]]] = []
+        self._in_state: list[tuple[str, State, State]] = []  # a parameter's name, its state, what was added
+        self._in_groups: list[tuple[Options, Options]] = []  # a group, and what was added
         self._blank = _Writes(compares_values=True)  # of placeholders
         self._real: _Writes | None = None  # of other state, until an update, whose writes are not counted
 
@@ -37,21 +36,18 @@ class Placeholders:
         self, groups: Sequence[Group], param_groups: Sequence[Options], state: MutableMapping[Any, State]
     ) -> None:
         """Completes the state of every parameter that may be trained. It needs no other rank."""
-        for (rule, shards, stage_entries), options in zip(groups, param_groups, strict=True):
-            own = [shard for shard in shards if shard.parameter.requires_grad and not shard.is_elsewhere]
+        for group, options in zip(groups, param_groups, strict=True):
+            own = [s for s in group.shards if s.parameter.requires_grad and not s.is_elsewhere]
             new = [shard for shard in own if not rule_entries(state.get(shard.parameter, {}))]
-            found, found_options = rule.probe(options, [shard for shard in new if shard.parameter.numel()])
-            if added := _insert(options, found_options):
-                self._in_groups.append((options, added, _counts(added)))
+            found, found_options = group.rule.probe(options, [s for s in new if s.parameter.numel()])
+            if added := self._insert(options, found_options):
+                self._in_groups.append((options, added))
             for shard in own:
                 entries = {**state.get(shard.parameter, {}), **found.get(shard, {})}
-                declared = {**rule.declare(options, shard.parameter.dtype), **(stage_entries or {})}
-                for entry in declared.items():
-                    shard.entry_in(entries, *entry)
-                if entries and (added := _insert(state[shard.parameter], entries)):
+                for name, entry in group.describe(shard, options, {}, ()).items():  # all that is declared
+                    shard.entry_in(entries, name, entry)
+                if entries and (added := self._insert(state[shard.parameter], entries)):
                     self._in_state.append((shard.name, state[shard.parameter], added))
-                    for value in added.values():
-                        self._blank.watch(value)
 
     def hand_out(
         self, saved: dict[str, Any], param_groups: Sequence[Options], state: Mapping[Any, State], on_cpu: bool
@@ -73,7 +69,8 @@ class Placeholders:
         """One parameter's entries without those that a load has left. It refuses half of a rule's state."""
         unfilled = {key for key, value in values.items() if self._blank.is_unwritten(value)}
         step = values.get("step")
-        if self._real is not None and self._real.is_written(step) and _has_begun(step):  # an older run's stay
+        if self._real is not None and self._real.is_written(step) and _has_begun(step):
+            # The load has filled state that was in use, so what it left belongs to an older run.
             unfilled |= {key for key, value in values.items() if self._real.is_unwritten(value)}
         if not unfilled:
             return values
@@ -82,8 +79,9 @@ class Placeholders:
         missing = [key for key in own if key in unfilled and not _has_other_form(key, kept)]
         if not missing:
             return kept
-        is_loaded = any(_values_of(own[key]) is not None for key in own.keys() - unfilled)
-        if _has_begun(step) if "step" in kept else is_loaded:
+        has_values = any(_values_of(own[key]) is not None for key in own.keys() - unfilled)
+        is_half_loaded = _has_begun(step) if "step" in kept else has_values
+        if is_half_loaded:
             raise CheckpointError(
                 f"The load filled some of the optimizer state of {name}, and not {', '.join(missing)}. Build "
                 "the optimizer as it was saved, with the same moment_dtype, and load again. "
@@ -98,18 +96,28 @@ class Placeholders:
             return
         kept = [self.filled(name, own) for name, own, _ in self._in_state]
         for (_, own, added), real in zip(self._in_state, kept, strict=True):
-            is_untouched = all(own.get(name) is value for name, value in added.items()) and not any(
-                map(self._blank.is_written, added.values())
-            )
+            is_untouched = self._are_untouched(own, added)
             for name in [name for name in own if name not in real or (is_untouched and name in added)]:
                 del own[name]
-        for options, added, counts in self._in_groups:
-            if all(options.get(name) is added[name] for name in added) and _counts(added) == counts:
+        for options, added in self._in_groups:
+            if self._are_untouched(options, added):
                 for name in added:
                     del options[name]
         self._in_state, self._in_groups = [], []
         for parameter in [parameter for parameter, own in state.items() if not own]:
             del state[parameter]  # or torch would not make state again before it loads
+
+    def _insert(self, owner: dict[str, Any], entries: dict[str, Any]) -> dict[str, Any]:
+        """Returns those that were new."""
+        added = {name: value for name, value in entries.items() if name not in owner}
+        owner.update(added)
+        for value in added.values():
+            self._blank.watch(value)
+        return added
+
+    def _are_untouched(self, owner: dict[str, Any], added: dict[str, Any]) -> bool:
+        are_there = all(owner.get(name) is value for name, value in added.items())
+        return are_there and not any(map(self._blank.is_written, added.values()))
 
 
 class _Writes:
@@ -148,10 +156,9 @@ class _Writes:
 
 def _values_of(value: Any) -> Tensor | None:
     """None where there is nothing to fill, or writes are not counted."""
-    value = value.local if isinstance(value, ShardTensor) else value
-    if not is_plain(value):
+    if not is_plain(unwrapped(value)):
         return None
-    local = local_tensor(value)
+    local = local_tensor(unwrapped(value))
     return local if local.numel() and not (local.is_inference() or local.is_meta) else None
 
 
@@ -163,13 +170,3 @@ def _has_other_form(key: Any, entries: State) -> bool:
     """torch's broadcast adds a moment, as it was saved, beside the one that it finds."""
     moment = str(key).removesuffix(CODES).removesuffix(SCALES)
     return moment + CODES in entries if moment == key else moment in entries
-
-
-def _insert(owner: dict[str, Any], entries: dict[str, Any]) -> dict[str, Any]:
-    new = {name: value for name, value in entries.items() if name not in owner}
-    owner.update(new)
-    return new
-
-
-def _counts(entries: dict[str, Any]) -> list[int]:
-    return [write_count(local_tensor(value)) for value in entries.values() if isinstance(value, Tensor)]

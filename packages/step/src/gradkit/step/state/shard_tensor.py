@@ -1,6 +1,5 @@
-"""A ZeRO shard in a state dict, which tells torch.distributed.checkpoint where its elements belong."""
+"""A shard in a state dict, which tells torch.distributed.checkpoint where its elements belong."""
 
-import math
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
@@ -9,13 +8,21 @@ import torch
 from torch import Tensor
 
 from gradkit.core import CheckpointError
-from gradkit.core.internal import Box, boxes_of, is_dtensor, local_tensor, sharded_dimension, view_in_order
+from gradkit.core.internal import Box, is_dtensor
+from gradkit.step.rules.rule import Group, Options, members_of, shards_in
+from gradkit.step.shards.description import Extent, State
+from gradkit.step.shards.int8_moments import has_rows_of_blocks
+from gradkit.step.shards.region import Region
 from gradkit.step.shards.shard import Shard
 from gradkit.step.state.guard import refusal_to_write
-from gradkit.step.state.wrapper import COPIES, Wrapper, call_unwrapped
 from gradkit.step.torch_private import check_dcp_asks_tensors, chunk_of, without_memory
 
 EXTENT = "gradkit_extent"  # the attribute that a saved one keeps. It is part of the stored format.
+
+COPIES = frozenset(
+    {Tensor.__deepcopy__, Tensor.clone, Tensor.contiguous, Tensor.cpu, Tensor.cuda, Tensor.detach}
+    | {Tensor.pin_memory, Tensor.to, torch.clone, torch.empty_like, torch.zeros_like}
+)
 
 _OWN_SHARD = (
     "belongs to each rank's own shard, which torch.distributed.checkpoint would take for copies. Build the "
@@ -23,89 +30,83 @@ _OWN_SHARD = (
 )
 
 
-class Position(NamedTuple):
-    name: str
-    extent: list[int]  # as a shard's. Empty where ZeRO does not share the tensor out.
-    is_flat: bool
-    local_shape: Sequence[int]
-    offsets: Sequence[int]  # of the local weight in the whole one
-    shape: Sequence[int] | None  # of the whole. None beside state that belongs to this shard alone.
-    cuts_in_a_row: int = 1
-    block: int = 1  # how many elements along a row each value is for
-    refusal: str = _OWN_SHARD  # why `shape` is None
-    slice: Sequence[int] = ()  # the coordinates of a plain slice, of which torch knows nothing
-    may_be_written: bool = True
+class Wrapper(Tensor):
+    """It has no memory of its own, and its `__torch_function__` passes each operation on to what it wraps.
+
+    torch's stagers copy such a tensor through its own operations and attributes. Any other becomes a plain
+    tensor of its `size()`, which would be saved as something that it is not.
+    """
 
     @classmethod
-    def of(cls, shard: Shard, can_be_joined: bool, may_be_written: bool) -> "Position":
-        parameter, local_shape = shard.parameter, tuple(local_tensor(shard.parameter).shape)
-        offsets = tuple(chunk_of(parameter).offsets) if is_dtensor(parameter) else (0,) * len(local_shape)
-        shape = tuple(parameter.shape) if can_be_joined else None
-        return cls(
-            shard.name,
-            shard.extent or [],
-            shard.start is not None,
-            local_shape,
-            offsets,
-            shape,
-            cuts_in_a_row(parameter),
-            slice=() if is_dtensor(parameter) else shard.slice_coordinates,
-            may_be_written=may_be_written,
-        )
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """For the few functions that ask no `__torch_function__`, such as `torch.tensor`."""
+        return cls.__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
 
     @classmethod
-    def of_slice(cls, shard: Shard, values: Tensor) -> "Position":
-        shape = tuple(values.shape)
-        return cls(shard.name, [], False, shape, (0,) * len(shape), shape, slice=shard.slice_coordinates)
+    def _call_unwrapped(cls, func: Any, args: Any, kwargs: Any, unwrap: Callable[[Any], Tensor]) -> Any:
+        """Calls `func` with each tensor of this class unwrapped, also in lists."""
 
-    def in_blocks(self, block: int) -> "Position":
-        assert self.shape is not None
-        local_shape, offsets, shape = (
-            (*each[:-1], each[-1] // block) for each in (self.local_shape, self.offsets, self.shape)
-        )
-        return self._replace(local_shape=local_shape, offsets=offsets, shape=shape, block=block)
+        def plain(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(plain, value))
+            return unwrap(value) if isinstance(value, cls) else value
+
+        return func(*plain(args), **{key: plain(value) for key, value in (kwargs or {}).items()})
+
+    def data_ptr(self) -> int:
+        return 0  # torch 2.13's stagers ask this, and later ones the storage
+
+
+class Tag(NamedTuple):
+    """What a `ShardTensor` says of itself."""
+
+    name: str  # of its parameter
+    region: Region
+    extent: list[int] | None = None  # as the shard's
+    has_rows_of_blocks: bool = False
+    refusal: str = ""  # why torch.distributed.checkpoint cannot take it
+    may_be_pickled: bool = True
 
 
 class ShardTensor(Wrapper):
     """It computes as the plain shard does. Only `size()` is the whole's, which torch checks."""
 
     local: Tensor
-    position: Position
+    tag: Tag
 
-    def __new__(cls, local: Tensor, position: Position) -> "ShardTensor":
+    def __new__(cls, local: Tensor, tag: Tag) -> "ShardTensor":
         self = without_memory(cls, local)
-        self.local, self.position = local, position
+        self.local, self.tag = local, tag
         return self
-
-    def __init__(self, local: Tensor, position: Position) -> None:
-        super().__init__()
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = call_unwrapped(func, args, kwargs, ShardTensor, lambda each: each.local)
+        result = cls._call_unwrapped(func, args, kwargs, unwrapped)
         first = args[0] if args else None
         if isinstance(first, cls) and (func in COPIES or result is first.local):
-            return first if result is first.local else cls(result, first.position)
+            return first if result is first.local else cls(result, first.tag)
         return result
 
     def size(self, dim: Any = None) -> Any:
         check_dcp_asks_tensors()
-        whole = self.position.shape
-        return torch.Size(whole) if dim is None and whole is not None else self.local.size(dim)
+        is_of_whole = dim is None and not self.tag.refusal
+        return torch.Size(self.tag.region.shape) if is_of_whole else self.local.size(dim)
 
     def new_empty(self, *size: Any, **options: Any) -> Tensor:
         if size == (self.size(),):  # as a stager asks for its copy
-            return ShardTensor(torch.empty_like(self.local, **options), self.position)
+            return ShardTensor(torch.empty_like(self.local, **options), self.tag)
         return self.local.new_empty(*size, **options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if not self.position.may_be_written:
+        if not self.tag.may_be_pickled:
             refusal_to_write()
         plain = self.local.detach()
-        if self.position.extent:
-            setattr(plain, EXTENT, self.position.extent)
+        if self.tag.extent:
+            setattr(plain, EXTENT, self.tag.extent)
         return plain.__reduce_ex__(protocol)
 
     def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
@@ -116,7 +117,7 @@ class ShardTensor(Wrapper):
         properties = metadata.TensorProperties.create_from_tensor(self.local)
         return [
             planner.WriteItem(
-                index_of(fqn, chunk.offsets, self.position.slice),
+                index_of(fqn, chunk.offsets, self.tag.region.slice),
                 planner.WriteItemType.SHARD,
                 tensor_data=planner.TensorWriteData(chunk, properties, self.size()),
             )
@@ -132,31 +133,67 @@ class ShardTensor(Wrapper):
         return next(box.values for box in self._boxes() if box.offsets == tuple(index.offset))
 
     def _boxes(self) -> list[Box]:
-        name, extent, is_flat, local_shape, offsets, shape, _, block, refusal, *_ = self.position
-        if shape is None:
-            raise CheckpointError(f"The optimizer state of {name} {refusal}")
-        if not (extent and self.local.numel()):  # with no chunk, its key would be missing
-            return [Box(tuple(offsets), self.local)]
-        start, _, *order = extent
-        like = view_in_order(torch.empty(torch.Size(local_shape).numel(), device="meta"), local_shape, order)
-        boxes = boxes_of(self.local, like, start // block if is_flat else None)
-        return [box.moved_by(offsets) for box in boxes]
+        if self.tag.refusal:
+            raise CheckpointError(f"The optimizer state of {self.tag.name} {self.tag.refusal}")
+        region = self.tag.region
+        corner = tuple(runs[0][0] for runs in region.runs)
+        # Even an empty tensor needs a chunk, or its key would be missing.
+        return region.boxes(self.local) or [Box(corner, self.local)]
 
 
 # dcp.async_save may write from another process.
-ForkingPickler.register(ShardTensor, lambda tensor: (ShardTensor, (tensor.local, tensor.position)))
+ForkingPickler.register(ShardTensor, lambda tensor: (ShardTensor, (tensor.local, tensor.tag)))
 
 
-def cuts_in_a_row(tensor: Any) -> int:
-    """Into how many slices a DTensor's last dimension is cut."""
-    placements = enumerate(tensor.placements) if is_dtensor(tensor) else ()
-    return math.prod(
-        tensor.device_mesh.size(axis) * getattr(placement, "split_factor", 1)
-        for axis, placement in placements
-        if sharded_dimension(placement) in (-1, tensor.dim() - 1)
-    )
+def unwrapped(value: Any) -> Any:
+    return value.local if isinstance(value, ShardTensor) else value
 
 
 def extent_of(value: object) -> list[int] | None:
     """Which shard a value of a state dict says that it is."""
-    return value.position.extent or None if isinstance(value, ShardTensor) else getattr(value, EXTENT, None)
+    return value.tag.extent if isinstance(value, ShardTensor) else getattr(value, EXTENT, None)
+
+
+def tag_shards(
+    state: dict[int, State], groups: Sequence[Group], param_groups: Sequence[Options], may_be_pickled: bool
+) -> None:
+    """Makes each of ZeRO's tensors say which shard it is."""
+    for number, (group, options, shard) in enumerate(members_of(groups, param_groups)):
+        if shard.extent is None or not (own := state.get(number)):
+            continue
+        entries = group.describe(shard, options, own, shard.shaped_alike(own))
+        extents = {name: entries[name].extent for name in own}
+        is_opaque = shard.start is not None and Extent.OPAQUE in extents.values()
+        region = _region_for_torch(shard, shard.extent)
+        has_rows = not is_opaque and has_rows_of_blocks(shard.parameter, region.order)
+        refusal = _OWN_SHARD if is_opaque else ""
+        tag = Tag(shard.name, region, shard.extent, has_rows, refusal, may_be_pickled)
+        state[number] = dict(own)
+        for name, value in own.items():
+            if type(value) is Tensor and (is_opaque or extents[name] in (Extent.ELEMENT, Extent.BLOCK)):
+                state[number][name] = ShardTensor(value, tag)
+
+
+def tag_slices(state: dict[int, State], groups: Sequence[Group]) -> None:
+    """Likewise for plain tensors that `set_layout` has cut, where ZeRO has not."""
+    for number, shard in enumerate(shards_in(groups)):
+        if number in state and shard.team is None and (slice := _plain_slice(shard)):
+            own = state[number] = dict(state[number])
+            for name, value in own.items():
+                if type(value) is Tensor and value.dim():
+                    own[name] = ShardTensor(value, Tag(shard.name, Region.whole(value.shape, slice)))
+
+
+def _region_for_torch(shard: Shard, extent: list[int]) -> Region:
+    """Where torch takes the weight to lie. That is one run in each dimension, which may be empty."""
+    region = Region.whole(shard.parameter.shape, _plain_slice(shard))
+    if is_dtensor(shard.parameter):
+        chunk = chunk_of(shard.parameter)
+        region = region._replace(runs=tuple((run,) for run in zip(chunk.offsets, chunk.sizes, strict=True)))
+    _, numel, *order = extent
+    return region.cut(order, shard.start, numel)
+
+
+def _plain_slice(shard: Shard) -> str:
+    """Which slice of a plain tensor the local one is. torch knows nothing of those."""
+    return "" if is_dtensor(shard.parameter) else ", ".join(map(str, shard.slice_coordinates))

@@ -13,12 +13,12 @@ from gradkit.core import CheckpointError
 
 
 class _SliceIndex(MetadataIndex):
-    coordinates: Sequence[int] = ()  # which the planner's last copy, the one that it stores, has lost
+    slice = ""  # which the planner's last copy, the one that it stores, has lost
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, MetadataIndex) or (self.fqn, self.offset) != (other.fqn, other.offset):
             return False
-        if self.coordinates and getattr(other, "coordinates", ()) not in ((), self.coordinates):
+        if self.slice and getattr(other, "slice", "") not in ("", self.slice):
             raise CheckpointError(
                 f"The ranks have different slices under the name {self.fqn}, and "
                 "torch.distributed.checkpoint would keep only one. Use gradkit.step.save_checkpoint, or make "
@@ -30,14 +30,14 @@ class _SliceIndex(MetadataIndex):
         return super().__hash__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.coordinates:
-            return index_of, (self.fqn, self.offset, self.coordinates)
+        if self.slice:
+            return index_of, (self.fqn, self.offset, self.slice)
         return MetadataIndex, (self.fqn, self.offset, self.index)  # so the files need no gradkit
 
 
-def index_of(fqn: str, offsets: Sequence[int], coordinates: Sequence[int]) -> MetadataIndex:
-    if not coordinates:
+def index_of(fqn: str, offsets: Sequence[int], slice: str) -> MetadataIndex:
+    if not slice:
         return MetadataIndex(fqn, offsets)
     index = _SliceIndex(fqn, offsets)
-    vars(index)["coordinates"] = coordinates
+    vars(index)["slice"] = slice
     return index
