@@ -1,6 +1,8 @@
 """Every rule refuses bad input before it changes a gradient."""
 
 import math
+import re
+import warnings
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch import nn
 
 from gradkit import clip
 from gradkit.core import GradkitError, Mesh
+from gradkit.norms import total_norm
 from testing.layouts import with_grad
 
 RULES = {
@@ -82,3 +85,37 @@ def test_an_exhausted_generator_warns(rule):
     with pytest.warns(UserWarning, match="exhausted") as caught:
         RULES[rule](iter([]), 1)
     assert caught[0].filename == __file__
+
+
+def test_a_refused_step_stays_out_of_the_history():
+    rule = clip.AutoClip()
+    with pytest.raises(GradkitError, match=r"Tensor 1, of shape \(2,\).*share memory"):
+        rule.clip_([with_grad(torch.ones(1)), with_grad(torch.ones(1).expand(2))])
+    assert not len(rule.state_dict()["norms"])
+
+
+@pytest.mark.parametrize("order", [2, 0.5, "inf"])
+def test_a_non_finite_norm_has_torchs_message(order):
+    parameter = with_grad(torch.tensor([math.nan]))
+    with pytest.raises(RuntimeError) as torchs:
+        nn.utils.clip_grad_norm_(parameter, 1, order, error_if_nonfinite=True)
+    start = re.escape(str(torchs.value).partition(" To disable")[0])
+    for call in (
+        lambda: clip.clip_grad_norm_(parameter, 1, order, True),
+        lambda: clip.ZClip().clip_(parameter, order, True),
+        lambda: total_norm(parameter.grad, order, True),
+    ):
+        with pytest.raises(RuntimeError, match=f"^{start} The total norm is non-finite"):
+            call()
+    with pytest.raises(RuntimeError, match=rf"^{start} The norm of \['a'\] is non-finite"):
+        clip.clip_grad_norms_({"a": parameter}, 1, order, True)
+
+
+def test_a_filter_for_torchs_warning_of_an_empty_generator_matches():
+    with pytest.warns(UserWarning, match="empty generator") as torchs:
+        nn.utils.clip_grad_norm_((p for p in ()), 1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", re.escape(str(torchs[0].message)))
+        for call in (clip.clip_grad_norm_, clip.clip_grad_value_, clip.AutoClip().clip_):
+            with pytest.raises(UserWarning, match="Got an empty generator"):
+                call((p for p in ()), 1)

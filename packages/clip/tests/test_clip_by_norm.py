@@ -43,13 +43,6 @@ def test_a_norm_past_fp32_still_clips():
     assert parameter.grad.tolist() == pytest.approx([500] * 4)
 
 
-def test_shared_memory_is_scaled_once():
-    shared = torch.ones(2, 2)
-    parameters = [with_grad(view) for view in (shared, shared, shared.t(), shared.view(4))]
-    assert clip_grad_norm_(parameters * 2, 2) == 4
-    assert shared.flatten().tolist() == pytest.approx([0.5] * 4)
-
-
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_sparse_and_main_gradients_are_scaled_in_place():
     sparse, mixed = with_grad(torch.sparse_coo_tensor([[1, 1]], [1.0, 2.0], (2,))), with_grad([9.0])
