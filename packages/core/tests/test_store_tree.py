@@ -9,14 +9,14 @@ import pytest
 
 from gradkit.core import StateError
 from gradkit.core.internal import StoreTree, any_of, any_rank, gather_objects, merge_objects
-from gradkit.core.ranks import store_exchange, store_tree
+from gradkit.core.ranks import store_exchange
 from testing.stores import Crowd, largest, serve
 
 
 @contextmanager
 def crowd_of(size, fan_in=3, seconds=60):
     server = serve()
-    with mock.patch.object(store_tree, "FAN_IN", fan_in), Crowd(size, server.port, seconds) as crowd:
+    with mock.patch.object(store_exchange, "FAN_IN", fan_in), Crowd(size, server.port, seconds) as crowd:
         yield crowd, server
 
 

@@ -11,9 +11,9 @@ from gradkit.core.errors import (
 )
 from gradkit.core.ranks.mesh import Mesh
 from gradkit.core.tensors.layout import set_layout
+from gradkit.core.transport.message import Residuals
 from gradkit.core.transport.transport import Transport
 from gradkit.core.transport.wires.protocol import Wire
-from gradkit.core.transport.wires.residuals import Residuals
 from gradkit.kernels import GradkitError
 from gradkit.kernels.internal import ArgumentError, DtypeError, StateError
 

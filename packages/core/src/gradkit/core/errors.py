@@ -1,4 +1,7 @@
-"""The errors of all packages, so that one import catches any. Those that kernels raise lie below this."""
+"""Warnings, and the errors of all packages, so that one import catches any. Those of kernels lie below."""
+
+import inspect
+import warnings
 
 from gradkit.kernels import GradkitError
 from gradkit.kernels.internal import StateError
@@ -26,3 +29,12 @@ class CheckpointError(GradkitError, RuntimeError):
 
 class NoCheckpointError(CheckpointError, FileNotFoundError):
     """Nothing was ever saved there. Never raised for damage, so that starting afresh is safe."""
+
+
+def warn_caller(message: str) -> None:
+    """Warns at the first line outside gradkit and torch, since Python shows one warning a line."""
+    frame, level = inspect.currentframe(), 1
+    between = ("gradkit.", "torch.", "contextlib")
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(between):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -1,5 +1,6 @@
 """What gradkit's other packages may import beyond the public names. It may change in any release."""
 
+from gradkit.core.errors import warn_caller
 from gradkit.core.profiling import profiled
 from gradkit.core.ranks.agreement import (
     any_rank,
@@ -13,11 +14,10 @@ from gradkit.core.ranks.agreement import (
     sum_in_place_,
 )
 from gradkit.core.ranks.mesh import DATA_AXIS, PIPELINE_AXIS, Axes, MeshLike, as_mesh, spanned_by, team_along
-from gradkit.core.ranks.store_tree import StoreTree, any_of
+from gradkit.core.ranks.store_exchange import StoreTree, any_of
 from gradkit.core.ranks.team import CPU, Team, are_orthogonal, explaining_gloo, world_cache, world_rank
 from gradkit.core.stored_names import keep_stored_names
 from gradkit.core.streams import check_whole_step_captured, streams_of
-from gradkit.core.tensors.blame import blamed, names_blamed_parameters, warn_caller
 from gradkit.core.tensors.boxes import Box, boxes_of, copy_overlap, memory_order, view_in_order
 from gradkit.core.tensors.gradients import (
     Gradient,
@@ -51,12 +51,20 @@ from gradkit.core.tensors.layout import (
     declared_layout,
     layout_changes,
     layout_of,
+    placed_like,
+    whole_tensor,
+    wrapped_like,
 )
-from gradkit.core.tensors.naming import named_modules, named_parameters, unwrapped_key
+from gradkit.core.tensors.naming import (
+    blamed,
+    named_modules,
+    named_parameters,
+    names_blamed_parameters,
+    unwrapped_key,
+)
 from gradkit.core.tensors.nested import leaves_of, map_leaves
 from gradkit.core.tensors.partial_sums import sum_copies
 from gradkit.core.tensors.participants import Participants, Pipeline
-from gradkit.core.tensors.placements import placed_like, whole_tensor, wrapped_like
 from gradkit.core.torch_private import (
     COUNTS_LAUNCHES,
     DYNAMOS_FIRST_QUESTION,
@@ -80,12 +88,11 @@ from gradkit.core.torch_private import (
     write_count,
 )
 from gradkit.core.transport.algorithms import ALGORITHMS, check_algorithm, default_algorithm
-from gradkit.core.transport.bounds import ROW_ALIGNMENT, Bounds, even_bounds
 from gradkit.core.transport.channel import Channel, all_channels, open_channel
 from gradkit.core.transport.lanes import Finished, Pending
 from gradkit.core.transport.memory import BUCKETS_IN_FLIGHT, Pool
+from gradkit.core.transport.message import ROW_ALIGNMENT, Bounds, clear_residuals_if, even_bounds
 from gradkit.core.transport.nodes import Hosts
 from gradkit.core.transport.wires import WireLike, as_wire, identity_of
 from gradkit.core.transport.wires.cast import CastWire
 from gradkit.core.transport.wires.protocol import payload_bytes
-from gradkit.core.transport.wires.residuals import clear_residuals_if

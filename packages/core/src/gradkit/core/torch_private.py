@@ -170,7 +170,10 @@ def launch_counter(group: dist.ProcessGroup, device: torch.device) -> Callable[[
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """The host does not wait. If the condition is false, the device refuses all later work."""
-    if has("torch._assert_async", otherwise="waits for the device to check static_graph's promise"):
+    if has(
+        "torch._assert_async",
+        otherwise="waits for the device at each check, and cannot capture one in a CUDA graph",
+    ):
         torch._assert_async(condition, message)
     elif not condition:
         raise StateError(message)

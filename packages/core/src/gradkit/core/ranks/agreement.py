@@ -1,13 +1,15 @@
-"""Small, blocking exchanges between ranks."""
+"""Small, blocking exchanges between ranks. Hosts use a process group if there is one, or else the store."""
 
+import functools
 import hashlib
+import pickle
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradkit.core.ranks.group_exchange import GroupExchange
 from gradkit.core.ranks.scheduling import threads_that_wait_their_turn
 from gradkit.core.ranks.store_exchange import StoreExchange
 from gradkit.core.ranks.team import CPU, Team, world_cache
@@ -39,14 +41,6 @@ def sum_in_place_(team: Team, values: Tensor) -> None:
             values.copy_(sent)
 
 
-def exchange_apart(team: Team, purpose: str) -> GroupExchange | StoreExchange:
-    """One for a background thread, which cannot be matched with any other. All ranks must ask for it."""
-    if team.carries_cpu_tensors:
-        with threads_that_wait_their_turn():
-            return GroupExchange(team.named_group(purpose, team.backend(CPU)))
-    return _through_store(team, purpose, in_background=True)
-
-
 def gather_integers(team: Team, values: Sequence[int]) -> list[list[int]]:
     """Every rank's integers, from host to host."""
     if team.size == 1 or not values:
@@ -65,7 +59,7 @@ def merge_objects(team: Team, value: T, merge: Callable[[list[T]], T]) -> T:
 
 
 def gather_large_objects(team: Team, value: T, receiver: int | None = None) -> list[T]:
-    """The same for values that the store is no place for. With a `receiver`, the others get an empty list."""
+    """As `gather_objects`, never through the store. With a `receiver`, the others get an empty list."""
     if _travels(team):
         return GroupExchange(team.host_group).gather_objects(value, receiver)
     return [value] * team.size if receiver in (None, team.index) else []
@@ -74,6 +68,58 @@ def gather_large_objects(team: Team, value: T, receiver: int | None = None) -> l
 def any_rank(team: Team, flags: Sequence[bool]) -> list[bool]:
     """For each flag, whether some rank has it set, from host to host. A rank that sets all may not wait."""
     return _exchange(team).any_rank(flags) if team.size > 1 else list(flags)
+
+
+def fingerprint(value: object) -> int:
+    """An integer that is the same in every process where `repr(value)` is."""
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "big")
+
+
+class GroupExchange:
+    """Through a process group that takes CPU tensors."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+
+    @property
+    def store(self) -> dist.Store:
+        return self._group.get_group_store()
+
+    def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
+        sent, size = torch.tensor(values, dtype=torch.int64, device=CPU), self._group.size()
+        gathered = sent.repeat(size)  # what a back end that moves nothing, such as "fake", leaves
+        all_gather_single(gathered, sent, self._group)
+        return gathered.view(size, len(values)).tolist()
+
+    def gather_objects(self, value: T, receiver: int | None = None) -> list[T]:
+        """torch's own need NumPy. With a `receiver`, only that member gets them."""
+        content, group = pickle.dumps(value), self._group
+        width = max(length for (length,) in self.gather_integers([len(content)]))
+        sent = torch.frombuffer(bytearray(content).ljust(width), dtype=torch.uint8)
+        files = [bytearray(width) for _ in range(group.size()) if receiver in (None, group.rank())]
+        rows = [torch.frombuffer(file, dtype=torch.uint8) for file in files]
+        if receiver is None:
+            dist.all_gather(rows, sent, group=group)
+            # Equal values arrive as one object, as through the store.
+            return list(map(functools.cache(pickle.loads), map(bytes, files)))
+        dist.gather(sent, rows or None, group=group, group_dst=receiver)
+        return list(map(pickle.loads, files))  # which ignores the padding
+
+    def merge_objects(self, value: T, merge: Callable[[list[T]], T]) -> T:
+        return merge(self.gather_objects(value))
+
+    def any_rank(self, flags: Sequence[bool]) -> list[bool]:
+        merged = torch.tensor(flags, dtype=torch.uint8, device=CPU)
+        dist.all_reduce(merged, dist.ReduceOp.MAX, self._group)
+        return merged.bool().tolist()
+
+
+def exchange_apart(team: Team, purpose: str) -> GroupExchange | StoreExchange:
+    """One for a background thread, which cannot be matched with any other. All ranks must ask for it."""
+    if team.carries_cpu_tensors:
+        with threads_that_wait_their_turn():
+            return GroupExchange(team.named_group(purpose, team.backend(CPU)))
+    return _through_store(team, purpose, in_background=True)
 
 
 def _travels(team: Team) -> bool:
@@ -91,8 +137,3 @@ def _through_store(team: Team, purpose: str, in_background: bool = False) -> Sto
         cache[key] = StoreExchange(team, purpose, in_background)
     exchange: StoreExchange = cache[key]
     return exchange
-
-
-def fingerprint(value: object) -> int:
-    """An integer that is the same in every process where `repr(value)` is."""
-    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "big")

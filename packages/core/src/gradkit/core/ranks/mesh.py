@@ -52,7 +52,8 @@ class Mesh:
         # gloo connects a group when it is made, and now all ranks are sure to be here. NCCL's can wait.
         if dist.is_initialized() and world.carries_cpu_tensors:
             for line in lines.values():
-                _ = line.size > 1 and line.group
+                if line.size > 1:
+                    _ = line.group
         return cls(lines, world, grid)
 
     @classmethod
@@ -129,7 +130,8 @@ class Mesh:
 
 MeshLike = Mesh | DeviceMesh | dist.ProcessGroup
 
-_converted: dict[int, Mesh] = {}  # by id, since comparing DeviceMeshes is slow
+# Kept, so that tensors on one group share their layouts. By id, since comparing DeviceMeshes is slow.
+_converted: dict[int, Mesh] = {}
 
 
 def as_mesh(mesh: MeshLike | None) -> Mesh:
@@ -139,14 +141,18 @@ def as_mesh(mesh: MeshLike | None) -> Mesh:
     if isinstance(mesh, Mesh):
         return mesh
     if isinstance(mesh, DeviceMesh):
-        _converted[id(mesh)] = converted = _from_device_mesh(mesh)
-        weakref.finalize(mesh, _converted.pop, id(mesh))
-        return converted
-    if mesh is not None and not isinstance(mesh, dist.ProcessGroup):
+        converted = _from_device_mesh(mesh)
+    elif mesh is None or isinstance(mesh, dist.ProcessGroup):
+        team = Team.of(mesh)
+        converted = Mesh({DATA_AXIS: team}, team)
+    else:
         raise ArgumentError(
             f"Expected a Mesh, a DeviceMesh or a ProcessGroup that has this rank, not {mesh!r}."
         )
-    return _from_team(Team.of(None)) if mesh is None else _from_group(mesh)
+    if mesh is not None:
+        _converted[id(mesh)] = converted
+        weakref.finalize(mesh, _converted.pop, id(mesh))
+    return converted
 
 
 def team_along(mesh: Mesh | None, axes: Axes | MeshLike) -> Team:
@@ -161,17 +167,6 @@ def team_along(mesh: Mesh | None, axes: Axes | MeshLike) -> Team:
 def spanned_by(teams: Sequence[Team]) -> Team:
     """All ranks that these teams reach, which are nested or meet only here. All of them must ask."""
     return _product({str(team): team for team in widest(teams)})
-
-
-def _from_team(team: Team) -> Mesh:
-    return Mesh({DATA_AXIS: team}, team)
-
-
-def _from_group(group: dist.ProcessGroup) -> Mesh:
-    """Kept, so that tensors laid out on one group share their layouts."""
-    _converted[id(group)] = converted = _from_team(Team.of(group))
-    weakref.finalize(group, _converted.pop, id(group))
-    return converted
 
 
 def _from_device_mesh(mesh: DeviceMesh) -> Mesh:

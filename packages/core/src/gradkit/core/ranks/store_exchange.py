@@ -1,9 +1,11 @@
 """Exchanges between hosts through the c10d store, which works wherever `init_process_group` does."""
 
 import functools
+import io
 import pickle
 import secrets
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,16 +13,115 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from gradkit.core.ranks.store_tree import MOST_KNOWN, Merge, StoreTree, any_of
 from gradkit.core.ranks.team import Team
 from gradkit.core.torch_private import default_store
 from gradkit.kernels.internal import StateError
 
 T = TypeVar("T")
+Merge = Callable[[list[bytes]], bytes]  # it must take its own results too
 
+FAN_IN = 32
+MOST_KNOWN = 7  # a counter has eight bytes, and the first counts the uploads
+# TCPStore drops the connection at a value over 8 MiB. A group's parts, or one piece, stay near half of that.
+_PIECE_BYTES = 4 << 20
+_PART_BYTES = _PIECE_BYTES // FAN_IN
 _TOKEN_LENGTH = 16
 # Keys can be deleted only once all ranks have met. So they do after this many exchanges that did not need it.
 MOST_WITHOUT_MEETING = 128
+
+
+def any_of(rows: list[bytes]) -> bytes:
+    """Merges flags, a byte each."""
+    return bytes(map(any, zip(*set(rows), strict=True)))
+
+
+class StoreTree:
+    """Ranks meet in groups, and the last of each to come takes its merged value to a group of groups.
+
+    So no rank handles the values of all. The very last files the result. Only `result` waits for others.
+    """
+
+    def __init__(self, team: Team, store: Any) -> None:
+        self._team, self._store, self._timeout = team, store, team.timeout or store.timeout
+        self._made: list[str] = []
+
+    def give(self, key: str, value: bytes, merge: Merge, known: Sequence[bytes] = ()) -> bytes | None:
+        """Returns the result to the rank that completes it. `merge` gets the values in rank order.
+
+        All ranks must give the same `known`. Such a value is only counted, and merged once, out of order.
+        """
+        for group, place, members in self._groups(key):
+            if (values := self._meet(group, place, members, value, known)) is None:
+                return None
+            value = merge(values)
+        self.file(key, value)
+        return value
+
+    def file(self, key: str, result: bytes) -> None:
+        """Also for a rank that knows the result without the others. The caller sees to deleting `key`."""
+        self._store.set(key, pickle.dumps(self._packed(key, result)))
+
+    def result(self, key: str) -> bytes:
+        return self._unpacked(pickle.loads(self.awaited(key)))
+
+    def awaited(self, key: str) -> bytes:
+        if self._timeout != self._store.timeout:  # `get` waits too, but only for as long as the store says
+            self._store.wait([key], self._timeout)
+        value: bytes = self._store.get(key)
+        return value
+
+    def has_begun(self, key: str) -> bool:
+        """Whether there is a result, or one of this rank's groups is waiting for it."""
+        return any(self._store.check([each]) for each in (key, *(group for group, _, _ in self._groups(key))))
+
+    def take_made_keys(self) -> list[str]:
+        """Those that this rank has made since it last asked, and is to delete once no rank needs them."""
+        made, self._made = self._made, []
+        return made
+
+    def _groups(self, key: str) -> Iterator[tuple[str, int, int]]:
+        """From this rank upwards: each group's key, the place in it, and how many it has."""
+        place, count = self._team.index, self._team.size
+        while count > 1:
+            number, place = divmod(place, FAN_IN)
+            yield f"{key}/{number}-of-{count}", place, min(FAN_IN, count - number * FAN_IN)
+            place, count = number, -(-count // FAN_IN)
+
+    def _meet(
+        self, group: str, place: int, members: int, value: bytes, known: Sequence[bytes]
+    ) -> list[bytes] | None:
+        """The group's values, if this rank is the last to come."""
+        store, parts = self._store, f"{group}/parts"
+        byte = known.index(value) + 1 if value in known else 0
+        if not byte:
+            store.append(parts, pickle.dumps((place, self._packed(f"{group}/{place}", value))))
+        uploads, *counts = store.add(group, 1 << 8 * byte).to_bytes(1 + MOST_KNOWN, "little")
+        arrived = uploads + sum(counts)
+        if arrived == 1:
+            self._made.append(group)
+        if uploads == 1 and not byte:
+            self._made.append(parts)
+        if arrived < members:
+            return None
+        file = io.BytesIO(store.get(parts) if uploads else b"")
+        uploaded = [self._unpacked(part) for _, part in sorted(pickle.load(file) for _ in range(uploads))]
+        return uploaded + [known[at] for at, count in enumerate(counts) if count]
+
+    def _packed(self, name: str, value: bytes) -> bytes | list[str]:
+        """Compressed. One that is still large goes in pieces, and their keys stand for it."""
+        packed = zlib.compress(value)
+        if len(packed) <= _PART_BYTES:
+            return packed
+        starts = {f"{name}/from-{start}": start for start in range(0, len(packed), _PIECE_BYTES)}
+        for key, start in starts.items():
+            self._store.set(key, packed[start : start + _PIECE_BYTES])
+        self._made += starts
+        return list(starts)
+
+    def _unpacked(self, packed: bytes | list[str]) -> bytes:
+        return zlib.decompress(
+            packed if isinstance(packed, bytes) else b"".join(map(self._store.get, packed))
+        )
 
 
 class StoreExchange:
@@ -30,15 +131,16 @@ class StoreExchange:
     """
 
     def __init__(self, team: Team, purpose: str, in_background: bool = False) -> None:
-        self._team, self._count, shared = team, 0, default_store()
-        self._timeout, self._is_unfinished = team.timeout or shared.timeout, False
+        shared = default_store()
+        self._team, self._timeout = team, team.timeout or shared.timeout
+        self._count, self._is_unfinished = 0, False
         with self._in_step():
             name = self._fresh_name(shared, team.name_for(purpose))
-        self.store = self._line = dist.PrefixStore(name, shared)
+        self.store = self._connection = dist.PrefixStore(name, shared)
         if in_background:  # a connection serves one request at a time, and a wait is a request
-            self._line = dist.PrefixStore(name, shared.clone())
-            self._line.set_timeout(self._timeout)
-        self._tree = StoreTree(team, self._line)
+            self._connection = dist.PrefixStore(name, shared.clone())
+            self._connection.set_timeout(self._timeout)
+        self._tree = StoreTree(team, self._connection)
         self._known: deque[bytes] = deque(maxlen=MOST_KNOWN)  # recent merged flags, alike on all ranks
         self._last_meeting = 0  # the count of the last exchange that is sure to have waited for all ranks
         self._to_delete: list[str] = []
@@ -87,19 +189,19 @@ class StoreExchange:
         """Ranks that have all come to this exchange are done with the earlier ones."""
         if have_met:
             for key in self._to_delete:
-                self._line.delete_key(key)
+                self._connection.delete_key(key)
             self._last_meeting, self._to_delete = self._count, []
         self._to_delete += self._tree.take_made_keys()
         if self._count % self._team.size == self._team.index:
             self._to_delete.append(str(self._count))
 
-    def _fresh_name(self, store: Any, door: str) -> str:
+    def _fresh_name(self, store: Any, tokens_key: str) -> str:
         """A store can outlive a world, as under torchrun's restarts, and old answers must not pass for new.
 
-        So each rank leaves a new token at the door, and the first rank files the name under every token.
+        So each rank appends a new token to one key, and the first rank files the name under every token.
         """
         token = secrets.token_hex(_TOKEN_LENGTH // 2)
-        store.append(door, token)
+        store.append(tokens_key, token)
         if self._team.index:
             name = StoreTree(self._team, store).awaited(token).decode()
             store.add(f"{name}/joined", 1)
@@ -108,7 +210,7 @@ class StoreExchange:
         while store.add(f"{token}/joined", 0) < self._team.size - 1:
             if time.monotonic() > deadline:
                 raise dist.DistStoreError("timed out")
-            tokens = store.get(door).decode()
+            tokens = store.get(tokens_key).decode()
             if new := [tokens[at : at + _TOKEN_LENGTH] for at in range(answered, len(tokens), _TOKEN_LENGTH)]:
                 store.multi_set(new, [token] * len(new))
             answered, pause = len(tokens), min(1.5 * pause, 0.2)

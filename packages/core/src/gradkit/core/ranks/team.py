@@ -70,12 +70,12 @@ class Team:
     @property
     def group(self) -> dist.ProcessGroup:
         """The team's process group. If it has to be created, every member must ask for it."""
-        if (group := self._given) is None:
+        if self._group is None:
             world = self._parent
             is_world = self.ranks == tuple(range(world.size()))
             group = world if is_world else self.named_group("shared", dist.get_backend(world))
             self._group = weakref.ref(group)
-        return group
+        return self._parent
 
     @property
     def carries_cpu_tensors(self) -> bool:
@@ -124,9 +124,8 @@ class Team:
         It leads every rank to the same back end, even one that holds nothing or has offloaded to the CPU.
         """
         backends = self._backends
-        if device.type == "meta" or (device.type in backends and len(set(backends.values())) == 1):
-            return device
-        if device.type != "cpu" and device.type in backends:
+        is_cpu_beside_others = device.type == "cpu" and len(set(backends.values())) > 1
+        if device.type == "meta" or (device.type in backends and not is_cpu_beside_others):
             return device
         for kind in backends:
             module = torch.get_device_module(kind)
@@ -135,21 +134,16 @@ class Team:
         return CPU
 
     @property
-    def _given(self) -> dist.ProcessGroup | None:
-        if self._group is None:
-            return None
-        if (group := self._group()) is None:
-            raise StateError(
-                f"The process group of {self} was destroyed. Build the mesh, and set layouts, again."
-            )
-        return group
-
-    @property
     def _parent(self) -> dist.ProcessGroup:
-        parent = self._given or dist.group.WORLD
-        if parent is None:
+        """The team's own group if it has one yet, or else the world's."""
+        group = dist.group.WORLD if self._group is None else self._group()
+        if group is not None:
+            return group
+        if self._group is None:
             raise ArgumentError("There is no process group. Call torch.distributed.init_process_group first.")
-        return parent
+        raise StateError(
+            f"The process group of {self} was destroyed. Build the mesh, and set layouts, again."
+        )
 
     @functools.cached_property
     def _backends(self) -> dict[str, str]:

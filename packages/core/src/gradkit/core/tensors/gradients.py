@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 import torch
 from torch import Tensor
 
-from gradkit.core.tensors.blame import blamed, warn_caller
+from gradkit.core.errors import warn_caller
 from gradkit.core.tensors.layout import LAYOUT_ATTRIBUTE, REPLICATED, Layout, layout_of, layout_of_values
+from gradkit.core.tensors.naming import blamed
 from gradkit.core.torch_private import local_tensor
 from gradkit.kernels.internal import (
     FLOATS_AND_COMPLEX,
@@ -160,7 +161,8 @@ def distinct_tensors(parameters: Parameters, if_empty: str = "") -> list[Tensor]
             f"{if_empty}Got an empty generator. If it was used before, it is exhausted: pass a list or the "
             "module."
         )
-    for kind in (kinds := set(map(type, listed))):
+    kinds = set(map(type, listed))
+    for kind in kinds:
         if not issubclass(kind, Tensor | None):
             raise DtypeError(
                 f"Expected tensors, but found a {kind.__name__}. Pass a module or its parameters."
@@ -213,9 +215,9 @@ def gradient_of(parameter: Tensor) -> Gradient:
 def values_of(tensor: Tensor) -> Values:
     """A tensor that is to be measured itself."""
     local = local_tensor(tensor)
-    return Values(
-        tensor, local.whole() if isinstance(local, StandsForGradient) else local, layout_of_values(tensor)
-    )
+    if isinstance(local, StandsForGradient):
+        local = local.whole()
+    return Values(tensor, local, layout_of_values(tensor))
 
 
 def values_of_each(tensors: Sequence[Tensor]) -> list[Values]:
@@ -229,11 +231,15 @@ def check_floating(gradients: Sequence[Values]) -> set[torch.dtype]:
     if column := column_of(gradients):
         return column.dtypes
     dtypes = {(g.owner if g.local is None else g.local).dtype for g in gradients}
-    for index, (owner, local, _, _) in enumerate(() if dtypes <= FLOATS_AND_COMPLEX else gradients):
-        if local is not None and local.dtype not in FLOATS_AND_COMPLEX:
-            advice = "Leave it out, or convert it to a floating-point type of 16 bits or more."
-            raise blamed(DtypeError(f"The values are {local.dtype}. {advice}"), index, owner)
+    if not dtypes <= FLOATS_AND_COMPLEX:
+        check_each(gradients, _check_dtype)
     return dtypes
+
+
+def _check_dtype(local: Tensor) -> None:
+    if local.dtype not in FLOATS_AND_COMPLEX:
+        advice = "Leave it out, or convert it to a floating-point type of 16 bits or more."
+        raise DtypeError(f"The values are {local.dtype}. {advice}")
 
 
 def check_each(values: Sequence[Values], check: Callable[[Tensor], object]) -> None:
@@ -248,7 +254,8 @@ def check_each(values: Sequence[Values], check: Callable[[Tensor], object]) -> N
 
 def _check_first(tensor: Tensor) -> None:
     """Results are made on its device, even if there is nothing for a kernel to look at."""
-    check_mode(local := local_tensor(tensor))
+    local = local_tensor(tensor)
+    check_mode(local)
     check_device(local.device)
 
 

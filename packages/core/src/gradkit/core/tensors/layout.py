@@ -1,16 +1,18 @@
-"""How a tensor on this rank relates to those on the others."""
+"""How a tensor on this rank relates to those on the others: as declared, or as a DTensor is placed."""
 
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradkit.core.ranks.mesh import Axes, Mesh, MeshLike, as_mesh, team_along
 from gradkit.core.ranks.team import Team, are_orthogonal
 from gradkit.core.torch_private import (
+    dtensor_over,
     has_accumulation_hook,
     is_dtensor,
     local_tensor,
@@ -18,6 +20,10 @@ from gradkit.core.torch_private import (
     sharded_dimension,
 )
 from gradkit.kernels.internal import ArgumentError, DtypeError, holds_own_elements, never_traced, untraced
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 
 LAYOUT_ATTRIBUTE = "_gradkit_layout"
 
@@ -204,3 +210,42 @@ def _from_placements(mesh: Mesh, placements: tuple[Any, ...], declared: Layout |
         _build(mesh, tuple(sharded.items()), tuple(partial)), partial_scale=scale, fills_mesh=True
     )
     return replace(layout, meshes=(mesh, *declared.meshes), tied=declared.tied) if declared else layout
+
+
+def placed_like(parameter: Tensor, gradient: Tensor, *, keep_partial: bool = False) -> Tensor:
+    """The gradient with the parameter's placements, summed in fp32 or wider where it was partial.
+
+    With `keep_partial`, a partial gradient of a replicated parameter is left for the caller to sum.
+    """
+    if not (is_dtensor(parameter) and is_dtensor(gradient)):
+        return gradient
+    pairs = zip(parameter.placements, gradient.placements, strict=True)
+    if all(
+        ours == theirs or (keep_partial and ours.is_replicate() and theirs.is_partial())
+        for ours, theirs in pairs
+    ):
+        return gradient
+    wide = _on_mesh_device(gradient, torch.promote_types(gradient.dtype, torch.float32))
+    return wide.redistribute(placements=parameter.placements).to(gradient.device)
+
+
+def wrapped_like(parameter: Tensor, local: Tensor) -> Tensor:
+    """A local tensor as a DTensor placed like `parameter`, if that is one. It stays where it is in memory."""
+    if not is_dtensor(parameter):
+        return local
+    return dtensor_over(
+        local, parameter.device_mesh, parameter.placements, parameter.shape, parameter.stride()
+    )
+
+
+def whole_tensor(tensor: Tensor) -> Tensor:
+    """All of a DTensor, on the device of its mesh, or a plain tensor as it is."""
+    return _on_mesh_device(tensor).full_tensor() if is_dtensor(tensor) else tensor
+
+
+def _on_mesh_device(tensor: "DTensor", dtype: torch.dtype | None = None) -> "DTensor":
+    """The mesh's back end may not carry a tensor that is offloaded to the CPU."""
+    kind = torch.device(tensor.device_mesh.device_type).type
+    moved = tensor.to(tensor.device if tensor.is_meta or tensor.device.type == kind else kind, dtype)
+    assert is_dtensor(moved)
+    return moved

@@ -44,12 +44,14 @@ def sum_copies(
 def _sum_over(team: Team, gradients: Sequence[Values], reuse: str) -> list[Tensor]:
     # Dtypes come from the parameters, which every rank has even where it has no gradient. Shapes cannot: a
     # sharded DTensor may get a whole, partial gradient.
-    models = [local_tensor(gradient.owner) for gradient in gradients]
-    shapes = [(m if g.local is None else g.local).shape for m, g in zip(models, gradients, strict=True)]
-    double = any(model.dtype in (torch.float64, torch.complex128) for model in models)
-    lengths = [_room(shape, model) for shape, model in zip(shapes, models, strict=True)]
-    flat = _scratch((reuse, team), sum(lengths), torch.float64 if double else torch.float32, models[0].device)
-    totals = list(map(_viewed, flat.split(lengths), shapes, models))
+    weights = [local_tensor(gradient.owner) for gradient in gradients]
+    shapes = [(w if g.local is None else g.local).shape for w, g in zip(weights, gradients, strict=True)]
+    double = any(weight.dtype in (torch.float64, torch.complex128) for weight in weights)
+    lengths = [_padded_length(shape, weight) for shape, weight in zip(shapes, weights, strict=True)]
+    flat = _scratch(
+        (reuse, team), sum(lengths), torch.float64 if double else torch.float32, weights[0].device
+    )
+    totals = list(map(_viewed, flat.split(lengths), shapes, weights))
     copies: dict[float, tuple[list[Tensor], list[Tensor]]] = {}
     for (_, local, layout, _), total in zip(gradients, totals, strict=True):
         if local is None:
@@ -63,16 +65,16 @@ def _sum_over(team: Team, gradients: Sequence[Values], reuse: str) -> list[Tenso
     for scale, (targets, sources) in copies.items():
         cast_scale_accumulate_(targets, sources, scale, overwrite=True)
     sum_in_place_(team, flat)
-    return [total.to(model.device) for model, total in zip(models, totals, strict=True)]
+    return [total.to(weight.device) for weight, total in zip(weights, totals, strict=True)]
 
 
-def _room(shape: torch.Size, model: Tensor) -> int:
+def _padded_length(shape: torch.Size, weight: Tensor) -> int:
     """How many real numbers a tensor takes, rounded up to keep the next one aligned."""
-    return -(-shape.numel() * (1 + model.is_complex()) // 4) * 4
+    return -(-shape.numel() * (1 + weight.is_complex()) // 4) * 4
 
 
-def _viewed(flat: Tensor, shape: torch.Size, model: Tensor) -> Tensor:
-    elements = torch.view_as_complex(flat.view(-1, 2)) if model.is_complex() else flat
+def _viewed(flat: Tensor, shape: torch.Size, weight: Tensor) -> Tensor:
+    elements = torch.view_as_complex(flat.view(-1, 2)) if weight.is_complex() else flat
     return elements[: shape.numel()].view(shape)
 
 

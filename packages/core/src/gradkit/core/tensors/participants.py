@@ -9,9 +9,9 @@ import torch
 
 from gradkit.core.ranks.mesh import PIPELINE_AXIS, Axes, Mesh, MeshLike, as_mesh, team_along
 from gradkit.core.ranks.team import CPU, Team, are_orthogonal, widest
-from gradkit.core.tensors.blame import blamed
 from gradkit.core.tensors.gradients import Values, layouts_of
 from gradkit.core.tensors.layout import Layout
+from gradkit.core.tensors.naming import blamed
 from gradkit.kernels.internal import ArgumentError
 
 Pipeline = Axes | MeshLike

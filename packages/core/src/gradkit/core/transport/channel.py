@@ -40,6 +40,7 @@ class Channel:
         return group
 
     def submit(self, job: Callable[[], T], tensors: Sequence[Tensor] = ()) -> Pending[T]:
+        """`tensors` are those of the caller's that the job reads or writes. They live until it is over."""
         self._jobs += 1
         self._last = pending = self._lane.submit(job, tensors)
         return pending
@@ -55,9 +56,6 @@ class Channel:
             self._last.add_done_callback(lambda _: action())
         else:
             action()
-
-    def lend_to(self, owner: object) -> None:
-        self._owner = weakref.ref(owner)
 
     def release(self) -> None:
         self._owner = lambda: None
@@ -96,5 +94,5 @@ def open_channel(team: Team, device: torch.device, owner: object) -> Channel:
     if channel is None:
         channel = Channel(team, device, f"{fingerprint(kind):x}-{len(channels)}")
         channels.append(channel)
-    channel.lend_to(owner)
+    channel._owner = weakref.ref(owner)
     return channel

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from gradkit.core.ranks.agreement import fingerprint, gather_integers
 from gradkit.core.ranks.team import Team
-from gradkit.core.transport.bounds import Bounds
+from gradkit.core.transport.message import Bounds, Residuals
 from gradkit.core.transport.wires import identity_of
 from gradkit.core.transport.wires.protocol import Wire
-from gradkit.core.transport.wires.residuals import Residuals
 from gradkit.kernels.internal import (
     FLOATS,
     ArgumentError,

@@ -40,12 +40,7 @@ class Pending(Protocol[T_co]):
         """A torch future that gives `value` after the job, as DDP wants from a hook."""
 
 
-class Lane(Protocol):
-    def submit(self, job: Callable[[], T], tensors: Sequence[Tensor] = ()) -> Pending[T]:
-        """`tensors` are those of the caller's that the job reads or writes. They live until it is over."""
-
-
-def lane_for(device: torch.device) -> Lane:
+def lane_for(device: torch.device) -> "InlineLane | _ThreadLane | _StreamLane":
     if streams := streams_of(device):
         return _StreamLane(streams)
     return InlineLane() if device.type == "meta" else _ThreadLane()

@@ -1,13 +1,72 @@
-"""What a reduction takes, and where it puts the sum."""
+"""What a reduction takes: packed rows, what error feedback owes them, and a place for the sum."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradkit.core.transport.bounds import Bounds
+from gradkit import kernels
 from gradkit.core.transport.wires.protocol import Wire, payload_bytes
-from gradkit.core.transport.wires.residuals import Residuals
+from gradkit.kernels.internal import untraced
+
+# Bounds cut a flat tensor into one row a rank: row `r` is `bounds[r]:bounds[r + 1]`. Equal rows are a
+# `range`, which costs nothing at thousands of ranks and allows a back end's even collectives.
+Bounds = Sequence[int]
+
+# Rows start at multiples of this many values, so that kernels get their widest loads.
+ROW_ALIGNMENT = 64
+
+
+def even_bounds(row_length: int, ranks: int) -> Bounds:
+    return range(0, row_length * ranks + 1, row_length) if row_length else (0,) * (ranks + 1)
+
+
+def row_lengths(bounds: Bounds) -> list[int]:
+    return [stop - start for start, stop in pairwise(bounds)]
+
+
+def row_of(tensor: Tensor, bounds: Bounds, rank: int, window: slice | None = None) -> Tensor:
+    row = tensor[bounds[rank] : bounds[rank + 1]]
+    return row if window is None else row[window]
+
+
+def in_bytes(bounds: Bounds, wire: Wire) -> Bounds:
+    """The bounds of the payload. Each of `bounds` must fall between the wire's blocks."""
+    if isinstance(bounds, range):
+        return even_bounds(payload_bytes(wire, bounds.step), len(bounds) - 1)
+    return [payload_bytes(wire, bound) for bound in bounds]
+
+
+class Residuals:
+    """What error feedback still owes for one tensor, at each point where it is packed."""
+
+    def __init__(self) -> None:
+        self._by_hop: dict[str, Tensor] = {}
+
+    def at(self, hop: str, wire: Wire, values: Tensor) -> Tensor | None:
+        if not wire.error_feedback:
+            return None
+        if hop not in self._by_hop or self._by_hop[hop].shape != values.shape:
+            self._by_hop[hop] = torch.zeros(values.shape, dtype=torch.float32, device=values.device)
+        return self._by_hop[hop]
+
+    def tensors(self) -> list[Tensor]:
+        return list(self._by_hop.values())
+
+    @untraced
+    def clear_if(self, condition: Tensor | bool) -> None:
+        """Forgets what is owed, as after an overflow. Wait for the calls that use these residuals first."""
+        clear_residuals_if(condition, [self])
+
+
+def clear_residuals_if(condition: Tensor | bool, residuals: list[Residuals]) -> None:
+    """Zeroes them without the host reading `condition`. When it is false, no memory is touched."""
+    tensors = [tensor for each in residuals for tensor in each.tensors()]
+    if tensors:
+        keep = (~condition).to(tensors[0].device) if isinstance(condition, Tensor) else float(not condition)
+        kernels.scale_(tensors, keep)
 
 
 class Message(NamedTuple):

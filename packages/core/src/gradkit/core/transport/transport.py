@@ -13,7 +13,6 @@ from gradkit import kernels
 from gradkit.core.profiling import profiled
 from gradkit.core.ranks.team import Team
 from gradkit.core.transport.algorithms import ALGORITHMS, check_algorithm, default_algorithm
-from gradkit.core.transport.bounds import ROW_ALIGNMENT, Bounds, even_bounds, in_bytes
 from gradkit.core.transport.channel import Channel, open_channel
 from gradkit.core.transport.checks import (
     check_bounds,
@@ -25,12 +24,19 @@ from gradkit.core.transport.checks import (
 from gradkit.core.transport.lanes import Finished, InlineLane, Pending
 from gradkit.core.transport.links.protocol import Route
 from gradkit.core.transport.memory import Scratch
-from gradkit.core.transport.message import Message, Target
+from gradkit.core.transport.message import (
+    ROW_ALIGNMENT,
+    Bounds,
+    Message,
+    Residuals,
+    Target,
+    even_bounds,
+    in_bytes,
+)
 from gradkit.core.transport.nodes import Hosts, ranks_by_node
 from gradkit.core.transport.wires import WireLike, as_wire
 from gradkit.core.transport.wires.cast import CastWire
 from gradkit.core.transport.wires.protocol import Wire, payload_bytes
-from gradkit.core.transport.wires.residuals import Residuals
 from gradkit.kernels.internal import (
     FLOATS,
     ArgumentError,
@@ -118,7 +124,7 @@ class Transport:
         quantum, ranks = math.lcm(self.wire.block, ROW_ALIGNMENT), self._ranks
         row_length = -(-len(tensor) // (quantum * ranks)) * quantum
         bounds = even_bounds(row_length, ranks)
-        takes_uneven_rows = self._algorithm.takes_uneven_rows or self._algorithm.link.takes_uneven_rows
+        takes_uneven_rows = self._algorithm.link.takes_uneven_rows
         if bounds[-1] > len(tensor) and self._travels_as_is(tensor) and takes_uneven_rows:
             bounds = [min(bound, len(tensor)) for bound in bounds]  # a short last row saves a padded copy
         target = self._target(tensor, scale, squares)

@@ -14,10 +14,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core.transport.algorithms.protocol import Algorithm
-from gradkit.core.transport.bounds import ROW_ALIGNMENT, in_bytes, row_lengths
-from gradkit.core.transport.links import link_over
-from gradkit.core.transport.links.protocol import Route
-from gradkit.core.transport.message import Message, Target
+from gradkit.core.transport.message import ROW_ALIGNMENT, Message, Target, in_bytes, row_lengths
 from gradkit.core.transport.wires.protocol import payload_bytes
 
 # An inbox holds twice the message at most, or this much, below which more exchanges would save too little.
@@ -28,9 +25,6 @@ class Direct(Algorithm):
     @staticmethod
     def suits(backend: str, sizes: Sequence[int]) -> bool:
         return True
-
-    def __init__(self, route: Route) -> None:
-        self.link = link_over(route)
 
     def reduce_scatter(self, message: Message, target: Target) -> Tensor | None:
         wire, bounds = message.wire, in_bytes(message.bounds, message.wire)

@@ -8,17 +8,15 @@ from torch import Tensor
 
 from gradkit.core.torch_private import reduce_scatter_single
 from gradkit.core.transport.algorithms.protocol import Algorithm
-from gradkit.core.transport.bounds import row_lengths, row_of
 from gradkit.core.transport.links.collective import CollectiveLink
 from gradkit.core.transport.links.protocol import Route
-from gradkit.core.transport.message import Message, Target
+from gradkit.core.transport.message import Message, Target, row_lengths, row_of
 from gradkit.core.transport.wires.cast import CastWire
 from gradkit.core.transport.wires.protocol import Wire
 
 
 class Native(Algorithm):
-    link: CollectiveLink
-    takes_uneven_rows, receives_rows = True, False
+    receives_rows = False
 
     @staticmethod
     def refusal(wire: Wire, sizes: Sequence[int]) -> str | None:
@@ -44,6 +42,7 @@ class Native(Algorithm):
 
     def __init__(self, route: Route) -> None:
         self.link = CollectiveLink(route)
+        self.link.takes_uneven_rows = True  # the back end's all-reduce has no rows
 
     def reduce_scatter(self, message: Message, target: Target) -> Tensor | None:
         values, bounds, link = _values(message), message.bounds, self.link

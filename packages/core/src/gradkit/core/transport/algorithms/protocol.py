@@ -5,19 +5,20 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from gradkit.core.transport.bounds import Bounds, in_bytes, row_of
-from gradkit.core.transport.links.protocol import Link, Route
-from gradkit.core.transport.message import Message, Target
+from gradkit.core.transport.links import link_over
+from gradkit.core.transport.links.protocol import Route
+from gradkit.core.transport.message import Bounds, Message, Target, in_bytes, row_of
 from gradkit.core.transport.wires.protocol import Wire
 
 
 class Algorithm(ABC):
     """Blocking collectives, to be run on a lane. `sizes` are the numbers of ranks on each node."""
 
-    link: Link  # the first that a payload takes, and so the owner of its memory
-    takes_uneven_rows = False  # as fast as even ones, even where its link does not
     # For `gradkit plan`: whether a rank receives every rank's row, and whether it keeps its node's sums.
     receives_rows, sums_by_node = True, False
+
+    def __init__(self, route: Route) -> None:
+        self.link = link_over(route)  # the first that a payload takes, and so the owner of its memory
 
     @staticmethod
     def refusal(wire: Wire, sizes: Sequence[int]) -> str | None:
@@ -42,9 +43,6 @@ class Algorithm(ABC):
     @classmethod
     def over(cls, route: Route) -> "Algorithm":
         return cls(route)
-
-    @abstractmethod
-    def __init__(self, route: Route) -> None: ...
 
     @abstractmethod
     def reduce_scatter(self, message: Message, target: Target) -> Tensor | None:

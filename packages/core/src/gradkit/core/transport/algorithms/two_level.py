@@ -13,9 +13,8 @@ from torch import Tensor
 
 from gradkit.core.transport.algorithms.direct import Direct
 from gradkit.core.transport.algorithms.protocol import Algorithm
-from gradkit.core.transport.bounds import Bounds, even_bounds, in_bytes, row_lengths, row_of
 from gradkit.core.transport.links.protocol import Route
-from gradkit.core.transport.message import Message, Target
+from gradkit.core.transport.message import Bounds, Message, Target, even_bounds, in_bytes, row_lengths, row_of
 from gradkit.core.transport.wires.protocol import Wire, payload_bytes
 
 
@@ -56,18 +55,19 @@ class TwoLevel(Algorithm):
 
     def __init__(self, route: Route) -> None:
         nodes, rank = route.nodes, route.team.index
-        home = next(node for node in nodes if rank in node)
-        self._rank, self._seat, self._node = rank, home.index(rank), nodes.index(home)
-        self._nodes, self._seats = len(nodes), len(home)
-        self._inside = Direct(route.among(home))
-        self._across = Direct(route.among(node[self._seat] for node in nodes))
+        own_node = next(node for node in nodes if rank in node)
+        self._rank, self._local_rank, self._node = rank, own_node.index(rank), nodes.index(own_node)
+        self._nodes, self._per_node = len(nodes), len(own_node)
+        self._inside = Direct(route.among(own_node))
+        self._across = Direct(route.among(node[self._local_rank] for node in nodes))
         self.link = self._inside.link
-        self._order = [node[seat] for seat in range(len(home)) for node in nodes]
+        self._order = [node[local] for local in range(len(own_node)) for node in nodes]
         self._undo = sorted(range(route.team.size), key=self._order.__getitem__)
         self._indices = torch.tensor([self._order, self._undo], device=route.channel.device).unbind()
 
     def reduce_scatter(self, message: Message, target: Target) -> Tensor | None:
-        (payload, bounds, wire, _), levels = message, self._levels(message.bounds)
+        payload, bounds, wire, _ = message
+        levels = self._levels(bounds)
         regrouped = self.link.scratch.take("regrouped", len(payload))
         _permute_rows(regrouped, payload, in_bytes(bounds, wire), self._order, self._indices[0])
         sums = self.link.scratch.take("node sums", levels.across[-1], target.sum_dtype)
@@ -82,7 +82,7 @@ class TwoLevel(Algorithm):
 
         def gather() -> None:
             regrouped = self.link.scratch.take("regrouped", len(payload))
-            run = row_of(regrouped, levels.inside, self._seat)
+            run = row_of(regrouped, levels.inside, self._local_rank)
             row_of(run, levels.across, self._node).copy_(own)
             self._across.prepare_gather(run, levels.across)()
             self._inside.prepare_gather(regrouped, levels.inside)()
@@ -96,11 +96,12 @@ class TwoLevel(Algorithm):
 
     def _levels(self, bounds: Bounds) -> _Levels:
         if isinstance(bounds, range):
-            inside = even_bounds(bounds.step * self._nodes, self._seats)
+            inside = even_bounds(bounds.step * self._nodes, self._per_node)
             return _Levels(bounds, inside, even_bounds(bounds.step, self._nodes))
         lengths = row_lengths(bounds)
         rows = [0, *accumulate(lengths[rank] for rank in self._order)]
-        run = rows[self._seat * self._nodes : (self._seat + 1) * self._nodes + 1]
+        first = self._local_rank * self._nodes
+        run = rows[first : first + self._nodes + 1]
         return _Levels(rows, rows[:: self._nodes], [bound - run[0] for bound in run])
 
 

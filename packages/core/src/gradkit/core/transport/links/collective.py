@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradkit.core.torch_private import all_gather_single
-from gradkit.core.transport.bounds import Bounds, row_lengths, row_of
 from gradkit.core.transport.links.protocol import Link
+from gradkit.core.transport.message import Bounds, row_lengths, row_of
 
 
 class CollectiveLink(Link):
@@ -18,10 +18,12 @@ class CollectiveLink(Link):
             payload, bounds = self._side_by_side(payload, bounds, window)
         length = bounds[self.rank + 1] - bounds[self.rank]
         inbox = self.scratch.take("inbox", self.size * length)
-        received, sent = (
-            (None, None) if isinstance(bounds, range) else ([length] * self.size, row_lengths(bounds))
-        )
-        dist.all_to_all_single(inbox, payload, received, sent, group=self.group)
+        if isinstance(bounds, range):
+            dist.all_to_all_single(inbox, payload, group=self.group)
+        else:
+            dist.all_to_all_single(
+                inbox, payload, [length] * self.size, row_lengths(bounds), group=self.group
+            )
         return inbox.view(self.size, length), None
 
     def prepare_gather(self, payload: Tensor, bounds: Bounds) -> Callable[[], None]:

@@ -6,8 +6,8 @@ from functools import partial
 import torch.distributed as dist
 from torch import Tensor
 
-from gradkit.core.transport.bounds import Bounds, row_of
 from gradkit.core.transport.links.protocol import Link, Route
+from gradkit.core.transport.message import Bounds, row_of
 
 
 class PeerLink(Link):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradkit.core.ranks.team import Team
-from gradkit.core.transport.bounds import Bounds
 from gradkit.core.transport.channel import Channel
 from gradkit.core.transport.memory import Outbox, Scratch
+from gradkit.core.transport.message import Bounds
 
 
 class Route(NamedTuple):

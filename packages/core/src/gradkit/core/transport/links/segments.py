@@ -9,25 +9,22 @@ import functools
 import mmap
 import os
 import secrets
+import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from gradkit.core.ranks.team import CPU
+from gradkit.core.transport.memory import Pool
 
 IS_POSSIBLE = hasattr(os, "memfd_create")
 
 _MAP_FIXED = 0x10  # Python's mmap cannot choose an address
 _TOKEN_BYTES = 7
-
-
-class Address(NamedTuple):
-    """Of a segment. The token tells it from whatever another node or container has at that place."""
-
-    process: int
-    descriptor: int
-    token: int
 
 
 class Segment:
@@ -38,31 +35,100 @@ class Segment:
         weakref.finalize(self, os.close, descriptor).atexit = False
 
     @classmethod
-    def of_peer(cls, address: Address) -> "Segment":
-        path = f"/proc/{address.process}/fd/{address.descriptor}"
-        if not os.readlink(path).startswith(f"/memfd:{_name(address.token)} "):
+    def of_peer(cls, process: int, descriptor: int, token: int) -> "Segment":
+        """The token tells it from whatever another node or container has at that place."""
+        path = f"/proc/{process}/fd/{descriptor}"
+        if not os.readlink(path).startswith(f"/memfd:{_name(token)} "):
             raise FileNotFoundError(f"{path} belongs to something else")
         return cls(os.open(path, os.O_RDWR | os.O_CLOEXEC))
 
 
-class OwnSegment(Segment):
-    def __init__(self) -> None:
-        token = secrets.randbits(8 * _TOKEN_BYTES)
-        super().__init__(os.memfd_create(_name(token)))
-        os.fchmod(self.descriptor, 0o600)
-        self.address, self._end = Address(os.getpid(), self.descriptor, token), 0
+@dataclass(eq=False)
+class Area:
+    """A part of this rank's segment."""
 
-    def reserve(self, nbytes: int) -> tuple[int, Tensor]:
-        """The offset and the bytes of new memory. No offset comes twice, so peers may keep what they map."""
+    offset: int
+    memory: Tensor
+    is_lent: bool = True
+    is_idle: bool = False  # since the last trim
+    shown_in: int = 0  # the latest signal that pointed the peers to it
+
+
+class SharedPool(Pool):
+    """Lends areas of a new segment, or private memory once it is exhausted. Caller and lane both borrow.
+
+    An area may be reused only once the peers have read it. A peer's lane runs its jobs in turn, so each of
+    its signals also says that it is done with earlier ones.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(CPU)
+        token = secrets.randbits(8 * _TOKEN_BYTES)
+        self._segment, self._end = Segment(os.memfd_create(_name(token))), 0
+        os.fchmod(self._segment.descriptor, 0o600)
+        self.address = os.getpid(), self._segment.descriptor, token  # what `Segment.of_peer` takes
+        self._areas: dict[int, Area] = {}  # by their data pointers
+        # The latest signal that is known to have come back. It follows the borrowers' calls and not the
+        # lane's progress, so that the number of areas does not depend on timing.
+        self._answered = 1
+        self._lock, self.is_exhausted = threading.Lock(), False
+
+    def take(self, nbytes: int) -> Tensor:
+        area = self.take_area(nbytes)
+        return super().take(nbytes) if area is None else area.memory
+
+    def take_area(self, nbytes: int) -> Area | None:
+        with self._lock:
+            if self.is_exhausted:
+                return None
+            free = sorted(self._free_areas(), key=lambda area: (len(area.memory), -area.shown_in))
+            if area := next((area for area in free if len(area.memory) >= nbytes), None):
+                area.is_lent, area.is_idle = True, False
+                return area
+            self._release(free[-1:])  # replaced by a larger one, so that their number does not grow
+            try:
+                return self._reserve(nbytes)
+            except OSError:
+                self.is_exhausted = True
+                return None
+
+    def give(self, tensor: Tensor) -> None:
+        """Once the signal in which it was last shown has come back."""
+        if (area := self.area_at(tensor)) is None:
+            super().give(tensor)
+        else:
+            with self._lock:
+                area.is_lent, self._answered = False, max(self._answered, area.shown_in)
+
+    def area_at(self, tensor: Tensor) -> Area | None:
+        """The one at whose start the tensor lies."""
+        return self._areas.get(tensor.data_ptr())
+
+    def trim(self) -> None:
+        super().trim()
+        with self._lock:
+            self._release([area for area in self._free_areas() if area.is_idle])
+            for area in self._areas.values():
+                area.is_idle = True
+
+    def _free_areas(self) -> list[Area]:
+        return [area for area in self._areas.values() if not area.is_lent and area.shown_in < self._answered]
+
+    def _reserve(self, nbytes: int) -> Area:
+        """No offset comes twice, so peers may keep what they map."""
         offset, size = self._end, -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
         # Touching a page that the kernel cannot provide would be a SIGBUS. This raises instead.
-        os.posix_fallocate(self.descriptor, offset, size)
+        os.posix_fallocate(self._segment.descriptor, offset, size)
         self._end += size
-        return offset, side_by_side([(self, offset)], size)[0]
+        memory = side_by_side([(self._segment, offset)], size)[0]
+        self._areas[memory.data_ptr()] = area = Area(offset, memory)
+        return area
 
-    def release(self, memory: Tensor) -> None:
-        """Frees what `reserve` gave, also for peers that have mapped it. It then reads as zeros."""
-        _libc().madvise(memory.data_ptr(), len(memory), mmap.MADV_REMOVE)
+    def _release(self, areas: list[Area]) -> None:
+        """Frees their memory, also for peers that have mapped it. It then reads as zeros."""
+        for area in areas:
+            del self._areas[area.memory.data_ptr()]
+            _libc().madvise(area.memory.data_ptr(), len(area.memory), mmap.MADV_REMOVE)
 
 
 def side_by_side(places: Sequence[tuple[Segment, int]], size: int) -> Tensor:

@@ -8,15 +8,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from gradkit.core.errors import warn_caller
 from gradkit.core.ranks.scheduling import threads_that_wait_their_turn
 from gradkit.core.ranks.team import world_cache
-from gradkit.core.tensors.blame import warn_caller
-from gradkit.core.transport.bounds import Bounds, row_of
 from gradkit.core.transport.links import segments
 from gradkit.core.transport.links.peer import PeerLink
 from gradkit.core.transport.links.protocol import Route
-from gradkit.core.transport.links.regions import Region, SharedPool
 from gradkit.core.transport.memory import Outbox
+from gradkit.core.transport.message import Bounds, row_of
 from gradkit.kernels.internal import ArgumentError, copy_bytes_
 
 SWITCH = "GRADKIT_SHARED_MEMORY"
@@ -24,7 +23,7 @@ SWITCH = "GRADKIT_SHARED_MEMORY"
 _SIGNAL = struct.Struct("3q")
 _Signal = tuple[int, int, int]
 _FAILED, _SWITCHED_OFF, _MISSPELT = (-1, 0, 0), (-2, 0, 0), (-3, 0, 0)
-_Place = tuple[int, int]  # a peer, and the offset of one of its regions
+_Place = tuple[int, int]  # a peer, and the offset of one of its areas
 
 
 class SharedLink(PeerLink):
@@ -35,10 +34,11 @@ class SharedLink(PeerLink):
         return PeerLink.suits(route) and len(route.nodes) == 1 and segments.IS_POSSIBLE
 
     def __init__(self, route: Route) -> None:
-        self._ranks, self._warned = route.team.ranks, world_cache().setdefault("warned of sockets", [])
+        self._ranks = route.team.ranks
+        self._warned = world_cache().setdefault("warned of sockets", [])  # shared, so that it warns once
         self._signals = [bytearray(_SIGNAL.size) for _ in route.team.ranks]  # this rank's, then the peers'
         self._signal_tensors = [torch.frombuffer(signal, dtype=torch.uint8) for signal in self._signals]
-        self._pool: SharedPool | None = None
+        self._pool: segments.SharedPool | None = None
         self._room: Tensor | None = None
         self._count = 0  # of signals
         with threads_that_wait_their_turn():
@@ -83,26 +83,26 @@ class SharedLink(PeerLink):
     def _show(
         self, payload: Tensor, nbytes: int, fill: Callable[[Tensor], object], start: int
     ) -> list[_Signal] | None:
-        """Tells the peers the offset and size of a region with this rank's rows, and where those `start`.
+        """Tells the peers the offset and size of an area with this rank's rows, and where those `start`.
 
         That is the payload's own, or else `nbytes` that `fill` writes. Returns what the peers told.
         """
         pool = self._pool
         if pool is None:
             return None
-        region: Region | None = pool.region_at(payload)
-        is_copied = region is None
-        if is_copied and (region := pool.take_region(nbytes)) is not None:
-            fill(region.memory)
+        area = pool.area_at(payload)
+        copy = pool.take_area(nbytes) if area is None else None
+        if copy is not None:
+            fill(copy.memory)
+            area, start = copy, 0
         ours, self._count = _FAILED, self._count + 1
-        if region is not None:
-            region.shown_in = self._count
-            ours = (region.offset, len(region.memory), 0 if is_copied else start)
+        if area is not None:
+            ours, area.shown_in = (area.offset, len(area.memory), start), self._count
         signals = self._signal(ours)
-        if is_copied and region is not None:
-            pool.give(region.memory)
+        if copy is not None:
+            pool.give(copy.memory)
         if _FAILED in (ours, *signals):
-            self._pool, pool.failure = None, pool.failure or OSError()
+            self._pool, pool.is_exhausted = None, True
             self._warn("could not get more shared memory", ours, signals)
             return None
         return signals
@@ -115,30 +115,29 @@ class SharedLink(PeerLink):
     def _share_memory(self) -> None:
         setting = os.environ.get(SWITCH) or "1"
         try:
-            segment = segments.OwnSegment() if setting == "1" else None
-            ours = segment.address if segment else _SWITCHED_OFF if setting == "0" else _MISSPELT
+            pool = segments.SharedPool() if setting == "1" else None
         except OSError:
-            segment, ours = None, _FAILED
+            pool = None
+        ours = pool.address if pool else {"0": _SWITCHED_OFF, "1": _FAILED}.get(setting, _MISSPELT)
         addresses = self._signal(ours)
         if _MISSPELT in (ours, *addresses):
             raise ArgumentError(f"Set {SWITCH} to 0 for sockets, or to 1. Some rank has another value.")
         if _SWITCHED_OFF in (ours, *addresses):
             return
         try:
-            theirs = [segments.Segment.of_peer(segments.Address(*address)) for address in addresses]
+            theirs = [segments.Segment.of_peer(*address) for address in addresses]
         except OSError:
             ours = _FAILED
         signals = self._signal(ours)  # also keeps this rank's segment open until all have opened it
-        if segment is None or _FAILED in (ours, *signals):
-            return self._warn(
-                "cannot open the others' memory, though they seem to share a node", ours, signals
-            )
+        if pool is None or _FAILED in (ours, *signals):
+            self._warn("cannot open the others' memory, though they seem to share a node", ours, signals)
+            return
 
         @functools.lru_cache(maxsize=8 * self.size)
         def mapped(places: Sequence[_Place], size: int) -> Tensor:
             return segments.side_by_side([(theirs[peer], offset) for peer, offset in places], size)
 
-        self._mapped, self._pool = mapped, SharedPool(segment)
+        self._mapped, self._pool = mapped, pool
         self.outbox = Outbox(self.outbox.device, self._pool, held_back=1)
 
     def _signal(self, ours: _Signal) -> list[_Signal]:
@@ -149,9 +148,8 @@ class SharedLink(PeerLink):
     def _warn(self, failure: str, ours: _Signal, signals: list[_Signal]) -> None:
         if not self._warned:
             self._warned.append(True)
-            place = min(
-                p for p, s in zip((self.rank, *self._peers), (ours, *signals), strict=True) if s == _FAILED
-            )
+            by_place = zip((self.rank, *self._peers), (ours, *signals), strict=True)
+            place = min(place for place, signal in by_place if signal == _FAILED)
             warn_caller(
                 f"Rank {self._ranks[place]} {failure}, so these ranks use sockets, which are slower. "
                 f"Set {SWITCH}=0 to do so without this warning."
