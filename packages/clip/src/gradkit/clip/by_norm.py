@@ -1,7 +1,7 @@
 """Clipping by a global norm (Pascanu et al., 2013)."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from gradkit.clip.writing import distinct_locals, parameters_to_clip, separated_
 from gradkit.core import ArgumentError
 from gradkit.core.internal import (
     CPU,
+    Gradient,
     MeshLike,
     Parameters,
     Pipeline,
@@ -58,14 +59,13 @@ def clip_to_threshold_(
     mesh: MeshLike | None,
     pipeline: Pipeline | None,
 ) -> Tensor:
-    measured = measure(
-        {TOTAL: parameters_to_clip(parameters)}, finished_gradients, norm_type, [TOTAL], mesh, pipeline
-    )
-    if error_if_nonfinite:
-        measured.check_finite()
+    groups = {TOTAL: parameters_to_clip(parameters)}
+    measured = measure(groups, finished_gradients, norm_type, [TOTAL], mesh, pipeline, error_if_nonfinite)
     # Checked first, so that a refused step does not enter a rule's history.
     norm, tensors = measured.exact[TOTAL], distinct_locals(measured.gradients[TOTAL])
-    scale_locals_(tensors, factor := clip_factor(norm, limit := threshold(norm)))
+    limit = threshold(norm)
+    factor = clip_factor(norm, limit)
+    scale_locals_(tensors, factor)
     if isinstance(limit, Tensor) or limit < math.inf:  # with inf, people only ask for the norm
         end_clip_(measured.gradients[TOTAL], factor)
     return measured.norms()[TOTAL]
@@ -79,19 +79,17 @@ def clip_grads_with_norm_(
 ) -> None:
     """As `clip_grad_norm_`, for a global norm that is already known."""
     limit = checked_limit("max_norm", max_norm)
-    if not isinstance(total_norm, Tensor) and total_norm < 0:
-        raise ArgumentError(f"total_norm is a norm, so it cannot be {total_norm}.")
-    norm = (
-        total_norm
-        if isinstance(total_norm, Tensor)
-        else torch.tensor(total_norm, dtype=torch.float64, device=CPU)
-    )
-    if norm.numel() != 1:
-        raise ArgumentError(f"total_norm must be one number, not a tensor of shape {tuple(norm.shape)}.")
+    if not isinstance(total_norm, Tensor):
+        if total_norm < 0:
+            raise ArgumentError(f"total_norm is a norm, so it cannot be {total_norm}.")
+        total_norm = torch.tensor(total_norm, dtype=torch.float64, device=CPU)
+    if total_norm.numel() != 1:
+        raise ArgumentError(
+            f"total_norm must be one number, not a tensor of shape {tuple(total_norm.shape)}."
+        )
     gradients = finished_gradients(parameters_to_clip(parameters))
     check_floating(gradients)
-    scale_gradients_(gradients, factor := clip_factor(whole_tensor(norm), limit))
-    end_clip_(gradients, factor)
+    _clip_(gradients, whole_tensor(total_norm), limit)
 
 
 @untraced
@@ -114,13 +112,16 @@ def clip_grad_norms_(
     listed = listed_groups(groups)
     limits = _limits(listed, max_norm)
     _check_disjoint(listed)
-    measured = measure(listed, separated_gradients, norm_type, names, mesh, pipeline)
-    if error_if_nonfinite:
-        measured.check_finite()
+    measured = measure(listed, separated_gradients, norm_type, names, mesh, pipeline, error_if_nonfinite)
     for name, gradients in measured.gradients.items():
-        scale_gradients_(gradients, factor := clip_factor(measured.exact[name], limits[name]))
-        end_clip_(gradients, factor)
+        _clip_(gradients, measured.exact[name], limits[name])
     return measured.norms()
+
+
+def _clip_(gradients: Sequence[Gradient], norm: Tensor, limit: float) -> None:
+    factor = clip_factor(norm, limit)
+    scale_gradients_(gradients, factor)
+    end_clip_(gradients, factor)
 
 
 def _limits(names: Iterable[str], max_norm: float | Mapping[str, float]) -> dict[str, float]:

@@ -1,12 +1,12 @@
-"""The clip factor, and applying it."""
+"""The clip factor: finding it, applying it, and telling the step and the buffers of it."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from gradkit import kernels
-from gradkit.clip.witness import note_clip
 from gradkit.clip.writing import distinct_locals
 from gradkit.core import ArgumentError
 from gradkit.core.internal import Gradient, PlainGradients, stores_of
@@ -40,9 +40,24 @@ def scale_locals_(tensors: Column, factor: Tensor) -> None:
         kernels.scale_([tensor for tensor in tensors if tensor.device == device], factor.to(device))
 
 
+class ClipWitness:
+    """Tells a step of any clipping function that was called on its parameters, which it keeps alive."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.ids = frozenset(map(id, parameters))
+        self.has_seen = self.has_seen_clamp = False
+        _witnesses.add(self)
+
+
+_witnesses = weakref.WeakSet[ClipWitness]()
+
+
 def end_clip_(gradients: Sequence[Gradient], factor: Tensor | None = None, *, clamps: bool = False) -> None:
     """Tells the step and the buffers of the clip, and of its factor if it has just one."""
-    note_clip(gradients, clamps)
+    for witness in _witnesses:
+        if any(id(gradient.owner) in witness.ids for gradient in gradients):
+            witness.has_seen = True
+            witness.has_seen_clamp |= clamps
     if not isinstance(gradients, PlainGradients):
         for store in stores_of(gradient.owner for gradient in gradients):
             store.end_clip(factor)

@@ -42,7 +42,8 @@ def clip_grad_unitwise_(parameters: Parameters, clipping: float = 0.01, eps: flo
     vector or scalar is one unit. The paper leaves out the final classifier.
     """
     limits = checked_limit("clipping", clipping), checked_limit("eps", eps)
-    clip_units_(gradients := separated_gradients(parameters_to_clip(parameters)), *limits)
+    gradients = separated_gradients(parameters_to_clip(parameters))
+    clip_units_(gradients, *limits)
     end_clip_(gradients)
 
 
@@ -53,10 +54,8 @@ def clip_units_(gradients: Sequence[Gradient], clipping: float, eps: float) -> N
     summed = sum_copies(gradients)
     weights = [Values(g.owner, local_tensor(g.owner), _weight_layout(g)) for g in gradients]
     squares = _global_unit_squares([*summed, *weights])
-    for gradient, grad_squares, weight_squares in zip(
-        gradients, squares, squares[len(summed) :], strict=False
-    ):
-        norms, limits = grad_squares.sqrt(), clipping * weight_squares.sqrt().clamp(min=eps)
+    for index, gradient in enumerate(gradients):
+        norms, limits = squares[index].sqrt(), clipping * squares[len(summed) + index].sqrt().clamp(min=eps)
         _scale_units_(gradient, torch.where(norms > limits, limits / norms, 1.0))
 
 
@@ -66,11 +65,11 @@ def _check(gradients: Sequence[Gradient]) -> None:
     weights = [Values(g.owner, local_tensor(g.owner), g.layout) for g in gradients if g.local is not None]
     check_each(weights, lambda weight: check_dense("Its weight", stored_values(weight)))
     for index, gradient in enumerate(gradients):
-        if (error := _objection(gradient)) is not None:
+        if (error := _refusal(gradient)) is not None:
             raise blamed(error, index, gradient.owner)
 
 
-def _objection(gradient: Gradient) -> ArgumentError | None:
+def _refusal(gradient: Gradient) -> ArgumentError | None:
     owner, local, layout, _ = gradient
     weights = _weight_layout(gradient)
     if owner.dim() > 1 and any(cut.dim is None for cut in weights.cuts):
@@ -111,9 +110,9 @@ def _global_unit_squares(shares: Sequence[Values]) -> list[Tensor]:
     squares = list(map(_unit_squares, shares))
     sums: dict[tuple[int, Team], list[Tensor]] = {}
     for share, vector in zip(shares, squares, strict=True):
-        for turn, team in enumerate(_teams_within_units(share.layout, share.owner)):
-            sums.setdefault((turn, team), []).append(vector)
-    # All ranks must finish one of a tensor's axes before its next. Within a turn, a global order keeps ranks
+        for axis, team in enumerate(_teams_within_units(share.layout, share.owner)):
+            sums.setdefault((axis, team), []).append(vector)
+    # All ranks must finish one of a tensor's axes before its next. Within one, a global order keeps ranks
     # with several teams from waiting for each other in a ring.
     for (_, team), vectors in sorted(sums.items(), key=lambda item: (item[0][0], item[0][1].ranks)):
         flat = torch.cat([vector.to(vectors[0].device) for vector in vectors])
@@ -134,13 +133,11 @@ def _unit_squares(share: Values) -> Tensor:
     if share.local is not None and share.local.is_sparse:
         merged = share.local.to(wide).coalesce()
         entries = merged.values().abs().square()
-        squares.index_add_(
-            0, _sparse_units(merged), entries.flatten(1).sum(1) if entries.dim() > 1 else entries
-        )
+        by_entry = entries.flatten(1).sum(1) if entries.dim() > 1 else entries
+        squares.index_add_(0, _sparse_units(merged), by_entry)
     for units, values in _dense_runs(share):
-        squares[units] += (
-            torch.linalg.vector_norm(values.flatten(1), dim=1, dtype=wide).square().to(whole.device)
-        )
+        norms = torch.linalg.vector_norm(values.flatten(1), dim=1, dtype=wide)
+        squares[units] += norms.square().to(whole.device)
     return squares
 
 
@@ -164,7 +161,8 @@ def _dense_runs(share: Values) -> Iterator[tuple[slice, Tensor]]:
         count = max(1, SLICE_ELEMENTS // values[0].numel())
         for index, rows in enumerate(values.split(count)):
             start = first + index * count
-            for run in [rows] if len(rows) > 1 else (piece[None] for piece in slices(rows[0])):
+            runs = [rows] if len(rows) > 1 else [piece[None] for piece in slices(rows[0])]
+            for run in runs:
                 yield slice(start, start + len(rows)), run
 
 

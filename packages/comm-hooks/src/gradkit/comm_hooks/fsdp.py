@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradkit.comm_hooks.buckets import shared_transport
-from gradkit.comm_hooks.feedback import Feedback
+from gradkit.comm_hooks.quantized import Feedback
+from gradkit.comm_hooks.reducing import shared_transport
 from gradkit.comm_hooks.torch_private import premultiplier
 from gradkit.core import ArgumentError
 from gradkit.core.internal import Team, WireLike, as_wire

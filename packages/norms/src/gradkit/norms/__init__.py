@@ -1,9 +1,10 @@
 """Gradient norms that are right on any PyTorch layout, in one collective."""
 
 from gradkit.core import NonFiniteNormError
+from gradkit.core.internal import keep_stored_names
+from gradkit.norms import measurement
 from gradkit.norms.accumulator import NormAccumulator
-from gradkit.norms.functions import grad_norm, grad_norms, total_norm
-from gradkit.norms.grouping import group_parameters
+from gradkit.norms.functions import grad_norm, grad_norms, group_parameters, total_norm
 
 __all__ = [
     "NonFiniteNormError",
@@ -13,3 +14,10 @@ __all__ = [
     "group_parameters",
     "total_norm",
 ]
+
+keep_stored_names(
+    {
+        "gradkit.norms.across_ranks.Sums": measurement.Sums,
+        "gradkit.norms.grouping.group_parameters": group_parameters,
+    }
+)

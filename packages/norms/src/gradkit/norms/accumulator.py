@@ -19,7 +19,8 @@ from gradkit.core.internal import (
     values_of,
 )
 from gradkit.kernels.internal import merge_ragged_power_sums, untraced
-from gradkit.norms.across_ranks import (
+from gradkit.norms.local import check_measurable, checked_order, dense_values, weighted
+from gradkit.norms.measurement import (
     DOUBLE,
     Sums,
     agreed_names,
@@ -28,7 +29,6 @@ from gradkit.norms.across_ranks import (
     merge_with_dtype,
     wire_order,
 )
-from gradkit.norms.local import check_measurable, checked_order, dense_values, weighted
 
 
 class NormAccumulator:
@@ -177,10 +177,8 @@ class NormAccumulator:
         by_layout: dict[Layout | None, list[Tensor]] = {}
         for layout, sums in self._sums.get(name, []):
             by_layout.setdefault(layout, []).append(sums.to(device))
-        return [
-            weighted(
-                kernels.merge_power_sums(torch.stack(sums), self._p),
-                participants.share(layout) if layout else 1,
-            )
-            for layout, sums in by_layout.items()
-        ]
+        rows = []
+        for layout, alike in by_layout.items():
+            share = participants.share(layout) if layout else 1
+            rows.append(weighted(kernels.merge_power_sums(torch.stack(alike), self._p), share))
+        return rows

@@ -14,7 +14,7 @@ from gradkit.core.internal import GradientStore, KeptSquares, Participants, Valu
 from gradkit.kernels.internal import FLOATS_AND_COMPLEX, merge_ragged_power_sums, tensor_list
 
 
-class _Class(NamedTuple):
+class _Batch(NamedTuple):
     """Tensors that can be measured together, because they count alike."""
 
     groups: tuple[int, ...]
@@ -30,13 +30,13 @@ def local_power_sums(
     stores: Sequence[GradientStore],
 ) -> Tensor:
     """A power sum for each group, weighted so that merging over all ranks counts each element once."""
-    classes: dict[_Class, Sequence[Values]] = {}
+    batches: dict[_Batch, Sequence[Values]] = {}
     for indices, values in _by_membership(groups).items():
         for store in stores:
             values = store.by_bucket(values, p)
-        classes |= {_Class(indices, *key): alike for key, alike in _alike(values, participants).items()}
+        batches |= {_Batch(indices, *key): alike for key, alike in _alike(values, participants).items()}
     rows: list[list[Tensor]] = [[] for _ in groups]
-    for key, sums in _measure(classes, p):
+    for key, sums in _measure(batches, p):
         sums = weighted(sums, key.share)
         sums = sums if key.device == device else sums.to(device)
         for group in key.groups:
@@ -105,9 +105,9 @@ def _by_membership(groups: Sequence[Sequence[Values]]) -> Mapping[tuple[int, ...
     return members
 
 
-def _measure(classes: Mapping[_Class, Sequence[Values]], p: float) -> Iterator[tuple[_Class, Tensor]]:
-    by_device: dict[torch.device, dict[_Class, list[Tensor]]] = {}
-    for key, values in classes.items():
+def _measure(batches: Mapping[_Batch, Sequence[Values]], p: float) -> Iterator[tuple[_Batch, Tensor]]:
+    by_device: dict[torch.device, dict[_Batch, list[Tensor]]] = {}
+    for key, values in batches.items():
         tensors: list[Tensor] | None = column_of(values)
         if tensors is None:
             if squares := [v.local for v in values if type(v) is KeptSquares and v.local is not None]:
