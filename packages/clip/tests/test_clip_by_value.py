@@ -70,5 +70,8 @@ def clamp_drawn(seeds):
                 )
 
 
-def test_drawn_layouts_are_clamped_as_their_sums_are(ranks):
-    ranks(4, clamp_drawn, range(400, 430))
+@pytest.mark.parametrize(
+    "seeds", [range(400, 408), pytest.param(range(408, 430), marks=pytest.mark.slow)], ids=str
+)
+def test_drawn_layouts_are_clamped_as_their_sums_are(ranks, seeds):
+    ranks(4, clamp_drawn, seeds)

@@ -46,7 +46,15 @@ def train(shape, divide_by):
             assert_gradients(gradients, sums, 1 / (divide_by or mesh.size()), rounding, (wire, step))
 
 
-@pytest.mark.parametrize(("shape", "divide_by"), [((3,), None), ((2,), 5.0), ((2, 2), None), ((2, 2), 3.0)])
+@pytest.mark.parametrize(
+    ("shape", "divide_by"),
+    [
+        ((3,), None),
+        ((2,), 5.0),
+        pytest.param((2, 2), None, marks=pytest.mark.slow),
+        pytest.param((2, 2), 3.0, marks=pytest.mark.slow),
+    ],
+)
 def test_gradients_match_one_process(ranks, shape, divide_by):
     ranks(math.prod(shape), train, shape, divide_by)
 

@@ -70,12 +70,14 @@ def train(options, channels_last=False, accumulate=False, branch_on=None, member
         pytest.param(1, {}, {}, id="one rank"),
         pytest.param(3, {}, {"members": [0, 2]}, id="subgroup"),
         pytest.param(2, {}, {"accumulate": True}, id="no_sync"),
-        pytest.param(2, {}, {"channels_last": True}, id="channels_last"),
+        pytest.param(2, {}, {"channels_last": True}, id="channels_last", marks=pytest.mark.slow),
         pytest.param(
             2, {"gradient_as_bucket_view": True}, {"accumulate": True, "channels_last": True}, id="views"
         ),
         pytest.param(2, {"find_unused_parameters": True}, {"branch_on": [1]}, id="used on one rank"),
-        pytest.param(2, {"find_unused_parameters": True}, {"branch_on": []}, id="used on none"),
+        pytest.param(
+            2, {"find_unused_parameters": True}, {"branch_on": []}, id="used on none", marks=pytest.mark.slow
+        ),
         pytest.param(2, {"static_graph": True}, {"branch_on": []}, id="static_graph"),
     ],
 )

@@ -61,10 +61,19 @@ def train(options, channels_last=False, branch_on=None, members=None):
             {"find_unused_parameters": True, "gradient_as_bucket_view": True},
             {"branch_on": [1]},
             id="unused views",
+            marks=pytest.mark.slow,
         ),
-        pytest.param(2, {"find_unused_parameters": True}, {"branch_on": []}, id="used on none"),
+        pytest.param(
+            2, {"find_unused_parameters": True}, {"branch_on": []}, id="used on none", marks=pytest.mark.slow
+        ),
         pytest.param(2, {"static_graph": True}, {"branch_on": []}, id="static_graph"),
-        pytest.param(2, {"static_graph": True, "gradient_as_bucket_view": True}, {}, id="static views"),
+        pytest.param(
+            2,
+            {"static_graph": True, "gradient_as_bucket_view": True},
+            {},
+            id="static views",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_buffers_under_ddp_match_one_process(ranks, size, options, settings):

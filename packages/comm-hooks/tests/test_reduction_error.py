@@ -1,8 +1,11 @@
-"""Holds the claim of the table in docs/comm-hooks.md."""
+"""Holds the claim of the manual's table of the hooks' errors."""
+
+import pytest
 
 from benchmarks.reduction_error import errors
 
 
+@pytest.mark.slow
 def test_our_error_does_not_grow_with_the_ranks_and_torchs_does(ranks):
     two, four = (ranks(size, errors, 2**16)[0] for size in (2, 4))
     for label in two:

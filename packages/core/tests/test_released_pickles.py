@@ -52,6 +52,7 @@ def stored():
     return torch.load(FIXTURE, weights_only=False)
 
 
+@pytest.mark.slow
 def test_they_load_in_a_process_that_has_not_imported_gradkit():
     script = f"import torch; torch.load({str(FIXTURE)!r}, weights_only=False)"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -60,7 +60,9 @@ def calls_on_both_links():
         assert sent[0] < sent[1] * (0.45 if layout else 0.02)
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize(
+    "size", [2, pytest.param(3, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)]
+)
 def test_every_call_has_the_bits_of_the_sockets_and_sends_only_signals(ranks, size):
     ranks(size, calls_on_both_links)
 
@@ -86,6 +88,7 @@ def training_on_both_links():
                 assert_identical(found, trained(**path, **extra))
 
 
+@pytest.mark.slow
 def test_training_has_the_bits_of_the_sockets_and_each_rank_its_own_weights(ranks):
     ranks(4, training_on_both_links)
 

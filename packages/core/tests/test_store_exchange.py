@@ -116,6 +116,7 @@ def one_rank_stays_away():
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_comes_is_an_error_within_the_groups_timeout(ranks):
     ranks(3, one_rank_stays_away)
 

@@ -84,7 +84,7 @@ def reduce_scatter_everywhere():
             assert torch.equal(tensor, rows[rank]), case
 
 
-@pytest.mark.parametrize("size", [1, 3, 4])
+@pytest.mark.parametrize("size", [1, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_reduce_scatter_matches_fp64_and_leaves_its_input(ranks, size):
     ranks(size, reduce_scatter_everywhere)
 
@@ -110,7 +110,7 @@ def send_uneven_rows():
             assert_sum(out, exact + 1, WIRES[wire], case)
 
 
-@pytest.mark.parametrize("size", [3, 4])
+@pytest.mark.parametrize("size", [3, pytest.param(4, marks=pytest.mark.slow)])
 def test_packed_messages_with_uneven_rows_add_to_their_target(ranks, size):
     ranks(size, send_uneven_rows)
 
@@ -207,8 +207,9 @@ def reduce_non_finite_values():
         assert_sum(out, exact.view(size, -1)[rank], 2 * WIRES[wire], case)
 
 
-def test_nan_and_inf_arrive_and_do_not_poison_the_next_step(ranks):
-    ranks(4, reduce_non_finite_values)
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_nan_and_inf_arrive_and_do_not_poison_the_next_step(ranks, size):
+    ranks(size, reduce_non_finite_values)
 
 
 def average_beyond_fp16():

@@ -181,6 +181,7 @@ else:  # it leaves with the group alive, and its lane busy inside torch
 """
 
 
+@pytest.mark.slow
 def test_a_process_can_start_another_group_and_exits_cleanly(tmp_path):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, "-c", TWO_WORLDS]

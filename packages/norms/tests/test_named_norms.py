@@ -187,5 +187,8 @@ def drawn_groups(seeds):
         assert weights.norm("weights").item() == pytest.approx(expected, rel=1e-6), seed
 
 
-def test_drawn_groups_and_weights_match_fp64(ranks):
-    ranks(4, drawn_groups, range(200, 230))
+@pytest.mark.parametrize(
+    "seeds", [range(200, 206), pytest.param(range(206, 230), marks=pytest.mark.slow)], ids=str
+)
+def test_drawn_groups_and_weights_match_fp64(ranks, seeds):
+    ranks(4, drawn_groups, seeds)

@@ -190,8 +190,9 @@ def drawn_norms(seeds):
     return results
 
 
-def test_drawn_layouts_match_fp64_and_agree_to_the_bit(ranks):
-    first, *others = ranks(4, drawn_norms, range(120))
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 120), marks=pytest.mark.slow)], ids=str)
+def test_drawn_layouts_match_fp64_and_agree_to_the_bit(ranks, seeds):
+    first, *others = ranks(4, drawn_norms, seeds)
     assert others == [first] * 3
 
 
