@@ -92,7 +92,7 @@ from gradkit.core.transport.channel import Channel, all_channels, open_channel
 from gradkit.core.transport.lanes import Finished, Pending
 from gradkit.core.transport.memory import BUCKETS_IN_FLIGHT, Pool
 from gradkit.core.transport.message import ROW_ALIGNMENT, Bounds, clear_residuals_if, even_bounds
-from gradkit.core.transport.nodes import Hosts
+from gradkit.core.transport.transport import Hosts
 from gradkit.core.transport.wires import WireLike, as_wire, identity_of
 from gradkit.core.transport.wires.cast import CastWire
 from gradkit.core.transport.wires.protocol import payload_bytes

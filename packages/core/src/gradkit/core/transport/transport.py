@@ -1,8 +1,11 @@
 """Asynchronous all-reduce, reduce-scatter and all-gather over one set of ranks."""
 
 import math
-from collections.abc import Callable
+import os
+import socket
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import TypeVar
 
 import torch
@@ -11,16 +14,10 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core.profiling import profiled
+from gradkit.core.ranks.agreement import fingerprint, gather_integers
 from gradkit.core.ranks.team import Team
 from gradkit.core.transport.algorithms import ALGORITHMS, check_algorithm, default_algorithm
 from gradkit.core.transport.channel import Channel, open_channel
-from gradkit.core.transport.checks import (
-    check_bounds,
-    check_ranks_agree,
-    check_reducible,
-    check_residuals,
-    check_vector,
-)
 from gradkit.core.transport.lanes import Finished, InlineLane, Pending
 from gradkit.core.transport.links.protocol import Route
 from gradkit.core.transport.memory import Scratch
@@ -33,8 +30,7 @@ from gradkit.core.transport.message import (
     even_bounds,
     in_bytes,
 )
-from gradkit.core.transport.nodes import Hosts, ranks_by_node
-from gradkit.core.transport.wires import WireLike, as_wire
+from gradkit.core.transport.wires import WireLike, as_wire, identity_of
 from gradkit.core.transport.wires.cast import CastWire
 from gradkit.core.transport.wires.protocol import Wire, payload_bytes
 from gradkit.kernels.internal import (
@@ -42,13 +38,18 @@ from gradkit.kernels.internal import (
     ArgumentError,
     DtypeError,
     StateError,
+    check_dense,
     check_device,
     check_mode,
+    holds_own_elements,
+    is_fake,
     overlap,
     untraced,
 )
 
 T = TypeVar("T")
+# How many consecutive ranks each node has, or a label for each rank of the world.
+Hosts = int | Sequence[Hashable]
 
 
 class Transport:
@@ -117,8 +118,8 @@ class Transport:
         of squares, if a kernel had it in passing. `squares=False` saves that work.
         """
         self._check(tensor)
-        check_reducible(tensor, self._dtype)
-        check_residuals(residuals)
+        _check_reducible(tensor, self._dtype)
+        _check_residuals(residuals)
         if self._ranks == 1 or not len(tensor):
             return self._without_peers(lambda: kernels.scale_(tensor, scale))
         quantum, ranks = math.lcm(self.wire.block, ROW_ALIGNMENT), self._ranks
@@ -144,9 +145,9 @@ class Transport:
     ) -> Pending[Tensor | None]:
         """Cuts `tensor` into one row a rank, and sets `out` to the sum of this rank's row times `scale`."""
         self._check(out, tensor)
-        check_reducible(tensor, self._dtype)
-        check_reducible(out, torch.promote_types(self._dtype, torch.float32))
-        check_residuals(residuals)
+        _check_reducible(tensor, self._dtype)
+        _check_reducible(out, torch.promote_types(self._dtype, torch.float32))
+        _check_residuals(residuals)
         if overlap(out, tensor):
             raise ArgumentError("out shares memory with tensor. Give it memory of its own.")
         ranks = self._ranks
@@ -200,7 +201,7 @@ class Transport:
         self._check(tensor)
         length, ranks = len(tensor), self._ranks
         bounds = even_bounds(length // ranks, ranks) if bounds is None else bounds
-        check_bounds(bounds, length, ranks)
+        _check_bounds(bounds, length, ranks)
         gather, payload = None, tensor
         if ranks > 1 and length:
             with torch.inference_mode(False):  # or the lane's thread could not write to the views
@@ -264,10 +265,27 @@ class Transport:
         return InlineLane().submit(job)
 
     def _check(self, *tensors: Tensor) -> None:
+        """Arguments are checked before a job starts, since a job that fails leaves the ranks out of step."""
         if self._closed:
             raise StateError("This transport is closed. Create a new one.")
         for tensor in tensors:
-            check_vector(tensor, self._device, travels=self._ranks > 1)
+            is_plain = isinstance(tensor, Tensor) and holds_own_elements(type(tensor))
+            if not is_plain or tensor.layout is not torch.strided:
+                kind = tensor.layout if type(tensor) is Tensor else type(tensor).__name__
+                raise DtypeError(f"The transport takes plain, dense tensors, not {kind}.")
+            if tensor.dim() != 1 or (len(tensor) and tensor.stride(0) != 1) or tensor.device != self._device:
+                raise ArgumentError(
+                    f"The transport takes contiguous vectors on {self._device}, not shape "
+                    f"{tuple(tensor.shape)} with strides {tensor.stride()} on {tensor.device}."
+                )
+            if tensor.is_conj() or tensor.is_neg():
+                raise ArgumentError("The transport cannot send a lazy conjugate or negation. Clone it first.")
+            check_dense("The tensor", tensor)
+            check_mode(tensor)
+            if self._ranks > 1 and is_fake(tensor):
+                raise ArgumentError(
+                    "A fake tensor has no values to send. To count costs, use the meta device."
+                )
 
     def _travels_as_is(self, tensor: Tensor) -> bool:
         return self.wire == CastWire(tensor.dtype) and self._pack_scale == 1
@@ -295,3 +313,63 @@ class Transport:
             kernels.scale_(target.out, remaining)
             return None
         return target._replace(scale=remaining).store(message.wire, message.payload[None])
+
+
+def ranks_by_node(team: Team, hosts: Hosts | None) -> list[list[int]]:
+    """For each node, the places in `team` of its ranks. Without `hosts`, the ranks ask each other."""
+    labels: Sequence[Hashable]
+    world_size = dist.get_world_size() if dist.is_initialized() else 1
+    if hosts is None:
+        # torchrun's node number tells apart containers and network namespaces that share a name.
+        ours = fingerprint((socket.gethostname(), os.environ.get("GROUP_RANK")))
+        labels = [label for (label,) in gather_integers(team, [ours])]
+    elif type(hosts) is int and hosts > 0:
+        labels = [rank // hosts for rank in team.ranks]
+    elif isinstance(hosts, Sequence) and not isinstance(hosts, str) and len(hosts) == world_size:
+        labels = [hosts[rank] for rank in team.ranks]
+    else:
+        raise ArgumentError(
+            f"hosts must be the number of ranks on each node, or one label for each of the "
+            f"{world_size} ranks of the world, not {hosts!r}."
+        )
+    places: dict[Hashable, list[int]] = {}
+    for place, label in enumerate(labels):
+        places.setdefault(label, []).append(place)
+    return list(places.values())
+
+
+def check_ranks_agree(team: Team, wire: Wire, algorithm: str | None, nodes: list[list[int]] | None) -> None:
+    """Messages of different lengths would hang, or make gloo abort the process."""
+    settings = {"wire": identity_of(wire), "algorithm": algorithm, "hosts": nodes}
+    everyone = gather_integers(team, [fingerprint(value) for value in settings.values()])
+    for name, seen in zip(settings, zip(*everyone, strict=True), strict=True):
+        other = next((rank for rank, value in zip(team.ranks, seen, strict=True) if value != seen[0]), None)
+        if other is not None:
+            raise ArgumentError(
+                f"Ranks {team.ranks[0]} and {other} differ in `{name}`. Give all ranks the same."
+            )
+
+
+def _check_reducible(tensor: Tensor, dtype: torch.dtype) -> None:
+    if tensor.dtype not in FLOATS:
+        raise DtypeError(f"The transport reduces real floating-point tensors, not {tensor.dtype}.")
+    if torch.promote_types(tensor.dtype, dtype) != dtype:
+        raise DtypeError(
+            f"This transport is for {dtype}, and would round {tensor.dtype}. Create one with that dtype."
+        )
+
+
+def _check_residuals(residuals: Residuals | None) -> None:
+    if residuals is not None and not isinstance(residuals, Residuals):
+        raise ArgumentError(f"residuals must be a Residuals() or None, not {type(residuals).__name__}.")
+
+
+def _check_bounds(bounds: Bounds, length: int, ranks: int) -> None:
+    rising = isinstance(bounds, range) or all(
+        isinstance(stop, int) and start <= stop for start, stop in pairwise(bounds)
+    )
+    if len(bounds) != ranks + 1 or bounds[0] != 0 or bounds[-1] != length or not rising:
+        raise ArgumentError(
+            f"{length} elements do not make {ranks} such rows. Pad them, or pass {ranks + 1} integer bounds "
+            f"that rise from 0 to {length}."
+        )
