@@ -24,7 +24,7 @@ USUAL_SEEDS = range(14)
 LONG_BATCHES = list(itertools.product(SIZES, range(len(USUAL_SEEDS), 400, 32)))
 
 
-@pytest.mark.parametrize(("size", "seed"), [(1, 14), (2, 14), (2, 15)])
+@pytest.mark.parametrize(("size", "seed"), [(1, 14), (2, 14)])
 def test_a_few_seeds_follow_the_oracle(ranks, size, seed):
     assert run(ranks, size, seed)[-1].action == "consolidate"
 

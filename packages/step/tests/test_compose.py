@@ -117,7 +117,7 @@ def test_one_process_goes_on_where_torch_stopped(kind, after):
 
 
 @pytest.mark.parametrize("schedules_first", [False, True])
-@pytest.mark.parametrize("kind", ["adamw", "sgd"])
+@pytest.mark.parametrize("kind", slow_except(["adamw", "sgd"], "adamw"))
 def test_a_scheduler_that_cycles_momentum_works_built_before_or_after(kind, schedules_first):
     moves = composed_run("plain", kind, schedule=one_cycle, schedules_first=schedules_first)
     assert_near(moves, in_one_process(kind, one_cycle), 2e-5)

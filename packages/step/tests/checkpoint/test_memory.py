@@ -61,7 +61,9 @@ def test_a_load_takes_little_more_than_training(tmp_path, options):
         assert_identical((ours, optimizer.state[ours]), (theirs, saved[1].state[theirs]))
 
 
-@pytest.mark.parametrize("where", [0.1, 0.5, 0.99])
+@pytest.mark.parametrize(
+    "where", [pytest.param(0.1, marks=pytest.mark.slow), 0.5, pytest.param(0.99, marks=pytest.mark.slow)]
+)
 def test_damage_anywhere_changes_nothing(tmp_path, where):
     save_checkpoint(tmp_path, *trained())
     (file,) = tmp_path.rglob("*.distcp")

@@ -68,6 +68,7 @@ def test_fp16_and_fp32_weights(dtype, master, moment):
     assert any("master" in name for name, _ in run.formats()) == (master == INT8)
 
 
+@pytest.mark.slow
 def test_an_int16_master_is_the_fp32_one_bit_for_bit():
     with use_backend("reference"):
         ours, theirs = (

@@ -75,6 +75,7 @@ def loaded_on(folder, paths):
     return [(run.outcome(), run.train(range(3, 5)).outcome()) for run in runs]
 
 
+@pytest.mark.slow
 def test_zeros_state_reshards(ranks, tmp_path):
     saved = ranks(3, save_after_three, tmp_path, "zero-1")[0]
     later = Run("no buffers").train(range(5)).outcome()
