@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -132,6 +133,7 @@ def memory_use(stage):
     return f"stage {stage}: {[size / (2 * count * SIZE) for size in sizes]} bytes a parameter"
 
 
+@pytest.mark.slow
 def test_memory_is_bounded_and_flat(ranks):
     print([ranks(2, memory_use, stage)[0] for stage in (1, 2)])
 

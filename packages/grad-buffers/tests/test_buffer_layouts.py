@@ -17,8 +17,16 @@ from torch.distributed.tensor.parallel import (
 from gradkit.core import GradkitError, set_layout
 from gradkit.grad_buffers import GradBuffers
 from gradkit.norms import grad_norm
-from testing.buffers import PATHS, assert_gradients, assert_near, batch, give, mesh_of, weights
-from testing.layouts import device_mesh, exact_norm
+from testing.buffers import (
+    PATHS,
+    assert_gradients,
+    assert_near,
+    batch,
+    give,
+    mesh_of,
+    weights,
+)
+from testing.layouts import by_rank, device_mesh, exact_norm
 
 OPTIONS = [*PATHS.values(), {"shard": "dp", "split": "tensors"}]
 
@@ -199,3 +207,15 @@ def owners_of_uneven_slices():
 
 def test_all_slices_of_a_dtensor_have_one_owner(ranks):
     assert ranks(4, owners_of_uneven_slices) == [[True, False]] * 2 + [[False, True]] * 2
+
+
+def tied_across_stages():
+    mesh, model = mesh_of(pp=2), weights(3)
+    set_layout(model[0], mesh, tied="pp")
+    buffers = GradBuffers(model, mesh)
+    give(model, [by_rank(1, 3)])
+    assert_gradients(buffers, model, [4], 0)
+
+
+def test_a_weight_tied_across_stages(ranks):
+    ranks(2, tied_across_stages)

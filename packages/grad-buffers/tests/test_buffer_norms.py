@@ -3,10 +3,14 @@
 import math
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from gradkit import clip, kernels
+from gradkit.core import GradkitError
+from gradkit.core.tensors.gradients import store_of
 from gradkit.grad_buffers import GradBuffers
 from gradkit.norms import grad_norm, grad_norms, total_norm
 from testing.buffers import assert_gradients, assert_near, every_path, give, mesh_of, weights
@@ -110,3 +114,18 @@ def reduced_along_the_pipeline():
 
 def test_copies_on_several_pipeline_stages_count_once(ranks):
     ranks(4, reduced_along_the_pipeline)
+
+
+def test_a_gradient_that_is_listed_twice_counts_once():
+    GradBuffers(model := weights(1, 1, 100), bucket_bytes=512)
+    give(model, [3, 4, 0])
+    store = store_of(model[0])
+    store.finish()
+    for chosen, expected in (([0, 0], 9), ([0, 0, 1], 25), ([0, 1, 2, 0], 25)):
+        values = store.by_bucket([store.gradient(model[index]) for index in chosen], 1.0)
+        assert sum(each.local.square().sum() for each in values) == expected
+
+
+def test_a_trace_that_would_leave_the_kernels_out_is_refused():
+    with pytest.raises(GradkitError, match="make_fx"):
+        make_fx(lambda values: total_norm([values]))(torch.ones(3))

@@ -77,6 +77,7 @@ def test_the_table_in_one_process():
     whole_table()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4])
 def test_the_table(ranks, size):
     ranks(size, whole_table)
@@ -151,7 +152,9 @@ def drawn_runs(seeds):
     return results
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize(
+    "size", [pytest.param(2, marks=pytest.mark.slow), 3, pytest.param(4, marks=pytest.mark.slow)]
+)
 def test_drawn_runs_match_one_process_agree_and_repeat(ranks, size):
     seeds = range(100 * size, 100 * size + (40 if LONG else 10))
     first, *others = ranks(size, drawn_runs, seeds)
@@ -180,3 +183,19 @@ def local_parts():
 
 def test_local_parts_tile_each_parameter_and_are_balanced(ranks):
     ranks(2, local_parts)
+
+
+def awkward_shapes():
+    for path in every_path().values():
+        for split in ("elements", "tensors"):
+            model = weights((), 0, (7, 50), (3, 0), (5, 6, 3, 4))
+            model[4].data = model[4].data.contiguous(memory_format=torch.channels_last)
+            buffers = GradBuffers(model, split=split, bucket_bytes=256, **path)
+            gradients = [torch.arange(1.0, p.numel() + 1).view(p.shape) for p in model]
+            give(model, [gradient * (dist.get_rank() + 1) for gradient in gradients])
+            assert_gradients(buffers, model, [2 * gradient for gradient in gradients])
+            assert buffers.full_grad(model[4]).stride() == model[4].stride()
+
+
+def test_awkward_shapes_on_three_ranks(ranks):
+    ranks(3, awkward_shapes)

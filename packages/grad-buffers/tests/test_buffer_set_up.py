@@ -1,16 +1,56 @@
-"""Set-up that fails on one rank, parameters on one memory, and module buffers."""
+"""Set-up: the first rank's weights, ranks that disagree or fail, and models that change afterwards."""
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from gradkit.core import GradkitError, set_layout
 from gradkit.grad_buffers import GradBuffers
 from gradkit.norms import grad_norm
-from testing.buffers import assert_gradients, every_path, give, mesh_of, weights
+from testing.buffers import assert_gradients, every_path, give, mesh_of, mlp, weights
 from testing.layouts import by_rank
+
+
+def ranks_seeded_differently():
+    for path in every_path().values():
+
+        def build(seed):
+            torch.manual_seed(seed)
+            model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.Linear(3, 3).bfloat16())
+            model[0].to(memory_format=torch.channels_last).bias.requires_grad_(False)
+            model[1].running_mean.normal_()
+            model[1].num_batches_tracked += seed
+            return model
+
+        for broadcast in (True, False):
+            model = build(dist.get_rank())
+            GradBuffers(model, broadcast=broadcast, **path)
+            expected = build(0 if broadcast else dist.get_rank())
+            torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def test_every_rank_starts_from_the_first_ones_weights(ranks):
+    ranks(2, ranks_seeded_differently, timeout=60)
+
+
+def ranks_that_disagree():
+    for path in every_path().values():
+        with pytest.raises(GradkitError, match=r"weight is torch.float32 \(1, 2\).*weight is .* \(1, 3\)"):
+            GradBuffers(nn.Linear(by_rank(2, 3), 1), **path)
+        with pytest.raises(GradkitError, match=r"bias is .* no further parameter"):
+            GradBuffers(nn.Linear(2, 1, bias=by_rank(True, False)), **path)
+        model = nn.Linear(2, 1)
+        for name, value in {"wire": torch.int8, "scale": 2, "bucket_bytes": 8, "average": False}.items():
+            with pytest.raises(GradkitError, match=f"Ranks disagree: on rank 0, {name} is"):
+                GradBuffers(model, **by_rank({}, {name: value}), **path)
+        buffers = GradBuffers(model, **path)  # the failures left nothing behind
+        give(model.parameters(), [by_rank(1, 3), 1])
+        assert_gradients(buffers, model.parameters(), [2, 1], 0)
+
+
+def test_ranks_that_disagree_all_raise(ranks):
+    ranks(2, ranks_that_disagree, timeout=60)
 
 
 def failing_on_one_rank():
@@ -63,40 +103,43 @@ def test_disjoint_views_of_one_storage_are_accepted():
         assert_gradients(buffers, model, [1, 2], 0)
 
 
-def running_statistics():
-    def build():
-        model = nn.Sequential(nn.BatchNorm1d(1, momentum=0.5), nn.BatchNorm1d(1))
-        with torch.inference_mode():
-            model.register_buffer("table", torch.ones(2) * dist.get_rank())
-        return model
+@pytest.mark.parametrize(
+    "options", [{"zero_stage": 2}, {"zero_stage": 3}, {"split": "rows"}, {"shard": "tp"}, {"bucket_bytes": 0}]
+)
+def test_bad_arguments(options):
+    with pytest.raises(GradkitError, match=r"zero_stage|split|Unknown axis|bucket_bytes"):
+        GradBuffers(mlp(), **options)
 
-    def means(model, end_step):
-        seen = []
-        for mean in (by_rank(0.0, 10.0), by_rank(5.0, 7.0)):
-            model(torch.tensor([[mean - 1], [mean + 1]])).sum().backward()
-            end_step()
-            seen.append(
-                next(b for name, b in model.named_buffers() if name.endswith("0.running_mean")).item()
-            )
-        with torch.no_grad():
-            return seen, model.eval()(torch.ones(1, 1)).item()
 
-    for choice in (None, True, False):
-        plain = build()
-        plain.table = plain.table.clone()
-        expected = means(
-            DistributedDataParallel(plain, broadcast_buffers=choice is not False), plain.zero_grad
-        )
-        for path in every_path().values():
-            buffers = GradBuffers(model := build(), broadcast_buffers=choice, **path)
-            assert means(model, lambda: (buffers.finish(), buffers.zero())) == expected  # noqa: B023
-            assert model.table.equal(plain.table)
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (GradBuffers, "0.weight already has"),
+        (lambda model: model.bfloat16(), "0.weight was torch.float32"),
+        (lambda model: setattr(model[3], "bias", nn.Parameter(torch.ones(11))), "3.bias was replaced"),
+        (lambda model: model.append(nn.Linear(3, 3)), "6.weight was replaced or added"),
+    ],
+)
+def test_misuse_names_the_parameter(misuse, message):
+    model = mlp()
+    buffers = GradBuffers(model)
+    with pytest.raises(GradkitError, match=message):  # noqa: PT012 - either call may notice
+        misuse(model)
+        buffers.finish()
+
+
+def unfrozen_after_set_up():
     for path in every_path().values():
-        with pytest.raises(GradkitError, match="broadcast_buffers is True"):
-            GradBuffers(nn.Linear(1, 1), broadcast_buffers=by_rank(True, False), **path)
-        with pytest.raises(GradkitError, match="Pass the module itself"):
-            GradBuffers(nn.Linear(1, 1).parameters(), broadcast_buffers=True, **path)
+        model = nn.Linear(1, 1)
+        model.bias.requires_grad_(False)
+        buffers = GradBuffers(model, **path)
+        model.bias.requires_grad_(True)
+        give(model.parameters(), [1, by_rank(1, 3)])
+        with pytest.raises(GradkitError, match="bias was frozen"):
+            buffers.finish()
+        GradBuffers([model.bias], **path)
+        assert_gradients(buffers, [model.weight], [1], 0)
 
 
-def test_running_statistics_are_as_under_ddp(ranks):
-    ranks(2, running_statistics)
+def test_a_parameter_that_is_unfrozen_later_needs_buffers_of_its_own(ranks):
+    ranks(2, unfrozen_after_set_up, timeout=60)

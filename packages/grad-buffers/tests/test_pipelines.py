@@ -149,6 +149,7 @@ def every_schedule():
                 job.close()
 
 
+@pytest.mark.slow
 def test_every_schedule_gives_one_process_answer_in_one_reduction(ranks):
     ranks(4, every_schedule, timeout=300)
 
@@ -194,6 +195,7 @@ def other_set_ups():
             job.close()
 
 
+@pytest.mark.slow
 def test_under_ddp_and_without_overlap(ranks):
     ranks(4, other_set_ups)
 
@@ -212,6 +214,7 @@ def without_the_call():
         job.close()
 
 
+@pytest.mark.slow
 def test_an_unattached_schedule_gives_the_same_answer(ranks):
     ranks(4, without_the_call)
 
@@ -239,6 +242,7 @@ def several_steps():
         job.close()
 
 
+@pytest.mark.slow
 def test_several_steps_of_a_schedule_before_one_of_the_optimizer(ranks):
     ranks(4, several_steps)
 
@@ -351,6 +355,7 @@ def late_gradients():
             buffers.close()
 
 
+@pytest.mark.slow
 def test_late_gradients_are_divided_too(ranks):
     ranks(4, late_gradients)
 

@@ -72,6 +72,7 @@ def steps_of_any_length(surround, unevenly):
             buffers.close()
 
 
+@pytest.mark.slow
 def test_longer_and_shorter_steps_late_gradients_and_discards_are_right(ranks):
     ranks(4, steps_of_any_length, contextlib.nullcontext, unevenly=True)
 

@@ -12,7 +12,8 @@ from gradkit.clip import clip_grad_norm_
 from gradkit.core import ArgumentError, StateError, set_layout
 from gradkit.core.ranks import agreement
 from gradkit.grad_buffers import GradBuffers
-from gradkit.grad_buffers.reduce import reduction, usage
+from gradkit.grad_buffers.reduce import reduction
+from gradkit.grad_buffers.reduce.agreement import Usage
 from gradkit.step import ComposedOptimizer
 from testing.buffers import assert_gradients, assert_near, every_path, give, mesh_of, weights, world_size
 from testing.checkpoints import rank
@@ -25,7 +26,7 @@ def hosts_keep_silent():
     methods = dict.fromkeys(("any_rank", "gather_integers", "gather_objects"), refusal)
     with (
         mock.patch.multiple(agreement.GroupExchange, **methods),
-        mock.patch.object(usage.Usage, "post", refusal),
+        mock.patch.object(Usage, "post", refusal),
     ):
         yield
 
@@ -127,6 +128,7 @@ def breaks_the_promise():
             buffers.close()
 
 
+@pytest.mark.slow
 def test_a_broken_promise_raises_on_all_ranks_and_changes_no_weight(ranks):
     ranks(2, breaks_the_promise, timeout=60)
     ranks.discard(2)  # one rank has been left sending to no one

@@ -1,6 +1,5 @@
 """Flat fp32 gradient buffers with overlapped reduction for PyTorch."""
 
-from gradkit.grad_buffers.buffers import GradBuffers
-from gradkit.grad_buffers.interop.pipeline import attach_schedule
+from gradkit.grad_buffers.buffers import GradBuffers, attach_schedule
 
 __all__ = ["GradBuffers", "attach_schedule"]

@@ -1,11 +1,13 @@
 """The public face of the gradient buffers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.futures import Future
 
 from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import (
@@ -19,11 +21,20 @@ from gradkit.core.internal import (
     attach_layout,
     distinct_tensors,
 )
-from gradkit.grad_buffers.layout.bucket import Slot
-from gradkit.grad_buffers.layout.members import Chosen, Members, Model, Turn, named_tensors, turns_of
+from gradkit.grad_buffers.interop.ddp import answer_hook, take_over
+from gradkit.grad_buffers.interop.pipeline import follow_schedule
+from gradkit.grad_buffers.layout.members import (
+    Chosen,
+    Member,
+    Members,
+    Model,
+    SharedSum,
+    named_tensors,
+    shared_sums_of,
+)
 from gradkit.grad_buffers.layout.settings import Settings, Split, reducing_axes
 from gradkit.grad_buffers.layout.startup import all_or_none
-from gradkit.grad_buffers.store import Store
+from gradkit.grad_buffers.store import Buffers, buffers_among
 from gradkit.grad_buffers.torch_private import (
     NO_BACKWARD,
     backward_id,
@@ -96,17 +107,16 @@ class GradBuffers:
         mesh = as_mesh(mesh)
         replicate, shard = reducing_axes(mesh, replicate, shard)
         reducing, root = mesh.team(replicate + shard), model if isinstance(model, torch.nn.Module) else None
-        sharing: list[Turn] = []  # filled inside, since even listing the parameters can fail
-        with all_or_none(reducing, sharing):
+        sums: list[SharedSum] = []  # filled inside, since even listing the parameters can fail
+        with all_or_none(reducing, sums):
             chosen = self._choose(named_tensors(model), reducing)
-            sharing += turns_of(chosen.named.values(), reducing)
-            if root is None and (overlap_gather or broadcast_buffers):
-                needs = (
-                    "overlap_gather hooks into each module's forward"
-                    if overlap_gather
-                    else "broadcast_buffers sends the module's buffers"
+            sums += shared_sums_of(chosen.named.values(), reducing)
+            if root is None and overlap_gather:
+                raise ArgumentError(
+                    "overlap_gather hooks into each module's forward. Pass the module itself."
                 )
-                raise ArgumentError(f"{needs}. Pass the module itself.")
+            if root is None and broadcast_buffers:
+                raise ArgumentError("broadcast_buffers sends the module's buffers. Pass the module itself.")
             settings = Settings(
                 mesh=mesh,
                 replicate=replicate,
@@ -127,12 +137,12 @@ class GradBuffers:
                 static_graph=bool(static_graph),
             )
             members = Members(root, chosen, settings)
-        self._store: Store | None = Store(members, settings, self)
+        self._store: Buffers | None = Buffers(members, settings, self)
 
     @untraced
     def no_sync(self) -> AbstractContextManager[None]:
         """Backward passes inside only accumulate. It saves traffic; ZeRO-2 has to ignore it."""
-        return store_behind(self).intake.no_sync()
+        return store_behind(self).no_sync()
 
     @untraced
     def add(
@@ -146,7 +156,7 @@ class GradBuffers:
                 f"Got {len(owners)} parameters and {len(values)} gradients. Pass one for each."
             )
         store = store_behind(self)
-        store.add([(store.slot(p), g) for p, g in zip(owners, values, strict=True) if g is not None])
+        store.add([(store.members.find(p), g) for p, g in zip(owners, values, strict=True) if g is not None])
 
     @untraced
     def finish(self) -> None:
@@ -168,7 +178,8 @@ class GradBuffers:
         if backward_id() != NO_BACKWARD:
             raise StateError("discard() was called during backward. Call it before or after.")
         frozen = set(map(id, store.members.frozen.values()))
-        store.discard([store.slot(p) for p in distinct_tensors(parameters) if id(p) not in frozen])
+        trained = [p for p in distinct_tensors(parameters) if id(p) not in frozen]
+        store.discard(sorted(store.members.find(p).number for p in trained))
 
     @untraced
     def local_grad(self, parameter: Tensor) -> Tensor:
@@ -177,7 +188,10 @@ class GradBuffers:
         It has the parameter's shape where it is all of it. Otherwise it is a flat, possibly empty, run of
         the parameter's elements in memory order. A parameter that no rank used has zeros.
         """
-        return self._finished(parameter).lent()
+        member = self._finished(parameter)
+        view = member.shard.detach()  # the caller may do anything to it, such as assign to its `.data`
+        attach_layout(view, member.shard_layout)
+        return view
 
     @untraced
     @torch.no_grad()
@@ -186,13 +200,13 @@ class GradBuffers:
 
         Of a tensor-parallel parameter, it is the gradient of this rank's slice.
         """
-        store, slot = store_behind(self), self._finished(parameter)
-        if store.settings.sharded:
-            full, gathering = store.reduction.gather(slot, slot.local)
+        store, member = store_behind(self), self._finished(parameter)
+        if store.reduction.settings.sharded:
+            full, gathering = store.reduction.gather(member, member.shard)
             gathering.wait()
         else:
-            full = slot.local.clone()
-        attach_layout(full, replace(slot.layout, cuts=slot.member.layout.cuts))
+            full = member.shard.clone()
+        attach_layout(full, replace(member.shard_layout, cuts=member.layout.cuts))
         return full
 
     @untraced
@@ -211,14 +225,43 @@ class GradBuffers:
         """`compose` chooses otherwise."""
         return Chosen(named)
 
-    def _finished(self, parameter: Tensor) -> Slot:
+    def _finished(self, parameter: Tensor) -> Member:
         store = store_behind(self)
-        slot = store.slot(parameter)
-        store.finish(only_for=slot)
-        return slot
+        member = store.members.find(parameter)
+        store.finish(only_for=member)
+        return member
 
 
-def store_behind(buffers: GradBuffers) -> Store:
+def attach_schedule(schedule: Any) -> None:
+    """Makes the gradient buffers of a pipeline schedule's stages follow it. Call it once, on every rank.
+
+    The buffers then reduce once a `schedule.step()`, during each stage's last backward, and not in every one.
+
+    Args:
+        schedule: Any schedule of `torch.distributed.pipelining`. Its stages may have buffers of their own,
+            share some, or have none.
+    """
+    follow_schedule(schedule, lambda parameters: [each.backward for each in buffers_among(parameters)])
+
+
+def store_behind(buffers: GradBuffers) -> Buffers:
     if buffers._store is None:
         raise StateError("These buffers are closed. Build new ones.")
     return buffers._store
+
+
+def reduce_for(ddp: Any, buffers: GradBuffers) -> None:
+    """Until they close, the DDP keeps no gradients and sends none."""
+    take_over(ddp, store_behind(buffers).backward)
+    store_behind(buffers).before_forward.remove_if_needless()
+
+
+def serve_ddp(buffers: Sequence[GradBuffers]) -> None:
+    """From now on, only a backward pass that DDP would reduce communicates."""
+    for each in buffers:
+        store_behind(each).backward.is_hooked_into_ddp = True
+
+
+def sync_in_place_of(bucket: Any, buffers: Sequence[GradBuffers]) -> Future[Tensor]:
+    """The body of a communication hook of DDP's."""
+    return answer_hook(bucket, [store_behind(each).backward for each in buffers])

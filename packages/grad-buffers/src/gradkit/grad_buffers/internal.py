@@ -1,11 +1,10 @@
 """What gradkit's other packages may import beyond the public names. It may change in any release."""
 
-from gradkit.grad_buffers.buffers import store_behind
+from gradkit.grad_buffers.buffers import reduce_for, serve_ddp, store_behind, sync_in_place_of
 from gradkit.grad_buffers.grad.factors import Factor
-from gradkit.grad_buffers.interop.before_forward import ddps_in
-from gradkit.grad_buffers.interop.ddp import check_can_take_over
-from gradkit.grad_buffers.interop.ddp_hook import reduce_for, serve_ddp, sync_in_place_of
+from gradkit.grad_buffers.interop.ddp import check_can_take_over, ddps_in
 from gradkit.grad_buffers.layout.aliases import sharing_memory
 from gradkit.grad_buffers.layout.members import Chosen, is_cut_along
-from gradkit.grad_buffers.layout.plan import Entry, Spread, default_bucket_bytes, plan_buckets
-from gradkit.grad_buffers.shards import Buffers, Place, buffers_of
+from gradkit.grad_buffers.layout.placement import Footprint as Entry
+from gradkit.grad_buffers.layout.placement import Spread, default_bucket_bytes, plan_buckets
+from gradkit.grad_buffers.store import Buffers, Place, buffers_of

@@ -199,17 +199,10 @@ def plain_functions_of(kind: type) -> dict[str, Any]:
     return {"__torch_function__": _NO_OVERRIDES} if kind is Tensor else {}
 
 
-def without_memory(
-    kind: type[T],
-    shape: Sequence[int],
-    strides: Sequence[int],
-    offset: Any,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> T:
-    """Native code that asks for its address gets an error, where it would get a null pointer."""
+def without_memory(kind: type[T], form: Tensor, device: torch.device) -> T:
+    """Laid out as `form`. Native code that asks for its address gets an error, and not a null pointer."""
     make: Any = Tensor._make_wrapper_subclass
-    tensor: T = make(kind, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device)
+    tensor: T = make(kind, form.shape, form.stride(), form.storage_offset(), dtype=form.dtype, device=device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
@@ -241,7 +234,9 @@ def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
 
 def wait_if_collective(operation: Any, result: Any) -> None:
     """It would go on using a temporary tensor after the call."""
-    for each in leaves_of(result) if "c10d" in operation.namespace else ():
+    if "c10d" not in operation.namespace:
+        return
+    for each in leaves_of(result):
         if isinstance(each, torch.ScriptObject):
             dist.Work.unbox(each).wait()
         elif isinstance(each, Tensor) and operation.namespace == "_c10d_functional":

@@ -1,11 +1,14 @@
-"""What the buffers put on a parameter, and keeping it off the parameter's copies."""
+"""What the buffers put on a parameter, such as `main_grad`, and keeping it off the parameter's copies."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from gradkit.core.internal import GradientStore, set_store
+from gradkit.core.internal import GradientStore, attach_layout, set_store, write_count
+from gradkit.grad_buffers.layout.bucket import Bucket
+from gradkit.grad_buffers.layout.members import Members
 from gradkit.grad_buffers.torch_private import pickled_attributes
 
 
@@ -24,13 +27,6 @@ class Attachment:
         if main_grad is not None:
             attributes["main_grad"] = main_grad
         self._added = set(attributes) - before
-
-    @property
-    def lost_main_grad(self) -> bool:
-        """Whether another tensor has been assigned in its place."""
-        if self._main_grad is None or (parameter := self._parameter()) is None:
-            return False
-        return vars(parameter).get("main_grad") is not self._main_grad
 
     def remove(self) -> None:
         if (parameter := self._parameter()) is not None:
@@ -53,3 +49,42 @@ class Attachment:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         memo[id(self._main_grad)] = None
+
+
+class MainGrads:
+    """Views of the results, whose writes are counted apart from the buffers' own.
+
+    Layers such as Megatron's add to one during backward, where the reduction would overwrite that.
+    """
+
+    def __init__(self, members: Members, buckets: Sequence[Bucket]) -> None:
+        self._members, self._results = members, [bucket.result.data for bucket in buckets]
+        self.views: dict[int, Tensor] = {}  # of the members that this rank has all of
+        for member in members:
+            if member.start is None:
+                view = buckets[member.bucket].shard_in(self._results[member.bucket], member)
+                attach_layout(view, member.shard_layout)
+                self.views[member.number] = view
+        self._seen = self.writes()
+        self.writable: Sequence[bool] | None = None  # by member, from `finish()` until the last step
+
+    def writes(self) -> list[int]:
+        return [write_count(result) for result in self._results if not result.is_inference()]
+
+    def end_step(self, is_last: bool) -> None:
+        """A stage may have written. Until the last optimizer's step, the script still may."""
+        self._seen, self.writable = self.writes(), None if is_last else self.writable
+
+    def lost_writes(self) -> list[int]:
+        """The members that may have had one since the last call."""
+        seen, self._seen = self._seen, self.writes()
+        if seen == self._seen:
+            return []
+        written = [member for member in self._members if seen[member.bucket] != self._seen[member.bucket]]
+        writable = self.writable
+        return [m.number for m in written if writable is None or (not writable[m.number] and m.shard.any())]
+
+    def replaced(self) -> list[int]:
+        """The members that have been assigned another tensor in its place."""
+        parameters = ((n, view, self._members[n].reference()) for n, view in self.views.items())
+        return [n for n, view, p in parameters if p is not None and vars(p).get("main_grad") is not view]

@@ -21,7 +21,9 @@ class Factors(dict[int, Factor]):
     def own_copy(self, value: Factor, inverted: bool) -> Factor:
         """The script may go on to change its tensor."""
         if not isinstance(value, Tensor):
-            return float(value if not inverted else 1 / value if value else torch.inf)
+            if inverted:
+                return 1 / value if value else torch.inf
+            return float(value)
         last = self._last_copy
         if last is not None and last[0] is value and last[1:3] == (write_count(value), inverted):
             return last[3]
@@ -35,8 +37,9 @@ class Factors(dict[int, Factor]):
             self[number] = self._product(self[number], factor) if number in self else factor
 
     def remove(self, numbers: Iterable[int]) -> None:
-        for number in self.keys() & numbers if self else ():
-            del self[number]
+        if self:
+            for number in self.keys() & numbers:
+                del self[number]
 
     def grouped(self, numbers: Iterable[int]) -> list[tuple[Factor, list[int]]]:
         """The members by their factor, which is 1 for those that have none."""

@@ -6,10 +6,10 @@ backward, before a step, and when its stand-in is used.
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import compress, count, filterfalse, repeat
 from operator import attrgetter, gt, is_, is_not
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -22,48 +22,36 @@ from gradkit.core.internal import (
     without_subclass_functions,
     wrapped_like,
 )
-from gradkit.grad_buffers.grad.contents import Contents
-from gradkit.grad_buffers.grad.loans import Loan
+from gradkit.grad_buffers.grad.contents import Contents, Seen
+from gradkit.grad_buffers.grad.mirrors import Mirror, Mirrors
+from gradkit.grad_buffers.grad.reader import Reader
 from gradkit.grad_buffers.grad.stand_in import StandIn
 from gradkit.grad_buffers.grad.undecided import Undecided
-from gradkit.grad_buffers.layout.bucket import Slot
-from gradkit.grad_buffers.layout.members import Members
-from gradkit.grad_buffers.reduce.phase import Phase, Progress
+from gradkit.grad_buffers.layout.members import Member
+from gradkit.grad_buffers.reduce.progress import Phase
 from gradkit.grad_buffers.reduce.reduction import Reduction
 from gradkit.grad_buffers.torch_private import is_grad_held_elsewhere, raw_grad, set_raw_grad
+
+if TYPE_CHECKING:
+    from gradkit.grad_buffers.grad.backward import Backward
 
 _GRAD = attrgetter("grad")
 
 
-class Passes(Protocol):
-    """What a stand-in needs to know of the backward that may be running."""
-
-    def recover(self, is_zeroing: bool = False) -> None: ...
-
-    def arrives(self, number: int, gradient: Tensor, is_in_place: bool) -> bool: ...
-
-    def is_ddps_access(self, number: int) -> bool: ...
-
-
 class Grads:
-    passes: Passes
+    backward: "Backward"
 
-    def __init__(
-        self,
-        slots: Sequence[Slot],
-        members: Members,
-        contents: Contents,
-        progress: Progress,
-        reduction: Reduction,
-    ) -> None:
-        self._slots, self.contents, self._progress, self._reduction = slots, contents, progress, reduction
-        self._members = members
-        self._all, self._has_dtensors = range(len(slots)), any(map(is_dtensor, members.parameters))
-        self.stand_ins: list[Tensor] = [self._new_stand_in(slot) for slot in slots]
+    def __init__(self, reduction: Reduction) -> None:
+        self._reduction, self.members, self._progress = reduction, reduction.members, reduction.progress
+        self.contents = Contents(reduction)
+        self.reader = Reader(self.contents)
+        self.mirrors = Mirrors(self.reader)
+        self._all = range(len(self.members))
+        self._has_dtensors = any(map(is_dtensor, self.members.parameters))
+        self.stand_ins = list(map(self._new_stand_in, self.members))
         self._locals = list(map(local_tensor, self.stand_ins))  # a DTensor's is inside it
-        self.expected: list[Tensor | None] = [None] * len(slots)
+        self.expected: list[Tensor | None] = [None] * len(self.members)
         self._references = self._count_references()  # while nobody else has one
-        self._loans: dict[int, Loan] = {}
         self._undecided: list[int] = []
         self._asking = Undecided(self.decide)
         self._is_copying = False
@@ -72,29 +60,28 @@ class Grads:
 
     def notice(self, firing: int | None = None) -> None:
         """Takes in what the script has done to `.grad`. Autograd has just added to that of `firing`."""
-        self.passes.recover()
+        self.backward.recover()
         if self.contents.in_backward:
             return
         self._reduction.agreement.check_usable()
-        earlier = dict(self._loans)  # to look at a new one would make the host wait for nothing
+        earlier = dict(self.mirrors)  # to look at a new one would make the host wait for nothing
         if changed := self.changed():
             self._follow(changed, firing)
-        if lent := [number for number, loan in earlier.items() if self._loans.get(number) is loan]:
-            self._absorb(lent)
-            self.show(lent)
+        if lasting := [number for number, mirror in earlier.items() if self.mirrors.get(number) is mirror]:
+            self.show(self.mirrors.take_writes(lasting, self.decide))
 
     def notice_for(self, numbers: Iterable[int]) -> None:
         """The same, in constant time if nothing has happened to these."""
-        self.passes.recover()
+        self.backward.recover()
         with without_subclass_functions():
-            is_changed = any(raw_grad(self.parameter(n)) is not self.expected[n] for n in numbers)
+            is_changed = any(raw_grad(self.members[n].parameter) is not self.expected[n] for n in numbers)
         if is_changed and not self._is_copying:
             self.notice()
 
     def changed(self) -> list[int]:
         read = raw_grad if self._undecided else _GRAD
         with without_subclass_functions():  # a weight that is being gathered would answer in Python
-            return list(compress(count(), map(is_not, map(read, self._members.parameters), self.expected)))
+            return list(compress(count(), map(is_not, map(read, self.members.parameters), self.expected)))
 
     def drop(self, numbers: Collection[int], spares: int | None = None) -> None:
         """As `p.grad = None`. What autograd has put in the `.grad` of `spares` stays there."""
@@ -104,12 +91,13 @@ class Grads:
             self.expected[spares] = None
         self._let_kept_ones_go(numbers)
         self.contents.drop(numbers)
-        for number in numbers if self._loans else ():
-            self._loans.pop(number, None)
+        if self.mirrors:
+            for number in numbers:
+                self.mirrors.pop(number, None)
 
     def drop_all(self) -> None:
         """Without waiting to hear which of them other ranks have."""
-        self.passes.recover()
+        self.backward.recover()
         self._end_undecided()
         self.drop(self._all)
 
@@ -122,15 +110,15 @@ class Grads:
     def show(self, numbers: Iterable[int] | None = None) -> None:
         """Gives each of these that has a gradient its stand-in."""
         used, expected = self._progress.used, self.expected
-        for number in compress(count(), map(is_, expected, repeat(None))) if numbers is None else numbers:
+        for number in self._hidden() if numbers is None else numbers:
             if used[number] and expected[number] is None:
                 self.put_stand_in(number)
 
     def put_stand_in(self, number: int) -> None:
         try:
-            set_raw_grad(self.parameter(number), self.stand_ins[number])
+            set_raw_grad(self.members[number].parameter, self.stand_ins[number])
         except RuntimeError:
-            self._slots[number].member.check_unchanged()
+            self.members[number].check_unchanged()
             raise
         self.expected[number] = self.stand_ins[number]
 
@@ -146,9 +134,10 @@ class Grads:
             self.decide()
         self._asking.release()
         spared = () if firing is None else (firing,)
-        is_all_spent = len(self.contents.spent) == len(self._all)
+        is_all_spent = self.contents.is_all_spent
         self.drop_spent(self._all if is_all_spent else None, spared)
-        self.contents.before_pass()
+        self.contents.before_arrivals(None)
+        self.contents.seen, self._progress.has_looked = Seen.NOTHING, False
         if staying is not None and not is_all_spent:
             staying = {*staying, *spared}
             shown = compress(count(), map(is_not, self.expected, repeat(None)))
@@ -158,36 +147,31 @@ class Grads:
     def take_assigned(self) -> list[tuple[int, Tensor]]:
         """What the pass has put in a cleared `.grad` by hand, and no hook has taken."""
         found = []
-        for number in compress(count(), map(is_, self.expected, repeat(None))):
-            if (grad := self.parameter(number).grad) is not None:
+        for number in self._hidden():
+            if (grad := self.members[number].parameter.grad) is not None:
                 found.append((number, grad))
-                self.parameter(number).grad = None
+                self.members[number].parameter.grad = None
         return found
-
-    def end_pass(self) -> None:
-        self.contents.in_backward = False
-        self.show()
 
     def after_pass(self) -> None:
         self._watch_undecided()
-        if self._loans:
+        if self.mirrors:
             self.decide()
-            self.refresh_loans()
+            self.mirrors.refresh()
 
     def abort_pass(self, is_zeroing: bool) -> None:
         """An exception has left some `.grad`s cleared, where a `zero_grad()` since has not found them."""
         self.contents.in_backward = False
-        gone = [number for number in self.changed() if self.parameter(number).grad is None]
+        gone = [number for number in self.changed() if self.members[number].parameter.grad is None]
         if is_zeroing or gone:
-            cleared = [number for number in self._all if self.expected[number] is None]
-            self.drop([number for number in cleared if self.parameter(number).grad is None])
+            self.drop([number for number in self._hidden() if self.members[number].parameter.grad is None])
         self._add_raw(self.take_assigned())
         self.show()
 
     def restore(self) -> None:
         """After a DDP that still runs has written its own buckets to `.grad`."""
         for number in self.changed():
-            set_raw_grad(self.parameter(number), self.expected[number])
+            set_raw_grad(self.members[number].parameter, self.expected[number])
 
     # Gradients that only other ranks have
 
@@ -200,8 +184,9 @@ class Grads:
 
     def decide(self) -> None:
         if self._undecided:
-            assert self._reduction.agreement.usage is not None
-            self.learn(self._reduction.agreement.usage.on_any_rank(), self._reduction.sends_in_backward)
+            usage = self._reduction.agreement.usage
+            assert usage is not None
+            self.learn(usage.on_any_rank(), self._reduction.settings.sends_in_backward)
 
     def learn(self, used: Sequence[bool], are_reduced: bool) -> None:
         progress, found = self._progress, [number for number in self._undecided if used[number]]
@@ -210,47 +195,24 @@ class Grads:
             progress.used[number], progress.reduced[number] = True, progress.reduced[number] or are_reduced
         if not self.contents.in_backward:
             # A script's hook may be asking, before the buffers have heard of its backward.
-            unshown = [(n, self.parameter(n).grad) for n in found if self.expected[n] is None]
+            unshown = [(n, self.members[n].parameter.grad) for n in found if self.expected[n] is None]
             self._add_raw([(number, grad) for number, grad in unshown if grad is not None])
             self.show(found)
 
-    # For stand-ins
-
-    def parameter(self, number: int) -> Tensor:
-        return self._slots[number].member.parameter
+    # Around a use of stand-ins
 
     def before_use(self, numbers: Sequence[int]) -> None:
-        self._progress.check_still_capturing()
+        self._reduction.capture.check_still_on()
         self.decide()
-        if self._loans:
-            self._absorb(lent := [number for number in numbers if number in self._loans])
-            self.show(lent)
-
-    def absorb_loan(self, number: int) -> None:
-        if number in self._loans:
-            self._absorb([number])
+        if self.mirrors:
+            self.show(self.mirrors.take_writes(numbers, self.decide))
 
     def after_write(self, numbers: Sequence[int]) -> None:
         if not self.contents.in_backward:
             self.show(numbers)
-            self.refresh_loans(numbers)
+            self.mirrors.refresh(numbers)
 
-    def lend(self, number: int, by_address: bool) -> Tensor:
-        """Real memory that is the member's gradient until that is dropped, or the script lets go of it."""
-        if number not in self._loans:
-            (values,) = self.contents.read_for_loans([number])
-            self._loans[number] = Loan(values.to(self.stand_ins[number].dtype, copy=True))
-        elif self.contents.in_backward:  # which may have added to it
-            self.refresh_loans([number])
-        # If it took all ranks to make the loan, they must not end it apart.
-        self._loans[number].is_lasting |= by_address or self.contents.is_in_shards(number)
-        return self._loans[number].tensor.detach()
-
-    def refresh_loans(self, numbers: Iterable[int] | None = None) -> None:
-        if self._loans:
-            lent = sorted(self._loans if numbers is None else self._loans.keys() & numbers)
-            for number, values in zip(lent, self.contents.read_for_loans(lent), strict=True):
-                self._loans[number].show(values)
+    # The end
 
     def close(self) -> None:
         self._end_undecided()
@@ -261,13 +223,12 @@ class Grads:
     def outlive_buffers(self) -> None:
         """Leaves values to the stand-ins that the script keeps. It neither waits nor communicates."""
         self.expected[:] = [None] * len(self._all)
-        kept, contents = self._kept_among(self._all), self.contents
+        kept = self._kept_among(self._all)
+        fetches: dict[int, Callable[[], Tensor]]
         if self._progress.phase in (Phase.SENDING, Phase.SENT) or self._progress.owes:
-            fetches: Mapping[int, Callable[[], Tensor]] = {
-                n: functools.partial(_read, contents, n) for n in kept
-            }
+            fetches = {number: functools.partial(_read, self.reader, number) for number in kept}
         else:
-            fetches = contents.copies_of(kept)
+            fetches = self.reader.copies_of(kept)
         for number, fetch in fetches.items():
             cast(StandIn, self._locals[number]).keep(fetch)
 
@@ -275,7 +236,7 @@ class Grads:
         assigned: list[tuple[int, Tensor, bool]] = []
         dropped = []
         for number in changed:
-            parameter = self.parameter(number)
+            parameter = self.members[number].parameter
             if raw_grad(parameter) is not None:
                 if self._is_own(number, raw_grad(parameter)):
                     set_raw_grad(parameter, self.expected[number])
@@ -289,7 +250,7 @@ class Grads:
                 if number == firing and not is_held and self.expected[number] is None:
                     continue
                 if number != firing or is_held:
-                    self._slots[number].member.check_unchanged()
+                    self.members[number].check_unchanged()
                     assigned.append((number, grad, is_held))
                     firing = None if number == firing else firing
             dropped.append(number)
@@ -310,56 +271,47 @@ class Grads:
 
     def _adopt(self, assigned: list[tuple[int, Tensor, bool]]) -> None:
         """They are this rank's share of the next reduction."""
-        self.contents.add([(n, self._slots[n].member.local_gradient(grad)) for n, grad, _ in assigned])
+        self.contents.add([(n, self.members[n].local_gradient(grad)) for n, grad, _ in assigned])
         for number, grad, is_held in assigned:
             self.put_stand_in(number)
             is_writable = type(grad) is Tensor and grad.layout is torch.strided and 0 not in grad.stride()
             if is_held and is_writable and not (grad.is_inference() or grad.is_meta):
-                self._loans[number] = Loan(grad)
+                self.mirrors[number] = Mirror(grad)
 
     def _add_raw(self, grads: Iterable[tuple[int, Tensor]]) -> None:
         for number, grad in grads:
-            self.contents.add([(number, self._slots[number].member.local_gradient(grad))], is_raw=True)
+            self.contents.add([(number, self.members[number].local_gradient(grad))], is_raw=True)
 
     def _is_own(self, number: int, grad: Tensor) -> bool:
         """Whether it is only another name for the gradient, as `.detach()` and `local_grad` give."""
         local, own = local_tensor(grad), self._locals[number]
         if isinstance(local, StandIn):
             return self.expected[number] is not None and local.is_same_as(own)
-        result = self._slots[number].local
+        result = self.members[number].shard
         is_plain = type(local) is Tensor and local.layout is torch.strided and local.numel() > 0
         return is_plain and not local.is_meta and local.data_ptr() == result.data_ptr()
 
-    def _absorb(self, numbers: Sequence[int]) -> None:
-        for number in numbers:
-            loan = self._loans[number]
-            was_written, changed = loan.take_changes()
-            if was_written and number in self.contents.spent:
-                self.contents.add([(number, loan.tensor)])
-            elif changed is not None:
-                self.decide()
-                (values,) = self.contents.read([number])
-                self.contents.put(number, torch.where(changed, loan.tensor.to(values), values))
-            if loan.is_over:
-                del self._loans[number]
+    def _hidden(self) -> Iterable[int]:
+        """The members that show no stand-in, found with no Python for each, since every pass asks."""
+        return compress(count(), map(is_, self.expected, repeat(None)))
 
     def _hide(self, numbers: Iterable[int]) -> None:
-        references, expected = self._members.references, self.expected
+        references, expected = self.members.references, self.expected
         with without_subclass_functions():
             for number in numbers:
                 parameter = references[number]()
-                set_raw_grad(self.parameter(number) if parameter is None else parameter, None)
+                set_raw_grad(self.members[number].parameter if parameter is None else parameter, None)
                 expected[number] = None
 
     def _let_kept_ones_go(self, numbers: Collection[int]) -> None:
         """In torch, a `.grad` that the script still holds keeps its values. Making new ones is too slow."""
         if not (kept := self._kept_among(numbers)):
             return
-        self._absorb([number for number in kept if number in self._loans])
-        self.contents.send_owed()
-        for number, fetch in self.contents.copies_of(kept).items():
+        self.mirrors.take_writes(kept, self.decide)
+        self._reduction.send_owed()
+        for number, fetch in self.reader.copies_of(kept).items():
             cast(StandIn, self._locals[number]).keep(fetch)
-            self.stand_ins[number] = self._new_stand_in(self._slots[number])
+            self.stand_ins[number] = self._new_stand_in(self.members[number])
             self._locals[number] = local_tensor(self.stand_ins[number])
 
     def _kept_among(self, numbers: Collection[int]) -> list[int]:
@@ -375,24 +327,23 @@ class Grads:
         return counts
 
     @torch.inference_mode(False)
-    def _new_stand_in(self, slot: Slot) -> Tensor:
-        member = slot.member
+    def _new_stand_in(self, member: Member) -> Tensor:
         grad = wrapped_like(member.parameter, StandIn.like(member))
         local = local_tensor(grad)
         assert isinstance(local, StandIn)
-        local.bind(self, slot.number)
+        local.bind(self, member.number)
         if declared_layout(member.parameter) is not None:
             attach_layout(grad, member.layout.summed)
         return grad
 
     def _watch_undecided(self) -> None:
         if not self.contents.in_backward:
-            self._asking.watch(self.parameter(n) for n in self._undecided if self.expected[n] is None)
+            self._asking.watch(self.members[n].parameter for n in self._undecided if self.expected[n] is None)
 
     def _end_undecided(self) -> None:
         self._asking.release()
         self._undecided = []
 
 
-def _read(contents: Contents, number: int) -> Tensor:
-    return contents.read([number])[0].clone()
+def _read(reader: Reader, number: int) -> Tensor:
+    return reader.read([number])[0].clone()

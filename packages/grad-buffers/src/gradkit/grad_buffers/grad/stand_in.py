@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradkit.core import StateError
 from gradkit.core.internal import is_dtensor, leaves_of, map_leaves
-from gradkit.grad_buffers.grad.shortcuts import SHORTCUTS, Places
+from gradkit.grad_buffers.grad.shortcuts import SHORTCUTS, ZEROING
 from gradkit.grad_buffers.layout.members import Member
 from gradkit.grad_buffers.torch_private import (
     DDPS_COPIES,
@@ -46,7 +46,8 @@ class StandIn(WithoutFunctionOverrides):
 
     @staticmethod
     def like(member: Member) -> "StandIn":
-        return without_memory(StandIn, member.shape, member.strides, 0, member.grad_dtype, member.device)
+        form = torch.empty_strided(member.shape, member.strides, dtype=member.grad_dtype, device="meta")
+        return without_memory(StandIn, form, member.device)
 
     def bind(self, grads: "Grads", number: int) -> None:
         self._viewed, self._grads, self._number = None, weakref.ref(grads), number
@@ -109,18 +110,18 @@ class StandIn(WithoutFunctionOverrides):
             if not (isinstance(values, StandIn) and values.is_same_as(self)):
                 self.copy_(values.detach())
         elif self is root and (grads := root._live()) is not None:
-            grads.parameter(root._number).grad = values  # as `model.to()` does
+            grads.members[root._number].parameter.grad = values  # as `model.to()` does
         else:
             raise StateError("This `.grad` cannot take data of another kind. Assign the parameter's `.grad`.")
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._lent().numpy(force=force)
+        return self._mirrored().numpy(force=force)
 
     def data_ptr(self) -> int:
-        return self._lent(by_address=True).data_ptr()
+        return self._mirrored(by_address=True).data_ptr()
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._lent().__dlpack__(**options)
+        return self._mirrored().__dlpack__(**options)
 
     def tolist(self) -> Any:
         return self.clone().tolist()
@@ -175,33 +176,33 @@ class StandIn(WithoutFunctionOverrides):
         return flat.as_strided(self.shape, self.stride(), flat.storage_offset() + self.storage_offset())
 
     @untraced
-    def _lent(self, by_address: bool = False) -> Tensor:
+    def _mirrored(self, by_address: bool = False) -> Tensor:
         root = self._root
         with torch.inference_mode(False), torch.no_grad():
             if (grads := root._live()) is None:
                 return self._within(_values_of([root])[0])
             grads.before_use([root._number])
-            return self._within(grads.lend(root._number, by_address))
+            return self._within(grads.mirrors.hand_out(root._number, by_address))
 
 
 take_foreach_way(StandIn)
 
 
-def _places_of(roots: Sequence[StandIn]) -> Places:
-    """By the buffers that hold them, the positions and numbers of those that are not merely kept."""
-    places: Places = {}
+def _by_buffers(roots: Sequence[StandIn]) -> "dict[Grads, dict[int, int]]":
+    """For those that are not merely kept, their positions and their members' numbers."""
+    found: dict[Grads, dict[int, int]] = {}
     for position, root in enumerate(roots):
         if (grads := root._live()) is not None:
-            places.setdefault(grads, {})[position] = root._number
-    for grads, numbers in places.items():
+            found.setdefault(grads, {})[position] = root._number
+    for grads, numbers in found.items():
         grads.before_use(list(numbers.values()))
-    return places
+    return found
 
 
 def _values_of(roots: Sequence[StandIn]) -> list[Tensor]:
     values: dict[int, Tensor] = {}
-    for grads, numbers in _places_of(roots).items():
-        values.update(zip(numbers, grads.contents.read(list(numbers.values())), strict=True))
+    for grads, numbers in _by_buffers(roots).items():
+        values.update(zip(numbers, grads.reader.read(list(numbers.values())), strict=True))
     return [values[at] if root._kept is None else root._kept() for at, root in enumerate(roots)]
 
 
@@ -217,9 +218,7 @@ def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     shown = func(room.as_strided(viewed.shape, viewed.stride(), viewed.storage_offset()), *rest, **kwargs)
 
     def stand_in_for(form: Tensor) -> StandIn:
-        view = without_memory(
-            StandIn, form.shape, form.stride(), form.storage_offset(), form.dtype, root.device
-        )
+        view = without_memory(StandIn, form, root.device)
         view._viewed = root
         return view
 
@@ -231,7 +230,7 @@ def _during_backward(func: Any, args: Sequence[Any], kwargs: dict[str, Any], sta
     root = stand_ins[0]._root
     if (grads := root._owner()) is None:
         return NotImplemented
-    if func in DDPS_COPIES and grads.passes.is_ddps_access(root._number):
+    if func in DDPS_COPIES and grads.backward.is_ddps_access(root._number):
         return None if isinstance(args[0], list) else kwargs.get("out", args[0])
     if func is aten.add.Tensor and _has_arrived(args, kwargs, is_in_place=False):
         return args[1].clone()
@@ -248,25 +247,25 @@ def _has_arrived(args: Sequence[Any], kwargs: dict[str, Any], is_in_place: bool 
     if (grads := root._owner()) is None:
         return False
     with torch.inference_mode(False), torch.no_grad():
-        return grads.passes.arrives(root._number, term, is_in_place)
+        return grads.backward.arrives(root._number, term, is_in_place)
 
 
 def _by_shortcut(func: Any, args: Sequence[Any], kwargs: dict[str, Any], count: int) -> Any:
     """The shortcut takes the stand-ins of a list that it can, and the operation itself the rest."""
-    shortcut, is_list = SHORTCUTS[func], isinstance(args[0], list)
+    is_list = isinstance(args[0], list)
     tensors = args[0] if is_list else [args[0]]
     if count != sum(isinstance(tensor, StandIn) for tensor in tensors):
         return NotImplemented
-    if (run := shortcut.prepare(tensors[0], *args[1:], **kwargs)) is None:
-        return NotImplemented
     positions = [at for at, tensor in enumerate(tensors) if isinstance(tensor, StandIn) and tensor._is_all]
-    for root in (tensors[at]._root for at in positions[:1] if shortcut.zeroes):
-        if (owner := root._owner()) is not None:
-            owner.passes.recover(is_zeroing=True)
+    roots = [tensors[at]._root for at in positions]
+    if func in ZEROING and roots and (owner := roots[0]._owner()) is not None:
+        owner.backward.recover(is_zeroing=True)
     results: dict[int, Any] = {}
-    for grads, places in _places_of([tensors[at]._root for at in positions]).items():
+    for grads, places in _by_buffers(roots).items():
         numbers = list(places.values())
-        found = run(grads.contents, numbers)
+        found = SHORTCUTS[func](grads.reader, numbers, tensors[0], *args[1:], **kwargs)
+        if found is NotImplemented:
+            return found
         results.update(zip((positions[at] for at in places), found or repeat(None), strict=False))
         if found is None:
             grads.after_write(numbers)

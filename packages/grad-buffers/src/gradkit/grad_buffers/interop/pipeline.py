@@ -1,15 +1,18 @@
 """Following a schedule of `torch.distributed.pipelining`, to know which backward is the last."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from itertools import chain
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from gradkit.core import ArgumentError
-from gradkit.core.internal import store_of, stores_of
-from gradkit.grad_buffers.store import Store
+from gradkit.core.internal import store_of
+from gradkit.grad_buffers.grad.backward import Backward
+from gradkit.grad_buffers.reduce.progress import Phase
 from gradkit.grad_buffers.torch_private import (
     RUNS_MICROBATCHES,
     check_can_follow,
@@ -18,77 +21,104 @@ from gradkit.grad_buffers.torch_private import (
     microbatches,
     runs_backward,
 )
+from gradkit.kernels.internal import untraced
+
+_Find = Callable[[Iterable[Tensor]], list[Backward]]  # those of the buffers that hold any of some parameters
 
 
-def attach_schedule(schedule: Any) -> None:
-    """Makes the gradient buffers of a pipeline schedule's stages follow it. Call it once, on every rank.
-
-    The buffers then reduce once a `schedule.step()`, during each stage's last backward, and not in every one.
-
-    Args:
-        schedule: Any schedule of `torch.distributed.pipelining`. Its stages may have buffers of their own,
-            share some, or have none.
-    """
+def follow_schedule(schedule: Any, find: _Find) -> None:
     if not is_schedule(schedule):
         raise ArgumentError(
             f"attach_schedule takes a schedule of torch.distributed.pipelining, not {schedule!r}."
         )
     check_can_follow(schedule)
     if not isinstance(getattr(schedule, RUNS_MICROBATCHES), _Run):
-        setattr(schedule, RUNS_MICROBATCHES, _Run(schedule))
+        setattr(schedule, RUNS_MICROBATCHES, _Run(schedule, find))
     for stage in local_stages(schedule):
-        for store in _stores(stage):
-            store.intake.serve_schedule()
+        for backward in find(stage.submod.parameters()):
+            backward.is_scheduled = True
 
 
 class _Follower:
     """One set of buffers during one step of a schedule. Stages go by their index among this rank's."""
 
-    def __init__(self, store: Store, parameter_ids: Sequence[set[int]], count: int) -> None:
-        self._store = store
-        places = [[id(member.parameter) for member in bucket.members] for bucket in store.buckets]
-        own = {key for keys in places for key in keys}
+    def __init__(self, backward: Backward, parameter_ids: Sequence[set[int]], count: int) -> None:
+        self._backward, self._reduction, self._parameter_ids = backward, backward.reduction, parameter_ids
+        backward.is_scheduled = True
+        by_bucket = [[id(member.parameter) for member in each.members] for each in self._reduction.buckets]
+        own = {key for keys in by_bucket for key in keys}
         # For each stage that has some of these parameters, the backward passes still to come.
         self.remaining = {stage: count for stage, ids in enumerate(parameter_ids) if not own.isdisjoint(ids)}
-        strays = own.difference(*parameter_ids)  # such as the loss's own, which any pass may reach
-        self._reachable = {
-            stage: [
-                {at for at, key in enumerate(keys) if key in parameter_ids[stage] or key in strays}
-                for keys in places
-            ]
-            for stage in self.remaining
-        }
-        self._first_bucket = {
-            stage: next(index for index, positions in enumerate(reachable) if positions)
-            for stage, reachable in self._reachable.items()
-        }
+        self._strays = own.difference(*parameter_ids)  # such as the loss's own, which any pass may reach
+        self._reachable, self._first_bucket = dict[int, list[set[int]]](), dict[int, int]()
+        for stage in self.remaining:
+            ids = parameter_ids[stage] | self._strays
+            self._reachable[stage] = [{at for at, key in enumerate(keys) if key in ids} for keys in by_bucket]
+            self._first_bucket[stage] = next(at for at, found in enumerate(self._reachable[stage]) if found)
 
-    def backward(self, stage: int, early: bool) -> Any:
+    @contextmanager
+    def around_backward(self, stage: int, early: bool) -> Iterator[None]:
+        """Buckets leave if no later pass will reach them: with `early`, before this one is over.
+
+        The stage may also set `.grad` by hand.
+        """
+        backward, progress, end = self._backward, self._reduction.progress, len(self._reduction.buckets)
         self.remaining[stage] -= 1
-        unfinished = (self._first_bucket[each] for each, left in self.remaining.items() if left > 0)
-        complete = min(unfinished, default=len(self._store.buckets))
-        return self._store.intake.scheduled_pass(self._reachable[stage], complete, early)
+        if not (sends_each_pass := self._reduction.settings.shards_accumulator):
+            end = min([end, *(self._first_bucket[each] for each, left in self.remaining.items() if left > 0)])
+        syncs = backward.syncing or sends_each_pass
+        with torch.no_grad():
+            backward.grads.notice()
+            backward.grads.drop_spent()
+            if end and syncs:
+                backward.open_round()
+        progress.end_bucket, backward.intake.reachable = end if early else 0, self._reachable[stage]
+        try:
+            yield
+        finally:
+            progress.end_bucket, backward.intake.reachable = 0, None
+        self._after_backward(end, syncs)
+
+    @untraced
+    @torch.no_grad()
+    def _after_backward(self, end: int, syncs: bool) -> None:
+        reduction = self._reduction
+        self._backward.grads.notice()
+        while reduction.progress.phase is Phase.SENDING and reduction.progress.next_bucket < end:
+            reduction.send_next()
+        if ends_round := syncs and end == len(reduction.buckets):
+            reduction.end_round()
+        for bucket in reduction.buckets:
+            bucket.accumulate()
+        self._backward.note_pass(syncs=ends_round)
+
+    @torch.no_grad()
+    def divide(self, divisors: dict[int, int]) -> None:
+        """When all stages have sent theirs. One that several share is divided once, as is a loss's own."""
+        by_parameter = dict.fromkeys(self._strays, max(divisors.values(), default=1))
+        for stage, divisor in divisors.items():
+            by_parameter.update(dict.fromkeys(self._parameter_ids[stage], divisor))
+        for parameter in self._reduction.members.parameters:
+            if (divisor := by_parameter.get(id(parameter), 1)) != 1 and parameter.grad is not None:
+                parameter.grad.div_(divisor)
 
 
 class _Run:
     """Stands in for the schedule's loop over microbatches."""
 
-    def __init__(self, schedule: Any) -> None:
-        self._schedule, self._run = schedule, getattr(schedule, RUNS_MICROBATCHES)
+    def __init__(self, schedule: Any, find: _Find) -> None:
+        self._schedule, self._run, self._find = schedule, getattr(schedule, RUNS_MICROBATCHES), find
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        schedule = self._schedule
-        stages = local_stages(schedule)
+        stages, count = local_stages(self._schedule), microbatches(self._schedule)
+        parameters = [list(stage.submod.parameters()) for stage in stages]
+        ids = [set(map(id, each)) for each in parameters]
         # Found anew each time, since buffers may be closed and built again.
-        stores = list(dict.fromkeys(store for stage in stages for store in _stores(stage)))
-        if not stores:
+        followers = [_Follower(each, ids, count) for each in self._find(chain.from_iterable(parameters))]
+        if not followers:
             return self._run(*args, **kwargs)
-        ids = [set(map(id, stage.submod.parameters())) for stage in stages]
-        followers = [_Follower(store, ids, microbatches(schedule)) for store in stores]
         divisors: dict[int, int] = {}  # by stage, once the schedule has asked to divide
         with ExitStack() as stack:
-            for store in stores:
-                store.intake.serve_schedule()
             for index, stage in enumerate(stages):
                 own = [follower for follower in followers if index in follower.remaining]
                 stack.enter_context(_following(stage, index, own, divisors))
@@ -96,24 +126,10 @@ class _Run:
                     # Or the forward that infers the shapes arms DDP for the first backward, which breaks it.
                     stack.enter_context(stage.submod.no_sync())
             result = self._run(*args, **kwargs)
-        for store in stores if runs_backward(schedule) else ():  # torch divides after an evaluation too
-            _divide(store, ids, divisors)
+        if runs_backward(self._schedule):  # torch divides after an evaluation too
+            for follower in followers:
+                follower.divide(divisors)
         return result
-
-
-def _stores(stage: Any) -> list[Store]:
-    return cast("list[Store]", stores_of(stage.submod.parameters()))
-
-
-@torch.no_grad()
-def _divide(store: Store, ids: Sequence[set[int]], divisors: dict[int, int]) -> None:
-    """When all stages have sent theirs. One that several stages share is divided once, as is a loss's own."""
-    by_parameter = {key: divisor for stage, divisor in divisors.items() for key in ids[stage]}
-    of_stages, of_strays = set[int]().union(*ids), max(divisors.values(), default=1)
-    for parameter in store.members.parameters:
-        divisor = by_parameter.get(id(parameter), 1) if id(parameter) in of_stages else of_strays
-        if divisor != 1 and parameter.grad is not None:
-            parameter.grad.div_(divisor)
 
 
 @contextmanager
@@ -127,7 +143,7 @@ def _following(
         with ExitStack() as stack:
             for follower in followers:
                 # A user's `dw_builder` adds gradients after autograd's pass, so no bucket is full before.
-                stack.enter_context(follower.backward(index, early=stage.dw_builder is None))
+                stack.enter_context(follower.around_backward(index, early=stage.dw_builder is None))
             return backward(*args, **kwargs)
 
     def backward_one_chunk(
@@ -138,9 +154,10 @@ def _following(
 
     def scale_grads(grad_scale_factor: int) -> None:
         divisors[index] = divisors.get(index, 1) * grad_scale_factor
-        for parameter in stage.submod.parameters() if grad_scale_factor != 1 else ():
-            if store_of(parameter) is None and parameter.grad is not None:
-                parameter.grad.div_(grad_scale_factor)
+        if grad_scale_factor != 1:
+            for parameter in stage.submod.parameters():
+                if store_of(parameter) is None and parameter.grad is not None:
+                    parameter.grad.div_(grad_scale_factor)
 
     ours = {
         "scale_grads": scale_grads,

@@ -1,66 +1,25 @@
 """One bucket's gradients, from autograd's tensors to the reduced result."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from operator import attrgetter
-from typing import Any, Concatenate, NamedTuple, ParamSpec
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core import ArgumentError, Residuals, Wire
-from gradkit.core.internal import CastWire, Layout, Pending, Pool, attach_layout, profiled, write_count
-from gradkit.grad_buffers.layout.contributions import Contributions
-from gradkit.grad_buffers.layout.members import Member
-from gradkit.grad_buffers.layout.plan import BucketPlan
+from gradkit.core.internal import CastWire, Cut, Layout, Pending, Pool, profiled, write_count
+from gradkit.grad_buffers.layout.members import Member, Members
+from gradkit.grad_buffers.layout.placement import BucketPlan, default_bucket_bytes, plan_buckets
 from gradkit.grad_buffers.layout.settings import Settings
 from gradkit.kernels.internal import PreparedAccumulate, PreparedPack, Views, packs_with_squares
 
-P = ParamSpec("P")
-
 _LAYOUT = attrgetter("layout")
-
-
-class Slot(NamedTuple):
-    """Where one parameter's gradient goes, and this rank's shard of its result."""
-
-    member: Member
-    number: int  # among all members
-    bucket: int
-    position: int  # in the bucket
-    local: Tensor  # the shard, with `layout` and `start` as in a `Gradient`
-    layout: Layout
-    start: int | None
-
-    def lent(self) -> Tensor:
-        """The result for a user, who may do anything to the view itself, such as assign to its `.data`."""
-        attach_layout(view := self.local.detach(), self.layout)
-        return view
-
-    def own_part_of(self, whole: Tensor) -> Tensor:
-        """What belongs to this rank's shard, of a tensor that is shaped like the parameter."""
-        if self.start is None:
-            return whole
-        return whole.permute(self.member.order).reshape(-1)[self.start :][: len(self.local)]
-
-
-def _blaming_members(
-    method: Callable[Concatenate["Bucket", P], None],
-) -> Callable[Concatenate["Bucket", P], None]:
-    """Most gradients are first checked by a kernel, which cannot say whose they are."""
-
-    def call(bucket: "Bucket", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        try:
-            method(bucket, *args, **kwargs)
-        except ArgumentError:
-            held = dict(bucket.held)
-            bucket.held.clear()
-            for position, gradient in held.items():
-                bucket.members[position].local_gradient(gradient)
-            raise
-
-    return call
 
 
 class Bucket:
@@ -70,6 +29,8 @@ class Bucket:
 
     Nothing is zeroed between steps: the first write of a step overwrites.
     """
+
+    layout: Layout  # of the result
 
     def __init__(self, plan: BucketPlan, members: Sequence[Member], settings: Settings, pool: Pool) -> None:
         self.plan, self.members, self._settings, self._pool = plan, members, settings, pool
@@ -98,7 +59,7 @@ class Bucket:
     @property
     def has_values(self) -> bool:
         """Whether `result` holds any gradient."""
-        return self.has_result if self._settings.bucket_team.size > 1 else bool(self._accumulated)
+        return self.has_result if self._settings.communicates else bool(self._accumulated)
 
     def wait(self) -> None:
         if self.reduction is not None:
@@ -118,50 +79,27 @@ class Bucket:
         """To the result. Below autograd, where `.grad` is answered, torch does not count writes."""
         torch.autograd.graph.increment_version(self.result)
 
-    def unsent(self, position: int) -> Tensor | None:
+    def unsent(self, member: Member) -> Tensor | None:
         """A view of what one member has not sent."""
-        if position in self.held:
+        if member.position in self.held:
             self.accumulate()
-        return self._take_accumulator()[1][position] if position in self._accumulated else None
+        return self._take_accumulator()[1][member.position] if member.position in self._accumulated else None
 
-    def hold(self, position: int, gradient: Tensor) -> None:
-        if position in self.held:
+    def hold(self, member: Member, gradient: Tensor) -> None:
+        if member.position in self.held:
             self.accumulate()
-        self.held[position] = gradient
+        self.held[member.position] = gradient
 
     def accumulate(self) -> None:
         """Adds the held gradients to the accumulator, and lets them go."""
         if self.held:
             with profiled("accumulate"):
-                self._add_held()
+                self._blaming_members(self._add_held)
 
     def count_round(self) -> None:
         if self.contributions.are_measured:
             self.contributions.rounds.update(self._accumulated.union(self.held))
 
-    @_blaming_members
-    def _add_held(self) -> None:
-        views = self._take_accumulator()[1]
-        # With no ranks to reduce over, nothing later would apply them.
-        scale = 1.0 if self._settings.bucket_team.size > 1 else self._settings.scale
-        held = self.held
-        if set(map(_LAYOUT, held.values())) != {torch.strided}:
-            for position in [p for p, each in held.items() if each.layout is not torch.strided]:
-                is_first = position not in self._accumulated
-                _add_sparse(views[position], held.pop(position), scale, overwrite=is_first)
-                self._accumulated.add(position)
-        again = held.keys() & self._accumulated if self._accumulated else ()
-        for overwrite, chosen in ((True, held.keys() - again if again else held), (False, again)):
-            if positions := range(len(views)) if len(chosen) == len(views) else sorted(chosen):
-                # A lone gradient, or one for borrowed memory, would not come back to the same launch.
-                recurs = len(positions) > 1 and self._borrowed is None
-                launch = self._launches[overwrite] if recurs else PreparedAccumulate(once=True)
-                targets = views if len(positions) == len(views) else [views[p] for p in positions]
-                launch(targets, list(map(held.__getitem__, positions)), scale, overwrite)
-        self._accumulated.update(held)
-        held.clear()
-
-    @_blaming_members
     def pack(self, payload: Tensor, wire: Wire, scale: float, feeds_back: bool = True) -> None:
         """Moves everything unsent into `payload`. A parameter with no gradient sends zeros."""
         measures = self.contributions.are_measured
@@ -170,7 +108,7 @@ class Bucket:
         elif isinstance(wire, CastWire) and all(held.layout is torch.strided for held in self.held.values()):
             flat = payload.view(wire.dtype)
             squares = list[Tensor]() if measures and packs_with_squares(flat) else None
-            self._pack_fused(flat, scale, squares)
+            self._blaming_members(self._pack_fused, flat, scale, squares)
             if measures:
                 for each in squares or [kernels.sum_of_squares(flat)]:
                     self.contributions.note(each, 1 / scale)
@@ -185,7 +123,7 @@ class Bucket:
 
     def complete(self) -> None:
         """Leaves zeros in the result for the members that have no gradient."""
-        if self._settings.bucket_team.size == 1:  # then the accumulator is the result
+        if not self._settings.communicates:  # then the accumulator is the result
             self.accumulate()
             self._zero_the_rest(self._take_accumulator()[0])
             self._accumulated.update(range(len(self.members)))
@@ -198,10 +136,10 @@ class Bucket:
             self.forget_squares()
             self.has_result = self.is_summed = True
 
-    def forget(self, position: int) -> None:
+    def forget(self, member: Member) -> None:
         """Drops what one member has not sent."""
-        self.held.pop(position, None)
-        self._accumulated.discard(position)
+        self.held.pop(member.position, None)
+        self._accumulated.discard(member.position)
         self.forget_squares()
 
     def forget_result(self) -> None:
@@ -226,6 +164,54 @@ class Bucket:
         self._drop_unsent()
         self.forget_result()
 
+    def shard_in(self, row: Tensor, member: Member) -> Tensor:
+        """The member's share of a tensor like this rank's row. It has the member's shape if it is whole."""
+        offset, owned = member.offset - self.row.start, self.owned(member)
+        if len(owned) == member.shape.numel():
+            return member.view_in(row, offset if owned else 0)
+        return row[offset + owned.start : offset + owned.stop] if owned else row[:0]
+
+    def owned(self, member: Member) -> range:
+        """The member's elements that lie in this rank's row."""
+        if not self._settings.sharded:
+            return range(member.shape.numel())
+        return self.plan.spread(member.position).owned(self._settings.shard_team.index)
+
+    def _blaming_members(self, launch: Callable[..., None], *args: object) -> None:
+        """Most gradients are first checked by a kernel, which cannot say whose they are."""
+        try:
+            launch(*args)
+        except ArgumentError:
+            held = dict(self.held)
+            self.held.clear()
+            for position, gradient in held.items():
+                self.members[position].local_gradient(gradient)
+            raise
+
+    def _add_held(self) -> None:
+        views = self._take_accumulator()[1]
+        # With no ranks to reduce over, nothing later would apply them.
+        scale = 1.0 if self._settings.communicates else self._settings.scale
+        held = self.held
+        if set(map(_LAYOUT, held.values())) != {torch.strided}:
+            for position in [p for p, each in held.items() if each.layout is not torch.strided]:
+                is_first = position not in self._accumulated
+                _add_sparse(views[position], held.pop(position), scale, overwrite=is_first)
+                self._accumulated.add(position)
+        again = held.keys() & self._accumulated if self._accumulated else ()
+        new = held.keys() - again if again else held
+        for overwrite, chosen in ((True, new), (False, again)):
+            is_all = len(chosen) == len(views)  # as is usual, and then there is nothing to sort or pick
+            positions = range(len(views)) if is_all else sorted(chosen)
+            if positions:
+                # A lone gradient, or one for borrowed memory, would not come back to the same launch.
+                recurs = len(positions) > 1 and self._borrowed is None
+                launch = self._launches[overwrite] if recurs else PreparedAccumulate(once=True)
+                targets = views if is_all else [views[p] for p in positions]
+                launch(targets, list(map(held.__getitem__, positions)), scale, overwrite)
+        self._accumulated.update(held)
+        held.clear()
+
     def _pack_fused(self, flat: Tensor, scale: float, squares: list[Tensor] | None) -> None:
         accumulated = self._accumulator[1] if self._accumulator else []
         held, earlier = self.held.keys(), self._accumulated
@@ -242,10 +228,9 @@ class Bucket:
 
     def _zero_the_rest(self, flat: Tensor) -> None:
         """Zeroes the padding, and the members that have no gradient."""
-        is_full = len(self.members) in (len(self.held), len(self._accumulated))
-        missing = (
-            [] if is_full else list(set(range(len(self.members))).difference(self.held, self._accumulated))
-        )
+        missing: set[int] = set()
+        if len(self.members) not in (len(self.held), len(self._accumulated)):
+            missing = set(range(len(self.members))).difference(self.held, self._accumulated)
         if len(missing) == len(self.members):
             flat.zero_()
             return
@@ -271,7 +256,8 @@ class Bucket:
             if taken or settings.shards_accumulator:
                 nbytes = self.plan.numel * settings.dtype.itemsize
                 self._borrowed = self._pool.take(nbytes)
-                self._accumulator = self._with_views(self._borrowed[:nbytes].view(settings.dtype))
+                flat = self._borrowed[:nbytes].view(settings.dtype)
+                self._accumulator = flat, self._views(flat, range(len(self.members)))
             else:
                 if not settings.sharded:
                     self.wait()  # for a reduction that was dropped on its way
@@ -281,10 +267,8 @@ class Bucket:
     @functools.cached_property
     def _own_accumulator(self) -> tuple[Tensor, list[Tensor]]:
         # Made on first use: with one microbatch a step, a sharded bucket never needs it.
-        flat, views = self._with_views(
-            self._zeros(self.plan.numel) if self._settings.sharded else self.result
-        )
-        return flat, Views(views)
+        flat = self._zeros(self.plan.numel) if self._settings.sharded else self.result
+        return flat, Views(self._views(flat, range(len(self.members))))
 
     def _drop_unsent(self) -> None:
         self.held.clear()
@@ -293,32 +277,65 @@ class Bucket:
             self._pool.give(self._borrowed)
         self._accumulator = self._borrowed = None
 
-    def _with_views(self, flat: Tensor) -> tuple[Tensor, list[Tensor]]:
-        return flat, self._views(flat, range(len(self.members)))
-
-    def _views(self, flat: Tensor, positions: Sequence[int]) -> list[Tensor]:
+    def _views(self, flat: Tensor, positions: Iterable[int]) -> list[Tensor]:
         return [self.members[p].view_in(flat, self.plan.offsets[p]) for p in positions]
 
     def _zeros(self, numel: int) -> Tensor:
         return torch.zeros(numel, dtype=self._settings.dtype, device=self.members[0].device)
 
-    def own_shard(self, flat_row: Tensor, position: int) -> tuple[Tensor, int | None]:
-        """One member's share of this rank's row, and where in the member it starts, unless it is whole."""
-        member, offset = self.members[position], self.plan.offsets[position] - self.row.start
-        numel = self.plan.numels[position]
-        owned = (
-            self.plan.owned(position, self._settings.shard_team.index)
-            if self._settings.sharded
-            else range(numel)
-        )
-        if len(owned) == numel:
-            return member.view_in(flat_row, offset if numel else 0), None
-        return flat_row[offset + owned.start : offset + owned.stop] if owned else flat_row[:0], owned.start
+
+class Contributions:
+    """The sums of squares of what this rank puts into a bucket's reduction, for a stage that asks.
+
+    Each send is one contribution, weighted so that those of all ranks add up to the result.
+    """
+
+    def __init__(self, weight: float, device: torch.device) -> None:
+        self._weight, self._device = weight, device
+        self.are_measured = False
+        self.squares: list[Tensor] = []
+        self.rounds: Counter[int] = Counter()  # by position, how many rounds a member had a gradient in
+
+    def note(self, squares: Tensor, factor: float) -> None:
+        """Of values that are still to be multiplied by `factor`."""
+        self.squares.append(squares * (self._weight * factor) ** 2)
+
+    def spoil(self) -> None:
+        """They no longer add up to the result, so nothing may be concluded from this step's."""
+        if self.are_measured:
+            self.squares.append(torch.full((), math.nan, dtype=torch.float64, device=self._device))
+
+    def clear(self) -> None:
+        if self.are_measured:
+            self.squares, self.rounds = [], Counter()
+
+
+def make_buckets(members: Members, settings: Settings, pool: Pool) -> list[Bucket]:
+    """Also tells each member its place."""
+    ranks, footprints = settings.bucket_team.size, [member.footprint for member in members]
+    nbytes = settings.bucket_bytes or default_bucket_bytes(members.device.type, ranks)
+    plans = plan_buckets(footprints, ranks, int(nbytes) // settings.dtype.itemsize, settings.wire.block)
+    buckets = [Bucket(plan, [members[number] for number in plan.members], settings, pool) for plan in plans]
+    layouts: dict[Layout, Layout] = {}  # equal ones are one object, which is quicker to compare
+    for index, bucket in enumerate(buckets):
+        for position, member in enumerate(bucket.members):
+            member.bucket, member.position, member.offset = index, position, bucket.plan.offsets[position]
+            member.shard, owned = bucket.shard_in(bucket.result, member), bucket.owned(member)
+            member.start = None if len(owned) == member.shape.numel() else owned.start
+            member.shard_layout = layouts.setdefault(member.layout, _layout_of_shard(member.layout, settings))
+        bucket.layout = members[max(bucket.plan.members)].shard_layout
+    return buckets
 
 
 def wait_for(buckets: Sequence[Bucket]) -> None:
     for bucket in buckets:
         bucket.wait()
+
+
+def _layout_of_shard(layout: Layout, settings: Settings) -> Layout:
+    cuts = (*layout.cuts, Cut(settings.shard_team, None)) if settings.sharded else layout.cuts
+    replicas = settings.replica_team if settings.replica_team.size > 1 else None
+    return replace(layout.summed, meshes=(*layout.meshes, settings.mesh), cuts=cuts, reduced_over=replicas)
 
 
 @torch.no_grad()

@@ -26,15 +26,13 @@ from gradkit.core.internal import (
     store_of,
 )
 from gradkit.grad_buffers.layout.aliases import sharing_memory
-from gradkit.grad_buffers.layout.plan import Entry
+from gradkit.grad_buffers.layout.placement import Footprint
 from gradkit.grad_buffers.layout.settings import Settings
 from gradkit.grad_buffers.layout.weak import WeakList
 from gradkit.grad_buffers.torch_private import direct_contents
 from gradkit.kernels.internal import FLOATS, Unchanged, check_device
 
 Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
-
-Turn = tuple[int, Team]  # which of a parameter's shared sums, and over whom
 
 
 class Chosen(NamedTuple):
@@ -46,36 +44,38 @@ class Chosen(NamedTuple):
 
 
 class SharedSum(NamedTuple):
-    """Ranks outside the reduction that each hold a part of a gradient: partial, or tied."""
+    """A sum over ranks outside the reduction that each hold a part of a gradient: partial, or tied."""
 
+    order: int  # among the sums of one parameter
     team: Team
-    scale: float
-
-    @property
-    def gain(self) -> float:
-        """What the sum makes of a value that all its ranks have."""
-        return self.team.size * self.scale
 
 
 class Member:
-    """One trainable parameter. It owns the buffers, so they do not keep it alive."""
+    """A trainable parameter, and where its gradient goes. It owns the buffers, so they refer to it weakly."""
 
-    def __init__(self, name: str, parameter: Tensor, settings: Settings) -> None:
+    # Its bucket fills these in.
+    bucket: int
+    position: int  # among the bucket's members
+    offset: int  # among the bucket's elements
+    shard: Tensor  # this rank's part of the result, with `shard_layout` and `start` as in a `Gradient`
+    shard_layout: Layout
+    start: int | None
+
+    def __init__(self, number: int, name: str, parameter: Tensor, settings: Settings) -> None:
         local = local_tensor(parameter)
         # Converting a DTensor swaps away its hooks and attributes. torch refuses that while this exists.
-        self.name, self.reference = name, weakref.ref(parameter)
+        self.number, self.name, self.reference = number, name, weakref.ref(parameter)
         self._placeholder: Tensor | None = None
         self.shape, self.dtype, self.device = local.shape, local.dtype, local.device
-        self.grad_dtype = (
-            getattr(parameter, "grad_dtype", None) or local.dtype if parameter.is_leaf else local.dtype
-        )
         self.order = memory_order(local)  # gradients are stored as the weight is, so both cut alike
         self.strides = _dense_strides(self.shape, self.order)
         self.layout = layout_of(parameter)
         self.whole = settings.goes_whole(name, parameter)
         self.shared_sums = _shared_sums(self.layout, settings.reducing_team)
+        self.sum_scales = tuple(1.0 if each.order else self.layout.partial_scale for each in self.shared_sums)
         self._declared = declared_layout(parameter)
         self._check_usable(settings.reducing_team)
+        self.grad_dtype = getattr(parameter, "grad_dtype", None) or local.dtype
 
     @property
     def parameter(self) -> Tensor:
@@ -89,17 +89,23 @@ class Member:
         return self._placeholder
 
     @property
-    def entry(self) -> Entry:
-        family = (
-            tuple(cut.team for cut in self.layout.cuts),
-            self.layout.partial,
-            self.layout.tied,
-            self.shared_sums,
-        )
-        return Entry(self.shape.numel(), self.whole, self.dtype, family, self.parameter.numel())
+    def footprint(self) -> Footprint:
+        cuts = tuple(cut.team for cut in self.layout.cuts)
+        family = cuts, self.layout.partial, self.layout.tied, self.shared_sums, self.sum_scales
+        return Footprint(self.shape.numel(), self.whole, self.dtype, family, self.parameter.numel())
+
+    def gain_of(self, shared: SharedSum) -> float:
+        """What the sum makes of a value that all its ranks have."""
+        return shared.team.size * self.sum_scales[shared.order]
 
     def view_in(self, flat: Tensor, offset: int) -> Tensor:
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + offset)
+
+    def own_part_of(self, whole: Tensor) -> Tensor:
+        """What belongs to this rank's shard, of a tensor that is shaped like the parameter."""
+        if self.start is None:
+            return whole
+        return whole.permute(self.order).reshape(-1)[self.start :][: len(self.shard)]
 
     def local_gradient(self, gradient: Tensor) -> Tensor:
         """This rank's values of a gradient, laid out as the parameter is."""
@@ -159,8 +165,8 @@ class Member:
             )
 
 
-class Members:
-    """The trainable parameters of a model, and what else must be watched or broadcast."""
+class Members(list[Member]):
+    """The trainable parameters of a model by their numbers, and what else must be watched or broadcast."""
 
     def __init__(self, root: nn.Module | None, chosen: Chosen, settings: Settings) -> None:
         named, sparse, outside = chosen
@@ -170,9 +176,11 @@ class Members:
         self._root: Callable[[], nn.Module | None] = (lambda: None) if root is None else weakref.ref(root)
         self.has_modules, self._moves_weights = root is not None, settings.sharded
         self.sparse = {id(parameter): parameter for parameter in sparse}  # which stay out of the buckets
-        self.trainable = [Member(name, p, settings) for name, p in named.items() if self._needs_buffers(p)]
+        trained = [(name, p) for name, p in named.items() if self._needs_buffers(p)]
+        self.extend(Member(number, name, p, settings) for number, (name, p) in enumerate(trained))
+        self.by_id = {id(member.parameter): member for member in self}
         self._dropped: list[object] = []
-        self.references = [weakref.ref(member.parameter, self._dropped.append) for member in self.trainable]
+        self.references = [weakref.ref(member.parameter, self._dropped.append) for member in self]
         self._drops_followed = 0
         frozen = {name: p for name, p in named.items() if not self._needs_buffers(p)}
         self._note_model([] if root is None else list(named_modules(root)), frozen)
@@ -182,18 +190,20 @@ class Members:
             raise ArgumentError("There are no parameters. If this is a generator, it may be exhausted.")
         tensors = self.parameters or list(named.values())
         self.device = local_tensor(tensors[0]).device
-        for member in self.trainable:
+        for member in self:
             if member.device != self.device:
                 raise ArgumentError(
-                    f"{member.name} is on {member.device} and {self.trainable[0].name} on {self.device}. "
+                    f"{member.name} is on {member.device} and {self[0].name} on {self.device}. "
                     "Build one GradBuffers for each device."
                 )
         self._check_separate()
+        sums = shared_sums_of(self.parameters, settings.reducing_team)
+        self.by_shared_sum = {shared: [m for m in self if shared in m.shared_sums] for shared in sums}
 
     @property
     def parameters(self) -> list[Tensor]:
         if self._dropped:
-            return [member.parameter for member in self.trainable]
+            return [member.parameter for member in self]
         return [reference() for reference in self.references]  # type: ignore[misc]
 
     @property
@@ -214,6 +224,17 @@ class Members:
     def frozen(self) -> dict[str, Tensor]:
         return self._frozen_among(self._current_contents())
 
+    def find(self, parameter: Tensor) -> Member:
+        member = self.by_id.get(id(parameter))
+        if member is None or member.reference() is not parameter:
+            frozen = next((name for name, other in self.frozen.items() if other is parameter), None)
+            which = f"{frozen} is frozen, and" if frozen else "This parameter"
+            raise ArgumentError(f"{which} has no gradient in these buffers. Pass one that they train.")
+        return member
+
+    def serve(self, parameter: Tensor) -> bool:
+        return id(parameter) in self.by_id or id(parameter) in self.sparse
+
     def module_buffers(self) -> dict[str, Tensor]:
         return {
             prefix + name: buffer
@@ -224,7 +245,7 @@ class Members:
     def check_unchanged(self) -> None:
         weights = local_tensors(self.parameters)
         if not (self._is_unchanged(weights) and self._layout_changes == layout_changes()):
-            for member in self.trainable:
+            for member in self:
                 member.check_unchanged()
             self._check_separate()
             self._is_unchanged, self._layout_changes = Unchanged(weights), layout_changes()
@@ -245,7 +266,7 @@ class Members:
 
     def _check_separate(self) -> None:
         """Each of two parameters on one memory would get its own shard and master, and so lose an update."""
-        weights = {member.name: member.parameter for member in self.trainable}
+        weights = {member.name: member.parameter for member in self}
         for first, second in sharing_memory({**weights, **self.frozen} if self._moves_weights else weights):
             if first in weights or second in weights:
                 raise ArgumentError(
@@ -291,25 +312,15 @@ def is_cut_along(layout: Layout, team: Team) -> bool:
     return not all(are_orthogonal([cut.team, team]) for cut in layout.cuts)
 
 
-def turns_of(parameters: Iterable[Tensor], reducing: Team) -> list[Turn]:
-    """The shared sums of these parameters, in an order that cannot deadlock."""
-    layouts = {layout_of(parameter) for parameter in parameters if parameter.requires_grad}
-    sums = (_shared_sums(layout, reducing) for layout in layouts)
-    turns = {(number, shared.team) for each in sums for number, shared in enumerate(each)}
-    return sorted(turns, key=lambda turn: (turn[0], turn[1].ranks))
-
-
-def sharing_teams(members: Members, reducing: Team) -> dict[Turn, list[Member]]:
-    """Who shares partial or tied parameters with this rank, in an order that cannot deadlock.
+def shared_sums_of(parameters: Iterable[Tensor], reducing: Team) -> list[SharedSum]:
+    """In an order that cannot deadlock.
 
     A parameter with several sums takes them in the same order on all ranks, or some would add a finished sum
     to an unfinished one.
     """
-    turns: dict[Turn, list[Member]] = {turn: [] for turn in turns_of(members.parameters, reducing)}
-    for member in members.trainable:
-        for number, shared in enumerate(member.shared_sums):
-            turns[number, shared.team].append(member)
-    return turns
+    layouts = {layout_of(parameter) for parameter in parameters if parameter.requires_grad}
+    sums = {shared for layout in layouts for shared in _shared_sums(layout, reducing)}
+    return sorted(sums, key=lambda shared: (shared.order, shared.team.ranks))
 
 
 def copies_along(tensors: Mapping[str, Tensor], team: Team) -> dict[str, Tensor]:
@@ -336,7 +347,7 @@ def _shared_sums(layout: Layout, reducing: Team) -> tuple[SharedSum, ...]:
     teams = [layout.partial] if layout.partial and len(axes) == len(layout.partial_axes) else axes
     if layout.tied and not any(layout.tied <= team for team in (reducing, *teams)):
         teams.append(layout.tied)
-    return tuple(SharedSum(team, 1.0 if index else layout.partial_scale) for index, team in enumerate(teams))
+    return tuple(SharedSum(order, team) for order, team in enumerate(teams))
 
 
 def _dense_strides(shape: torch.Size, order: tuple[int, ...]) -> tuple[int, ...]:

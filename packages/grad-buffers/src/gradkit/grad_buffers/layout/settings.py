@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import torch
@@ -79,9 +79,13 @@ class Settings:
         return self.zero_stage == 2 and self.sharded
 
     @cached_property
+    def communicates(self) -> bool:
+        return self.bucket_team.size > 1
+
+    @cached_property
     def sends_in_backward(self) -> bool:
         # Without overlap, a full accumulator has no reason to be reduced before finish().
-        return self.overlap or self.shards_accumulator
+        return self.communicates and (self.overlap or self.shards_accumulator)
 
     @cached_property
     def bucket_team(self) -> Team:
@@ -101,21 +105,10 @@ class Settings:
 
     def shared_by_all_ranks(self) -> dict[str, object]:
         """What ranks that exchange gradients must agree on."""
-        plain = (
-            "zero_stage",
-            "dtype",
-            "scale",
-            "average",
-            "broadcast",
-            "bucket_bytes",
-            "overlap",
-            "algorithm",
-            "static_graph",
-        )
-        wire = identity_of(self.wire)
-        sizes = {"shard": self.shard_team.size, "replicate": self.replica_team.size}
-        others = {"wire": wire, "hosts": self.hosts, "broadcast_buffers": self.broadcast_buffers is not False}
-        return {**{name: getattr(self, name) for name in plain}, **others, **sizes}
+        own = ("mesh", "replicate", "shard", "split", "overlap_gather")
+        shared = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in own}
+        shared.update(wire=identity_of(self.wire), broadcast_buffers=self.broadcast_buffers is not False)
+        return {**shared, "shard": self.shard_team.size, "replicate": self.replica_team.size}
 
 
 def reducing_axes(

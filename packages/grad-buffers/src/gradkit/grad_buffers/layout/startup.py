@@ -1,6 +1,6 @@
 """What ranks do together at set-up: fail together, and check that they agree."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
 
@@ -13,14 +13,14 @@ from gradkit.core.internal import (
     merge_objects,
     world_rank,
 )
-from gradkit.grad_buffers.layout.members import Member, Members, Turn, copies_along, sharing_teams
+from gradkit.grad_buffers.layout.members import Member, Members, SharedSum, copies_along
 from gradkit.grad_buffers.layout.settings import Settings
 
 _Facts = list[tuple[str, str]]  # a name, and what must be the same about it
 
 
 @contextmanager
-def all_or_none(reducing: Team, sharing: Sequence[Turn]) -> Iterator[None]:
+def all_or_none(reducing: Team, sums: Iterable[SharedSum]) -> Iterator[None]:
     """If the block raises on one rank, it raises on all that would otherwise wait for that one."""
     error: Exception | None = None
     try:
@@ -28,7 +28,7 @@ def all_or_none(reducing: Team, sharing: Sequence[Turn]) -> Iterator[None]:
     except Exception as caught:
         error = caught
     report = error and (isinstance(error, ArgumentError), f"rank {world_rank()}: {error}")
-    for team in (reducing, *(team for _, team in sharing)):  # each passes on what it has heard
+    for team in (reducing, *(shared.team for shared in sums)):  # each passes on what it has heard
         if any(failed for (failed,) in gather_integers(team, [report is not None])):
             report = merge_objects(team, report, lambda reports: next(filter(None, reports), None))
     if error is not None:
@@ -40,7 +40,7 @@ def all_or_none(reducing: Team, sharing: Sequence[Turn]) -> Iterator[None]:
 def check_ranks_agree(members: Members, settings: Settings) -> None:
     common = [(name, repr(value)) for name, value in settings.shared_by_all_ranks().items()]
     common.append(("the device", members.device.type))
-    facts = common + [_facts_of(member) for member in members.trainable]
+    facts = common + [_facts_of(member) for member in members]
     untrained = members.frozen if settings.broadcast else {}
     if settings.broadcast_buffers is not False:
         untrained = {**untrained, **members.module_buffers()}
@@ -48,7 +48,7 @@ def check_ranks_agree(members: Members, settings: Settings) -> None:
     facts += [(name, f"untrained {t.dtype} {tuple(t.shape)}") for name, t in untrained.items()]
     differences = [first_difference(settings.reducing_team, facts)]
     # It goes on after a difference, since the next team's other ranks have not seen that.
-    for (_, team), sharing in sharing_teams(members, settings.reducing_team).items():
+    for (_, team), sharing in members.by_shared_sum.items():
         place = [("its place among the shards", str(settings.shard_team.index))]
         differences.append(first_difference(team, common + place + [_facts_of(member) for member in sharing]))
     for difference in filter(None, differences):

@@ -1,1 +1,1 @@
-"""Taking gradients from autograd, and reducing them in rounds on which the ranks agree."""
+"""Filling buckets, and reducing them in rounds on which the ranks agree."""

@@ -1,24 +1,36 @@
 """How the ranks learn what the others did in a step: their rounds, late buckets and used parameters."""
 
+import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, auto
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 from gradkit.core import OutOfStepError, StateError
-from gradkit.core.internal import CPU, Pending, Team, any_rank, exchange_apart, open_channel, warn_caller
+from gradkit.core.internal import (
+    CPU,
+    Pending,
+    StoreTree,
+    Team,
+    any_of,
+    any_rank,
+    exchange_apart,
+    fingerprint,
+    gather_integers,
+    open_channel,
+    warn_caller,
+)
 from gradkit.grad_buffers.layout.bucket import Bucket
 from gradkit.grad_buffers.layout.settings import Settings
-from gradkit.grad_buffers.reduce import digests
 from gradkit.grad_buffers.reduce.launch_order import LaunchOrder
-from gradkit.grad_buffers.reduce.phase import Phase, Progress
-from gradkit.grad_buffers.reduce.usage import Usage
+from gradkit.grad_buffers.reduce.progress import Phase, Progress
 
 POLL_SECONDS, LONGEST_POLL_SECONDS = 0.1, 1.0
 LONE_READ_SECONDS = 10.0
 _FACT_BITS, _PASS_BITS = 24, 8
+_KEPT_POSTS = 32  # far more than a rank that still asks can be behind
 
 READ_ON_ALL_RANKS = (
     "Under ZeRO each rank keeps only a shard of `.grad`, so reading it is a collective. Make the same reads "
@@ -43,6 +55,7 @@ class Purpose(Enum):
         return self in (Purpose.FINISHING, Purpose.STEPPING)
 
 
+_PURPOSES = list(Purpose)
 # What one rank may try alone: what for, and the way out.
 _TRIED_ALONE = {
     Purpose.READING: ("read `.grad`", READ_ON_ALL_RANKS),
@@ -62,7 +75,7 @@ class Settled(NamedTuple):
 class Agreement:
     """That of a rank with no others to reduce over."""
 
-    usage: Usage | None = None  # without it, what this rank has used stands for all
+    usage: "Usage | None" = None  # without it, what this rank has used stands for all
 
     def __init__(self, buckets: Sequence[Bucket], progress: Progress) -> None:
         self._buckets, self._progress = buckets, progress
@@ -97,21 +110,6 @@ class Agreement:
         """Needs no other rank."""
 
 
-class _Status(NamedTuple):
-    """What the hosts tell each other. A flag arrives set if any rank set it."""
-
-    began: bool = False  # the step has a first round
-    another_round: bool = False
-    finishing: bool = False
-    stepping: bool = False
-    reading: bool = False
-    saving: bool = False
-    discarding: bool = False
-    discarding_some: bool = False
-    looked: bool = False
-    owes: bool = False
-
-
 class HostAgreement(Agreement):
     """Ranks may have any gradients.
 
@@ -129,78 +127,71 @@ class HostAgreement(Agreement):
         if self._channel.backend != "fake":
             self.usage = Usage(team, self._hosts.store)
         self._announcements: deque[Pending[Any]] = deque()
-        self._lengths = list(map(len, self._message(_Status(), Purpose.FINISHING, None)))
+        self._lengths = list(map(len, self._message(Purpose.FINISHING, None, False, False)))
 
     def settle(self, purpose: Purpose, facts: object, join_round: Callable[[], None]) -> Settled:
-        ours = _Status(
-            finishing=purpose.finishes,
-            stepping=purpose is Purpose.STEPPING,
-            reading=purpose is Purpose.READING,
-            saving=purpose is Purpose.SAVING,
-            discarding=purpose is Purpose.DISCARDING,
-            discarding_some=purpose is Purpose.DISCARDING_SOME,
-            looked=self._progress.has_looked,
-            owes=self._progress.owes,
-        )
-        flags, late, used, all_facts, passes, launches = self._catch_up(ours, purpose, facts, join_round)
+        merged = self._meet(purpose, facts, join_round)
+        (looked, owes), purposes, late, used, all_facts, passes, launches = merged
         while self._announcements:
             self._announcements.pop().wait()
         if self.usage is not None:
             self.usage.note_settled(used)
         for number in self._progress.spent:
             used[number] |= self._progress.used[number]
-        status = _Status(*flags)
-        _check_purposes(status)
+        came_for = list(compress(_PURPOSES, purposes))
+        _check_purposes(came_for)
         if purpose is Purpose.DISCARDING:
             return Settled(late, used, False)
-        if status.looked and (digests.differ(passes) or (status.owes and self._sends_in_backward)):
+        if looked and (_differ(passes) or (owes and self._sends_in_backward)):
             raise OutOfStepError(
                 "A rank used `.grad` while others had gradients still to send, because the ranks did not run "
                 "the same backward passes. So all have discarded the step. Let each backward reach a "
                 "parameter on every rank, or call buffers.finish() on all of them before using `.grad`."
             )
         if purpose.finishes:
-            self._order.check(launches)
-        return Settled(late, used, status.stepping, digests.differ(all_facts))
+            self._order.check(ranks_differ=_differ(launches))
+        return Settled(late, used, Purpose.STEPPING in came_for, _differ(all_facts))
 
     def are_equal(self, value: object) -> bool:
-        return not digests.differ(self._in_background(digests.flags_of(value)).wait())
+        return not _differ(self._in_background(_flags_of(fingerprint(value))).wait())
 
     def announce_round(self) -> None:
         # A script with only torch's optimizers never settles.
         while self._announcements and self._announcements[0].ends_within(0):
             self._announcements.popleft().wait()
-        # Beside `another_round`, only `began` is read. With every flag set, the store needs only a write.
+        # Of an announcement only the first two flags are read. With all set, the store needs only a write.
         self._announcements.append(self._in_background([True] * sum(self._lengths)))
 
     def close(self) -> None:
         self._channel.release()
 
-    def _message(self, status: _Status, purpose: Purpose, facts: object) -> list[Sequence[bool]]:
+    def _message(self, purpose: Purpose, facts: object, looked: bool, owes: bool) -> list[Sequence[bool]]:
+        """What the hosts tell each other. A flag arrives set if any rank set it."""
         progress = self._progress
         used = list(progress.used if purpose.finishes else progress.reduced)
         for number in progress.spent:  # a round that this rank has yet to join will drop them
             used[number] = False
         return [
-            status._replace(began=progress.phase is Phase.SENT),
+            [progress.phase is Phase.SENT, False],  # the step has a first round; a further one is announced
+            [looked, owes],
+            [each is purpose for each in _PURPOSES],
             [bucket.has_unsent for bucket in self._buckets],
             used,
-            digests.flags_of((facts, progress.edits()), _FACT_BITS),
-            digests.flags_of_number(progress.passes, _PASS_BITS),
-            self._order.flags(),
+            _flags_of(fingerprint((facts, progress.edits())), _FACT_BITS),
+            _flags_of(progress.passes, _PASS_BITS),
+            _flags_of(fingerprint(self._order.places())) if self._order.matters else [],
         ]
 
-    def _catch_up(
-        self, ours: _Status, purpose: Purpose, facts: object, join_round: Callable[[], None]
-    ) -> list[list[bool]]:
+    def _meet(self, purpose: Purpose, facts: object, join_round: Callable[[], None]) -> list[list[bool]]:
+        """Exchanges messages, and joins rounds, until no rank announces another."""
+        looked, owes = self._progress.has_looked, self._progress.owes
         while True:
-            sent = [flag for part in self._message(ours, purpose, facts) for flag in part]
+            sent = [flag for part in self._message(purpose, facts, looked, owes) for flag in part]
             merged = iter(self._await(self._in_background(sent), purpose, join_round))
-            parts = [list(islice(merged, length)) for length in self._lengths]
-            status = _Status(*parts[0])
-            if status.began and self._progress.phase is not Phase.SENT:
+            (began, another_round), *parts = [list(islice(merged, length)) for length in self._lengths]
+            if began and self._progress.phase is not Phase.SENT:
                 join_round()
-            if not status.another_round:
+            if not another_round:
                 return parts
             join_round()
 
@@ -235,19 +226,81 @@ class HostAgreement(Agreement):
         return self._channel.submit(lambda: hosts.any_rank(flags))
 
 
-def _check_purposes(status: _Status) -> None:
-    if status.finishing + status.reading + status.saving + status.discarding + status.discarding_some < 2:
+class Usage:
+    """Tells the other ranks which parameters have a gradient here, after each backward that syncs.
+
+    `.grad` is None only if no rank has one, and one rank may ask that alone. So this cannot be a collective.
+    Each rank leaves its part in the c10d store without waiting, and only a rank that asks waits.
+    """
+
+    def __init__(self, team: Team, store: Any) -> None:
+        self._team, self._store, self._tree = team, store, StoreTree(team, store)
+        # A store can outlive a world, and its old answers must not pass for new.
+        token = 0 if team.index else secrets.randbits(62)
+        self._name = f"gradkit-used-{gather_integers(team, [token])[0][0]:x}"
+        self._settlements = self._posts = 0
+        self._known: list[bytes] = []  # what the last step used, which a rank need not spell out again
+        self._to_delete: deque[list[str]] = deque()
+
+    def post(self, used: Sequence[bool]) -> None:
+        self._posts += 1
+        key = self._key(self._posts)
+        if all(used):  # then the others' parts do not matter
+            self._tree.file(key, bytes(used))
+        else:
+            self._tree.give(key, bytes(used), any_of, self._known)
+        self._to_delete.append(self._tree.take_made_keys() + ([] if self._team.index else [key]))
+        if len(self._to_delete) > _KEPT_POSTS:
+            for old in self._to_delete.popleft():
+                self._store.delete_key(old)
+
+    def on_any_rank(self) -> list[bool]:
+        """As of this rank's last post."""
+        try:
+            return list(map(bool, self._tree.result(self._key(self._posts))))
+        except RuntimeError as error:
+            raise StateError(
+                f"Whether a `.grad` is None depends on all of {self._team}, and some never finished this "
+                f"backward. Run the same backward passes on every rank. ({error})"
+            ) from error
+
+    def is_behind(self) -> bool:
+        """Whether another rank has posted once more than this one."""
+        return self._tree.has_begun(self._key(self._posts + 1))
+
+    def note_settled(self, used: Sequence[bool]) -> None:
+        """`used` must be the same on all ranks."""
+        self._settlements, self._posts = self._settlements + 1, 0
+        if any(used):
+            self._known = [bytes(used)]
+
+    def _key(self, post: int) -> str:
+        return f"{self._name}/{self._settlements}/{post}"
+
+
+def _flags_of(number: int, bits: int = 48) -> list[bool]:
+    """Its lowest bits and their complement. Merged with another number's, some place is set in both."""
+    lowest = [bool(number >> place & 1) for place in range(bits)]
+    return [*lowest, *(not bit for bit in lowest)]
+
+
+def _differ(merged: Sequence[bool]) -> bool:
+    return any(compress(merged, merged[len(merged) // 2 :]))
+
+
+def _check_purposes(came_for: Sequence[Purpose]) -> None:
+    if len(came_for) == 1 or all(purpose.finishes for purpose in came_for):
         return
-    if status.saving:
+    if Purpose.SAVING in came_for:
         raise OutOfStepError(
             "Only some ranks came to gather the optimizer state, so all have discarded the step. "
             f"{_SAVE_ON_ALL_RANKS}"
         )
-    if status.reading:
+    if Purpose.READING in came_for:
         raise OutOfStepError(
             f"Only some ranks read `.grad`, so all have discarded the step. {READ_ON_ALL_RANKS}"
         )
-    call = "discard()" if status.discarding_some else "zero()"
+    call = "discard()" if Purpose.DISCARDING_SOME in came_for else "zero()"
     raise OutOfStepError(
         f"Some ranks called {call} while others went on with the step, so all have discarded it. Agree on "
         "what to skip, and make the same calls on every rank."

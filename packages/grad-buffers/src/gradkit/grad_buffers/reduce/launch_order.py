@@ -4,23 +4,15 @@ NCCL promises progress only if they do. A rank that lacks a gradient sends that 
 whose streams may by then be waiting for it, while it waits for them in a collective of the model's.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 import torch.distributed as dist
 
 from gradkit.core import ArgumentError, StateError
-from gradkit.core.internal import (
-    PIPELINE_AXIS,
-    Channel,
-    Team,
-    all_channels,
-    launch_counter,
-    warn_caller,
-)
+from gradkit.core.internal import PIPELINE_AXIS, Channel, Team, all_channels, launch_counter, warn_caller
 from gradkit.grad_buffers.layout.members import Members
 from gradkit.grad_buffers.layout.settings import Settings
-from gradkit.grad_buffers.reduce import digests
 from gradkit.grad_buffers.torch_private import watched_groups
 
 # Ranks along these see the same data, so they lack the same gradients, and cannot wait in a circle.
@@ -35,13 +27,10 @@ class LaunchOrder:
     """Counts the other collectives since each send. It does nothing where the order cannot matter."""
 
     def __init__(self, members: Members, settings: Settings, own: Collection[Channel]) -> None:
-        team, self._device, self._own = settings.bucket_team, members.device, own
-        sends = settings.sends_in_backward and team.size > 1 and not settings.static_graph
-        self._matters = sends and team.backend(self._device) == "nccl"
-        meshes = [
-            settings.mesh,
-            *(m for layout in {m.layout for m in members.trainable} for m in layout.meshes),
-        ]
+        self._device, self._own = members.device, own
+        sends = settings.sends_in_backward and not settings.static_graph
+        self.matters = sends and settings.bucket_team.backend(self._device) == "nccl"
+        meshes = [settings.mesh, *(mesh for layout in {m.layout for m in members} for mesh in layout.meshes)]
         self._harmless = {m.team(axis) for m in meshes for axis in _SAME_DATA_AXES if axis in m.axis_names}
         self._counters: dict[str, Callable[[], int] | None] = {}
         self._at_sends: list[int] = []
@@ -49,19 +38,17 @@ class LaunchOrder:
         self.may_warn = True
 
     def note_send(self, is_first_of_round: bool) -> None:
-        if self._matters:
+        if self.matters:
             self._at_sends.append(count := self._count())
             self._is_crowded |= not is_first_of_round and count != self._at_sends[-2]
 
-    def flags(self) -> list[bool]:
-        """For the hosts to merge."""
-        if not self._matters:
-            return []
+    def places(self) -> list[int]:
+        """Of the sends among the other collectives. They must be the same on all ranks."""
         now = self._count()
-        return digests.flags_of([now - count for count in self._at_sends if count != now])
+        return [now - count for count in self._at_sends if count != now]
 
-    def check(self, merged: Sequence[bool]) -> None:
-        if digests.differ(merged):
+    def check(self, ranks_differ: bool) -> None:
+        if ranks_differ:
             raise StateError(
                 "The ranks had different gradients, and so sent their buckets at different places among "
                 f"other collectives, which can deadlock on NCCL. {_WAY_OUT}"
@@ -73,10 +60,6 @@ class LaunchOrder:
                 "in which the ranks use different parameters. If they never do, pass static_graph=True. "
                 f"If they may: {_WAY_OUT}"
             )
-
-    def stop(self) -> None:
-        """For ranks that use the same parameters from now on."""
-        self._matters = False
 
     def restart(self) -> None:
         self._at_sends.clear()

@@ -6,7 +6,7 @@ from gradkit import kernels
 from gradkit.core import Transport
 from gradkit.grad_buffers.layout.bucket import Bucket
 from gradkit.grad_buffers.layout.settings import Settings
-from gradkit.grad_buffers.reduce.phase import Progress
+from gradkit.grad_buffers.reduce.progress import Progress
 
 
 class Replicas:

@@ -9,8 +9,10 @@ from gradkit.core.internal import Team, assert_on_device, fingerprint, gather_va
 from gradkit.grad_buffers.layout.bucket import Bucket
 from gradkit.grad_buffers.layout.members import Members
 from gradkit.grad_buffers.reduce.agreement import Agreement, Purpose, Settled
-from gradkit.grad_buffers.reduce.phase import Progress
+from gradkit.grad_buffers.reduce.progress import Progress
 
+# In the first, a parameter that is never used holds back buckets that later leave before a late gradient.
+_TRIAL_STEPS = 2
 _WAY_OUT = "Close the buffers, and build them without static_graph=True."
 _RANKS_DIFFER = (
     "With static_graph=True, the ranks differed in their backward passes, in the parameters that got "
@@ -24,7 +26,7 @@ class StaticGraph(Agreement):
     A rank whose parameters differ from its first step's knows that itself, and raises. No host waits to hear
     of another's, so on the other GPUs an assertion stops the step before any weight changes.
 
-    Without `pins_parameters`, all ranks together may change which ones they use. Sharers need it.
+    Without `pins_used`, all ranks together may change which ones they use. Sharers need it.
     """
 
     def __init__(
@@ -32,13 +34,13 @@ class StaticGraph(Agreement):
         buckets: Sequence[Bucket],
         progress: Progress,
         members: Members,
-        reducing: Team,
-        sharers: Sequence[Team],
-        pins_parameters: bool = True,
+        team: Team,
+        pins_used: bool = True,
     ) -> None:
         super().__init__(buckets, progress)
-        self._names, self._device = [member.name for member in members.trainable], members.device
-        self._reducing, self._sharers, self._pins_parameters = reducing, sharers, pins_parameters
+        self._names, self._device = [member.name for member in members], members.device
+        self._reducing, self._pins_used = team, pins_used
+        self._sharers = [shared.team for shared in members.by_shared_sum]
         self._used: list[bool] | None = None  # in the first step
         self._among_sharers: dict[Hashable, list[bool]] = {}
         self._is_broken, self._discards = False, 0
@@ -51,7 +53,7 @@ class StaticGraph(Agreement):
             return settled
         used, has_gradients = settled.used, any(settled.used)  # a norm just after zero() finds none
         is_new = has_gradients and (progress.passes > 0 or self._used is None)
-        is_kept = not (is_new and self._pins_parameters) or self._used in (None, used)
+        is_kept = not (is_new and self._pins_used) or self._used in (None, used)
         ours = history, facts, progress.edits(), bytes(settled.late), bytes(used)
         sharers = self._sharers if purpose.finishes else ()
         self._compare({self._reducing: ours} | dict.fromkeys(sharers, has_gradients), is_kept)
@@ -98,3 +100,26 @@ class StaticGraph(Agreement):
         elif not (agrees.is_meta or agrees):
             self._is_broken = True
             raise StateError(_RANKS_DIFFER)
+
+
+class StaticTrial:
+    """Whether DDP's `static_graph`, which promises less than ours, is enough to go without the exchange.
+
+    Under it, ranks may use different parameters, so long as each keeps to its own. And one rank may read
+    `.grad` alone, which takes the hosts if gradients come late. The first steps show whether either happens.
+    """
+
+    def __init__(self) -> None:
+        self._used: set[bytes] = set()
+        self._steps, self._were_late = 0, False
+
+    def note_round(self, used: Sequence[bool]) -> None:
+        self._used.add(bytes(used))
+
+    def verdict(self, settled: Settled, agreement: Agreement) -> bool | None:
+        """After a settlement that had a round: the same on all ranks, and None if it is too soon to say."""
+        self._steps += 1
+        self._were_late |= any(settled.late)
+        if self._steps < _TRIAL_STEPS:
+            return None
+        return not self._were_late and agreement.are_equal(sorted(self._used))

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradkit.core.internal import Team, local_tensor
-from gradkit.grad_buffers.layout.members import Members, copies_along, sharing_teams
+from gradkit.grad_buffers.layout.members import Members, copies_along
 from gradkit.grad_buffers.layout.settings import Settings
 
 BROADCAST_BYTES = 16 << 20
@@ -17,10 +17,10 @@ BROADCAST_BYTES = 16 << 20
 @torch.no_grad()
 def broadcast_weights(members: Members, settings: Settings) -> None:
     """Gives every rank the weights of the first rank that holds a copy of them."""
-    weights = [local_tensor(member.parameter) for member in members.trainable]
+    weights = [local_tensor(member.parameter) for member in members]
     frozen = copies_along(members.frozen, settings.reducing_team)
     broadcast(settings.reducing_team, [*weights, *frozen.values()])
-    for (_, team), sharing in sharing_teams(members, settings.reducing_team).items():
+    for (_, team), sharing in members.by_shared_sum.items():
         broadcast(team, [local_tensor(member.parameter) for member in sharing])
 
 

@@ -5,7 +5,8 @@ DDP's users evaluate on one rank through `.module`. Without DDP there is no such
 must need no other rank. It takes the values that the first rank had when the buffers were last finished.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 
@@ -13,19 +14,18 @@ import torch
 from torch import Tensor
 
 from gradkit.core import StateError
-from gradkit.grad_buffers.layout.members import Members, copies_along
-from gradkit.grad_buffers.layout.settings import Settings
+from gradkit.grad_buffers.layout.members import copies_along
 from gradkit.grad_buffers.layout.startup import first_difference
+from gradkit.grad_buffers.reduce.reduction import Reduction
 from gradkit.grad_buffers.weights.broadcasts import broadcast, overwrite
 
 _ALIGNMENT = 16
 
 
 class ModuleBuffers:
-    def __init__(
-        self, members: Members, settings: Settings, send: Callable[[Tensor], None], is_under_ddp: bool
-    ) -> None:
-        self._members, self._team, self._send = members, settings.reducing_team, send
+    def __init__(self, reduction: Reduction, is_under_ddp: bool) -> None:
+        settings = reduction.settings
+        self._members, self._team, self._send = reduction.members, settings.reducing_team, reduction.broadcast
         is_wanted = settings.broadcast_buffers or (settings.broadcast_buffers is None and not is_under_ddp)
         self.are_followed = is_wanted and self._team.size > 1 and bool(self._current())
         self._is_chosen, self._were_overwritten = bool(settings.broadcast_buffers), False  # at set-up
@@ -40,9 +40,8 @@ class ModuleBuffers:
             tensors = list(self._current().values())
             before = [tensor.clone() for tensor in tensors]
             broadcast(self._team, tensors)
-            self._were_overwritten = not all(
-                a.is_meta or a.equal(b) for a, b in zip(tensors, before, strict=True)
-            )
+            pairs = zip(tensors, before, strict=True)
+            self._were_overwritten = not all(now.is_meta or now.equal(old) for now, old in pairs)
 
     def followed(self) -> list[Tensor]:
         named = self._members.module_buffers()
@@ -76,8 +75,10 @@ class ModuleBuffers:
         self._is_due, self._is_current, self._has_seen_forward, self._at_finish = syncs, False, True, {}
 
     def before_evaluation(self) -> None:
+        if not self._at_finish:
+            return
         own, self._at_finish = self._at_finish, {}
-        for name, tensor, received in self._fitting() if own else ():
+        for name, tensor, received in self._fitting():
             is_untouched = (tensor == own[name]).all()  # what the script has put there since is meant to stay
             overwrite(tensor, torch.where(is_untouched, received.to(tensor.device), tensor))
             self._is_current = True
@@ -122,9 +123,8 @@ class ModuleBuffers:
     def _lay_out(self) -> None:
         """Only for shapes that the ranks have compared, so that their messages are equally long."""
         tensors, self._shapes = self._current(), self.shapes()
-        *offsets, end = accumulate(
-            (-(-t.nbytes // _ALIGNMENT) * _ALIGNMENT for t in tensors.values()), initial=0
-        )
+        sizes = (math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT for tensor in tensors.values())
+        *offsets, end = accumulate(sizes, initial=0)
         self._flat = torch.zeros(end, dtype=torch.uint8, device=self._members.device)
         self._views = {
             name: self._flat[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)

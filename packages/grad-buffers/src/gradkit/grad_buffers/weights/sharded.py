@@ -1,7 +1,7 @@
 """Sharded updates: each rank updates its row of the weights in place, and the rows are gathered."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,11 +18,10 @@ from gradkit.core.internal import (
     warn_caller,
 )
 from gradkit.grad_buffers.layout.bucket import Bucket
-from gradkit.grad_buffers.layout.members import Members
-from gradkit.grad_buffers.layout.settings import Settings
+from gradkit.grad_buffers.layout.members import Member
 from gradkit.grad_buffers.layout.weak import weakly
-from gradkit.grad_buffers.weights.forward_overlap import ForwardOverlap
-from gradkit.grad_buffers.weights.tripwire import Tripwire
+from gradkit.grad_buffers.reduce.reduction import Reduction
+from gradkit.grad_buffers.weights.forward_overlap import ForwardOverlap, Tripwire
 from gradkit.kernels.internal import is_capturing
 
 _OVERLAP_ENDS = (
@@ -36,33 +35,28 @@ class FlatWeights:
     """One bucket's weights, moved into one flat tensor so that they are gathered with no copy."""
 
     def __init__(self, bucket: Bucket, transport: Transport, on_use: Callable[[], None]) -> None:
-        self._bucket, self._on_use = bucket, on_use
-        first = bucket.members[0]
+        self._members, first = bucket.members, bucket.members[0]
         self._flat = torch.zeros(bucket.plan.numel, dtype=first.dtype, device=first.device)
-        self.addresses = [self._home(position).data_ptr() for position in range(len(bucket.members))]
+        self._addresses = [self._home(member).data_ptr() for member in bucket.members]
         row = self._flat[bucket.row.start : bucket.row.stop]
-        self.shards = [bucket.own_shard(row, position)[0] for position in range(len(bucket.members))]
+        self.shards = [bucket.shard_in(row, member) for member in bucket.members]
         self._start_gather = transport.prepare_gather(self._flat, bucket.plan.bounds)
         self._gather: Pending[Any] | None = None
-        self._tripwire: Tripwire | None = None
+        self.tripwire = Tripwire(on_use)
 
     @torch.no_grad()
     def adopt(self) -> None:
         """Moves in any weight that lives elsewhere, as after `parameter.data = ...`."""
-        for position, (member, address) in enumerate(zip(self._bucket.members, self.addresses, strict=True)):
-            local = local_tensor(member.parameter)
-            if local.data_ptr() != address:
-                member.check_unchanged()  # or a later cast of the model would be undone
-                # A new home each time, since share_memory_() moves the storage of the old one.
-                local.data = self._home(position).copy_(local)
+        for member, local in self._strays():
+            member.check_unchanged()  # or a later cast of the model would be undone
+            # A new home each time, since share_memory_() moves the storage of the old one.
+            local.data = self._home(member).copy_(local)
 
     @torch.no_grad()
     def isolate_strays(self) -> None:
         """Copies each weight that left its home, since it may now lie in another's."""
-        for member, address in zip(self._bucket.members, self.addresses, strict=True):
-            local = local_tensor(member.parameter)
-            if local.data_ptr() != address:
-                local.data = local.clone()
+        for _, local in self._strays():
+            local.data = local.clone()
 
     def gather(self) -> None:
         self._gather = self._start_gather()
@@ -72,22 +66,20 @@ class FlatWeights:
             with profiled("gather"):
                 self._gather.wait()
             self._gather = None
-            if self._tripwire is not None:
-                self._tripwire.disarm()
+            self.tripwire.disarm()
 
     def watch(self) -> None:
         """Until the gather is waited for, any use of a weight calls `on_use` first."""
-        if self._tripwire is None:
-            self._tripwire = Tripwire(self._on_use)
         if self._gather is not None:
-            self._tripwire.arm([member.parameter for member in self._bucket.members])
+            self.tripwire.arm([member.parameter for member in self._members])
 
-    def stop_watching(self) -> None:
-        if self._tripwire is not None:
-            self._tripwire.disarm()
+    def _strays(self) -> Iterator[tuple[Member, Tensor]]:
+        for member, address in zip(self._members, self._addresses, strict=True):
+            if (local := local_tensor(member.parameter)).data_ptr() != address:
+                yield member, local
 
-    def _home(self, position: int) -> Tensor:
-        member, offset = self._bucket.members[position], self._bucket.plan.offsets[position]
+    def _home(self, member: Member) -> Tensor:
+        offset = member.offset
         if self._flat.is_meta or not member.shape.numel():
             return member.view_in(self._flat, offset)
         # Its own storage over the same memory, so torch.save and safetensors see a weight, not a bucket.
@@ -99,34 +91,23 @@ class FlatWeights:
 class ShardedWeights:
     """What an optimizer needs of the buffers to update only this rank's shard of each weight."""
 
-    def __init__(
-        self, buckets: Sequence[Bucket], transport: Transport, members: Members, settings: Settings
-    ) -> None:
-        self._buckets, self._transport, self._sharded = buckets, transport, settings.sharded
-        self._places = {
-            id(m.parameter): (i, at) for i, b in enumerate(buckets) for at, m in enumerate(b.members)
-        }
-        self._members = members
-        self._addresses: list[int] = []  # of their homes
+    def __init__(self, reduction: Reduction) -> None:
+        self._members, self._buckets, settings = reduction.members, reduction.buckets, reduction.settings
+        self._transport, self._sharded = reduction.transport, settings.sharded
+        self._addresses: list[int] = []  # of the weights' homes
         # For each bucket that is gathered, the mean length of a row.
-        self.row_lengths = [b.plan.numel // settings.shard_team.size for b in buckets if settings.sharded]
+        self.row_lengths = [b.plan.numel // settings.shard_team.size for b in self._buckets if self._sharded]
         self._flats: list[FlatWeights] = []
-        self._overlap, self._device = None, members.device
+        self._overlap = None
         if settings.overlap_gather and settings.sharded:
-            buckets_by_id = {key: bucket for key, (bucket, _) in self._places.items()}
-            self._overlap = ForwardOverlap(
-                members.modules[0][1], buckets_by_id, weakref.WeakMethod(self.wait)
-            )
+            self._overlap = ForwardOverlap(self._members, weakref.WeakMethod(self.wait))
         self._overlaps = self._overlap is not None
         self._met_compiled_code = False
 
     def adopt(self) -> None:
         """Makes `shard` current. The first call moves the weights; without an optimizer they stay put."""
         self.wait()
-        if (
-            not self._sharded
-            or list(map(Tensor.data_ptr, local_tensors(self._members.parameters))) == self._addresses
-        ):
+        if not self._sharded or self._current_addresses() == self._addresses:
             return
         for flat in self._flats:
             flat.isolate_strays()
@@ -136,12 +117,12 @@ class ShardedWeights:
         ]
         for flat in self._flats:
             flat.adopt()
-        self._addresses = list(map(Tensor.data_ptr, local_tensors(self._members.parameters)))
+        self._addresses = self._current_addresses()
 
     def shard(self, parameter: Tensor) -> Tensor:
         """The elements of a weight that this rank's shard of the gradient is for."""
-        bucket, position = self._places[id(parameter)]
-        return self._flats[bucket].shards[position]
+        member = self._members.by_id[id(parameter)]
+        return self._flats[member.bucket].shards[member.position]
 
     def gather(self, bucket: int) -> None:
         """Starts to gather a bucket whose shards have been updated."""
@@ -175,10 +156,13 @@ class ShardedWeights:
 
     def remove_hooks(self) -> None:
         for flat in self._flats:
-            flat.stop_watching()
+            flat.tripwire.disarm()
         if self._overlap is not None:
             self._overlap.remove_hooks()
             self._overlap = None
+
+    def _current_addresses(self) -> list[int]:
+        return list(map(Tensor.data_ptr, local_tensors(self._members.parameters)))
 
     def _on_use(self, bucket: int) -> None:
         """A weight is used that no hook has waited for."""

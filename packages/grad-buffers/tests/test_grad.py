@@ -15,13 +15,12 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from gradkit import kernels
 from gradkit.core import GradkitError, OutOfStepError
 from gradkit.grad_buffers import GradBuffers
-from gradkit.grad_buffers.grad import contents
+from gradkit.grad_buffers.grad import contents, shortcuts
 from gradkit.grad_buffers.reduce.reduction import Reduction
 from gradkit.step import ComposedOptimizer, compose
 from testing.buffers import assert_near, batch, every_path, give, mlp, weights
 from testing.collectives import over_sockets, record_collectives
-from testing.layouts import by_rank
-from testing.resumable import device_mesh
+from testing.layouts import by_rank, device_mesh
 
 
 def sgd(model):
@@ -40,6 +39,7 @@ def clips_on_the_shards():
             with (
                 mock.patch.object(Reduction, "gather", refusal),
                 mock.patch.object(contents, "kernels", without_scale),
+                mock.patch.object(shortcuts, "kernels", without_scale),
             ):
                 with record_collectives() as calls:
                     assert clip_grad_norm_(model, 3.0, foreach=foreach) == 30
@@ -208,7 +208,7 @@ def compiled_script(backend):
         torch.testing.assert_close(run(zero_stage), run(None))
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("aot_eager", marks=pytest.mark.slow)])
 def test_a_compiled_function_may_use_grad(ranks, backend):
     ranks(2, compiled_script, backend)
 

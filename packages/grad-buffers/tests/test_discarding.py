@@ -1,4 +1,4 @@
-"""Other optimizers on the buffers, writes by hand, and dropping a gradient."""
+"""Dropping gradients with `zero()`, `discard()` and `zero_grad()`, and what a step leaves of them."""
 
 import math
 from contextlib import nullcontext
@@ -7,9 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gradkit.comm_hooks import Fp32AccumState, fp32_accum_hook
 from gradkit.core import GradkitError
-from gradkit.core.tensors.gradients import store_of
 from gradkit.grad_buffers import GradBuffers
 from gradkit.norms import grad_norm
 from gradkit.step import ComposedOptimizer
@@ -24,111 +22,50 @@ def sgd(model, **options):
     return ComposedOptimizer(model, torch.optim.SGD, lr=1.0, **options)
 
 
-class Descent(torch.optim.Optimizer):
-    def __init__(self, params):
-        super().__init__(params, {})
-
-    def step(self):
-        for p in self.param_groups[0]["params"]:
-            if p.grad is not None:
-                p.data.sub_(p.grad)
-
-
-def gradient_of(p):
-    return getattr(p, "main_grad", p.grad)
-
-
-class ReadsMainGrad(Descent):
-    def step(self):
-        for p in self.param_groups[0]["params"]:
-            p.data.sub_(gradient_of(p))
-
-
-class HandsOver(torch.optim.SGD):
-    def step(self):
-        for p in self.param_groups[0]["params"]:
-            p.grad = p.main_grad
-        super().step()
-        self.zero_grad()
-
-
-class Wrapper(Descent):
-    def __init__(self, inner):
-        super().__init__(inner.param_groups[0]["params"])
-        self.inner = inner
-
-    def step(self):
-        self.inner.step()
-
-
-@pytest.mark.parametrize(
-    "way", ["plain", "compiled", "view", "copy", "hook", "main_grad", "subclass", "wrapper"]
-)
-def test_any_optimizer_gets_the_gradient(way):
-    def hand_over(*_):
-        for p in model:
-            p.grad = buffers.full_grad(p) if way == "copy" else buffers.local_grad(p)
-
-    buffers = GradBuffers(model := weights(2, 3))
-    optimizer = {
-        "main_grad": lambda: ReadsMainGrad(model),
-        "subclass": lambda: HandsOver(model, lr=1.0),
-        "wrapper": lambda: Wrapper(sgd(model)),
-    }.get(way, lambda: torch.optim.SGD(model, lr=1.0))()
-    if way == "hook":
-        optimizer.register_step_pre_hook(hand_over)
-    for _ in range(2):
-        give(model, [2, 2])
-        buffers.finish()
-        if way in ("view", "copy"):
-            hand_over()
-        (torch.compile(optimizer.step, backend="eager") if way == "compiled" else optimizer.step)()
+def zero_discards():
+    for path in every_path().values():
+        model = weights(2)
+        buffers = GradBuffers(model, **path)
+        give(model, [1])
         buffers.zero()
-    assert [p.unique().item() for p in model] == [-3, -3]
+        give(model, [2])
+        assert_gradients(buffers, model, [2], 0)
 
 
-def late_writes():
+def test_zero_discards(ranks):
+    ranks(2, zero_discards, timeout=60)
+
+
+def zero_discards_what_only_one_rank_sent():
+    for path in every_path().values():
+        model = weights(200, 200)
+        buffers = GradBuffers(model, bucket_bytes=1, **path)
+        for passes in (1, 3):
+            for _ in range(passes):
+                give(model, by_rank([100, 100], [None, None]))
+            buffers.zero()
+            give(model, [by_rank(1, 3), 5])
+            assert_gradients(buffers, model, [2, 5], 0)
+            buffers.zero()
+
+
+def test_zero_discards_what_only_one_rank_sent(ranks):
+    ranks(2, zero_discards_what_only_one_rank_sent, timeout=60)
+
+
+def discarding_on_one_rank_raises_on_all():
     for path in every_path().values():
         model = weights(200)
-        buffers, optimizer = GradBuffers(model, **path), sgd(model)
-        give(model, [1])
-        grad_norm(model)
-        model[0].grad = by_rank(None, torch.full([200], 5.0))
-        buffers.add(model[0], torch.ones(200))
-        buffers.local_grad(model[0]).add_(2.5)
-        optimizer.step()
-        assert_near(model[0], -5)
-
-        give(model, [1])
-        if dist.get_rank() == 0:
-            buffers.local_grad(model[0])  # meets the other's finish() inside its step
-        optimizer.step()
-        assert_near(model[0], -6)
+        buffers = GradBuffers(model, **path)
+        give(model, [100])
+        with pytest.raises(GradkitError, match=r"Some ranks called zero\(\)"):
+            by_rank(buffers.zero, buffers.finish)()
+        give(model, [by_rank(1, 3)])
+        assert_gradients(buffers, model, [2], 0)
 
 
-def test_what_is_assigned_added_or_written_after_a_norm_counts(ranks):
-    ranks(2, late_writes, timeout=60)
-
-
-@pytest.mark.parametrize(
-    ("write", "message"),
-    [
-        (lambda model: setattr(model[0], "main_grad", model[0].main_grad * 2), "assigned after"),
-        (lambda model: model[1].requires_grad_(), "was frozen"),
-        (lambda model: setattr(model[0], "grad", model[0].main_grad), None),
-    ],
-)
-def test_other_changes_after_a_norm(write, message):
-    model = weights(2, 2)
-    model[1].requires_grad_(False)
-    GradBuffers(model)
-    optimizer = sgd(model)
-    give(model, [1, None])
-    grad_norm(model)
-    write(model)
-    with pytest.raises(GradkitError, match=message) if message else nullcontext():
-        optimizer.step()
-    assert_near(model[0], 1 if message else 0)
+def test_zero_on_one_rank_raises_on_all(ranks):
+    ranks(2, discarding_on_one_rank_raises_on_all, timeout=60)
 
 
 def noise(seed):
@@ -175,6 +112,7 @@ def discarding():
                     assert_near(found, right, 2e-2 if loose else 1e-6, (name, wire, when))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4])
 def test_a_discarded_gradient_leaves_no_trace(ranks, size):
     ranks(size, discarding)
@@ -241,6 +179,7 @@ def between_steps():
             assert all(map(torch.equal, three_steps(options, first), three_steps(options, second)))
 
 
+@pytest.mark.slow
 def test_a_norm_after_a_step_or_of_a_dropped_batch_changes_no_bit(ranks):
     ranks(4, between_steps)
 
@@ -295,59 +234,3 @@ def one_rank_has_no_backward_after_a_step():
 
 def test_what_the_last_step_used_does_not_count_as_used_in_this_one(ranks):
     ranks(2, one_rank_has_no_backward_after_a_step)
-
-
-def by_hand_under_ddp():
-    module = torch.nn.Module()
-    module.weights = model = weights(2, 2)
-    module.forward = lambda: model[0].sum()
-    ddp = torch.nn.parallel.DistributedDataParallel(module)
-    ddp.register_comm_hook(Fp32AccumState(buffers := GradBuffers(model)), fp32_accum_hook)
-    model[1].grad = torch.full([2], by_rank(2.0, 4.0))
-    with ddp.no_sync():
-        ddp().backward()
-    assert_gradients(buffers, model, [1, 3], 0)
-
-
-def test_a_gradient_set_by_hand_survives_a_backward_under_ddp(ranks):
-    ranks(2, by_hand_under_ddp)
-
-
-def test_a_gradient_that_is_listed_twice_counts_once():
-    GradBuffers(model := weights(1, 1, 100), bucket_bytes=512)
-    give(model, [3, 4, 0])
-    store = store_of(model[0])
-    store.finish()
-    for chosen, expected in (([0, 0], 9), ([0, 0, 1], 25), ([0, 1, 2, 0], 25)):
-        values = store.by_bucket([store.gradient(model[index]) for index in chosen], 1.0)
-        assert sum(each.local.square().sum() for each in values) == expected
-
-
-def one_rank_grows_a_cache():
-    for static_graph in (False, True):
-        model = weights(3)
-        model.register_buffer("cache", torch.zeros(2))
-        buffers = GradBuffers(model, broadcast_buffers=True, static_graph=static_graph)
-        model.cache = torch.ones(2 + dist.get_rank())
-        give(model, [1.0])
-        with pytest.raises(GradkitError, match="module buffers" if static_graph else r"cache is .*\(3,\)"):
-            buffers.finish()
-        assert model.cache.eq(1).all()
-
-
-def test_module_buffers_of_different_shapes_are_not_broadcast(ranks):
-    ranks(2, one_rank_grows_a_cache)
-
-
-def waits_for_a_rank_that_had_no_backward():
-    weight = torch.zeros(2, requires_grad=True)
-    buffers = GradBuffers([weight, torch.zeros(2, requires_grad=True)], overlap=False)
-    if torch.distributed.get_rank():
-        (4 * weight).sum().backward()
-    with buffers.no_sync():
-        weight.sum().backward()
-    assert buffers.full_grad(weight).tolist() == [3, 3]
-
-
-def test_without_overlap_a_local_pass_may_follow_one_that_a_rank_left_out(ranks):
-    ranks(2, waits_for_a_rank_that_had_no_backward, timeout=30)

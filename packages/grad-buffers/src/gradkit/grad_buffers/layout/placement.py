@@ -11,8 +11,8 @@ from typing import NamedTuple
 from gradkit.core.internal import ROW_ALIGNMENT, Bounds, even_bounds
 
 
-class Entry(NamedTuple):
-    """One parameter."""
+class Footprint(NamedTuple):
+    """All that the placement needs to know of a member."""
 
     numel: int
     whole: bool = False  # goes to one rank, rather than being cut between elements
@@ -42,7 +42,7 @@ class Spread(NamedTuple):
 class BucketPlan:
     """A flat buffer. Member `i` takes `numels[i]` elements from `offsets[i]`, and rank `r` owns row `r`."""
 
-    members: tuple[int, ...]  # indices into the entries
+    members: tuple[int, ...]  # indices into the footprints
     offsets: tuple[int, ...]
     numels: tuple[int, ...]
     bounds: Bounds
@@ -51,17 +51,12 @@ class BucketPlan:
     def numel(self) -> int:
         return self.bounds[-1]
 
-    def owned(self, position: int, rank: int) -> range:
-        """The elements of one member that lie in a rank's row."""
-        return self.spread(position).owned(rank)
-
     def spread(self, position: int) -> Spread:
         """Rows are equally long, or else no member leaves its own."""
         offset, bounds = self.offsets[position], self.bounds
         first = min(bisect_right(bounds, offset), len(bounds) - 1) - 1
-        return Spread(
-            self.numels[position], first, bounds[first + 1] - offset, bounds[first + 1] - bounds[first]
-        )
+        end = bounds[first + 1]
+        return Spread(self.numels[position], first, end - offset, end - bounds[first])
 
     def gaps(self) -> list[range]:
         """The padding after each member."""
@@ -72,29 +67,30 @@ class BucketPlan:
         ]
 
 
-def plan_buckets(entries: Sequence[Entry], ranks: int, capacity: int, block: int = 1) -> list[BucketPlan]:
+def plan_buckets(
+    footprints: Sequence[Footprint], ranks: int, capacity: int, block: int = 1
+) -> list[BucketPlan]:
     """Buckets of about `capacity` elements, in the order that a backward pass usually fills them.
 
     Members and rows start between the wire's blocks, so a small gradient never shares one with a large one.
     """
     alignment = math.lcm(block, ROW_ALIGNMENT)
-    padded = [_round_up(entry.numel, alignment) for entry in entries]
-    owners = _choose_owners(entries, [_round_up(e.load or e.numel, alignment) for e in entries], ranks)
+    padded = [_round_up(each.numel, alignment) for each in footprints]
+    owners = _choose_owners(footprints, [_round_up(f.load or f.numel, alignment) for f in footprints], ranks)
     plans = []
-    for members in sorted(_fill_buckets(entries, padded, capacity), key=min, reverse=True):
+    for members in sorted(_fill_buckets(footprints, padded, capacity), key=min, reverse=True):
         bounds: Bounds
-        if entries[members[0]].whole:
+        if footprints[members[0]].whole:
             members.sort(key=owners.__getitem__)
             rows = [0] * ranks
             for member in members:
                 rows[owners[member]] += padded[member]
             bounds = (0, *accumulate(rows))
         else:
-            bounds = even_bounds(
-                _round_up(sum(padded[m] for m in members), alignment * ranks) // ranks, ranks
-            )
+            numel = _round_up(sum(padded[member] for member in members), alignment * ranks)
+            bounds = even_bounds(numel // ranks, ranks)
         offsets = (0, *accumulate(padded[member] for member in members[:-1]))
-        plans.append(BucketPlan(tuple(members), offsets, tuple(entries[m].numel for m in members), bounds))
+        plans.append(BucketPlan(tuple(members), offsets, tuple(footprints[m].numel for m in members), bounds))
     return plans
 
 
@@ -104,10 +100,10 @@ def default_bucket_bytes(device_type: str, ranks: int) -> int:
     return max((32 if device_type == "cpu" else 64) << 20, ranks * (128 << 10))
 
 
-def _fill_buckets(entries: Sequence[Entry], padded: Sequence[int], capacity: int) -> Iterator[list[int]]:
+def _fill_buckets(footprints: Sequence[Footprint], padded: list[int], capacity: int) -> Iterator[list[int]]:
     filling: dict[Hashable, tuple[list[int], int]] = {}
-    for index in reversed(range(len(entries))):
-        kind = (entries[index].whole, entries[index].dtype, entries[index].family)
+    for index in reversed(range(len(footprints))):
+        kind = (footprints[index].whole, footprints[index].dtype, footprints[index].family)
         members, numel = filling.get(kind, ([], 0))
         # A few norms and biases ride with the next matrix: alone they would cost a bucket's latency.
         if numel > capacity // 64 and numel + padded[index] > capacity:
@@ -118,12 +114,12 @@ def _fill_buckets(entries: Sequence[Entry], padded: Sequence[int], capacity: int
     yield from (members for members, _ in filling.values())
 
 
-def _choose_owners(entries: Sequence[Entry], padded: Sequence[int], ranks: int) -> dict[int, int]:
+def _choose_owners(footprints: Sequence[Footprint], padded: Sequence[int], ranks: int) -> dict[int, int]:
     """Gives the largest remaining tensor to the rank that has least of its family."""
     loads: dict[Hashable, list[tuple[int, int]]] = {}
     owners = {}
-    for index in sorted((i for i, entry in enumerate(entries) if entry.whole), key=lambda i: -padded[i]):
-        family = entries[index].family
+    for index in sorted((i for i, each in enumerate(footprints) if each.whole), key=lambda i: -padded[i]):
+        family = footprints[index].family
         if family not in loads:
             loads[family] = [(0, rank) for rank in range(ranks)]
         load, owners[index] = loads[family][0]

@@ -1,9 +1,4 @@
-"""What real models and careless users do to the buffers."""
-
-import copy
-import gc
-import pickle
-import weakref
+"""The ways in which real models run backward: checkpointed, compiled, sparse, interrupted and under DDP."""
 
 import pytest
 import torch
@@ -11,10 +6,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
-from gradkit.norms import grad_norm
-from testing.buffers import assert_gradients, assert_near, batch, every_path, give, mlp, weights
+from testing.buffers import assert_gradients, batch, every_path, give, mlp
 
 
 def plain(model, x):
@@ -57,16 +50,35 @@ def trains_as_one_process(name):
 
 
 @pytest.mark.parametrize(
-    "run", [shared_and_checkpointed, not_reentrant, with_graph, compiled_whole, compiled_by_block]
+    "run",
+    [
+        shared_and_checkpointed,
+        not_reentrant,
+        with_graph,
+        pytest.param(compiled_whole, marks=pytest.mark.slow),
+        compiled_by_block,
+    ],
 )
 def test_ways_to_run_backward(ranks, run):
     ranks(2, trains_as_one_process, run.__name__)
 
 
-def unusual_gradients():
-    def fail(_):
-        raise MemoryError
+def two_reentrant_segments():
+    for path in every_path().values():
+        model = nn.ParameterList([torch.tensor(2.0)])
+        buffers = GradBuffers(model, **path)
+        x = torch.ones((), requires_grad=True)
+        for _ in range(2):
+            x = checkpoint(model[0].mul, x, use_reentrant=True)
+        x.backward()
+        assert_gradients(buffers, model, [4], 0)
 
+
+def test_two_reentrant_segments_may_share_a_parameter(ranks):
+    ranks(2, two_reentrant_segments, timeout=60)
+
+
+def sparse_and_added():
     rank = dist.get_rank()
     for path in every_path().values():
         table = nn.Embedding(4, 40, sparse=True, dtype=torch.bfloat16)
@@ -77,6 +89,17 @@ def unusual_gradients():
         table(torch.tensor([2])).sum().backward()
         assert_gradients(buffers, [table.weight], [torch.tensor([[1.5], [1.5], [2], [3]]).expand(4, 40)], 0)
 
+
+def test_sparse_gradients_and_those_that_no_hook_saw_add_up(ranks):
+    ranks(2, sparse_and_added, timeout=60)
+
+
+def interrupted():
+    def fail(_):
+        raise MemoryError
+
+    rank = dist.get_rank()
+    for path in every_path().values():
         model = mlp()
         buffers = GradBuffers(model, bucket_bytes=512, **path)
         hidden = model[: [3, 6][rank]](batch(0))  # rank 1 fails before its first gradient
@@ -87,14 +110,23 @@ def unusual_gradients():
         give(model.parameters(), [1 + 2 * rank] * 8)
         assert_gradients(buffers, model.parameters(), [2] * 8, 0)
 
+
+@pytest.mark.slow
+def test_zero_recovers_from_a_backward_that_failed_at_different_places(ranks):
+    ranks(2, interrupted, timeout=60)
+
+
+def ddp_without_the_hook():
+    rank = dist.get_rank()
+    for path in every_path().values():
         ddp = nn.parallel.DistributedDataParallel(nn.Linear(5, 1))
         buffers = GradBuffers(ddp, **path)
         ddp(torch.full([5], 1.0 + 2 * rank)).backward()
         assert_gradients(buffers, ddp.parameters(), [2, 1], 0)
 
 
-def test_sparse_added_and_interrupted_gradients_and_ddp_without_the_hook(ranks):
-    ranks(2, unusual_gradients, timeout=60)
+def test_a_ddp_needs_no_hook(ranks):
+    ranks(2, ddp_without_the_hook, timeout=60)
 
 
 def test_dynamo_traces_nothing_of_the_buffers():
@@ -110,67 +142,3 @@ def test_dynamo_traces_nothing_of_the_buffers():
     plain(reference := mlp(), batch(0))
     assert len(graphs) == 1
     assert_gradients(buffers, model.parameters(), [p.grad for p in reference.parameters()])
-
-
-@pytest.mark.parametrize(
-    ("misuse", "message"),
-    [
-        (GradBuffers, "0.weight already has"),
-        (lambda model: model.bfloat16(), "0.weight was torch.float32"),
-        (lambda model: setattr(model[3], "bias", nn.Parameter(torch.ones(11))), "3.bias was replaced"),
-        (lambda model: model.append(nn.Linear(3, 3)), "6.weight was replaced or added"),
-    ],
-)
-def test_misuse_names_the_parameter(misuse, message):
-    model = mlp()
-    buffers = GradBuffers(model)
-    with pytest.raises(GradkitError, match=message):  # noqa: PT012 - either call may notice
-        misuse(model)
-        buffers.finish()
-
-
-@pytest.mark.parametrize(
-    "options", [{"zero_stage": 2}, {"zero_stage": 3}, {"split": "rows"}, {"shard": "tp"}, {"bucket_bytes": 0}]
-)
-def test_bad_arguments(options):
-    with pytest.raises(GradkitError, match=r"zero_stage|split|Unknown axis|bucket_bytes"):
-        GradBuffers(mlp(), **options)
-
-
-def test_buffers_live_as_long_as_the_model():
-    model = weights(4)
-    GradBuffers(model)
-    gc.collect()
-    give(model, [3])
-    assert_near(model[0].grad, 3)
-    assert_near(grad_norm(model), 6)
-    memory = weakref.ref(model[0].main_grad.untyped_storage())
-    del model
-    gc.collect()
-    assert memory() is None
-
-
-def test_close_releases_hooks_and_memory():
-    model = weights(4)
-    buffers = GradBuffers(model)
-    give(model, [3])
-    memory = weakref.ref(model[0].main_grad.untyped_storage())
-    buffers.close()
-    gc.collect()
-    assert memory() is None
-    assert not vars(model[0])
-    give(model, [1])
-    assert_near(model[0].grad, 1)
-    with pytest.raises(GradkitError, match="closed"):
-        buffers.finish()
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
-def test_a_copy_of_a_parameter_has_its_own_gradient(duplicate):
-    for parameter in (weights(4)[0], torch.ones(4, requires_grad=True)):
-        GradBuffers([parameter])
-        give([parameter], [3])
-        other = duplicate(parameter)
-        other.grad = None  # torch copies that of a plain tensor
-        give([other], [1])
-        assert (grad_norm(other), grad_norm(parameter)) == (2, 6)

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from enum import Enum, auto
 
-from gradkit.core.internal import check_whole_step_captured, fingerprint
-from gradkit.kernels.internal import is_capturing
+from gradkit.core.internal import fingerprint
 
 
 class Phase(Enum):
@@ -22,7 +21,6 @@ class Progress:
     def __init__(self, members: int) -> None:
         self.phase, self.next_bucket = Phase.ACCUMULATING, 0
         self.end_bucket = 0  # the first that may not leave yet: a pipeline's round can span several passes
-        self.is_captured: bool | None = None  # whether the step goes into a CUDA graph, once it has begun
         self.used = [False] * members  # who has a gradient, as far as this rank knows
         self.reduced = [False] * members  # and who has some of it in the results
         self.spent: dict[int, tuple[int, ...]] = {}  # by member, the ids of the optimizers that applied it
@@ -68,13 +66,3 @@ class Progress:
     def reopen(self) -> None:
         if self.phase is Phase.FINISHED:
             self.phase = Phase.ACCUMULATING
-
-    def check_still_capturing(self) -> None:
-        if self.is_captured:
-            self.follow_capture()
-
-    def follow_capture(self) -> None:
-        if self.is_captured is None:
-            self.is_captured = is_capturing()
-        else:
-            check_whole_step_captured(self.is_captured)
