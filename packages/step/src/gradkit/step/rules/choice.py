@@ -3,6 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -13,7 +14,7 @@ from gradkit.core import ArgumentError
 from gradkit.core.internal import local_tensor
 from gradkit.step.rules.foreign.instance import TORCHS_OWN, Instance
 from gradkit.step.rules.foreign.methods import as_itself
-from gradkit.step.rules.foreign.rule import Wrapped
+from gradkit.step.rules.foreign.rule import ForeignRule
 from gradkit.step.rules.rule import Options, Rule, options_of
 from gradkit.step.shards.description import MASTER_DTYPE, MOMENT_DTYPE, formats_of
 
@@ -46,13 +47,17 @@ class Request(NamedTuple):
     has_masters: bool
 
 
-class _Source(NamedTuple):
+@dataclass(eq=False)
+class _Source:
     """What an instance is built from. `hidden` are the groups' arguments that are no options of a group."""
 
     factory: OptimizerFactory
     hidden: Options
 
-    def matches(self, other: "_Source") -> bool:
+    def __hash__(self) -> int:
+        return id(self.factory)
+
+    def __eq__(self, other: Any) -> bool:
         if self.factory is not other.factory or self.hidden.keys() != other.hidden.keys():
             return False
         pairs = ((value, other.hidden[name]) for name, value in self.hidden.items())
@@ -64,51 +69,46 @@ class Chooser:
 
     def __init__(self) -> None:
         self.first_defaults: Options | None = None  # those of the first group
-        self._built: list[tuple[_Source, Instance]] = []
+        self._instances: dict[_Source, Instance] = {}
 
     def rules_for(self, requests: Sequence[Request], in_use: Sequence[Instance]) -> list[Rule]:
         """Completes each group with its defaults. `in_use` are the instances of the earlier groups."""
-        self._built = [pair for pair in self._built if pair[1] in in_use]  # a refused group leaves none
+        # A refused group leaves no instance.
+        self._instances = {source: each for source, each in self._instances.items() if each in in_use}
         rules: dict[int, Rule] = {}
-        waiting: list[tuple[_Source, dict[int, Request]]] = []
+        foreign: dict[_Source, dict[int, Request]] = {}
         for number, request in enumerate(requests):
-            if isinstance(request.factory, Kept):
-                source, defaults = _Source(request.factory, {}), dict(request.factory.optimizer.defaults)
-                _check_formats(request.factory.optimizer, request)
+            factory, own_rule, hidden = request.factory, None, {}
+            if isinstance(factory, Kept):
+                _check_formats(factory.optimizer, request)
+                defaults = dict(factory.optimizer.defaults)
             else:
-                arguments = _own_arguments(request)
-                example = _example(request, arguments)
+                example = _example(request)
                 defaults = options_of(example.param_groups[0])
-                hidden = {k: v for k, v in arguments.items() if k not in defaults}
-                source = _Source(request.factory, hidden)
+                hidden = {k: v for k, v in _own_arguments(request).items() if k not in defaults}
                 _complete(request.group, defaults)
-                if own := vars(type(example)).get(_RULE_CLASS):  # a subclass may have changed the rule
-                    rules[number] = own()
+                own_rule = vars(type(example)).get(_RULE_CLASS)  # a subclass may have changed the rule
             if self.first_defaults is None:
                 self.first_defaults = defaults
-            if number not in rules:
-                if not (same := [members for each, members in waiting if each.matches(source)]):
-                    waiting.append((source, {}))
-                (same[0] if same else waiting[-1][1])[number] = request
-        for source, members in waiting:
+            if own_rule:
+                rules[number] = own_rule()
+            else:
+                foreign.setdefault(_Source(factory, hidden), {})[number] = request
+        for source, members in foreign.items():
             instance = self._instance_for(source, list(members.values()))
-            for number, request in members.items():
-                rules[number] = Wrapped(
-                    instance.optimizer, instance, request.elementwise, request.has_masters
-                )
+            for number, each in members.items():
+                rules[number] = ForeignRule(instance.optimizer, instance, each.elementwise, each.has_masters)
         return [rules[number] for number in range(len(requests))]
 
     def _instance_for(self, source: _Source, requests: Sequence[Request]) -> Instance:
-        for known, instance in self._built:
-            if known.matches(source):
-                for request in requests:
-                    _add_group(instance.optimizer, request.group)
-                return instance
-        is_kept = isinstance(source.factory, Kept)
-        optimizer = _checked(source.factory(None), None) if is_kept else _built(source, requests)
-        instance = Instance(optimizer, is_kept=is_kept, finds_buffers=_has_rule(optimizer))
-        self._built.append((source, instance))
-        return instance
+        if source in self._instances:
+            for request in requests:
+                _add_group(self._instances[source].optimizer, request.group)
+        else:
+            is_kept = isinstance(source.factory, Kept)
+            optimizer = _checked(source.factory(None), None) if is_kept else _built(source, requests)
+            self._instances[source] = Instance(optimizer, is_kept=is_kept, finds_buffers=_has_rule(optimizer))
+        return self._instances[source]
 
 
 def request_for(group: Options, factory: OptimizerFactory, arguments: Options, elementwise: bool) -> Request:
@@ -121,7 +121,7 @@ def request_for(group: Options, factory: OptimizerFactory, arguments: Options, e
     if accepted_by(own, {MASTER_DTYPE: None}, by_name_only=True):
         return Request(group, own, arguments, elementwise, has_masters=True)
     if own is not factory and default is not None:
-        default = torch.float32
+        default = torch.float32  # a narrow format was meant for the other class
     is_its_own = isinstance(own, Kept) and MASTER_DTYPE in own.optimizer.defaults
     master_dtype = default if is_its_own else group.pop(MASTER_DTYPE, default)
     if master_dtype not in (torch.float32, None):
@@ -139,9 +139,9 @@ def rule_of(optimizer: Optimizer, composed_of: str | None = None) -> Rule:
         rule: Rule = getattr(optimizer, _RULE_CLASS)()
         rule.name = rule.name if _RULE_CLASS in vars(type(optimizer)) else type(optimizer).__name__
         return rule
-    wrapped = Wrapped(optimizer, None, has_masters=composed_of is not None)
-    wrapped.name = composed_of or wrapped.name
-    return wrapped
+    foreign = ForeignRule(optimizer, None, has_masters=composed_of is not None)
+    foreign.name = composed_of or foreign.name
+    return foreign
 
 
 def accepted_by(factory: OptimizerFactory, options: Options, *, by_name_only: bool = False) -> Options:
@@ -160,13 +160,13 @@ def _own_arguments(request: Request) -> Options:
     return accepted_by(request.factory, options_of(request.group), by_name_only=True)
 
 
-def _example(request: Request, own_arguments: Options) -> Optimizer:
+def _example(request: Request) -> Optimizer:
     """Empty stand-ins show what the factory makes, and let it refuse the group on every rank alike."""
     parameters = request.group["params"]
     device = local_tensor(parameters[0]).device if parameters else None
     dims = sorted({parameter.dim() for parameter in parameters}) or [2]
     empty = [torch.zeros((0,) * dim, device=device, requires_grad=True) for dim in dims]
-    example = _checked(request.factory(empty, **request.arguments | own_arguments), 1)
+    example = _checked(request.factory(empty, **request.arguments | _own_arguments(request)), 1)
     _check_formats(example, request)
     return example
 

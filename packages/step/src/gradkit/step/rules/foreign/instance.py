@@ -12,16 +12,17 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from gradkit.core import StateError
-from gradkit.step.rules.foreign.lending import Lender
+from gradkit.step.rules.foreign.lending import StandIns
 from gradkit.step.rules.foreign.methods import (
     as_itself,
     cover,
     extra_keys,
     extra_methods,
     inner_optimizers,
+    shared_entries,
     start_missing_state,
 )
-from gradkit.step.rules.foreign.twin import toy_state
+from gradkit.step.rules.foreign.trial import toy_states
 from gradkit.step.rules.rule import SHARED_OPTION, Group, Options, Part
 from gradkit.step.shards.description import State, rule_entries
 from gradkit.step.shards.shard import Shard
@@ -43,24 +44,23 @@ class Instance:
     """
 
     def __init__(self, optimizer: Optimizer, *, is_kept: bool, finds_buffers: bool) -> None:
-        self._reference, self._owned = weakref.ref(optimizer), None if is_kept else optimizer
+        self._reference = weakref.ref(optimizer)
+        self._owned = None if is_kept else optimizer
         self.is_torchs = type(optimizer) in TORCHS_OWN and not has_patched_step(optimizer)
-        check_can_host(needs_identity=not (self.is_torchs or finds_buffers))
+        needs_identity = not (self.is_torchs or finds_buffers)
+        check_can_host(needs_identity)
         self.has_modes = all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
-        self.lender = Lender(
-            needs_identity=not (self.is_torchs or finds_buffers), keeps_gradients=not self.is_torchs
-        )
+        self.lender = StandIns(needs_identity=needs_identity, keeps_gradients=not self.is_torchs)
         inner = inner_optimizers(optimizer)
         self.hides_state = any(each.state is not optimizer.state for each in inner)
         with as_itself(optimizer):
             self.has_extras = self.hides_state or bool(extra_keys(optimizer))
         sharing = (each for each in (optimizer, *inner) if each.state is optimizer.state)
         self._holders = [weakref.ref(each) for each in sharing if not _has_read_only_state(each)]
-        # Some constructors make the state, so a twin cannot start without any.
-        self.first_state = {} if self.is_torchs else toy_state(optimizer)
-        self.starts_with_state = not self.is_torchs and any(
-            map(is_before_first_step, optimizer.state.values())
-        )
+        # Some constructors make the state, so a copy cannot start without any.
+        self.first_states = {} if self.is_torchs else toy_states(optimizer)
+        is_unstepped = map(is_before_first_step, optimizer.state.values())
+        self.starts_with_state = not self.is_torchs and any(is_unstepped)
         self.is_sharded = False  # by ZeRO
         self.tried_with = 0  # how many parameters it had when it passed the trial
         self._call: tuple[Options, list[Any]] | None = None
@@ -76,7 +76,8 @@ class Instance:
         theirs = self.optimizer.state
         if shared := shared_entries(theirs):
             for group, options in zip(groups, param_groups, strict=True):
-                options.update({SHARED_OPTION: shared} if group.rule.joint_update == self.step else {})
+                if group.rule.joint_update == self.step:
+                    options[SHARED_OPTION] = shared
         theirs.clear()
         self._set_state(state)
         methods = extra_methods(type(self.optimizer))
@@ -115,25 +116,15 @@ class Instance:
         self, parts: Sequence[Part], tensors: Mapping[Shard, Tensor], state: MutableMapping[Any, State]
     ) -> Iterator[None]:
         """Inside, it has these groups of these tensors, and its own entries of their state."""
-        groups = [part.options for part in parts]
-        members = [[tensors[shard] for shard in part.shards] for part in parts]
-        with (
-            as_itself(self.optimizer),
-            self._with_groups(groups, members),
-            self._with_state(groups, tensors, state),
-        ):
-            yield
-
-    @contextmanager
-    def _with_groups(self, groups: list[Options], members: list[list[Tensor]]) -> Iterator[None]:
-        """The list and the dicts are changed in place, because an optimizer inside it may share them."""
-        listed = self.optimizer.param_groups
+        groups, listed = [part.options for part in parts], self.optimizer.param_groups
         all_groups, parameters = list(listed), [group["params"] for group in groups]
-        listed[:] = groups
-        for group, tensors in zip(groups, members, strict=True):
-            group["params"] = tensors
         try:
-            yield
+            # The list and the dicts are changed in place, because an optimizer inside it may share them.
+            listed[:] = groups
+            for part in parts:
+                part.options["params"] = [tensors[shard] for shard in part.shards]
+            with as_itself(self.optimizer), self._with_state(groups, tensors, state):
+                yield
         finally:
             listed[:] = all_groups
             for group, own in zip(groups, parameters, strict=True):
@@ -150,7 +141,8 @@ class Instance:
         for shard, tensor in tensors.items():
             if own := state.get(shard.parameter):
                 ours[shard] = {name: own.pop(name) for name in own.keys() - rule_entries(own).keys()}
-                shown.update({tensor: own} if own else {})
+                if own:
+                    shown[tensor] = own
         before = self.optimizer.state
         self._set_state(shown)
         try:
@@ -160,19 +152,17 @@ class Instance:
             self._set_state(before)
             for shard, tensor in tensors.items():
                 if shard in ours or (found.get(tensor) and not shard.is_elsewhere):
-                    _replace(state[shard.parameter], {**ours.get(shard, {}), **found.get(tensor, {})})
+                    own, entries = state[shard.parameter], {**ours.get(shard, {}), **found.get(tensor, {})}
+                    own.clear()
+                    own.update(entries)
             if shared := shared_entries(found):
                 for group in groups:
                     group[SHARED_OPTION] = shared
 
     def _set_state(self, state: Any) -> None:
-        for holder in filter(None, (reference() for reference in self._holders)):
-            holder.state = state
-
-
-def shared_entries(state: Mapping[Any, Any]) -> dict[Any, Any]:
-    """What an optimizer files in its `state` under no parameter."""
-    return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
+        for reference in self._holders:
+            if holder := reference():
+                holder.state = state
 
 
 def is_before_first_step(state: Any) -> bool:
@@ -184,11 +174,6 @@ def _has_read_only_state(optimizer: Optimizer) -> bool:
     """As a wrapper has, which shows that of the optimizer inside it."""
     found = inspect.getattr_static(optimizer, "state")
     return isinstance(found, property) and found.fset is None
-
-
-def _replace(state: State, entries: State) -> None:
-    state.clear()
-    state.update(entries)
 
 
 def _unless_sharded(instance: Instance, name: str, method: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from gradkit.step.shards.shard import Shard, is_plain, precise_weight, round_to_
 from gradkit.step.torch_private import swapped
 
 
-class Lender:
+class StandIns:
     """A master or a shard is lent as a stand-in: a lasting parameter on that memory.
 
     An optimizer that `needs_identity` finds the parameter's own object instead, which stands for the

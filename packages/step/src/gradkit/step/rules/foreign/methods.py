@@ -1,10 +1,11 @@
-"""Putting other methods in front of an optimizer's own, and taking them away while it runs."""
+"""What someone else's optimizer has beyond torch's interface, and putting our methods in front of its own."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Adagrad, Optimizer
 
 from gradkit.step.torch_private import hooks_suspended
@@ -40,7 +41,9 @@ def as_itself(optimizer: Optimizer) -> Iterator[None]:
 
 def start_missing_state(optimizer: Optimizer) -> None:
     """torch 2.11's Adagrad makes state only in its constructor, which never sees a master or a shard."""
-    for group in optimizer.param_groups if type(optimizer) is Adagrad else ():
+    if type(optimizer) is not Adagrad:
+        return
+    for group in optimizer.param_groups:
         if new := [p for p in group["params"] if p.grad is not None and not optimizer.state.get(p)]:
             first = optimizer.defaults["initial_accumulator_value"]
             optimizer.state.update(Adagrad(new, initial_accumulator_value=first, fused=group["fused"]).state)
@@ -68,13 +71,20 @@ def extra_keys(optimizer: Optimizer) -> dict[str, Any]:
     return {key: value for key, value in saved.items() if key not in USUAL_KEYS}
 
 
+def shared_entries(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """What an optimizer files in its `state` under no parameter."""
+    return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
+
+
 def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     """Those that it holds in its attributes, as Lookahead does, and any that they hold."""
     found = [optimizer]
     for outer in found:
         for value in vars(outer).values():
-            held = value.values() if isinstance(value, dict) else value
-            for each in held if isinstance(value, dict | list | tuple) else [value]:
+            if isinstance(value, dict):
+                value = list(value.values())
+            held = value if isinstance(value, list | tuple) else [value]
+            for each in held:
                 if isinstance(each, Optimizer) and each not in found:
                     found.append(each)
     return found[1:]

@@ -9,8 +9,7 @@ from torch import optim
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor
 from gradkit.step.rules.foreign.instance import ELEMENTWISE, TORCHS_OWN, Instance, is_before_first_step
-from gradkit.step.rules.foreign.probe import probe
-from gradkit.step.rules.foreign.trial import check_under_zero
+from gradkit.step.rules.foreign.trial import check_under_zero, probe
 from gradkit.step.rules.rule import FactorAndSkip, Group, Options, Part, Rule, Update, Work, options_of
 from gradkit.step.shards.description import Description, Entry, Extent, State, master_entries, rule_entries
 from gradkit.step.shards.shard import Shard, is_plain
@@ -25,7 +24,7 @@ _OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_moment
 _PACKED_BY_BITSANDBYTES = "__bnb_optimizer_quant_state__"  # in the state dicts of its optimizers alone
 
 
-class Wrapped(Rule):
+class ForeignRule(Rule):
     """One group of an optimizer. Without an `instance`, that runs by itself and is only described."""
 
     takes_sparse = True
@@ -74,9 +73,9 @@ class Wrapped(Rule):
         return self._update_batch
 
     def probe(self, options: Options, shards: Sequence[Shard]) -> tuple[dict[Shard, State], Options]:
-        if self.instance is None or (self.piecewise and not shards):
+        if self.instance is None or not options["params"] or (self.piecewise and not shards):
             return {}, {}
-        return probe(self.instance, options, shards)
+        return probe(self.instance.optimizer, self.instance.first_states, options, shards)
 
     def accept_saved(self, shard: Shard, options: Options, saved: State) -> State:
         entries = {**saved, **saved.get(_PACKED_BY_BITSANDBYTES, {})}
@@ -93,14 +92,15 @@ class Wrapped(Rule):
 
 
 def instances_of(rules: Sequence[Rule]) -> list[Instance]:
-    return list(dict.fromkeys(rule.instance for rule in rules if isinstance(rule, Wrapped) and rule.instance))
+    instances = (rule.instance for rule in rules if isinstance(rule, ForeignRule))
+    return list(dict.fromkeys(filter(None, instances)))
 
 
 def parts_by_instance(groups: Sequence[Group], param_groups: Sequence[Options]) -> dict[Instance, list[Part]]:
     """The groups of each instance, with no gradients."""
     parts: dict[Instance, list[Part]] = {}
     for (rule, shards, _), options in zip(groups, param_groups, strict=True):
-        if isinstance(rule, Wrapped) and rule.instance:
+        if isinstance(rule, ForeignRule) and rule.instance:
             parts.setdefault(rule.instance, []).append(Part(options, shards, {}))
     return parts
 
@@ -112,7 +112,7 @@ def check_sharding(groups: Sequence[Group], rules: Sequence[Rule], param_groups:
         own = [
             (rule, options)
             for rule, options in zip(rules, param_groups, strict=True)
-            if isinstance(rule, Wrapped) and rule.instance is instance
+            if isinstance(rule, ForeignRule) and rule.instance is instance
         ]
         kind, count = type(instance.optimizer), sum(len(options["params"]) for _, options in own)
         if instance.hides_state:
@@ -121,9 +121,8 @@ def check_sharding(groups: Sequence[Group], rules: Sequence[Rule], param_groups:
                 "nor save it. Use zero_stage=0."
             )
         is_known = instance.is_torchs or kind.__module__.startswith(_SEPARABLE)
-        is_declared = getattr(instance.optimizer, "separable", False) or all(
-            rule.is_declared_elementwise for rule, _ in own
-        )
-        if not (is_known or is_declared or instance.tried_with == count):
-            check_under_zero(instance, [options for _, options in own])
+        is_separable = getattr(instance.optimizer, "separable", False)
+        is_elementwise = all(rule.is_declared_elementwise for rule, _ in own)
+        if not (is_known or is_separable or is_elementwise or instance.tried_with == count):
+            check_under_zero(instance.optimizer, instance.first_states, [options for _, options in own])
         instance.is_sharded, instance.tried_with = True, count
