@@ -11,7 +11,9 @@ from torch import nn
 from gradkit.core import GradkitError
 from gradkit.kernels import use_backend
 from gradkit.step import ComposedOptimizer, FusedAdamW, Muon, load_checkpoint, muon_groups, save_checkpoint
-from gradkit.step.rules.muon import holdings, matrices, newton_schulz, schedule
+from gradkit.step.rules.muon import newton_schulz, schedule
+from gradkit.step.rules.muon.holdings import Holdings
+from gradkit.step.rules.muon.options import Cutting
 from gradkit.step.shards.region import Region
 from gradkit.tools.shapes import layers_of
 from testing import muon
@@ -203,15 +205,14 @@ def test_adamws_state_is_refused():
 def test_owners_of_llama3_are_balanced_by_arithmetic_in_each_batch():
     def parameter(shape):
         rows = shape[0] // 8
-        regions = [Region(shape, (((rank * rows, rows),), ((0, shape[1]),))) for rank in range(8)]
-        held = tuple(holdings.Holding(r, (0, 1), None, rows * shape[1], at) for at, r in enumerate(regions))
-        return schedule.Parameter(
-            matrices.matrices_of("", shape, matrices.Cutting(1, -2, False)), held, False, False
-        )
+        runs = [(((rank * rows, rows),), ((0, shape[1]),)) for rank in range(8)]
+        regions = tuple(Region(shape, own, order=(0, 1)) for own in runs)
+        return Holdings("", regions, range(8), is_cut_anywhere=False, is_tied=False)
 
     shapes = [shape for layer in layers_of("llama3-8b")[1:-1] for shape in layer if len(shape) == 2]
     cost = lambda rows, columns: newton_schulz.arithmetic(rows, columns, 5, BF16)  # noqa: E731
-    for batch in schedule.batches_of(list(map(parameter, shapes)), cost, schedule.DEVICE_OWNED_ELEMENTS):
+    holdings = dict(enumerate(map(parameter, shapes)))
+    for batch in schedule.batches_of(holdings, Cutting(1, -2, False), cost, schedule.DEVICE_OWNED_ELEMENTS):
         loads, elements = torch.zeros(2, 8, dtype=FP64)
         for _, (_, rows, columns), owner in batch.matrices:
             loads[owner] += min(rows, columns) ** 2 * (2 * max(rows, columns) + min(rows, columns))

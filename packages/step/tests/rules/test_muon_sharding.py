@@ -1,22 +1,23 @@
-"""The regions that each rank derives for the others, against those that a checkpoint would give them."""
-
-import itertools
+"""The regions of plain slices, as Muon and as a checkpoint work them out, against slices that were cut."""
 
 import pytest
+import torch
 
-from gradkit.step.rules.muon.sharding import Axis, Sharding, regions_of
-from gradkit.step.shards.region import PlainShard, plain_region
+from gradkit.step.shards.region import Sharding, plain_region, regions_of
 
 
 @pytest.mark.parametrize("dims", [(0, 0), (0, 1), (1, 0), (1, 1)])
 def test_uneven_plain_slices_along_two_axes(dims):
-    derived, told = {}, []
-    for rank, (outer, inner) in enumerate(itertools.product(range(2), range(3))):
-        axes = [Axis(range(inner, 6, 3), outer), Axis(range(3 * outer, 3 * outer + 3), inner)]
-        shape = [5, 5]
-        shape[dims[0]] += outer
-        shape[dims[1]] += 2 * inner
-        derived[rank] = Sharding(tuple(shape), (0, 1), dims, is_dtensor=False), axes
-        cuts = tuple((tuple(axis.ranks), dim) for axis, dim in zip(axes, dims, strict=True))
-        told.append({"weight": PlainShard(tuple(shape), cuts)})
-    assert regions_of("weight", derived) == [plain_region("weight", rank, told) for rank in range(6)]
+    whole = torch.arange(13 * 17).view(13, 17)
+    halves = whole.tensor_split([5], dims[0])
+    slices = [third for half in halves for third in half.tensor_split([1, 3], dims[1])]
+    shardings = []
+    for rank, own in enumerate(slices):
+        teams = range(rank % 3, 6, 3), range(rank - rank % 3, rank - rank % 3 + 3)
+        shardings.append(Sharding(tuple(own.shape), teams, dims))
+    regions = regions_of("weight", range(6), shardings.__getitem__)
+    for rank, (own, region) in enumerate(zip(slices, regions, strict=True)):
+        (((top, rows),), ((left, columns),)) = region.runs
+        assert region.shape == whole.shape
+        assert torch.equal(whole[top : top + rows, left : left + columns], own)
+        assert plain_region("weight", rank, [{"weight": each} for each in shardings]) == region

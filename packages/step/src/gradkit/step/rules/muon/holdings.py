@@ -1,16 +1,18 @@
-"""Which ranks hold a parameter, and which elements each has. Each works that out for all, once."""
+"""Which ranks hold a parameter, and the region of each. Every rank works that out for all, once.
+
+Regions differ from rank to rank, so a list of them would grow with ranks times parameters. Instead the ranks
+tell each other how each parameter is cut, with numbers for their teams. That is the same on most ranks, and
+equal values travel once.
+"""
 
 import functools
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError
 from gradkit.core.internal import (
-    Box,
     Team,
     gather_objects,
     is_dtensor,
@@ -18,42 +20,21 @@ from gradkit.core.internal import (
     local_tensor,
     memory_order,
     spanned_by,
-    view_in_order,
 )
-from gradkit.grad_buffers.internal import Spread
-from gradkit.step.rules.muon.matrices import Ranges
-from gradkit.step.rules.muon.sharding import Axes, Axis, Sharding, regions_of
-from gradkit.step.shards.region import Region, local_shape, region_of
+from gradkit.step.shards.region import Region, Sharding, region_of, regions_of
 from gradkit.step.shards.shard import Shard
 
 EXPERT_AXIS = "ep"
 
 
-class Holding(NamedTuple):
-    """One rank's elements of a parameter."""
+class Holdings(NamedTuple):
+    """What the ranks of a team hold of one parameter. Regions and replicas go by places in the team."""
 
-    region: Region
-    order: tuple[int, ...]  # of the local weight's dimensions in memory
-    start: int | None  # of ZeRO's flat run, or None for all of the region
-    numel: int
-    copy: int  # the first rank of those that together have the region once
-
-    def boxes(self, flat: Tensor) -> tuple[Tensor, list[Box]]:
-        """`numel` values, shaped as the shard is, and their boxes."""
-        shape = local_shape(self.region)
-        if self.start is None:
-            return (shard := view_in_order(flat, shape, self.order)), self.region.boxes(shard)
-        like = view_in_order(torch.empty(torch.Size(shape).numel(), device="meta"), shape, self.order)
-        return flat, self.region.boxes(flat, like, self.start)
-
-
-@functools.lru_cache(maxsize=4096)
-def ranges_of(holding: Holding) -> list[Ranges]:
-    _, boxes = holding.boxes(torch.empty(holding.numel, device="meta"))
-    return [
-        tuple(range(at, at + size) for at, size in zip(offsets, values.shape, strict=True))
-        for offsets, values in boxes
-    ]
+    name: str
+    regions: tuple[Region, ...]
+    replicas: Sequence[int]  # the first rank of those that together have that local tensor once
+    is_cut_anywhere: bool  # by ZeRO, so that a rank has a whole matrix only by chance
+    is_tied: bool
 
 
 def check_cuts(name: str, parameter: Tensor) -> None:
@@ -77,57 +58,73 @@ def teams_of(shards: Sequence[Shard]) -> dict[Team, list[Shard]]:
         if shard.buffers and shard.place:
             is_owned = shard.place.whole and shard.team == shard.buffers.reducing_team
             if is_owned and all(team.size == 1 for team in teams):
+                # Also for another rank's weight, so that all ranks come to their teams in one order.
                 by_team.setdefault(Team.alone(), []).extend([] if shard.is_elsewhere else [shard])
                 continue
             teams.append(shard.buffers.reducing_team)
         by_team.setdefault(spanned(tuple(teams)), []).append(shard)
-    return by_team
+    return {team: members for team, members in by_team.items() if members}
 
 
-class _Told(NamedTuple):
-    """What a rank tells of one parameter. It leaves out which rank that is, so few different ones travel."""
-
-    sharding: Sharding
-    order: tuple[int, ...]
-    zero: tuple[int, Spread] | None  # the number of ZeRO's axis, and how it cuts
-
-
-def everyones_holdings(team: Team, shards: Sequence[Shard], agreed: object) -> list[tuple[Holding, ...]]:
-    """For each parameter, each member's. They must also have the same `agreed`."""
-    own_axes = Axes()
-    told = gather_objects(team, (agreed, [_told_of(shard, own_axes) for shard in shards]))
-    axes = gather_objects(team, own_axes.listed)
-    _check_alike(team, [len(theirs) for _, theirs in told], "numbers of parameters")
-    _check_alike(
-        team, [theirs for theirs, _ in told], "options, or devices with another fastest matmul_dtype"
-    )
-    distinct = {id(theirs): theirs for _, theirs in told}.values()
-    holdings, regions = [], dict[tuple[Sharding, ...], list[Region]]()  # layers repeat
+def everyones_holdings(team: Team, shards: Sequence[Shard], agreed: object) -> list[Holdings]:
+    """For each parameter. The ranks must also have the same `agreed`."""
+    numbers: dict[Sequence[int], int] = {}  # of this rank's teams. Ranks in parallel teams give the same.
+    gathered = gather_objects(team, (agreed, [_to_tell(shard, numbers) for shard in shards]))
+    teams = dict(zip(team.ranks, gather_objects(team, list(map(_compact, numbers))), strict=True))
+    agreements, told = zip(*gathered, strict=True)
+    _check_alike(team, list(map(len, told)), "numbers of parameters")
+    _check_alike(team, agreements, "options, or devices with another fastest matmul_dtype")
+    places = {rank: [each.index(rank) for each in theirs] for rank, theirs in teams.items()}
+    distinct = {id(theirs): theirs for theirs in told}.values()
+    holdings, by_kind = [], dict[object, list[Region]]()  # layers repeat
     for index, shard in enumerate(shards):
-        each = [theirs[index] for _, theirs in told]
-        if (kind := tuple(theirs[index].sharding for theirs in distinct)) not in regions:
-            _check_alike(team, [len(one.shape) for one in kind], "shapes")
-            by_rank = {team.ranks[at]: (one.sharding, axes[at]) for at, one in enumerate(each)}
-            regions[kind] = regions_of(shard.name, by_rank)
-            _check_alike(team, [region.shape for region in regions[kind]], "shapes")
-        holdings.append(tuple(map(_holding, team.ranks, regions[kind], each, axes)))
+        shardings, orders, zeros = zip(*(theirs[index] for theirs in told), strict=True)
+        kind = tuple(theirs[index][0] for theirs in distinct)
+        if kind not in by_kind:
+            by_kind[kind] = _local_regions(shard.name, team, shardings, teams)
+        regions, replicas = [], []
+        for rank, region, order, zero in zip(team.ranks, by_kind[kind], orders, zeros, strict=True):
+            span, replica = None, rank
+            if zero is not None:
+                number, spread = zero
+                owned, replica = spread.owned(places[rank][number]), teams[rank][number][0]
+                span = None if len(owned) == spread.numel else owned
+            regions.append(region._replace(order=order, span=span))
+            replicas.append(replica)
+        is_tied = layout_of(shard.parameter).tied is not None
+        holdings.append(Holdings(shard.name, tuple(regions), replicas, shard.is_cut_by_buffers, is_tied))
     return holdings
 
 
-def _told_of(shard: Shard, axes: Axes) -> _Told:
+def _to_tell(shard: Shard, numbers: dict[Sequence[int], int]) -> tuple[Any, ...]:
+    """A parameter's sharding, its order in memory, and ZeRO's team with how that shares it out."""
     region_of(shard.name, shard.parameter)  # refuses a DTensor whose placements do not give its local shape
-    zero = (axes.number(shard.team), shard.place.spread) if shard.team and shard.place else None
-    return _Told(Sharding.of(shard.parameter, axes), memory_order(local_tensor(shard.parameter)), zero)
+    sharding, zero = Sharding.of(shard.parameter), None
+    shape, teams, cuts = sharding.only([cut is not None for cut in sharding.cuts])  # experts stay apart
+    numbered = tuple(numbers.setdefault(ranks, len(numbers)) for ranks in teams)
+    if shard.team and shard.place:
+        zero = numbers.setdefault(shard.team.ranks, len(numbers)), shard.place.spread
+    return (shape, numbered, cuts), memory_order(local_tensor(shard.parameter)), zero
 
 
-def _holding(rank: int, region: Region, told: _Told, axes: Sequence[Axis]) -> Holding:
-    if told.zero is None:
-        return Holding(region, told.order, None, math.prod(local_shape(region)), rank)
-    (ranks, place), spread = axes[told.zero[0]], told.zero[1]
-    owned = spread.owned(place)
-    return Holding(
-        region, told.order, None if len(owned) == spread.numel else owned.start, len(owned), ranks[0]
-    )
+def _compact(ranks: Sequence[int]) -> Sequence[int]:
+    """Evenly spaced ranks travel as a range."""
+    even = range(ranks[0], ranks[-1] + 1, abs(ranks[1] - ranks[0]) if len(ranks) > 1 else 1)
+    return even if tuple(even) == ranks else ranks
+
+
+def _local_regions(
+    name: str, team: Team, told: Sequence[Any], teams: dict[int, list[Sequence[int]]]
+) -> list[Region]:
+    """Each rank's, before ZeRO. `teams` has the teams that a rank's numbers stand for."""
+    shardings = {
+        rank: Sharding(shape, tuple(teams[rank][number] for number in numbered), cuts)
+        for rank, (shape, numbered, cuts) in zip(team.ranks, told, strict=True)
+    }
+    _check_alike(team, [len(sharding.shape) for sharding in shardings.values()], "shapes")
+    regions = regions_of(name, team.ranks, shardings.__getitem__)
+    _check_alike(team, [region.shape for region in regions], "shapes")
+    return regions
 
 
 def _check_alike(team: Team, values: Sequence[object], what: str) -> None:

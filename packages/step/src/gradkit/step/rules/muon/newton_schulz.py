@@ -1,7 +1,7 @@
 """The Newton-Schulz iteration on a stack of equally shaped matrices."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, cycle, islice, repeat, takewhile
+from itertools import chain, cycle, repeat
 
 import torch
 from torch import Tensor
@@ -24,9 +24,11 @@ def orthogonalise_(stack: Tensor, steps: Sequence[Coefficients], eps: float) -> 
     wide = torch.promote_types(stack.dtype, torch.float32)
     norms = torch.linalg.vector_norm(stack, dim=2, keepdim=True).to(wide).norm(dim=1, keepdim=True)
     stack.mul_(norms.clamp_(min=eps).reciprocal_())
-    one_by_one = stack.device.type in _ONE_BY_ONE and _panels(min(stack.shape[1:]), stack.device) > 1
-    for matrices in stack if one_by_one else [stack]:
-        _iterate_(matrices, steps)
+    if stack.device.type in _ONE_BY_ONE and _panels(min(stack.shape[1:]), stack.device) > 1:
+        for matrix in stack:
+            _iterate_(matrix, steps)
+    else:
+        _iterate_(stack, steps)
 
 
 def _iterate_(given: Tensor, steps: Sequence[Coefficients]) -> None:
@@ -35,7 +37,8 @@ def _iterate_(given: Tensor, steps: Sequence[Coefficients]) -> None:
     for run in _runs(steps, min(rows, columns), max(rows, columns), given.dtype):
         gram = _symmetric(matrices.mT, matrices) if is_tall else _symmetric(matrices, matrices.mT)
         multiple, rest = _product(gram, run)
-        _multiply(spare, *((matrices, rest) if is_tall else (rest, matrices)), matrices, multiple)
+        left, right = (matrices, rest) if is_tall else (rest, matrices)
+        _multiply(spare, left, right, matrices, multiple)
         matrices, spare = spare, matrices
     if matrices is not given:
         given.copy_(matrices)
@@ -57,8 +60,11 @@ def _runs(
         lengths = cycle([2, 1] if short >= _SHORTEST_FOR_BF16_GRAM else [1])
     if 2 * long <= 3 * short:
         lengths = repeat(1)
-    remaining = iter(steps)
-    return list(takewhile(len, (list(islice(remaining, length)) for length in lengths)))
+    runs = []
+    while steps:
+        runs.append(steps[: next(lengths)])
+        steps = steps[len(runs[-1]) :]
+    return runs
 
 
 def _product(gram: Tensor, run: Sequence[Coefficients]) -> tuple[float, Tensor]:

@@ -1,25 +1,29 @@
-"""Muon as a rule, and as an optimizer of its own."""
+"""Muon as a rule: a pass over each shard before its matrices are orthogonalised, and one after."""
 
 import functools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradkit import kernels
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor, layout_of
-from gradkit.kernels.internal import PreparedMuon, refuse_capture
+from gradkit.kernels.internal import Descent, Momenta, PreparedMuon, refuse_capture
 from gradkit.step.rules.muon import schedule
-from gradkit.step.rules.muon.exchange import Exchange
+from gradkit.step.rules.muon.exchange import Directions, Exchange
 from gradkit.step.rules.muon.holdings import check_cuts, everyones_holdings, teams_of
-from gradkit.step.rules.muon.matrices import matrices_of
-from gradkit.step.rules.muon.newton_schulz import arithmetic, fastest_dtype, orthogonalise_
-from gradkit.step.rules.muon.options import MATMUL_DTYPE, RATE_FACTORS, check_options, cutting_of, steps_of
-from gradkit.step.rules.muon.passes import MOMENTUM, STEP, Calls, Passes
+from gradkit.step.rules.muon.newton_schulz import Coefficients, arithmetic, fastest_dtype, orthogonalise_
+from gradkit.step.rules.muon.options import MATMUL_DTYPE, RATE_FACTORS, Cutting, checked_options
 from gradkit.step.rules.rule import FactorAndSkip, Options, Rule, Update, Work
 from gradkit.step.shards.description import (
+    CODES,
     FORMAT_OPTIONS,
+    MASTERS,
+    SCALES,
     Description,
     Entry,
     Extent,
@@ -36,6 +40,8 @@ from gradkit.step.shards.description import (
 from gradkit.step.shards.replicas import in_agreed_order
 from gradkit.step.shards.shard import Shard
 
+_MOMENTUM, _STEP = "momentum_buffer", "step"
+
 
 class MuonRule(Rule):
     name = "Muon"
@@ -45,18 +51,18 @@ class MuonRule(Rule):
 
     def __init__(self) -> None:
         # They outlive a plan, since building them takes all ranks.
-        self._exchanges: list[tuple[list[int], Exchange]] = []
+        self._exchanges: list[Exchange] = []
         self._built_for: object = None
-        self._calls = Calls(PreparedMuon)
+        self.calls: defaultdict[object, PreparedMuon] = defaultdict(PreparedMuon)
 
     def declare(self, options: Options, dtype: torch.dtype) -> Description:
         master_dtype, moment_dtype = formats_of(options)
-        counted = {STEP: Entry(Extent.TENSOR, torch.float32)} if is_lean(options, dtype) else {}
-        momentum = moment_entries(MOMENTUM, dtype, moment_dtype, is_signed=True)
+        counted = {_STEP: Entry(Extent.TENSOR, torch.float32)} if is_lean(options, dtype) else {}
+        momentum = moment_entries(_MOMENTUM, dtype, moment_dtype, is_signed=True)
         return {**counted, **momentum, **master_entries(dtype, master_dtype)}
 
     def check(self, options: Options, parameters: Sequence[Tensor]) -> None:
-        check_options(options)
+        cutting, _ = checked_options(options)
         check_formats(options, {parameter.dtype for parameter in parameters})
         names = options.get("param_names") or [f"the parameter of shape {tuple(p.shape)}" for p in parameters]
         for name, parameter in zip(names, parameters, strict=True):
@@ -68,11 +74,11 @@ class MuonRule(Rule):
             check_cuts(name, parameter)
             # The logical shape of a plain slice is not known yet, and empty stand-ins have no matrices.
             if parameter.numel() and (is_dtensor(parameter) or not layout_of(parameter).cuts):
-                matrices_of(name, parameter.shape, cutting_of(options))
+                cutting.matrices_of(name, parameter.shape)
 
     def accept_saved(self, shard: Shard, options: Options, saved: State) -> State:
-        names = {*rule_entries(saved), *coded_moments(saved)} - {STEP}
-        if (names and MOMENTUM not in names) or getattr(saved.get(MOMENTUM), "dtype", None) == torch.int8:
+        names = {*rule_entries(saved), *coded_moments(saved)} - {_STEP}
+        if (names and _MOMENTUM not in names) or getattr(saved.get(_MOMENTUM), "dtype", None) == torch.int8:
             raise ArgumentError(
                 f"The saved state of {shard.name}, {sorted(saved)}, is not Muon's. "
                 "Use the class that saved it."
@@ -83,56 +89,89 @@ class MuonRule(Rule):
         return functools.partial(self._update, in_agreed_order(shards))
 
     def _update(self, shards: Sequence[Shard], options: Options, work: Work, pending: FactorAndSkip) -> None:
-        check_options(options)
-        used = {shard: at for at, shard in enumerate(work.shards)}
+        cutting, steps = checked_options(options)
         for shard, state in zip(work.shards, work.states, strict=True):
             dtype = shard.parameter.dtype
-            check_state(shard.name, state, self.declare(options, dtype), MOMENTUM, dtype)
+            check_state(shard.name, state, self.declare(options, dtype), _MOMENTUM, dtype)
+        used = {shard: at for at, shard in enumerate(work.shards)}
         # Whatever ranks may disagree about stays in, and sends zeros if it has no gradient.
         shards = [s for s in shards if s.place is not None or s.parameter.requires_grad or s in used]
-        steps, factor_of = steps_of(options), RATE_FACTORS[options["adjust_lr_fn"]]
-
-        def orthogonalise(stack: Tensor) -> None:
-            with nullcontext() if stack.is_meta else torch.autocast(stack.device.type, enabled=False):
-                orthogonalise_(stack, steps, options["eps"])
-                stack.mul_(factor_of(*stack.shape[1:]))
-
-        for members, exchange in self._exchanges_for(shards, options):
-            positions = [used.get(shards[index]) for index in members]
-            passes = Passes(self, options, work, positions, pending, self._calls)
-            exchange.run(passes.push, orthogonalise, passes.descend)
-
-    def _exchanges_for(self, shards: Sequence[Shard], options: Options) -> list[tuple[list[int], Exchange]]:
-        cutting, chosen = cutting_of(options), options[MATMUL_DTYPE]
+        chosen = options[MATMUL_DTYPE]
         wanted = (
             cutting,
             chosen,
             [(id(s.parameter), s.buffers, s.weight.shape, s.weight.device) for s in shards],
         )
-        if wanted == self._built_for:
-            return self._exchanges
-        self._calls.clear()
-        self._exchanges, self._built_for, places = [], None, {shard: at for at, shard in enumerate(shards)}
-        for device in dict.fromkeys(shard.weight.device for shard in shards):
-            refuse_capture("Muon has yet to lay out its work. Run one step first.")
-            like = torch.empty(0, dtype=chosen or fastest_dtype(device), device=device)
-            limit = schedule.CPU_OWNED_ELEMENTS if device.type == "cpu" else schedule.DEVICE_OWNED_ELEMENTS
-            cost = functools.partial(arithmetic, steps=max(1, options["ns_steps"]), dtype=like.dtype)
-            for team, members in teams_of([s for s in shards if s.weight.device == device]).items():
-                holdings = everyones_holdings(team, members, (cutting, like.dtype, options["ns_steps"]))
-                parameters = [
-                    schedule.Parameter(
-                        matrices_of(shard.name, own[0].region.shape, cutting),
-                        own,
-                        shard.is_cut_by_buffers,
-                        layout_of(shard.parameter).tied is not None,
-                    )
-                    for shard, own in zip(members, holdings, strict=True)
-                ]
-                if parameters:
-                    batches = list(schedule.batches_of(parameters, cost, limit))
-                    self._exchanges.append(
-                        ([places[s] for s in members], Exchange(team, parameters, batches, like))
-                    )
-        self._built_for = wanted
-        return self._exchanges
+        if wanted != self._built_for:
+            self.calls.clear()
+            self._exchanges, self._built_for = [], None  # frees the old memory first
+            self._exchanges, self._built_for = list(_exchanges(shards, options, cutting)), wanted
+        passes = _Passes(self, options, steps, work, list(map(used.get, shards)), pending)
+        for exchange in self._exchanges:
+            exchange.run(passes.push, passes.orthogonalise, passes.descend)
+
+
+def _exchanges(shards: Sequence[Shard], options: Options, cutting: Cutting) -> Iterator[Exchange]:
+    """One for each device and team. They know a parameter by its index in `shards`."""
+    indices = {shard: index for index, shard in enumerate(shards)}
+    for device in dict.fromkeys(shard.weight.device for shard in shards):
+        refuse_capture("Muon has yet to lay out its work. Run one step first.")
+        like = torch.empty(0, dtype=options[MATMUL_DTYPE] or fastest_dtype(device), device=device)
+        limit = schedule.CPU_OWNED_ELEMENTS if device.type == "cpu" else schedule.DEVICE_OWNED_ELEMENTS
+        cost = functools.partial(arithmetic, steps=max(1, options["ns_steps"]), dtype=like.dtype)
+        for team, members in teams_of([shard for shard in shards if shard.weight.device == device]).items():
+            found = everyones_holdings(team, members, (cutting, like.dtype, options["ns_steps"]))
+            holdings = {indices[shard]: each for shard, each in zip(members, found, strict=True)}
+            yield Exchange(team, holdings, list(schedule.batches_of(holdings, cutting, cost, limit)), like)
+
+
+class _Passes(NamedTuple):
+    """The arithmetic of one update, which an exchange runs on each batch."""
+
+    rule: MuonRule
+    options: Options
+    steps: Sequence[Coefficients]
+    work: Work
+    positions: Sequence[int | None]  # in `work`, of each parameter that has a gradient
+    pending: FactorAndSkip
+
+    def push(self, directions: Directions) -> None:
+        for index, direction in directions.items():
+            if self.positions[index] is None:
+                direction.zero_()
+        for call, work, state, own in self._by_kind(directions):
+            momenta, scales = state.get(_MOMENTUM) or state[_MOMENTUM + CODES], state.get(_MOMENTUM + SCALES)
+            origins = [shard.random_offset for shard in work.shards]
+            tensors = Momenta(work.grads, momenta, scales, own, state.get(_STEP), origins)
+            momentum, scalars = float(self.options["momentum"]), self.pending.on(own[0].device)
+            call.push_momenta(tensors, momentum, self.options["nesterov"], scalars)
+
+    def orthogonalise(self, stack: Tensor) -> None:
+        with nullcontext() if stack.is_meta else torch.autocast(stack.device.type, enabled=False):
+            orthogonalise_(stack, self.steps, self.options["eps"])
+            stack.mul_(RATE_FACTORS[self.options["adjust_lr_fn"]](*stack.shape[1:]))
+
+    def descend(self, directions: Directions) -> None:
+        for call, work, state, own in self._by_kind(directions):
+            masters = next((state[name] for name in MASTERS.values() if name in state), None)
+            origins = [shard.random_offset for shard in work.shards]
+            tensors = Descent(work.weights, masters, own, state.get(_STEP), origins)
+            lr, scalars = self.options["lr"], self.pending.on(own[0].device)
+            lr = lr.to(own[0].device) if isinstance(lr, Tensor) and not lr.is_cpu else lr
+            call.descend(tensors, lr, float(self.options["weight_decay"]), scalars.skip)
+            if steps := tensors.steps:
+                kernels.cast_scale_accumulate_(steps, [steps[0].new_ones(())] * len(steps), scalars.advance)
+
+    def _by_kind(
+        self, directions: Directions
+    ) -> Iterator[tuple[PreparedMuon, Work, dict[str, list[Tensor]], list[Tensor]]]:
+        """For the shards that can share a launch: that, their work, their state, and their directions."""
+        work, kinds = self.work, dict[object, dict[int, Tensor]]()
+        for index, direction in directions.items():
+            if (at := self.positions[index]) is not None:
+                kinds.setdefault((work.weights[at].dtype, work.grads[at].dtype), {})[at] = direction
+        for kind, own in kinds.items():
+            alike = Work._make([column[at] for at in own] for column in work)
+            declared = self.rule.declare(self.options, alike.weights[0].dtype)
+            state = {name: alike.column(name, entry) for name, entry in declared.items()}
+            yield self.rule.calls[id(directions), kind], alike, state, list(own.values())

@@ -1,13 +1,16 @@
 """Who owns each matrix, and which travel together. A pure function, so all ranks get the same answer."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from itertools import groupby
 from typing import NamedTuple
 
-from gradkit.step.rules.muon.holdings import Holding, ranges_of
-from gradkit.step.rules.muon.matrices import Matrix, common
+import torch
+
+from gradkit.step.rules.muon.holdings import Holdings
+from gradkit.step.rules.muon.options import Cutting, Matrix, Ranges
+from gradkit.step.shards.region import Region
 
 # A batch ends once each rank owns this many elements of it, on average. That is enough for a product to
 # fill the processor, and for an exchange to fill a link.
@@ -16,80 +19,78 @@ CPU_OWNED_ELEMENTS, DEVICE_OWNED_ELEMENTS = 1 << 21, 1 << 24
 _HELD_OVER_OWNED = 16
 
 
-class Travel(IntEnum):
-    THERE_AND_BACK = 0
-    BACK = 1  # every rank has all of it
-    NONE = 2  # each matrix is on its owner alone
+class Collective(IntEnum):
+    """The one that a batch needs."""
 
-
-class Parameter(NamedTuple):
-    matrices: Sequence[Matrix]
-    holdings: tuple[Holding, ...]  # by place in the team
-    is_cut_anywhere: bool  # by ZeRO, so that a rank has a whole matrix only by chance
-    is_tied: bool
-
-
-class Owned(NamedTuple):
-    parameter: int
-    matrix: Matrix
-    owner: int
+    NONE = 0  # each matrix is on its owner alone
+    ALL_GATHER = 1  # every rank has all of each matrix, so only the results travel
+    ALL_TO_ALL = 2  # once to the owners, and once back
 
 
 class Batch(NamedTuple):
-    travel: Travel
+    collective: Collective
     parameters: list[int]
-    matrices: list[Owned]
+    matrices: list[tuple[int, Matrix, int]]  # each with its parameter and its owner
 
 
 def batches_of(
-    parameters: Sequence[Parameter], cost: Callable[[int, int], int], limit: int
+    holdings: Mapping[int, Holdings], cutting: Cutting, cost: Callable[[int, int], int], limit: int
 ) -> Iterator[Batch]:
     """The costliest matrix goes first, to the rank that has least so far of those that may take it."""
-    ranks = len(parameters[0].holdings)
-    loads, whole_holders = [0] * ranks, functools.cache(_whole_holders)
-    candidates = [
-        [() if each.is_cut_anywhere else whole_holders(matrix, each.holdings) for matrix in each.matrices]
-        for each in parameters
-    ]
-
-    def kind(index: int) -> tuple[Travel, int]:
-        """Equal shapes are multiplied together. The copies of a tied weight must meet the same arithmetic."""
-        counts = set(map(len, candidates[index]))
-        travel = Travel.NONE if counts == {1} else Travel.BACK if counts == {ranks} else Travel.THERE_AND_BACK
-        elements = sum(holding.numel for holding in parameters[index].holdings)
-        if travel is Travel.NONE and elements > _numel(parameters[index].matrices):
-            travel = Travel.THERE_AND_BACK  # some rank has a copy of a piece
-        return travel, index if parameters[index].is_tied else -1
+    ranks, whole_holders = len(next(iter(holdings.values())).regions), functools.cache(_whole_holders)
+    matrices, candidates, numels, kinds = {}, {}, {}, {}
+    for index, (name, regions, _, is_cut_anywhere, is_tied) in holdings.items():
+        if own := cutting.matrices_of(name, regions[0].shape):
+            matrices[index], numels[index] = own, [region.numel for region in regions]
+            candidates[index] = [() if is_cut_anywhere else whole_holders(each.box, regions) for each in own]
+            has_copies = sum(numels[index]) > _numel(own)
+            # The copies of a tied weight must meet the same arithmetic, so it gets a batch of its own.
+            kinds[index] = _collective(candidates[index], ranks, has_copies), index if is_tied else -1
 
     def place(index: int) -> tuple[object, ...]:
-        first = parameters[index].matrices[0]
-        return -kind(index)[0], kind(index)[1], -cost(first.rows, first.columns), first.rows, first.columns
+        _, rows, columns = matrices[index][0]  # equal shapes are multiplied together
+        return kinds[index], -cost(rows, columns), rows, columns
 
-    order = sorted((index for index, each in enumerate(parameters) if each.matrices), key=place)
-    for (travel, _), alike in groupby(order, kind):
-        batch, total, held = Batch(travel, [], []), 0, 0
+    loads = [0] * ranks
+    for (collective, _), alike in groupby(sorted(matrices, key=place), kinds.__getitem__):
+        batch, total, held = Batch(collective, [], []), 0, 0
         for index in alike:
-            for matrix, holders in zip(parameters[index].matrices, candidates[index], strict=True):
+            for matrix, holders in zip(matrices[index], candidates[index], strict=True):
                 owner = min(holders or range(ranks), key=loads.__getitem__)
                 loads[owner] += cost(matrix.rows, matrix.columns)
-                batch.matrices.append(Owned(index, matrix, owner))
+                batch.matrices.append((index, matrix, owner))
             batch.parameters.append(index)
-            total += _numel(parameters[index].matrices)
-            held += max(holding.numel for holding in parameters[index].holdings)
+            total += _numel(matrices[index])
+            held += max(numels[index])
             is_full = total >= ranks * limit and not len(batch.matrices) % ranks
             if is_full or held >= _HELD_OVER_OWNED * limit:
                 yield batch
-                batch, total, held = Batch(travel, [], []), 0, 0
+                batch, total, held = Batch(collective, [], []), 0, 0
         if batch.parameters:
             yield batch
 
 
-def _whole_holders(matrix: Matrix, holdings: Sequence[Holding]) -> tuple[int, ...]:
-    return tuple(
-        place
-        for place, holding in enumerate(holdings)
-        if any(common(box, matrix.box) == matrix.box for box in ranges_of(holding))
-    )
+@functools.lru_cache(maxsize=4096)
+def ranges_of(region: Region) -> list[Ranges]:
+    """The boxes that cover a region."""
+    return [
+        tuple(range(at, at + size) for at, size in zip(offsets, values.shape, strict=True))
+        for offsets, values in region.boxes(region.view(torch.empty(region.numel, device="meta")))
+    ]
+
+
+def _whole_holders(matrix: Ranges, regions: Sequence[Region]) -> tuple[int, ...]:
+    def covers(box: Ranges) -> bool:
+        return all(a.start <= b.start and b.stop <= a.stop for a, b in zip(box, matrix, strict=True))
+
+    return tuple(place for place, region in enumerate(regions) if any(map(covers, ranges_of(region))))
+
+
+def _collective(whole_holders: Sequence[Sequence[int]], ranks: int, has_copies: bool) -> Collective:
+    counts = set(map(len, whole_holders))
+    if counts == {1} and not has_copies:
+        return Collective.NONE
+    return Collective.ALL_GATHER if counts == {ranks} else Collective.ALL_TO_ALL
 
 
 def _numel(matrices: Sequence[Matrix]) -> int:
