@@ -210,7 +210,7 @@ def push_momenta(count):
         Momenta(grads, momenta, scales, directions, steps, [9] * len(grads)),
         StepScalars.of(0.1, None),
     )
-    words = [*table(1024, momenta, scales, directions, grads, steps), *tensors.origins]
+    words = [*table(1024, momenta, grads, directions, scales, steps), *tensors.origins]
     numbers = {"factor_word": A_TENTH, "factor_size": 0, "momentum_bits": 0x3FE0 << 48, "skip": 0}
     expected = launch(
         "push_momenta_kernel", tiles(grads, 1024), 128, table=words, entries=len(grads), **numbers

@@ -117,25 +117,22 @@ def _load(name: str) -> Backend:
 
 
 def _default(device: torch.device) -> Backend:
-    kind = device.type
-    if kind not in _defaults:
-        _defaults[kind], trouble = _best_for(device)
+    if device.type not in _defaults:
+        trouble = _why_not_fused(device)
+        _defaults[device.type] = _load("reference" if trouble else _BUILT_IN.get(device.type, "reference"))
         if trouble:
             warnings.warn(f"{trouble} Until then gradkit uses its slower reference kernels.", stacklevel=2)
-    return _defaults[kind]
+    return _defaults[device.type]
 
 
-def _best_for(device: torch.device) -> tuple[Backend, str | None]:
-    """The back end, and why it is not a faster one."""
-    if device.type not in _BUILT_IN:
-        check_device(device)
-        return _load("reference"), None
+def _why_not_fused(device: torch.device) -> str | None:
+    """What keeps the device from its own back end, if it has one."""
+    check_device(device)
     try:
-        backend: Any = _load(_BUILT_IN[device.type])
+        backend: Any = _load(_BUILT_IN.get(device.type, "reference"))
     except ImportError as error:
-        return _load("reference"), _how_to_install(_BUILT_IN[device.type], error)
-    trouble = backend.why_it_cannot_build(device) if device.type == "cuda" else None
-    return _load("reference") if trouble else backend, trouble
+        return _how_to_install(_BUILT_IN[device.type], error)
+    return backend.why_it_cannot_build(device) if device.type == "cuda" else None
 
 
 def _how_to_install(name: str, error: ImportError) -> str:

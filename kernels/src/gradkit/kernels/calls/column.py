@@ -28,7 +28,7 @@ class Column(list[Tensor]):
         self.dtypes: set[torch.dtype] = set(map(_DTYPE, self))
         on_cpu = all(map(_IS_CPU, self))  # quicker than making a device object for each, and comparing them
         self.devices = [_CPU] * len(self) if on_cpu else [tensor.device for tensor in self]
-        self.fakeness = set(map(is_fake, self)) if maybe_fake else {False} if self else set()
+        self.fakeness = {False} if self and not maybe_fake else set(map(is_fake, self))
         self.is_known_writable = False
         try:
             self.addresses = list(map(_address if maybe_fake else Tensor.data_ptr, self))

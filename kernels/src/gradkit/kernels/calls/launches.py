@@ -4,9 +4,9 @@ An operation has *columns* (its lists: dst, src, ...) and *entries* (the tensors
 as if the entries ran in order, each reading its operands before it writes.
 """
 
-import itertools
-import operator
 from collections.abc import Iterator, Sequence
+from itertools import repeat
+from operator import add, mul
 from typing import NamedTuple
 
 import torch
@@ -146,10 +146,10 @@ def _writes_collide(columns: Sequence[Column], written: int) -> bool:
     for column in columns:
         starts += column.addresses
         if column.contiguous and len(column.dtypes) == 1:
-            extents = map(operator.mul, columns[0].lengths, itertools.repeat(column[0].element_size()))
+            extents = map(mul, columns[0].lengths, repeat(column[0].element_size()))
         else:
             extents = map(span_of, column)
-        ends += map(operator.add, column.addresses, extents)
+        ends += map(add, column.addresses, extents)
     if are_apart(starts, ends):
         return False  # nothing overlaps at all, which is the usual case and much quicker to show
     outputs = written * len(columns[0])

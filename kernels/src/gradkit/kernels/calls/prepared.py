@@ -100,8 +100,10 @@ class Prepared:
     def _prepare(self, columns: list[Column], written: int) -> bool:
         if not is_one_launch(columns):
             return False
-        starts = [at for column in columns[:written] for at in compress(column.addresses, column.lengths)]
-        ends = list(map(add, starts, (size for c in columns[:written] for size in c.extents if size)))
+        starts, ends = list[int](), list[int]()
+        for column in columns[:written]:
+            starts += compress(column.addresses, column.lengths)  # an empty tensor has no address
+            ends += compress(map(add, column.addresses, column.extents), column.lengths)
         # Of the written memory, with spans that touch joined.
         self._starts, self._ends = [*sorted({*starts} - {*ends}), math.inf], sorted({*ends} - {*starts})
         begin_storages = not any(any(map(Tensor.storage_offset, column)) for column in columns[:written])

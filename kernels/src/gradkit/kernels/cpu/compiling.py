@@ -16,7 +16,7 @@ from typing import Any
 import numba
 import torch
 
-from gradkit.kernels.cpu.formats import ELEMENT_TYPES
+from gradkit.kernels.cpu.casts import ELEMENT_TYPES
 from gradkit.kernels.cpu.intrinsics import OPTIONS, data_of, fence, helper, pointer_reader, take_number
 from gradkit.kernels.cpu.processor import NAME
 from gradkit.kernels.cpu.spans import SPAN_ELEMENTS, Loop, Span

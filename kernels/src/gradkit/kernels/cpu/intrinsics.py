@@ -1,5 +1,6 @@
 """The operations that the loops need and Numba lacks."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,21 +25,38 @@ def helper(function: _Function) -> _Function:
     return jitted
 
 
+def instruction(signature_for: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes an intrinsic of `emit(builder, *values)`, which gets LLVM's values and returns one.
+
+    `signature_for` gets the Numba types of a call's arguments. They are converted to those that it names.
+    """
+
+    def declare(emit: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(emit)
+        def typed(_: Any, *kinds: Any) -> Emitter:
+            return signature_for(*kinds), lambda context, builder, _, values: emit(builder, *values)
+
+        return intrinsic(typed)
+
+    return declare
+
+
+def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), values)
+
+
 def prefer_wide_vectors(builder: Any) -> None:
     """Lets the function being built use all of AVX-512, where LLVM would stop at half."""
     # llvmlite's own `add` knows no such name.
     set.add(builder.function.attributes, '"prefer-vector-width"="512"')
 
 
-@intrinsic
-def take_number(_: Any, counter: Any) -> Emitter:
+@instruction(types.int64)
+def take_number(builder: Any, counter: Any) -> Any:
     """`counter[0]`, which is advanced atomically."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        prefer_wide_vectors(builder)
-        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
-
-    return types.int64(counter), emit
+    prefer_wide_vectors(builder)
+    return builder.atomic_rmw("add", counter, ir.IntType(64)(1), "monotonic")
 
 
 @intrinsic
@@ -56,10 +74,8 @@ def pointer_reader(elements: list[Any]) -> Callable[..., Any]:
 
     An element type of None takes no place in the table, and gives None. One of int64 gives the word itself.
     """
-    kinds = [
-        types.none if each is None else each if each == types.int64 else types.CPointer(each)
-        for each in elements
-    ]
+    special = {None: types.none, types.int64: types.int64}
+    kinds = [special[each] if each in special else types.CPointer(each) for each in elements]
     result = types.Tuple(kinds)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
@@ -82,90 +98,66 @@ def pointer_reader(elements: list[Any]) -> Callable[..., Any]:
     return intrinsic(read)
 
 
-@intrinsic
-def floats_at(_: Any, pointer: Any, index: Any) -> Emitter:
-    """The address of `pointer[index]`, as a pointer to fp32."""
+@instruction(lambda pointer, _: pointer(pointer, types.int64))
+def shifted(builder: Any, pointer: Any, index: Any) -> Any:
+    """The address of `pointer[index]`."""
+    return builder.gep(pointer, [index])
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = builder.gep(args[0], [args[1]])
-        return builder.bitcast(address, context.get_value_type(signature.return_type))
 
-    return types.CPointer(types.float32)(pointer, types.int64), emit
+@instruction(lambda pointer, _: types.CPointer(types.float32)(pointer, types.int64))
+def floats_at(builder: Any, pointer: Any, index: Any) -> Any:
+    """The same, as a pointer to fp32."""
+    return builder.bitcast(builder.gep(pointer, [index]), ir.FloatType().as_pointer())
 
 
 def scratch_of(size: int) -> Callable[..., Any]:
     """`scratch()`: a pointer to that many fp32 values on the stack."""
 
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+    @instruction(types.CPointer(types.float32))
+    def scratch(builder: Any) -> Any:
         memory = cgutils.alloca_once(builder, ir.FloatType(), size=size)
         memory.align = CACHE_LINE
         return memory
 
-    def scratch(_: Any) -> Emitter:
-        return types.CPointer(types.float32)(), emit
-
-    return intrinsic(scratch)
+    return scratch
 
 
-@intrinsic
-def fence(_: Any) -> Emitter:
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        builder.fence("seq_cst")
-
-    return types.void(), emit
+@instruction(types.void)
+def fence(builder: Any) -> None:
+    builder.fence("seq_cst")
 
 
-@intrinsic
-def like(_: Any, model: Any, value: Any) -> Emitter:
+@instruction(lambda model, _: model(model, model))
+def like(builder: Any, model: Any, value: Any) -> Any:
     """`value` converted to the type of `model`."""
-    return model(model, model), lambda context, builder, _, args: args[1]
+    return value
 
 
-@intrinsic
-def add_in_any_order(_: Any, total: Any, value: Any) -> Emitter:
+@instruction(lambda *_: types.float64(types.float64, types.float64))
+def add_in_any_order(builder: Any, total: Any, value: Any) -> Any:
     """An fp64 addition that LLVM may spread over vector lanes. `fastmath` would loosen the whole function."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        prefer_wide_vectors(builder)
-        return builder.fadd(*args, flags=("reassoc",))
-
-    return types.float64(types.float64, types.float64), emit
+    prefer_wide_vectors(builder)
+    return builder.fadd(total, value, flags=("reassoc",))
 
 
-@intrinsic
-def magnitude_bits(_: Any, value: Any) -> Emitter:
+@instruction(lambda value: types.Integer.from_bitwidth(value.bitwidth)(value))
+def magnitude_bits(builder: Any, value: Any) -> Any:
     """The bits of `abs(value)`. They sort as magnitudes do, NaN last, and their maximum vectorises."""
-    integer = ir.IntType(value.bitwidth)
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        prefer_wide_vectors(builder)
-        return builder.and_(builder.bitcast(args[0], integer), integer((1 << value.bitwidth - 1) - 1))
-
-    return types.Integer.from_bitwidth(value.bitwidth)(value), emit
+    prefer_wide_vectors(builder)
+    integer = ir.IntType(64 if value.type == ir.DoubleType() else 32)
+    return builder.and_(builder.bitcast(value, integer), integer((1 << integer.width - 1) - 1))
 
 
-@intrinsic
-def from_bits(_: Any, bits: Any) -> Emitter:
+@instruction(lambda bits: (types.float64 if bits.bitwidth == 64 else types.float32)(bits))
+def from_bits(builder: Any, bits: Any) -> Any:
     """The float of the same width that has these bits."""
-    result = types.float64 if bits.bitwidth == 64 else types.float32
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.bitcast(args[0], context.get_value_type(result))
-
-    return result(bits), emit
+    return builder.bitcast(bits, ir.DoubleType() if bits.type.width == 64 else ir.FloatType())
 
 
-@intrinsic
-def polynomial(_: Any, x: Any, coefficients: Any) -> Emitter:
+@instruction(lambda _, coefficients: types.float64(types.float64, coefficients))
+def polynomial(builder: Any, x: Any, coefficients: Any) -> Any:
     """`coefficients[0] + coefficients[1] * x + ...` in fp64, unrolled, with fused multiply-adds."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        double = ir.DoubleType()
-        kind = ir.FunctionType(double, [double] * 3)
-        multiply_add = cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.f64")
-        *lower, total = cgutils.unpack_tuple(builder, args[1])
-        for coefficient in reversed(lower):
-            total = builder.call(multiply_add, [total, args[0], coefficient])
-        return total
-
-    return types.float64(types.float64, coefficients), emit
+    *lower, total = cgutils.unpack_tuple(builder, coefficients)
+    for coefficient in reversed(lower):
+        total = call_llvm(builder, "fmuladd.f64", x.type, total, x, coefficient)
+    return total

@@ -7,11 +7,11 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from gradkit.kernels.cpu.formats import narrow, rounds_to, widen
-from gradkit.kernels.cpu.intrinsics import CACHE_LINE, Emitter, intrinsic, prefer_wide_vectors
+from gradkit.kernels.cpu import intrinsics
+from gradkit.kernels.cpu.casts import narrow, rounds_to, widen
+from gradkit.kernels.cpu.intrinsics import CACHE_LINE, Emitter, instruction, intrinsic
 from gradkit.kernels.cpu.processor import FETCHING
-from gradkit.kernels.cpu.vectors import LANES, Rest, Vector, converted
-from gradkit.kernels.cpu.words import WORDS, Words
+from gradkit.kernels.cpu.vectors import FLOATS, LANES, WORDS, Rest, Vector
 
 _WORD = ir.IntType(32)
 
@@ -47,7 +47,7 @@ def store(_: Any, pointer: Any, at: Any, value: Any, streaming: Any) -> Emitter:
     result = _loaded_type(pointer, at)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        stored = narrow(context, builder, converted(context, builder, args[2], value, result), pointer.dtype)
+        stored = narrow(context, builder, args[2], pointer.dtype)
         target, size = _address(builder, at, *args[:2]), pointer.dtype.bitwidth // 8
         if at.instance_class is Rest:
             _copy_rest(builder, target, cgutils.alloca_once_value(builder, stored), args[1], size)
@@ -64,15 +64,15 @@ def store(_: Any, pointer: Any, at: Any, value: Any, streaming: Any) -> Emitter:
                     builder.store(stored, target, align=size)
         return widen(context, builder, stored, pointer.dtype)
 
-    return result(pointer, at, value, types.boolean), emit
+    return result(pointer, at, result, types.boolean), emit
 
 
 def _word_loader(extend: Callable[..., Any]) -> Callable[..., Any]:
     def load_words(_: Any, pointer: Any, at: Any) -> Emitter:
         def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            return extend(builder, _read(builder, pointer, at, *args), WORDS)
+            return extend(builder, _read(builder, pointer, at, *args), ir.VectorType(_WORD, LANES))
 
-        return Words()(pointer, at), emit
+        return WORDS(pointer, at), emit
 
     return intrinsic(load_words)
 
@@ -95,23 +95,16 @@ def store_words(_: Any, pointer: Any, at: Any, words: Any) -> Emitter:
     return types.void(pointer, at, words), emit
 
 
-@intrinsic
-def stash(_: Any, scratch: Any, index: Any, value: Any) -> Emitter:
+@instruction(lambda scratch, *_: types.void(scratch, types.int64, FLOATS))
+def stash(builder: Any, scratch: Any, index: Any, value: Any) -> None:
     """Puts an fp32 vector into the stack's memory, for a later loop to `recall`."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        builder.store(args[2], builder.bitcast(builder.gep(args[0], [args[1]]), args[2].type.as_pointer()))
-
-    return types.void(scratch, types.int64, value), emit
+    builder.store(value, builder.bitcast(builder.gep(scratch, [index]), value.type.as_pointer()))
 
 
-@intrinsic
-def recall(_: Any, scratch: Any, index: Any) -> Emitter:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes = context.get_value_type(signature.return_type)
-        return builder.load(builder.bitcast(builder.gep(args[0], [args[1]]), lanes.as_pointer()))
-
-    return Vector(types.float32)(scratch, types.int64), emit
+@instruction(lambda scratch, _: FLOATS(scratch, types.int64))
+def recall(builder: Any, scratch: Any, index: Any) -> Any:
+    lanes = ir.VectorType(ir.FloatType(), LANES)
+    return builder.load(builder.bitcast(builder.gep(scratch, [index]), lanes.as_pointer()))
 
 
 def _loaded_type(pointer: Any, at: Any) -> Any:
@@ -124,7 +117,7 @@ def _address(builder: Any, at: Any, pointer: Any, place: Any) -> Any:
 
 
 def _read(builder: Any, kind: Any, at: Any, pointer: Any, place: Any) -> Any:
-    prefer_wide_vectors(builder)
+    intrinsics.prefer_wide_vectors(builder)
     source, size = _address(builder, at, pointer, place), kind.dtype.bitwidth // 8
     if isinstance(at, types.Integer):
         return builder.load(source)
@@ -144,14 +137,6 @@ def _copy_rest(builder: Any, target: Any, source: Any, rest: Any, size: int) -> 
 
 def _prefetch(builder: Any, source: Any, offset: int) -> None:
     """Past the end of a tensor this does no harm."""
-    address = ir.IntType(8).as_pointer()
-    kind = ir.FunctionType(ir.VoidType(), [address, _WORD, _WORD, _WORD])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    line = builder.gep(builder.bitcast(source, address), [_WORD(offset)])
-    builder.call(function, [line, _WORD(0), _WORD(3), _WORD(1)])  # to read, into every cache, as data
-
-
-@intrinsic
-def shifted(_: Any, pointer: Any, index: Any) -> Emitter:
-    """The address of `pointer[index]`."""
-    return pointer(pointer, types.int64), lambda context, builder, _, args: builder.gep(args[0], [args[1]])
+    line = builder.gep(builder.bitcast(source, ir.IntType(8).as_pointer()), [_WORD(offset)])
+    to_read, into_every_cache, as_data = _WORD(0), _WORD(3), _WORD(1)
+    intrinsics.call_llvm(builder, "prefetch.p0", ir.VoidType(), line, to_read, into_every_cache, as_data)

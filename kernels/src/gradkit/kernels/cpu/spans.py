@@ -69,3 +69,14 @@ def over_span(streams: int = 1, turn: int = LANES, zero: Any = 0.0) -> Callable[
         return loop
 
     return make_loop
+
+
+def keeping_sums(inner: Loop) -> Loop:
+    """`loop(span, *operands, sums)`, which puts what `inner(span, *operands)` returns in the span's place."""
+    sum_over = helper(inner)
+
+    @named_after(inner)
+    def loop(span: Span, *operands: Any) -> None:
+        operands[-1][span.number] = sum_over(span, *operands[:-1])
+
+    return loop

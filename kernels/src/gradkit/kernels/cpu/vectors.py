@@ -1,4 +1,4 @@
-"""A value of `LANES` floats, with its arithmetic.
+"""A value of `LANES` floats or words, with its arithmetic. Words wrap, and `>>` shifts in zeros.
 
 Every loop but the rarer norms' is written on these. Left to vectorise by itself, LLVM gives AVX2 too few
 lanes to hide a division or to narrow in one step, and cannot store past the cache.
@@ -6,19 +6,17 @@ lanes to hide a division or to narrow in one step, and cannot store past the cac
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
 
-from gradkit.kernels.cpu.intrinsics import Emitter, intrinsic
+from gradkit.kernels.cpu.intrinsics import call_llvm, instruction
 
 LANES = 16
 
 _WORD = ir.IntType(32)
-_WORDS = ir.VectorType(_WORD, LANES)
+_WORDS, _FLOATS = ir.VectorType(_WORD, LANES), ir.VectorType(ir.FloatType(), LANES)
 
 
 class Whole(NamedTuple):
@@ -49,130 +47,146 @@ class _Model(extending.models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), LANES))
 
 
-def shaped_like(value: Any, element: Any) -> Any:
-    """The LLVM type with as many lanes of `element` as `value` has."""
-    return ir.VectorType(element, LANES) if isinstance(value.type, ir.VectorType) else element
+FLOATS, WORDS = Vector(types.float32), Vector(types.int32)
 
 
-def converted(context: Any, builder: Any, value: Any, kind: Any, wanted: Any) -> Any:
-    """A number or a vector as the vector type `wanted`. A number fills every lane."""
-    target = context.get_value_type(wanted)
-    if isinstance(kind, Vector):
-        return (builder.fpext if wanted.dtype == types.float64 else builder.fptrunc)(value, target)
-    first = builder.insert_element(target(None), context.cast(builder, value, kind, wanted.dtype), _WORD(0))
+def _fill_lanes(context: Any, builder: Any, kind: Any, wanted: Vector, value: Any) -> Any:
+    empty = context.get_value_type(wanted)(None)
+    first = builder.insert_element(empty, context.cast(builder, value, kind, wanted.dtype), _WORD(0))
     return builder.shuffle_vector(first, first, _WORDS(None))
 
 
-def _define(symbol: Any, instruction: Callable[..., Any]) -> None:
-    """An operator on two vectors, or on a vector and a float, in the wider of their dtypes."""
+def _change_width(context: Any, builder: Any, kind: Vector, wanted: Vector, value: Any) -> Any:
+    cast = builder.fpext if wanted.dtype == types.float64 else builder.fptrunc
+    return cast(value, context.get_value_type(wanted))
+
+
+# Numba applies these wherever a signature names a vector.
+extending.lower_cast(types.Number, Vector)(_fill_lanes)
+extending.lower_cast(Vector, Vector)(_change_width)
+
+
+def _define(symbol: Any, on_words: Any, on_floats: Any = None) -> None:
+    """An operator on two vectors, or on a vector and a number. Floats take the wider of their dtypes."""
 
     def result_of(left: Any, right: Any) -> Vector | None:
-        if isinstance(left, Vector) or isinstance(right, Vector):
+        if left == WORDS:
+            return WORDS if on_words else None
+        if on_floats and (isinstance(left, Vector) or isinstance(right, Vector)):
             return Vector(max(getattr(left, "dtype", left), getattr(right, "dtype", right)))
         return None
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pairs = zip(args, signature.args, strict=True)
-        return instruction(
-            builder, *(converted(context, builder, *pair, signature.return_type) for pair in pairs)
-        )
+        result = signature.return_type
+        lanes = [context.cast(builder, *pair, result) for pair in zip(args, signature.args, strict=True)]
+        return (on_words if result == WORDS else on_floats)(builder, *lanes)
 
     extending.type_callable(symbol)(lambda _: result_of)
-    for kinds in ((Vector, Vector), (Vector, types.Float), (types.Float, Vector)):
+    for kinds in ((Vector, Vector), (Vector, types.Number), (types.Float, Vector)):
         extending.lower_builtin(symbol, *kinds)(emit)
 
 
-_define(operator.add, ir.IRBuilder.fadd)
-_define(operator.sub, ir.IRBuilder.fsub)
-_define(operator.mul, ir.IRBuilder.fmul)
-_define(operator.truediv, ir.IRBuilder.fdiv)
+_define(operator.add, ir.IRBuilder.add, ir.IRBuilder.fadd)
+_define(operator.sub, ir.IRBuilder.sub, ir.IRBuilder.fsub)
+_define(operator.mul, ir.IRBuilder.mul, ir.IRBuilder.fmul)
+_define(operator.truediv, None, ir.IRBuilder.fdiv)
+_define(operator.and_, ir.IRBuilder.and_)
+_define(operator.or_, ir.IRBuilder.or_)
+_define(operator.xor, ir.IRBuilder.xor)
+_define(operator.lshift, ir.IRBuilder.shl)
+_define(operator.rshift, ir.IRBuilder.lshr)
 
 
-@intrinsic
-def larger(_: Any, left: Any, right: Any) -> Emitter:
-    """Lane by lane. A NaN on either side wins."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        is_nan = builder.fcmp_unordered("uno", args[0], args[0])
-        return builder.select(builder.or_(builder.fcmp_ordered(">", *args), is_nan), *args)
-
-    return left(left, left), emit
+def _like_first(first: Vector, *others: Any) -> Any:
+    """The signature in which every argument, and the result, has the type of the first."""
+    return first(first, *[first] * len(others))
 
 
-@intrinsic
-def lanes_like(_: Any, model: Any, value: Any) -> Emitter:
+def _call(builder: Any, name: str, *values: Any) -> Any:
+    kind = values[0].type
+    return call_llvm(builder, f"{name}.v{LANES}{kind.element.intrinsic_name}", kind, *values)
+
+
+@instruction(lambda model, _: Vector(model)(model, Vector(model)))
+def lanes_like(builder: Any, model: Any, value: Any) -> Any:
     """A number or a vector, as a vector of the dtype of the number `model`."""
-    result = Vector(model)
-    return result(model, value), lambda context, builder, _, args: converted(
-        context, builder, args[1], value, result
-    )
+    return value
 
 
-def _call(builder: Any, name: str, *args: Any) -> Any:
-    kind = args[0].type
-    signature = ir.FunctionType(kind, [kind] * len(args))
-    full_name = f"llvm.{name}.v{LANES}{kind.element.intrinsic_name}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, full_name), args)
+@instruction(_like_first)
+def larger(builder: Any, left: Any, right: Any) -> Any:
+    """Lane by lane. A NaN on either side wins."""
+    is_nan = builder.fcmp_unordered("uno", left, left)
+    return builder.select(builder.or_(builder.fcmp_ordered(">", left, right), is_nan), left, right)
 
 
-@intrinsic
-def root(_: Any, value: Any) -> Emitter:
-    return value(value), lambda context, builder, _, args: _call(builder, "sqrt", *args)
+@instruction(lambda left, right, chosen, otherwise: otherwise(left, left, otherwise, otherwise))
+def where_less(builder: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> Any:
+    """Lane by lane, on signed words or on fp32. `right` and `chosen` may be numbers."""
+    compare = builder.icmp_signed if left.type == _WORDS else builder.fcmp_ordered
+    return builder.select(compare("<", left, right), chosen, otherwise)
 
 
-@intrinsic
-def rounded_within(_: Any, value: Any, bound: Any) -> Emitter:
+@instruction(_like_first)
+def root(builder: Any, value: Any) -> Any:
+    return _call(builder, "sqrt", value)
+
+
+@instruction(_like_first)
+def rounded_within(builder: Any, value: Any, bound: Any) -> Any:
     """The nearest whole numbers from `-bound` to `bound`. Ties go to the even one."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        whole, top = _call(builder, "rint", args[0]), converted(context, builder, args[1], bound, value)
-        for comparison, limit in (("<", top), (">", builder.fneg(top))):
-            whole = builder.select(builder.fcmp_ordered(comparison, whole, limit), whole, limit)
-        return whole
-
-    return value(value, bound), emit
+    whole = _call(builder, "rint", value)
+    for comparison, limit in (("<", bound), (">", builder.fneg(bound))):
+        whole = builder.select(builder.fcmp_ordered(comparison, whole, limit), whole, limit)
+    return whole
 
 
-@intrinsic
-def larger_magnitude(_: Any, largest: Any, value: Any) -> Emitter:
+@instruction(_like_first)
+def larger_magnitude(builder: Any, largest: Any, value: Any) -> Any:
     """The fp32 `max(largest, abs(value))`. It compares the bits, which sort as magnitudes do, NaN last."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        bits = [builder.bitcast(each, _WORDS) for each in (args[0], _call(builder, "fabs", args[1]))]
-        return builder.bitcast(builder.select(builder.icmp_signed(">", *bits), *bits), args[0].type)
-
-    return largest(largest, largest), emit
+    bits = [builder.bitcast(each, _WORDS) for each in (largest, _call(builder, "fabs", value))]
+    return builder.bitcast(builder.select(builder.icmp_signed(">", *bits), *bits), _FLOATS)
 
 
-@intrinsic
-def largest_magnitude(_: Any, magnitudes: Any) -> Emitter:
+@instruction(types.float32)
+def largest_magnitude(builder: Any, magnitudes: Any) -> Any:
     """The largest lane of what `larger_magnitude` gave."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        signature, name = ir.FunctionType(_WORD, [_WORDS]), f"llvm.vector.reduce.smax.v{LANES}i32"
-        reduce = cgutils.get_or_insert_function(builder.module, signature, name)
-        return builder.bitcast(builder.call(reduce, [builder.bitcast(args[0], _WORDS)]), ir.FloatType())
-
-    return types.float32(magnitudes), emit
+    bits = call_llvm(builder, f"vector.reduce.smax.v{LANES}i32", _WORD, builder.bitcast(magnitudes, _WORDS))
+    return builder.bitcast(bits, ir.FloatType())
 
 
-@intrinsic
-def add_squares(_: Any, totals: Any, value: Any) -> Emitter:
+@instruction(lambda totals, value: totals(totals, value if value == types.none else totals))
+def add_squares(builder: Any, totals: Any, value: Any) -> Any:
     """`totals + value * value` in the type of `totals`, fused where it can be. None adds nothing."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        if value == types.none:
-            return args[0]
-        wide = converted(context, builder, args[1], value, totals)
-        return _call(builder, "fmuladd", wide, wide, args[0])
-
-    return totals(totals, value), emit
+    return _call(builder, "fmuladd", value, value, totals) if value.type == totals.type else totals
 
 
-@intrinsic
-def sum_lanes(_: Any, value: Any) -> Emitter:
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        lanes = [builder.extract_element(args[0], _WORD(lane)) for lane in range(LANES)]
-        return functools.reduce(builder.fadd, lanes)
+@instruction(lambda value: value.dtype(value))
+def sum_lanes(builder: Any, value: Any) -> Any:
+    lanes = [builder.extract_element(value, _WORD(lane)) for lane in range(LANES)]
+    return functools.reduce(builder.fadd, lanes)
 
-    return value.dtype(value), emit
+
+@instruction(lambda *_: WORDS(WORDS, WORDS))
+def counting_from(builder: Any, first: Any, stride: Any) -> Any:
+    return builder.add(first, builder.mul(stride, _WORDS(list(range(LANES)))))
+
+
+@instruction(WORDS)
+def bits_of(builder: Any, values: Any) -> Any:
+    return builder.bitcast(values, _WORDS)
+
+
+@instruction(FLOATS)
+def with_bits(builder: Any, words: Any) -> Any:
+    return builder.bitcast(words, _FLOATS)
+
+
+@instruction(FLOATS)
+def as_floats(builder: Any, words: Any) -> Any:
+    return builder.sitofp(words, _FLOATS)
+
+
+@instruction(WORDS)
+def truncated(builder: Any, values: Any) -> Any:
+    return builder.fptosi(values, _WORDS)

@@ -8,42 +8,13 @@ import numpy as np
 import torch
 
 from gradkit.kernels.backend import TINY
+from gradkit.kernels.cpu import memory, vectors
 from gradkit.kernels.cpu.intrinsics import helper, scratch_of
-from gradkit.kernels.cpu.memory import (
-    load,
-    load_signed,
-    load_unless_rounded,
-    load_unsigned,
-    recall,
-    stash,
-    store,
-    store_words,
-)
+from gradkit.kernels.cpu.memory import load, load_signed, load_unsigned, recall, store, store_words
 from gradkit.kernels.cpu.spans import Loop, Span, over_span
-from gradkit.kernels.cpu.vectors import (
-    LANES,
-    Place,
-    lanes_like,
-    larger_magnitude,
-    largest_magnitude,
-    root,
-)
-from gradkit.kernels.cpu.words import as_floats, bits_of, counting_from, truncated, where_less, with_bits
-from gradkit.kernels.formats.definition import (
-    BLOCK,
-    CODES,
-    FIRST_MULTIPLIER,
-    FP16_NORMAL,
-    FP16_NORMAL_BITS,
-    FP16_REBIAS,
-    HALVES,
-    LEAST_VARIANCE,
-    MEAN_CODE,
-    REMAINDER_BITS,
-    SECOND_MULTIPLIER,
-    THIRD_PART_MULTIPLIER,
-    Code,
-)
+from gradkit.kernels.cpu.vectors import Place, bits_of, counting_from, lanes_like, root, where_less, with_bits
+from gradkit.kernels.formats import definition
+from gradkit.kernels.formats.definition import BLOCK, CODES, HALVES, MEAN_CODE, REMAINDER_BITS
 
 # A processor overlaps only short chains of instructions. So codes are made in several short loops over this
 # many elements, which on Zen 4 is nearly twice as fast as one long loop.
@@ -53,7 +24,8 @@ scratch_for_run = scratch_of(RUN)
 _MAGNITUDE, _FP32_INF = 0x7FFFFFFF, 0x7F800000
 _BLOCK_BITS = int(math.log2(BLOCK))
 _ZERO, _ONE, _NAN = np.float32(0), np.float32(1), np.float32(math.nan)
-_FP16_NORMAL, _CHANCE = np.float32(FP16_NORMAL), np.float32(2.0**-16)
+_FP16_NORMAL_BITS = definition.FP16_NORMAL_BITS
+_FP16_NORMAL, _CHANCE = np.float32(definition.FP16_NORMAL), np.float32(2.0**-16)
 
 
 @helper
@@ -68,8 +40,8 @@ def random_words(counters: Any, start: int) -> Any:
 
 @helper
 def _hashed(word: Any) -> Any:
-    word = (word ^ word >> 16) * FIRST_MULTIPLIER
-    word = (word ^ word >> 15) * SECOND_MULTIPLIER
+    word = (word ^ word >> 16) * definition.FIRST_MULTIPLIER
+    word = (word ^ word >> 15) * definition.SECOND_MULTIPLIER
     return word ^ word >> 15
 
 
@@ -87,7 +59,7 @@ def master_format(dtype: torch.dtype, master_dtype: torch.dtype | None) -> Maste
 
 @helper
 def _load_whole(weight: Any, master: Any, at: Place) -> Any:
-    return load(weight, at) if master is None else load_unless_rounded(weight, at, load(master, at))
+    return load(weight, at) if master is None else memory.load_unless_rounded(weight, at, load(master, at))
 
 
 @helper
@@ -110,18 +82,18 @@ def _remainder(dtype: torch.dtype, kept: int) -> Master:
         count = own + (load_signed(remainder, at) << lost)
         count = where_less(count, 0, 0, count)
         if is_fp16:
-            small = with_bits(count + FP16_NORMAL_BITS) - _FP16_NORMAL
-            count = where_less(count, 1 << 23, bits_of(small), count + FP16_REBIAS)
+            small = with_bits(count + _FP16_NORMAL_BITS) - _FP16_NORMAL
+            count = where_less(count, 1 << 23, bits_of(small), count + definition.FP16_REBIAS)
         return where_less(own, inf << dropped, with_bits(count | bits_of(rounded) & ~_MAGNITUDE), rounded)
 
     @helper
     def split(weight: Any, remainder: Any, at: Place, value: Any, random: Any) -> None:
         count = magnitude = bits_of(value) & _MAGNITUDE
         if is_fp16:
-            small = bits_of(with_bits(magnitude) + _FP16_NORMAL) - FP16_NORMAL_BITS
-            count = where_less(magnitude, FP16_NORMAL_BITS, small, magnitude - FP16_REBIAS)
+            small = bits_of(with_bits(magnitude) + _FP16_NORMAL) - _FP16_NORMAL_BITS
+            count = where_less(magnitude, _FP16_NORMAL_BITS, small, magnitude - definition.FP16_REBIAS)
         count = where_less(count, inf << dropped, count, counting_from(inf << dropped, 0))
-        count = count + (random * THIRD_PART_MULTIPLIER >> 16 >> 16 - lost) >> lost
+        count = count + (random * definition.THIRD_PART_MULTIPLIER >> 16 >> 16 - lost) >> lost
         rounded = count + (1 << kept >> 1) >> kept
         signed = rounded | bits_of(value) >> 16 & 0x8000
         store_words(weight, at, where_less(counting_from(_FP32_INF, 0), magnitude, nan, signed))
@@ -166,13 +138,13 @@ def _bf16_store(is_mean: bool) -> Loop:
     return store_rounded
 
 
-def _coded(code: Code) -> Moment:
+def _coded(code: definition.Code) -> Moment:
     is_mean = code is MEAN_CODE
     top, unit = np.float32(code.top**code.power), np.float32(code.top**-code.power)
 
     @helper
     def load_codes(codes: Any, scales: Any, at: Place) -> Any:
-        level = as_floats(load_signed(codes, at) if is_mean else load_unsigned(codes, at))
+        level = vectors.as_floats(load_signed(codes, at) if is_mean else load_unsigned(codes, at))
         power = level * _magnitude(level) if is_mean else (level * level) * (level * level)
         return power * unit * scales[at.start >> _BLOCK_BITS]
 
@@ -183,14 +155,14 @@ def _coded(code: Code) -> Moment:
         value, random = recall(values, i), bits_of(recall(randoms, i))
         share = (_magnitude(value) if is_mean else value) * inverses[i >> _BLOCK_BITS]
         wanted = where_less(share, _ONE, share, lanes_like(_ONE, _ONE)) * top
-        chance = as_floats(random & 0xFFFF if is_mean else random >> 16) * _CHANCE
+        chance = vectors.as_floats(random & 0xFFFF if is_mean else random >> 16) * _CHANCE
         if is_mean:
             wanted = wanted - chance * (_ONE - chance)
-            level = truncated(root(where_less(wanted, _ZERO, _ZERO, wanted)) + chance)
+            level = vectors.truncated(root(where_less(wanted, _ZERO, _ZERO, wanted)) + chance)
             store_words(codes, at, where_less(bits_of(value), 0, level * -1, level))
         else:
-            level = truncated(root(root(wanted)) + chance)
-            raised = where_less(level, LEAST_VARIANCE, LEAST_VARIANCE, level)
+            level = vectors.truncated(root(root(wanted)) + chance)
+            raised = where_less(level, definition.LEAST_VARIANCE, definition.LEAST_VARIANCE, level)
             store_words(codes, at, where_less(lanes_like(_ZERO, _ZERO), value, raised, level))
 
     @helper
@@ -209,8 +181,8 @@ def _coded(code: Code) -> Moment:
 def clear_last_block(values: Any, run: Span) -> None:
     """So that what an earlier run has left there does not count in its scale."""
     length = run.stop - run.start
-    for i in range(length & -LANES, length + BLOCK - 1 & -BLOCK, LANES):
-        stash(values, i, lanes_like(_ZERO, _ZERO))
+    for i in range(length & -vectors.LANES, length + BLOCK - 1 & -BLOCK, vectors.LANES):
+        memory.stash(values, i, lanes_like(_ZERO, _ZERO))
 
 
 @helper
@@ -221,7 +193,7 @@ def _magnitude(values: Any) -> Any:
 @helper
 def _scale_of(values: Any, first: int) -> Any:
     magnitudes = lanes_like(_ZERO, _ZERO)
-    for i in range(0, BLOCK, LANES):
-        magnitudes = larger_magnitude(magnitudes, recall(values, first + i))
-    largest = largest_magnitude(magnitudes)
+    for i in range(0, BLOCK, vectors.LANES):
+        magnitudes = vectors.larger_magnitude(magnitudes, recall(values, first + i))
+    largest = vectors.largest_magnitude(magnitudes)
     return _ZERO if largest < TINY else largest if largest < math.inf else _NAN

@@ -4,9 +4,11 @@
 of 8 or 16 bits is a signed fraction of one such count. Ties round away from zero, since ties to even would
 need one value more than the bits have, and a weight that crept up to the missing one would stay there.
 
-**Codes.** Each `BLOCK` neighbours in memory share an fp32 scale, which is their largest magnitude. A code `c`
-stands for `scale * (c / top) ** power`, with the sign of `c`. A block with a NaN or inf has a NaN scale.
-For a magnitude of `scale * x / top ** power`, and a uniform random `u`:
+**Scales.** Each `BLOCK` neighbours in memory share an fp32 scale, which is their largest magnitude, or NaN if
+one of them is not finite. The scales are a vector in the order of the blocks, of which the last may be short.
+
+**Codes.** A code `c` stands for `scale * (c / top) ** power`, with the sign of `c`. For a magnitude of
+`scale * x / top ** power`, and a uniform random `u`:
 
 - a mean's code is `floor(sqrt(x - u * (1 - u)) + u)`, whose square is `x` on average;
 - a variance's is `floor(x ** 0.25 + u)`. That is a little high on average, by about as much as its noise
@@ -16,6 +18,7 @@ For a magnitude of `scale * x / top ** power`, and a uniform random `u`:
 step count. The hash has three 16-bit parts: for the mean, the variance and the weight.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -59,3 +62,13 @@ THIRD_PART_MULTIPLIER = 0x2C9277B5
 
 def block_count(numel: int) -> int:
     return -(-numel // BLOCK)
+
+
+def block_counts(lengths: Iterable[int]) -> list[int]:
+    """For every step's check, which cannot afford a call for each tensor."""
+    return [-(-length // BLOCK) for length in lengths]
+
+
+def blocks_of(run: slice) -> slice:
+    """Where the scales lie of elements that start a block."""
+    return slice(run.start // BLOCK, block_count(run.stop))

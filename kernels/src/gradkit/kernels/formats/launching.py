@@ -10,15 +10,15 @@ from gradkit.kernels.calls.checks import FLOATS, tensor_list
 from gradkit.kernels.calls.column import Column
 from gradkit.kernels.calls.prepared import Lists
 from gradkit.kernels.errors import ArgumentError
-from gradkit.kernels.formats.definition import BLOCK, CODES
+from gradkit.kernels.formats.definition import CODES, block_counts
 
 STORED = FLOATS | {torch.int16, torch.int8, torch.uint8}
-_FP32 = frozenset({torch.float32})
+FP32 = frozenset({torch.float32})
 
 
 def checked_fp32(lists: Lists, written: int) -> list[Column]:
     """The check of a `Prepared` for scales and step counts, whose lengths are not those of the weights."""
-    return [tensor_list(name, tensors, _FP32) for name, tensors in lists.items()]
+    return [tensor_list(name, tensors, FP32) for name, tensors in lists.items()]
 
 
 def check_scales_fit(codes: Column, scales: Column | None) -> None:
@@ -27,7 +27,7 @@ def check_scales_fit(codes: Column, scales: Column | None) -> None:
     if not (
         scales is not None
         and codes.dtypes <= CODES.keys()
-        and scales.lengths == [-(-length // BLOCK) for length in codes.lengths]
+        and scales.lengths == block_counts(codes.lengths)
         and scales.contiguous
         and scales.devices == codes.devices
         and scales.fakeness == codes.fakeness

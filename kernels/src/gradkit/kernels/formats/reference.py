@@ -1,7 +1,6 @@
 """The formats in plain torch. Without `random`, values round to nearest."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,20 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gradkit.kernels.backend import TINY
-from gradkit.kernels.formats.definition import (
-    BLOCK,
-    CODES,
-    FIRST_MULTIPLIER,
-    FP16_NORMAL,
-    FP16_NORMAL_BITS,
-    FP16_REBIAS,
-    HALVES,
-    LEAST_VARIANCE,
-    MEAN_CODE,
-    REMAINDER_BITS,
-    SECOND_MULTIPLIER,
-    THIRD_PART_MULTIPLIER,
-)
+from gradkit.kernels.formats import definition
+from gradkit.kernels.formats.definition import BLOCK, CODES, FP16_NORMAL, HALVES, MEAN_CODE, REMAINDER_BITS
 
 _WORD, _HALF_WAY = 0xFFFFFFFF, 0x8000
 
@@ -38,14 +25,14 @@ class RandomBits(NamedTuple):
 def random_bits(origin: int, numel: int, step: Tensor) -> RandomBits:
     places = torch.arange(origin, origin + numel, device=step.device)
     word = _hashed(places + _hashed(step.long().reshape(())))
-    parts = word, word >> 16, word * THIRD_PART_MULTIPLIER >> 16
+    parts = word, word >> 16, word * definition.THIRD_PART_MULTIPLIER >> 16
     return RandomBits._make((part & 0xFFFF).int() for part in parts)
 
 
 def _hashed(word: Tensor) -> Tensor:
     word = word & _WORD
-    word = (word ^ word >> 16) * FIRST_MULTIPLIER & _WORD
-    word = (word ^ word >> 15) * SECOND_MULTIPLIER & _WORD
+    word = (word ^ word >> 16) * definition.FIRST_MULTIPLIER & _WORD
+    word = (word ^ word >> 15) * definition.SECOND_MULTIPLIER & _WORD
     return word ^ word >> 15
 
 
@@ -94,15 +81,15 @@ def _to_count(value: Tensor, dtype: torch.dtype) -> Tensor:
     magnitude = value.abs()
     if dtype == torch.bfloat16:
         return magnitude.view(torch.int32)
-    small = (magnitude + FP16_NORMAL).view(torch.int32) - FP16_NORMAL_BITS
-    return torch.where(magnitude < FP16_NORMAL, small, magnitude.view(torch.int32) - FP16_REBIAS)
+    small = (magnitude + FP16_NORMAL).view(torch.int32) - definition.FP16_NORMAL_BITS
+    return torch.where(magnitude < FP16_NORMAL, small, magnitude.view(torch.int32) - definition.FP16_REBIAS)
 
 
 def _from_count(count: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.bfloat16:
         return count.view(torch.float32)
-    small = (count + FP16_NORMAL_BITS).view(torch.float32) - FP16_NORMAL
-    return torch.where(count < 1 << 23, small, (count + FP16_REBIAS).view(torch.float32))
+    small = (count + definition.FP16_NORMAL_BITS).view(torch.float32) - FP16_NORMAL
+    return torch.where(count < 1 << 23, small, (count + definition.FP16_REBIAS).view(torch.float32))
 
 
 def for_each_element(scales: Tensor, numel: int) -> Tensor:
@@ -127,7 +114,7 @@ def encoded(values: Tensor, dtype: torch.dtype, random: Tensor | None = None) ->
     if code is MEAN_CODE:
         level = ((wanted - chance * (1 - chance)).clamp(min=0).sqrt() + chance).trunc().copysign(values)
     else:
-        level = (wanted.sqrt().sqrt() + chance).trunc().maximum((values > 0) * LEAST_VARIANCE)
+        level = (wanted.sqrt().sqrt() + chance).trunc().maximum((values > 0) * definition.LEAST_VARIANCE)
     return level.to(dtype), scales
 
 
@@ -137,24 +124,27 @@ def load_moment(stored: Tensor, scales: Tensor | None) -> Tensor:
     return stored.float() if stored.dtype == torch.bfloat16 else stored
 
 
-def stored_moment(values: Tensor, dtype: torch.dtype, random: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The inverse of `load_moment`."""
-    if dtype in CODES:
-        return encoded(values, dtype, random)
-    return split(values, dtype, None, random) if dtype == torch.bfloat16 else (values, None)
-
-
-def stored_master(
-    value: Tensor, weight: Tensor, master: Tensor | None, random: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    if weight.dtype not in HALVES or (master is not None and master.is_floating_point()):
-        return value, value
-    return split(value, weight.dtype, None if master is None else master.dtype, random)
-
-
-def write_unless(
-    skip: Tensor | None, targets: Sequence[Tensor | None], values: Sequence[Tensor | None]
+def store_moment(
+    stored: Tensor, scales: Tensor | None, values: Tensor, random: Tensor | None, skip: Tensor | None
 ) -> None:
-    for target, new in zip(targets, values, strict=True):
-        if target is not None and new is not None:
-            target.copy_(new if skip is None else torch.where(skip, target, new))
+    if scales is not None:
+        values, new_scales = encoded(values, stored.dtype, random)
+        write_unless(skip, scales, new_scales)
+    elif stored.dtype == torch.bfloat16:
+        values, _ = split(values, stored.dtype, None, random)
+    write_unless(skip, stored, values)
+
+
+def store_master(
+    weight: Tensor, master: Tensor | None, value: Tensor, random: Tensor | None, skip: Tensor | None = None
+) -> None:
+    rest: Tensor | None = value
+    if weight.dtype in HALVES and (master is None or master.dtype in REMAINDER_BITS):
+        value, rest = split(value, weight.dtype, None if master is None else master.dtype, random)
+    write_unless(skip, weight, value)
+    if master is not None and rest is not None:
+        write_unless(skip, master, rest)
+
+
+def write_unless(skip: Tensor | None, target: Tensor, new: Tensor) -> None:
+    target.copy_(new if skip is None else torch.where(skip, target, new))

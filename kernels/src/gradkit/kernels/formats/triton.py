@@ -7,10 +7,10 @@ import triton.language as tl
 from gradkit.kernels.backend import TINY
 from gradkit.kernels.formats import definition
 from gradkit.kernels.formats.definition import HALVES, MEAN_CODE, VARIANCE_CODE
-from gradkit.kernels.triton.launch import DTYPES, INTERPRETED, device_function
-from gradkit.kernels.triton.tiles import ROUNDER, is_finite, load_stored, magnitude_bits, narrow, store, widen
-
-STORED_DTYPES = {**DTYPES, torch.int16: tl.int16, torch.int8: tl.int8, torch.uint8: tl.uint8}
+from gradkit.kernels.triton import tiles
+from gradkit.kernels.triton.launch import INTERPRETED, device_function
+from gradkit.kernels.triton.tables import Tile, word_of
+from gradkit.kernels.triton.tiles import ROUNDER, Operand, Place, load_stored, narrow, store, widen
 
 BLOCK, _TINY = tl.constexpr(definition.BLOCK), tl.constexpr(TINY)
 _FIRST, _SECOND = tl.constexpr(definition.FIRST_MULTIPLIER), tl.constexpr(definition.SECOND_MULTIPLIER)
@@ -60,7 +60,7 @@ def _with_master(weight: tl.tensor, master: tl.tensor) -> tl.tensor:
         )
         small = _as_float(count + _NORMAL_BITS) - _NORMAL
         count = tl.where(count < 1 << 23, _as_bits(small), count + _REBIAS)
-        value = tl.where(is_finite(rounded), _as_float(count | bits >> 15 << 31), rounded)
+        value = tl.where(tiles.is_finite(rounded), _as_float(count | bits >> 15 << 31), rounded)
     else:
         # A bf16 value is the upper half of an fp32 one. The remainder must not move an inf or a NaN, or take
         # a zero's magnitude below zero, which gives the bits of a NaN. Only then is the move not finite.
@@ -75,7 +75,7 @@ def _split(
 ) -> tuple[tl.tensor, ...]:
     """A 16-bit weight, and an int32 whose lowest `KEPT` bits are its remainder."""
     if tl.float16 == DTYPE:
-        count = magnitude_bits(value)
+        count = tiles.magnitude_bits(value)
         small = _as_bits(tl.abs(value) + _NORMAL) - _NORMAL_BITS
         count = tl.where(count < _NORMAL_BITS, small, count - _REBIAS)
         LOST: tl.constexpr = _FP16_DROPPED - KEPT
@@ -91,64 +91,44 @@ def _split(
 
 
 @device_function
-def load_value(
-    weights: tl.tensor,
-    masters: tl.tensor,
-    offsets: tl.tensor,
-    count: tl.tensor,
-    WEIGHT: tl.constexpr,
-    MASTER: tl.constexpr,
-    WIDE: tl.constexpr,
-    FAST: tl.constexpr,
-) -> tl.tensor:
-    """What an update starts from. `MASTER` is `WEIGHT` where there is none."""
-    weight = load_stored(weights, offsets, count, WEIGHT, FAST)
-    if MASTER == WEIGHT:
+def load_value(weights: Operand, masters: Operand, at: Place, WIDE: tl.constexpr) -> tl.tensor:
+    """What an update starts from. Where there are no masters, the weights stand in their place."""
+    weight = load_stored(weights, at)
+    if masters.zero.dtype == weight.dtype:
         value = widen(weight, WIDE)
     else:
-        value = _with_master(weight, load_stored(masters, offsets, count, MASTER, FAST))
+        value = _with_master(weight, load_stored(masters, at))
     return value
 
 
 @device_function
-def store_value(
-    weights: tl.tensor,
-    masters: tl.tensor,
-    offsets: tl.tensor,
-    count: tl.tensor,
-    value: tl.tensor,
-    random: tl.tensor,
-    WEIGHT: tl.constexpr,
-    MASTER: tl.constexpr,
-    FAST: tl.constexpr,
-) -> None:
+def store_value(weights: Operand, masters: Operand, at: Place, value: tl.tensor, random: tl.tensor) -> None:
+    WEIGHT: tl.constexpr = weights.zero.dtype
+    MASTER: tl.constexpr = masters.zero.dtype
     if value.dtype == MASTER:
         weight, master = narrow(value, WEIGHT), value
     else:
         weight, master = _split(value, random, WEIGHT, 0 if MASTER == WEIGHT else MASTER.primitive_bitwidth)
-    store(weights, offsets, count, weight, FAST)
+    store(weights, at, weight)
     if MASTER != WEIGHT:
-        store(masters, offsets, count, master.to(MASTER), FAST)
+        store(masters, at, master.to(MASTER))
 
 
 @device_function
-def load_moment(
-    address: tl.tensor,
-    scales: tl.tensor,
-    first: tl.tensor,
-    offsets: tl.tensor,
-    count: tl.tensor,
-    DTYPE: tl.constexpr,
-    WIDE: tl.constexpr,
-    FAST: tl.constexpr,
-) -> tl.tensor:
-    """`scales` is the address of the tile's first. `offsets` count up from `first`, through whole blocks."""
-    stored = load_stored(address, offsets, count, DTYPE, FAST)
-    if DTYPE.primitive_bitwidth == 8:
+def scales_of(tile: Tile, COLUMN: tl.constexpr) -> tl.tensor:
+    """The address of the scale of the tile's first block."""
+    return word_of(tile, COLUMN) + tile.start // BLOCK * 4
+
+
+@device_function
+def load_moment(moments: Operand, scales: tl.tensor, at: Place, WIDE: tl.constexpr) -> tl.tensor:
+    """The place must hold whole blocks."""
+    stored = load_stored(moments, at)
+    if stored.dtype.primitive_bitwidth == 8:
         level = stored.to(tl.float32)
         power = level * tl.abs(level)
-        share = power * (1 / _MEAN_TOP) if tl.int8 == DTYPE else power * power * (1 / _VARIANCE_TOP)
-        pointers, exist = _scales_of(scales, first, count, stored.numel // BLOCK, FAST)
+        share = power * (1 / _MEAN_TOP) if stored.dtype == tl.int8 else power * power * (1 / _VARIANCE_TOP)
+        pointers, exist = _scales_at(scales, at)
         values = tl.reshape(_in_blocks(share) * tl.load(pointers, exist, other=0)[:, None], (stored.numel,))
     else:
         values = widen(stored, WIDE)
@@ -157,18 +137,11 @@ def load_moment(
 
 @device_function
 def store_moment(
-    address: tl.tensor,
-    scales: tl.tensor,
-    first: tl.tensor,
-    offsets: tl.tensor,
-    count: tl.tensor,
-    values: tl.tensor,
-    random: tl.tensor,
-    DTYPE: tl.constexpr,
-    FAST: tl.constexpr,
+    moments: Operand, scales: tl.tensor, at: Place, values: tl.tensor, random: tl.tensor
 ) -> None:
+    DTYPE: tl.constexpr = moments.zero.dtype
     if DTYPE.primitive_bitwidth == 8:
-        largest = _as_float(tl.max(_in_blocks(magnitude_bits(values)), 1))
+        largest = _as_float(tl.max(_in_blocks(tiles.magnitude_bits(values)), 1))
         largest = tl.where(largest < float("inf"), tl.where(largest < _TINY, 0.0, largest), float("nan"))
         inverse = tl.where(largest > 0, tl.div_rn(1.0, largest), 0.0)
         share = tl.reshape(_in_blocks(tl.abs(values)) * inverse[:, None], (values.numel,))
@@ -177,14 +150,14 @@ def store_moment(
             stored = _mean_codes(values, share, random)
         else:
             stored = _variance_codes(values, share, random)
-        pointers, exist = _scales_of(scales, first, count, values.numel // BLOCK, FAST)
+        pointers, exist = _scales_at(scales, at)
         tl.debug_barrier()  # several threads read each scale, and one of them writes it
         tl.store(pointers, largest, exist)
     elif tl.uint16 == DTYPE:
         stored, _ = _split(values, random, DTYPE, 0)
     else:
         stored = values
-    store(address, offsets, count, stored, FAST)
+    store(moments, at, stored)
 
 
 # A level is `floor(root + chance)` with IEEE's roots, of which each takes ten instructions. So the encoders
@@ -268,8 +241,6 @@ def _in_blocks(values: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _scales_of(
-    scales: tl.tensor, first: tl.tensor, count: tl.tensor, BLOCKS: tl.constexpr, FAST: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    blocks = first // BLOCK + tl.arange(0, BLOCKS)
-    return scales.to(tl.pointer_type(tl.float32)) + blocks, FAST | (blocks * BLOCK < count)
+def _scales_at(scales: tl.tensor, at: Place) -> tuple[tl.tensor, ...]:
+    blocks = at.first // BLOCK + tl.arange(0, at.offsets.numel // BLOCK)
+    return scales.to(tl.pointer_type(tl.float32)) + blocks, at.FAST | (blocks * BLOCK < at.length)

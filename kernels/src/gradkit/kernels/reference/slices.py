@@ -18,14 +18,19 @@ def for_storing(values: Tensor, target: Tensor) -> Tensor:
     return values.float() if target.itemsize == 2 else values
 
 
-def ranges(tensor: Tensor) -> Iterator[tuple[int, int]]:
+def runs_of(tensor: Tensor) -> Iterator[slice]:
     numel = tensor.numel()
     # Meta temporaries cost nothing, and slices cost time.
     length = numel if tensor.is_meta else SLICE_ELEMENTS
-    return ((start, min(start + length, numel)) for start in range(0, numel, length))
+    return (slice(start, min(start + length, numel)) for start in range(0, numel, length))
+
+
+def indexed_runs(*columns: Sequence[Tensor]) -> Iterator[tuple[int, slice, list[Tensor]]]:
+    """For each run of each entry: the entry's index, the run, and those elements of its tensors."""
+    for index, entry in enumerate(zip(*columns, strict=True)):
+        for run in runs_of(entry[0]):
+            yield index, run, [tensor.view(-1)[run] for tensor in entry]
 
 
 def flat_slices(*columns: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    for entry in zip(*columns, strict=True):
-        for start, stop in ranges(entry[0]):
-            yield [tensor.view(-1)[start:stop] for tensor in entry]
+    return (tensors for _, _, tensors in indexed_runs(*columns))

@@ -6,7 +6,6 @@ an fp64 number. So no length, alignment or value compiles anything new, and no f
 
 import functools
 import inspect
-import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from gradkit.kernels.backend import Scalar
 from gradkit.kernels.errors import StateError
 
 # Triton decides when a kernel is declared, so a later change of TRITON_INTERPRET does not count.
@@ -28,7 +26,9 @@ DTYPES = {
     torch.float16: tl.float16,
     torch.float32: tl.float32,
     torch.float64: tl.float64,
-    torch.uint8: tl.int8,
+    torch.int16: tl.int16,
+    torch.int8: tl.int8,
+    torch.uint8: tl.uint8,
 }
 
 # For each kernel, device and choice of constants: the build, and the constants in their declared order.
@@ -42,19 +42,8 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=words)
 
 
-def device_function(function: Callable[..., Any]) -> Any:
-    """`triton.jit`, with a signature for the type checker."""
-    return triton.jit(function)
-
-
-def float_bits(value: float) -> int:
-    bits: int = struct.unpack("q", struct.pack("d", value))[0]
-    return bits
-
-
-def scalar_arguments(scalar: Scalar) -> tuple[Tensor | int, int]:
-    """What `read_scalar` takes: a device scalar and its size in bytes, or a float's bits and 0."""
-    return (scalar, scalar.element_size()) if isinstance(scalar, Tensor) else (float_bits(scalar), 0)
+device_function: Callable[[Callable[..., Any]], Any] = triton.jit
+compile_time_function: Callable[[Callable[..., Any]], Any] = triton.constexpr_function
 
 
 @functools.cache
@@ -73,10 +62,10 @@ def warps_for(threads: int) -> int:
 
 
 def launch(
-    function: Any, device: torch.device, programs: int, *arguments: Tensor | int, **constants: object
+    function: Any, device: torch.device, programs: int, *arguments: Tensor | int | None, **constants: object
 ) -> None:
-    """Queues a kernel on the device's current stream. Tensors are passed as their addresses."""
-    words = [argument.data_ptr() if isinstance(argument, Tensor) else argument for argument in arguments]
+    """Queues a kernel on the device's current stream. A tensor is passed as its address, and None as 0."""
+    words = [argument.data_ptr() if isinstance(argument, Tensor) else argument or 0 for argument in arguments]
     runner(function, device, programs, words, constants)
 
 

@@ -8,13 +8,15 @@ import functools
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.calls.column import Column
-from gradkit.kernels.triton.launch import device_function
+from gradkit.kernels.triton.launch import DTYPES, device_function
+from gradkit.kernels.triton.tiles import Operand, operand_at, pointer_to
 
 # Every replay of a CUDA graph copies from the host again, and nothing tells us when the graph is gone.
 _captured: list[Tensor] = []
@@ -50,6 +52,11 @@ class Table:
             return pinned.to(self.device, non_blocking=True)
 
 
+def dtypes_of(columns: Sequence[Sequence[Tensor]]) -> tuple[tl.dtype, ...]:
+    """The constant that `operands_of` takes."""
+    return tuple([DTYPES[column[0].dtype] for column in columns])
+
+
 @functools.lru_cache(maxsize=1024)
 def _tiling(length_words: bytes, tile: int) -> tuple[list[int], bytes]:
     first_tiles = list(accumulate((-(-length // tile) for length in array("q", length_words)), initial=0))
@@ -76,11 +83,19 @@ def _pinned(content: bytes) -> Tensor:
     return torch.empty_like(words, pin_memory=True).copy_(words)
 
 
+class Tile(NamedTuple):
+    """A program's share of one entry of a table."""
+
+    words: tl.tensor
+    entries: tl.tensor
+    entry: tl.tensor
+    start: tl.tensor = 0
+    length: tl.tensor = 0
+
+
 @device_function
-def locate(table: tl.tensor, entries: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's entry, the element at which its tile starts, and how many elements the tile holds."""
-    words = table.to(tl.pointer_type(tl.int64))
-    tile = tl.program_id(0)
+def locate(table: tl.tensor, entries: tl.tensor, TILE: tl.constexpr) -> Tile:
+    words, tile = pointer_to(table, tl.int64), tl.program_id(0)
     entry = tl.full((), 0, tl.int32)
     end = entries.to(tl.int32)
     while end - entry > 1:
@@ -89,19 +104,19 @@ def locate(table: tl.tensor, entries: tl.tensor, TILE: tl.constexpr) -> tuple[tl
         entry = tl.where(reached, middle, entry)
         end = tl.where(reached, end, middle)
     start = (tile.to(tl.int64) - tl.load(words + entry)) * TILE
-    count = tl.minimum(tl.load(words + entries + entry) - start, TILE)
-    return entry, start, count.to(tl.int32)
+    length = tl.minimum(tl.load(words + entries + entry) - start, TILE)
+    return Tile(words, entries, entry, start, length.to(tl.int32))
 
 
 @device_function
-def address_of(
-    table: tl.tensor,
-    entries: tl.tensor,
-    entry: tl.tensor,
-    start: tl.tensor,
-    COLUMN: tl.constexpr,
-    DTYPE: tl.constexpr,
-) -> tl.tensor:
-    """Where element `start` of an entry's tensor in a column lies."""
-    base = tl.load(table.to(tl.pointer_type(tl.int64)) + (2 + COLUMN) * entries + entry)
-    return base + start * (DTYPE.primitive_bitwidth // 8)
+def word_of(tile: Tile, COLUMN: tl.constexpr) -> tl.tensor:
+    return tl.load(tile.words + (2 + COLUMN) * tile.entries + tile.entry)
+
+
+@device_function
+def operands_of(tile: Tile, DTYPES: tl.constexpr) -> tl.tuple:
+    """Where the tile starts in each of the first columns."""
+    operands: tl.tuple = ()
+    for column in tl.static_range(len(DTYPES)):
+        operands += (operand_at(word_of(tile, column), DTYPES[column], tile.start),)
+    return [Operand(*each) for each in operands]  # Triton 3.6 loses the names of fields in a sum of tuples

@@ -1,12 +1,14 @@
-"""Loads, stores and casts inside a kernel.
+"""Visits a tile, and loads, stores and casts its values.
 
 Triton emits 128-bit accesses only without a mask, and through a pointer that it knows to be aligned. So each
 kernel has its body twice, `FAST` and not, and each program branches once on `is_fast`.
 """
 
+from typing import NamedTuple
+
 import triton.language as tl
 
-from gradkit.kernels.triton.launch import device_function
+from gradkit.kernels.triton.launch import compile_time_function, device_function
 
 # A kernel gets the registers of its hungrier path. Taking a whole tile at once, the masked path would need up
 # to twice those of the fast one, and so halve the programs in flight. So it takes a tile in pieces.
@@ -16,52 +18,109 @@ PIECES = tl.constexpr(4)
 ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
-@device_function
-def is_fast(addresses: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Whether a tile is whole and aligned. `addresses` is the bitwise or of all that it uses."""
-    return ((addresses & 15) == 0) & (count == TILE)
+class Operand(NamedTuple):
+    """Where values lie. It is no pointer, since a hint that one is aligned would reach both paths."""
+
+    address: tl.tensor
+    zero: tl.tensor  # which only carries their dtype
+
+
+class Place(NamedTuple):
+    """Elements of a tile. Make one in a call's arguments: an assignment turns constants into tensors."""
+
+    offsets: tl.tensor
+    length: tl.tensor  # offsets from here on load as zero, and are not stored
+    FAST: tl.constexpr
+    first: tl.tensor = 0  # the least of the offsets
 
 
 @device_function
-def piece(start: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    return start + tl.arange(0, TILE // PIECES)
-
-
-@device_function
-def load(
-    address: tl.tensor,
-    offsets: tl.tensor,
-    count: tl.tensor,
-    DTYPE: tl.constexpr,
-    WIDE: tl.constexpr,
-    FAST: tl.constexpr,
-) -> tl.tensor:
-    """Values as `WIDE`, with zeros at offsets from `count` on."""
-    return widen(load_stored(address, offsets, count, DTYPE, FAST), WIDE)
-
-
-@device_function
-def load_stored(
-    address: tl.tensor, offsets: tl.tensor, count: tl.tensor, DTYPE: tl.constexpr, FAST: tl.constexpr
-) -> tl.tensor:
-    pointer = address.to(tl.pointer_type(DTYPE))
-    if FAST:
-        stored = tl.load(tl.multiple_of(pointer, 16) + offsets)
+def over_tile(
+    BODY: tl.constexpr, operands: tl.tuple, others: tl.tuple, length: tl.tensor, TILE: tl.constexpr
+) -> None:
+    """Calls `BODY(at, operands, *others)` on the fast path, or on the masked one for each of its pieces."""
+    if is_fast(_joint_address(operands), length, TILE):
+        BODY(Place(tl.arange(0, TILE), length, True), operands, *others)
     else:
-        stored = tl.load(pointer + offsets, offsets < count, other=0)
+        done = length * 0
+        while done < length:
+            BODY(Place(done + tl.arange(0, TILE // PIECES), length, False, done), operands, *others)
+            done += TILE // PIECES
+
+
+@device_function
+def over_whole_tile(
+    BODY: tl.constexpr, operands: tl.tuple, others: tl.tuple, length: tl.tensor, TILE: tl.constexpr
+) -> None:
+    """As `over_tile`, in one piece on either path."""
+    if is_fast(_joint_address(operands), length, TILE):
+        BODY(Place(tl.arange(0, TILE), length, True), operands, *others)
+    else:
+        BODY(Place(tl.arange(0, TILE), length, False), operands, *others)
+
+
+@device_function
+def is_fast(addresses: tl.tensor, length: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Whether a tile is whole and aligned. `addresses` is the bitwise or of all that it uses."""
+    return ((addresses & 15) == 0) & (length == TILE)
+
+
+@device_function
+def _joint_address(operands: tl.tuple) -> tl.tensor:
+    joint = operands[0].address
+    for index in tl.static_range(1, len(operands)):
+        joint |= operands[index].address
+    return joint
+
+
+@device_function
+def tile_of_vector(length: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """In a launch on one vector, the element at which this program's tile starts, and how many it holds."""
+    start = tl.program_id(0).to(tl.int64) * TILE
+    return start, tl.minimum(length - start, TILE).to(tl.int32)
+
+
+@device_function
+def pointer_to(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return address.to(tl.pointer_type(DTYPE))
+
+
+@device_function
+def operand_at(address: tl.tensor, DTYPE: tl.constexpr, index: tl.tensor = 0) -> Operand:
+    return Operand(address + index * (DTYPE.primitive_bitwidth // 8), tl.full((), 0, DTYPE))
+
+
+@device_function
+def load(source: Operand, at: Place, WIDE: tl.constexpr) -> tl.tensor:
+    return widen(load_stored(source, at), WIDE)
+
+
+@device_function
+def load_stored(source: Operand, at: Place) -> tl.tensor:
+    pointer = source.address.to(tl.pointer_type(source.zero.dtype))
+    if at.FAST:
+        stored = tl.load(tl.multiple_of(pointer, 16) + at.offsets)
+    else:
+        stored = tl.load(pointer + at.offsets, at.offsets < at.length, other=0)
     return stored
 
 
 @device_function
-def store(
-    address: tl.tensor, offsets: tl.tensor, count: tl.tensor, stored: tl.tensor, FAST: tl.constexpr
-) -> None:
-    """Writes values that already have the dtype of the memory."""
-    pointer = address.to(tl.pointer_type(stored.dtype))
-    if FAST:
-        tl.store(tl.multiple_of(pointer, 16) + offsets, stored)
+def store(target: Operand, at: Place, values: tl.tensor) -> tl.tensor:
+    """Rounds the values, unless they have the dtype of the memory. Returns them as stored."""
+    stored = values if values.dtype == target.zero.dtype else narrow(values, target.zero.dtype)
+    pointer = target.address.to(tl.pointer_type(stored.dtype))
+    if at.FAST:
+        tl.store(tl.multiple_of(pointer, 16) + at.offsets, stored)
     else:
-        tl.store(pointer + offsets, stored, offsets < count)
+        tl.store(pointer + at.offsets, stored, at.offsets < at.length)
+    return stored
+
+
+@compile_time_function
+def wide_for(*dtypes: tl.dtype) -> tl.dtype:
+    """The dtype of arithmetic on these."""
+    return tl.float64 if tl.float64 in dtypes else tl.float32
 
 
 @device_function
@@ -105,15 +164,3 @@ def magnitude_bits(values: tl.tensor) -> tl.tensor:
 @device_function
 def is_finite(values: tl.tensor) -> tl.tensor:
     return values - values == 0
-
-
-@device_function
-def read_scalar(word: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """The fp64 value of what `scalar_arguments` made."""
-    if size == 0:
-        value = word.to(tl.float64, bitcast=True)
-    elif size == 4:
-        value = tl.load(word.to(tl.pointer_type(tl.float32))).to(tl.float64)
-    else:
-        value = tl.load(word.to(tl.pointer_type(tl.float64)))
-    return value

@@ -2,28 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar, compute_dtype
-from gradkit.kernels.calls.checks import (
-    check_all_fake_or_none,
-    check_scalar_memory,
-    check_tensor,
-    checked_columns,
-    checked_scalar,
-    tensor_list,
-)
+from gradkit.kernels.calls import checks
+from gradkit.kernels.calls.checks import checked_columns, checked_scalar, tensor_list
 from gradkit.kernels.calls.column import Column
 from gradkit.kernels.calls.prepared import Bound, Lists, Prepared, StepScalars
 from gradkit.kernels.devices import is_capturing
 from gradkit.kernels.errors import ArgumentError, DtypeError
-from gradkit.kernels.formats.launching import check_scales_fit, checked_fp32, laid_out_alike
-from gradkit.kernels.ops.adamw.lean import checked_lean
-from gradkit.kernels.ops.adamw.tensors import LeanTensors
+from gradkit.kernels.formats.launching import FP32, STORED, check_scales_fit, checked_fp32, laid_out_alike
 from gradkit.kernels.selection import backend_of, built_in_kernel
 from gradkit.kernels.torch_private import is_fake, untraced
 
@@ -32,8 +24,30 @@ T = TypeVar("T")
 _NOTHING: Bound = [], []
 _STATE = ("exp_avgs", "exp_avg_sqs", "masters", "max_exp_avg_sqs")
 _COLUMNS = ("weights", *_STATE, "grads")
-_COUNTS = frozenset({torch.float32})
 _ONE_STEP_EACH = "steps must hold one 0-d tensor for each weight, on that weight's device."
+_MASTERS: dict[torch.dtype, set[torch.dtype | None]] = {
+    torch.bfloat16: {None, torch.float32, torch.int16, torch.int8},
+    torch.float16: {None, torch.float32, torch.int8},
+    torch.float32: {None},
+}
+_MOMENTS = {(torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16), (torch.int8, torch.uint8)}
+
+
+@dataclass(frozen=True)
+class LeanTensors(AdamWTensors):
+    """State that may be narrow, which only the built-in back ends are given. Its dtypes name the formats.
+
+    Masters may be remainders, or None for weights that round stochastically. Moments may be bf16, or codes.
+    """
+
+    origins: Sequence[int] = ()  # of each weight's random bits, below 2 ** 32
+    scales: Sequence[Sequence[Tensor] | None] = (None, None, None)  # of the three moments, if they are codes
+
+    @classmethod
+    def of(cls, tensors: AdamWTensors) -> "LeanTensors":
+        if isinstance(tensors, cls):
+            return tensors
+        return cls(**vars(tensors), origins=[0] * len(tensors.weights))
 
 
 @untraced
@@ -46,14 +60,14 @@ def adamw_(
     longer its master rounded, it was set from outside, and the update starts from the weight.
     """
     weights = tensor_list("weights", tensors.weights)
-    is_flag = isinstance(skip, Tensor) and skip.dtype == torch.bool and not skip.dim()
-    if skip is not None and not (is_flag and weights.distinct_devices <= {skip.device}):
-        raise ArgumentError("skip must be a 0-d bool tensor on the device of the weights.")
     if skip is not None:
-        check_tensor("skip", skip, frozenset({torch.bool}))
-        check_scalar_memory("skip", skip, weights)
+        is_flag = isinstance(skip, Tensor) and skip.dtype == torch.bool and not skip.dim()
+        if not (is_flag and weights.distinct_devices <= {skip.device}):
+            raise ArgumentError("skip must be a 0-d bool tensor on the device of the weights.")
+        checks.check_tensor("skip", skip, frozenset({torch.bool}))
+        checks.check_scalar_memory("skip", skip, weights)
     scalars = StepScalars.of(checked_scalar("factor", factor, weights), skip)
-    grads, steps = tensor_list("grads", tensors.grads), tensor_list("steps", tensors.steps, _COUNTS)
+    grads, steps = tensor_list("grads", tensors.grads), tensor_list("steps", tensors.steps, FP32)
     PreparedAdamW(once=True)(replace(tensors, weights=weights, grads=grads, steps=steps), settings, scalars)
 
 
@@ -61,7 +75,7 @@ class PreparedAdamW:
     """`adamw_` on the same weights and state step after step. With `lean`, it takes `LeanTensors`."""
 
     def __init__(self, *, once: bool = False, lean: bool = False) -> None:
-        self._update = Prepared(checked_lean if lean else _checked, read=1, once=once)
+        self._update = Prepared(_checked_lean if lean else _checked, read=1, once=once)
         self._count = Prepared(_checked_steps, read=0, once=once)
         self._scales = Prepared(checked_fp32, read=0, once=once)
         self._ones = Column([])  # one for each step count, all the same tensor
@@ -75,9 +89,9 @@ class PreparedAdamW:
         if isinstance(tensors, LeanTensors) and not self._update.is_prepared:
             # Or a launch might take a slice of a tensor.
             with laid_out_alike(lists, "exp_avgs", ["grads"]) as alike:
-                self._run(tensors, self._update.bind(alike), count, scaled, settings, scalars)
+                self._run(tensors, (self._update.bind(alike), count, scaled), settings, scalars)
         else:
-            self._run(tensors, update, count, scaled, settings, scalars)
+            self._run(tensors, (update, count, scaled), settings, scalars)
 
     def repeat(self, tensors: AdamWTensors, settings: AdamWSettings, scalars: StepScalars) -> bool:
         """Runs only if the tensors are as prepared, and says whether it did. The lists may hold anything."""
@@ -85,27 +99,21 @@ class PreparedAdamW:
         count = update and self._count.rebind({"steps": tensors.steps})
         scaled = count and (self._scales.rebind(scales) if scales else _NOTHING)
         if update and count and scaled:
-            self._run(tensors, update, count, scaled, settings, scalars)
+            self._run(tensors, (update, count, scaled), settings, scalars)
         return scaled is not None
 
     def _run(
-        self,
-        tensors: AdamWTensors,
-        update: Bound,
-        count: Bound,
-        scaled: Bound,
-        settings: AdamWSettings,
-        scalars: StepScalars,
+        self, tensors: AdamWTensors, bound: Sequence[Bound], settings: AdamWSettings, scalars: StepScalars
     ) -> None:
-        ((weights, means, *_), updates), ((steps,), counts) = update, count
+        ((weights, means, *_), updates), ((steps,), counts), (scale_columns, _) = bound
         if steps.devices != weights.devices:
             raise ArgumentError(_ONE_STEP_EACH)
         if steps.fakeness != weights.fakeness:
-            check_all_fake_or_none({"steps": steps[0], "weights": weights[0]})
+            checks.check_all_fake_or_none({"steps": steps[0], "weights": weights[0]})
         _check_settings(settings)
         if type(settings.lr) is not float:
             settings = replace(settings, lr=checked_scalar("lr", settings.lr, weights))
-        scales = [*scaled[0], None, None, None][:3]
+        scales = [*scale_columns, None, None, None][:3]
         for column in scales[: 2 + (tensors.max_exp_avg_sqs is not None)]:
             check_scales_fit(means, column)
         for columns, entries in updates:
@@ -149,20 +157,36 @@ def _chosen(column: Sequence[T], entries: Sequence[int]) -> Sequence[T]:
 def _checked(lists: Lists, written: int) -> list[Column]:
     columns = dict(zip(lists, checked_columns(lists, written), strict=True))
     weights = columns["weights"]
-    if {dtype.itemsize == 2 for dtype in weights.dtypes} - {"masters" in columns}:
+    if any((dtype.itemsize == 2) != ("masters" in columns) for dtype in weights.dtypes):
         raise DtypeError(
             "16-bit weights need masters, and wider ones take none. Make one call for each kind."
         )
-    for name in filter(columns.__contains__, _STATE):
-        if (columns[name].dtypes != {torch.float32} or torch.float64 in weights.dtypes) and any(
-            state.dtype != compute_dtype(weight) for state, weight in zip(columns[name], weights, strict=True)
-        ):
+    for name in _STATE:
+        if name not in columns or (columns[name].dtypes == FP32 and torch.float64 not in weights.dtypes):
+            continue  # the usual case needs no look at each tensor
+        if [state.dtype for state in columns[name]] != list(map(compute_dtype, weights)):
             raise DtypeError(f"{name} must be float32, or float64 for float64 weights.")
     return list(columns.values())
 
 
+def _checked_lean(lists: Lists, written: int) -> list[Column]:
+    columns = dict(zip(lists, checked_columns(lists, written, STORED), strict=True))
+    found = {name: next(iter(column.dtypes)) for name, column in columns.items() if len(column.dtypes) == 1}
+    variance = found.get("exp_avg_sqs")
+    if not (
+        len(found) == len(columns)
+        and found.get("masters") in _MASTERS.get(found["weights"], ())
+        and (found["exp_avgs"], variance) in _MOMENTS
+        and found.get("max_exp_avg_sqs", variance) == variance
+        and found["grads"] in checks.FLOATS
+    ):
+        dtypes = {name: sorted(map(str, column.dtypes)) for name, column in columns.items()}
+        raise DtypeError(f"AdamW has no format with these dtypes: {dtypes}.")
+    return list(columns.values())
+
+
 def _checked_steps(lists: Lists, written: int) -> list[Column]:
-    steps = tensor_list("steps", lists["steps"], _COUNTS)
+    steps = tensor_list("steps", lists["steps"], FP32)
     if set(steps.lengths) - {1}:
         raise ArgumentError(_ONE_STEP_EACH)
     return [steps]
@@ -170,7 +194,6 @@ def _checked_steps(lists: Lists, written: int) -> list[Column]:
 
 def _check_settings(settings: AdamWSettings) -> None:
     for name, limit in (("beta1", 1), ("beta2", 1), ("eps", math.inf), ("weight_decay", math.inf)):
-        if not 0 <= getattr(settings, name) < limit:
-            raise ArgumentError(
-                f"{name} must be at least 0 and below {limit}, not {getattr(settings, name)}."
-            )
+        value = getattr(settings, name)
+        if not 0 <= value < limit:
+            raise ArgumentError(f"{name} must be at least 0 and below {limit}, not {value}.")

@@ -7,25 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from gradkit.kernels.backend import AdamWSettings, AdamWTensors, Scalar
-from gradkit.kernels.cpu.arguments import operand, read_scalar
 from gradkit.kernels.cpu.intrinsics import helper, like
+from gradkit.kernels.cpu.launch import operand, read_scalar, run
 from gradkit.kernels.cpu.memory import load, recall, stash
 from gradkit.kernels.cpu.spans import Loop, Span, over_span
-from gradkit.kernels.cpu.threads import run
-from gradkit.kernels.cpu.vectors import Place, lanes_like, larger, root
-from gradkit.kernels.cpu.words import bits_of, with_bits
-from gradkit.kernels.formats.cpu import (
-    RUN,
-    Master,
-    Moment,
-    clear_last_block,
-    first_counters,
-    master_format,
-    moment_format,
-    random_words,
-    scratch_for_run,
-)
-from gradkit.kernels.ops.adamw.tensors import LeanTensors
+from gradkit.kernels.cpu.vectors import Place, bits_of, lanes_like, larger, root, with_bits
+from gradkit.kernels.formats import cpu as formats
+from gradkit.kernels.formats.cpu import RUN, random_words, scratch_for_run
+from gradkit.kernels.ops.adamw.api import LeanTensors
 
 
 def adamw(tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip: Tensor | None) -> None:
@@ -34,9 +23,9 @@ def adamw(tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip: 
     weights, masters, lean = tensors.weights, tensors.masters, LeanTensors.of(tensors)
     moments = [tensors.exp_avgs, tensors.exp_avg_sqs, tensors.max_exp_avg_sqs]
     loop = _composed(
-        master_format(weights[0].dtype, masters[0].dtype if masters else None),
-        moment_format(tensors.exp_avgs[0].dtype, is_mean=True),
-        moment_format(tensors.exp_avg_sqs[0].dtype, is_mean=False),
+        formats.master_format(weights[0].dtype, masters[0].dtype if masters else None),
+        formats.moment_format(tensors.exp_avgs[0].dtype, is_mean=True),
+        formats.moment_format(tensors.exp_avg_sqs[0].dtype, is_mean=False),
     )
     signed = operand(-read_scalar(factor) if settings.maximize else factor, weights[0])
     numbers = (read_scalar(settings.lr), settings.beta1, settings.beta2, settings.eps, settings.weight_decay)
@@ -55,7 +44,7 @@ def _coefficients(factor: float, settings: tuple[float, float, float, float, flo
 
 
 @functools.cache
-def _composed(masters: Master, means: Moment, variances: Moment) -> Loop:
+def _composed(masters: formats.Master, means: formats.Moment, variances: formats.Moment) -> Loop:
     (load_master, store_master), load_mean, load_variance = masters, means.load, variances.load
     store_mean, store_variance = means.store, variances.store
 
@@ -111,7 +100,7 @@ def _composed(masters: Master, means: Moment, variances: Moment) -> Loop:
         for start in range(span.start, span.stop, RUN):
             part = Span(span.number, start, min(start + RUN, span.stop))
             for moment in room[:3]:
-                clear_last_block(moment, part)
+                formats.clear_last_block(moment, part)
             stash_moments(part, tensors, peak, scales, numbers, counters, room)
             move_by_stashed(part, tensors, numbers, room)
             store_mean(tensors[3], scales[0], part, room[0], room[3])
@@ -121,24 +110,10 @@ def _composed(masters: Master, means: Moment, variances: Moment) -> Loop:
 
     update = on_codes if means.is_coded else on_floats
 
-    def _adamw(
-        span: Span,
-        weight: Any,
-        master: Any,
-        grad: Any,
-        mean: Any,
-        variance: Any,
-        peak: Any,
-        mean_scales: Any,
-        variance_scales: Any,
-        peak_scales: Any,
-        step: Any,
-        origin: int,
-        factor: float,
-        settings: Any,
-    ) -> None:
-        tensors, scales = (weight, master, grad, mean, variance), (mean_scales, variance_scales, peak_scales)
-        numbers, counters = _coefficients(factor, settings, step[0] + 1.0), first_counters(origin, step[0])
-        update(span, tensors, peak, scales, numbers, counters)
+    def _adamw(span: Span, *operands: Any) -> None:
+        tensors, peak, scales = operands[:5], operands[5], operands[6:9]
+        step, origin, factor, settings = operands[9:]
+        numbers = _coefficients(factor, settings, step[0] + 1.0)
+        update(span, tensors, peak, scales, numbers, formats.first_counters(origin, step[0]))
 
     return _adamw

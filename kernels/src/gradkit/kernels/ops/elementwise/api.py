@@ -5,15 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gradkit.kernels.backend import Scalar
-from gradkit.kernels.calls.checks import (
-    FLOATS,
-    FLOATS_AND_COMPLEX,
-    Tensors,
-    check_writable,
-    checked_columns,
-    checked_scalar,
-    tensor_list,
-)
+from gradkit.kernels.calls import checks
+from gradkit.kernels.calls.checks import Tensors, checked_columns, checked_scalar, tensor_list
 from gradkit.kernels.calls.column import Column
 from gradkit.kernels.calls.launches import launches, real_view
 from gradkit.kernels.calls.prepared import Prepared
@@ -67,10 +60,10 @@ def add_cast_(dst: Tensors, first: Tensors, second: Tensors, scale: Scalar = 1.0
 @untraced
 def scale_(tensors: Tensors, factor: Scalar) -> None:
     """`tensor *= factor`, in fp32 or wider. For a factor of 1, the fused back ends touch no memory."""
-    tensors = tensor_list("tensors", tensors, FLOATS_AND_COMPLEX)
-    check_writable("tensors", tensors)
+    tensors = tensor_list("tensors", tensors, checks.FLOATS_AND_COMPLEX)
+    checks.check_writable("tensors", tensors)
     factor = checked_scalar("factor", factor, tensors)
-    if not tensors.dtypes <= FLOATS:
+    if not tensors.dtypes <= checks.FLOATS:
         tensors = Column(map(real_view, tensors))
     for (targets,), _ in launches([tensors], written=1):
         backend_of(targets[0]).scale(targets, factor)

@@ -9,12 +9,10 @@ from torch import Tensor
 
 from gradkit.kernels.backend import TINY, Scalar, compute_dtype
 from gradkit.kernels.calls.column import Column
-from gradkit.kernels.cpu.arguments import operand, outgrows_cache, read_scalar
-from gradkit.kernels.cpu.intrinsics import helper
+from gradkit.kernels.cpu.launch import operand, outgrows_cache, read_scalar, run
 from gradkit.kernels.cpu.memory import load, store
 from gradkit.kernels.cpu.processor import FETCHING
-from gradkit.kernels.cpu.spans import Span, count_spans, over_span
-from gradkit.kernels.cpu.threads import run
+from gradkit.kernels.cpu.spans import count_spans, keeping_sums, over_span
 from gradkit.kernels.cpu.vectors import Place, lanes_like
 
 # Stores past the cache are merged in a few buffers, which shorter turns would flush half full.
@@ -39,7 +37,7 @@ def pack_with_squares(dst: Sequence[Tensor], sources: Sequence[Sequence[Tensor]]
     """
     dst, (first, second, *_) = Column.of(dst), (*sources, None)
     sums, factor = np.empty(count_spans(dst.length_words)), operand(scale, dst[0], *(s[0] for s in sources))
-    run(_pack_span, dst, [first, second], factor, outgrows_cache(dst), sums)
+    run(_pack, dst, [first, second], factor, outgrows_cache(dst), sums)
     with np.errstate(all="ignore"):
         return torch.from_numpy(np.asarray(sums.sum()))
 
@@ -79,13 +77,7 @@ def _add_cast(at: Place, dst: Any, first: Any, second: Any, scale: float, stream
     store(dst, at, (lanes_like(scale, load(first, at)) + load(second, at)) * scale, streaming)
 
 
-def _pack_span(
-    span: Span, dst: Any, first: Any, second: Any, scale: float, streaming: bool, sums: Any
-) -> None:
-    sums[span.number] = _pack(span, dst, first, second, scale, streaming)
-
-
-@helper
+@keeping_sums
 @over_span(FETCHING.casting_streams, _TURN, np.float32(0))  # fp64 squares would add half to its time
 def _pack(at: Place, dst: Any, first: Any, second: Any, scale: float, streaming: bool) -> Any:
     total = lanes_like(scale, load(first, at))

@@ -34,7 +34,7 @@ class PreparedPack:
     ) -> None:
         """To `squares` it appends sums that add up to the sum of squares of the values."""
         key = key, flat.dtype, len(flat), len(sources)
-        if columns := key == self._key and self._rebound(flat, sources):
+        if key == self._key and (columns := self._rebound(flat, sources)):
             return _launch(columns, scale, squares)
         lists = {"dst": views(), **dict(zip(("src", "second"), sources, strict=False))}
         columns, self._key = checked_columns(lists, written=1), None

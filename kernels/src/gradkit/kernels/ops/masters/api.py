@@ -18,8 +18,10 @@ def join_master_(value: Tensor, weight: Tensor, master: Tensor) -> None:
 
 def split_master_(value: Tensor, weight: Tensor, remainder: Tensor | None, step: Tensor, origin: int) -> None:
     """The inverse, with the random bits of that fp32 count and origin, in the order of `value`'s memory."""
-    written = [weight] if remainder is None else [weight, remainder]
-    _run("split_master", [value, *written], written, step, origin % 2**32)
+    if remainder is None:
+        _run("split_master", [value, weight], [weight], None, step, origin % 2**32)
+    else:
+        _run("split_master", [value, weight, remainder], [weight, remainder], step, origin % 2**32)
 
 
 def _run(name: str, tensors: Sequence[Tensor], written: Sequence[Tensor], *arguments: object) -> None:
@@ -28,7 +30,7 @@ def _run(name: str, tensors: Sequence[Tensor], written: Sequence[Tensor], *argum
     checked_columns(dict(zip(("value", "weight", "master"), tensors, strict=False)), 0, STORED)
     views = in_memory_order(tensors)
     dense = [view.resolve_neg().contiguous() for view in views]
-    built_in_kernel(name, dense[0])(*[*(each.view(-1) for each in dense), None][:3], *arguments)
+    built_in_kernel(name, dense[0])(*(each.view(-1) for each in dense), *arguments)
     for tensor, view, copy in zip(tensors, views, dense, strict=True):
         if copy is not view and any(tensor is each for each in written):
             view.copy_(copy)

@@ -5,10 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from gradkit.kernels.cpu.arguments import read_scalar
+from gradkit.kernels.cpu.launch import read_scalar, run
 from gradkit.kernels.cpu.memory import load, store
 from gradkit.kernels.cpu.spans import Loop, over_span
-from gradkit.kernels.cpu.threads import run
 from gradkit.kernels.cpu.vectors import Place
 from gradkit.kernels.formats.cpu import first_counters, master_format, random_words
 

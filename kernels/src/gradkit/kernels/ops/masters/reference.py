@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from gradkit.kernels.formats.reference import load_master, random_bits, split
-from gradkit.kernels.reference.slices import flat_slices, ranges
+from gradkit.kernels.formats.reference import load_master, random_bits, store_master
+from gradkit.kernels.reference.slices import flat_slices, runs_of
 
 
 class MastersReference:
@@ -19,9 +19,6 @@ class MastersReference:
     def split_master(
         self, value: Tensor, weight: Tensor, remainder: Tensor | None, step: Tensor, origin: int
     ) -> None:
-        for start, stop in ranges(value):
-            random = random_bits(origin + start, stop - start, step).weight
-            rounded, rest = split(value[start:stop], weight.dtype, getattr(remainder, "dtype", None), random)
-            weight[start:stop] = rounded
-            if remainder is not None and rest is not None:
-                remainder[start:stop] = rest
+        for run in runs_of(value):
+            random = random_bits(origin + run.start, run.stop - run.start, step).weight
+            store_master(weight[run], None if remainder is None else remainder[run], value[run], random)

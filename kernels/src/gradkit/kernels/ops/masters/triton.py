@@ -3,38 +3,21 @@
 import triton.language as tl
 from torch import Tensor
 
-from gradkit.kernels.formats.triton import STORED_DTYPES, first_counter, load_value, random_bits, store_value
-from gradkit.kernels.triton.launch import device_function, kernel, launch
-from gradkit.kernels.triton.tiles import is_fast, load_stored, store
+from gradkit.kernels.formats.triton import first_counter, load_value, random_bits, store_value
+from gradkit.kernels.triton.launch import DTYPES, device_function, kernel, launch
+from gradkit.kernels.triton.tiles import Place, load, operand_at, over_whole_tile, store, tile_of_vector
 
 _TILE = 1024
 
 
 @device_function
-def _convert(
-    addresses: tl.tuple,
-    count: tl.tensor,
-    counter: tl.tensor,
-    WEIGHT: tl.constexpr,
-    MASTER: tl.constexpr,
-    SPLITS: tl.constexpr,
-    TILE: tl.constexpr,
-    FAST: tl.constexpr,
-) -> None:
-    values, weights, masters = addresses
-    offsets = tl.arange(0, TILE)
+def _convert(at: Place, operands: tl.tuple, counter: tl.tensor, SPLITS: tl.constexpr) -> None:
+    values, weights, masters = operands
     if SPLITS:
-        _, _, random = random_bits(counter + offsets.to(tl.uint32))
-        value = load_stored(values, offsets, count, tl.float32, FAST)
-        store_value(weights, masters, offsets, count, value, random, WEIGHT, MASTER, FAST)
+        _, _, random = random_bits(counter + at.offsets.to(tl.uint32))
+        store_value(weights, masters, at, load(values, at, tl.float32), random)
     else:
-        store(
-            values,
-            offsets,
-            count,
-            load_value(weights, masters, offsets, count, WEIGHT, MASTER, tl.float32, FAST),
-            FAST,
-        )
+        store(values, at, load_value(weights, masters, at, tl.float32))
 
 
 @kernel
@@ -50,15 +33,11 @@ def masters_kernel(
     SPLITS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`MASTER` is `WEIGHT` where there is none."""
-    start = tl.program_id(0).to(tl.int64) * TILE
-    count = tl.minimum(length - start, TILE).to(tl.int32)
-    addresses = value + start * 4, weight + start * 2, master + start * (MASTER.primitive_bitwidth // 8)
+    start, count = tile_of_vector(length, TILE)
+    values, weights = operand_at(value, tl.float32, start), operand_at(weight, WEIGHT, start)
+    masters = operand_at(master, MASTER, start)
     counter = first_counter(origin + start, tl.load(step.to(tl.pointer_type(tl.float32)), step != 0, other=0))
-    if is_fast(value | weight | master, count, TILE):
-        _convert(addresses, count, counter, WEIGHT, MASTER, SPLITS, TILE, True)
-    else:
-        _convert(addresses, count, counter, WEIGHT, MASTER, SPLITS, TILE, False)
+    over_whole_tile(_convert, (values, weights, masters), (counter, SPLITS), count, TILE)
 
 
 def join_master(value: Tensor, weight: Tensor, master: Tensor) -> None:
@@ -74,9 +53,9 @@ def _launch(value: Tensor, weight: Tensor, master: Tensor, step: Tensor | None, 
         masters_kernel,
         value.device,
         -(-len(value) // _TILE),
-        *(value, weight, master, len(value), 0 if step is None else step, origin),
-        WEIGHT=STORED_DTYPES[weight.dtype],
-        MASTER=STORED_DTYPES[master.dtype],
+        *(value, weight, master, len(value), step, origin),
+        WEIGHT=DTYPES[weight.dtype],
+        MASTER=DTYPES[master.dtype],
         SPLITS=step is not None,
         TILE=_TILE,
     )

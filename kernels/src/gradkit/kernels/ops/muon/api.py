@@ -1,8 +1,8 @@
-"""The prepared calls, and their checks. A true `skip` leaves everything as it was."""
+"""The prepared calls. Their lists are equally long, each of one dtype. A true `skip` changes nothing."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -12,8 +12,24 @@ from gradkit.kernels.calls.column import Column
 from gradkit.kernels.calls.prepared import Lists, Prepared, StepScalars
 from gradkit.kernels.errors import DtypeError
 from gradkit.kernels.formats.launching import STORED, check_scales_fit, checked_fp32, laid_out_alike
-from gradkit.kernels.ops.muon.tensors import Descent, Momenta
 from gradkit.kernels.selection import built_in_kernel
+
+
+class Momenta(NamedTuple):
+    grads: Sequence[Tensor]
+    momenta: Sequence[Tensor]
+    scales: Sequence[Tensor] | None  # if the momenta are codes
+    directions: Sequence[Tensor]
+    steps: Sequence[Tensor] | None  # needed only for random bits
+    origins: Sequence[int]
+
+
+class Descent(NamedTuple):
+    weights: Sequence[Tensor]
+    masters: Sequence[Tensor] | None
+    directions: Sequence[Tensor]
+    steps: Sequence[Tensor] | None
+    origins: Sequence[int]
 
 
 class PreparedMuon:
@@ -31,7 +47,7 @@ class PreparedMuon:
     def descend(self, tensors: Descent, lr: Scalar, weight_decay: float, skip: Tensor | None) -> None:
         """`weight = weight * (1 - lr * weight_decay) - lr * direction`. The caller advances the steps."""
         lr = lr if type(lr) is float else checked_scalar("lr", lr, Column.of(tensors.weights[:1]))
-        names = ["weights", *["masters"] * bool(tensors.masters), "directions"]
+        names = ["weights", "masters", "directions"] if tensors.masters else ["weights", "directions"]
         for launch in self._descend.launches(tensors._asdict(), names):
             built_in_kernel("descend", launch["weights"][0])(Descent(**launch), lr, weight_decay, skip)
 
@@ -44,7 +60,8 @@ class _Pass:
         """`names` are the lists with a value for each element. Only the last is not written."""
         lists = {name: fields[name] for name in names}
         others = {name: fields[name] for name in ("scales", "steps") if fields.get(name)}
-        fields = {**fields, **dict(zip(others, self._others.bind(others)[0] if others else (), strict=True))}
+        if others:
+            fields = {**fields, **dict(zip(others, self._others.bind(others)[0], strict=True))}
         columns, launches = self._elements.bind(lists)
         check_scales_fit(columns[0], fields.get("scales"))
         is_dense = self._elements.is_prepared

@@ -6,25 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from gradkit.kernels.backend import Scalar
-from gradkit.kernels.cpu.arguments import operand, read_scalar
 from gradkit.kernels.cpu.intrinsics import helper
+from gradkit.kernels.cpu.launch import operand, read_scalar, run
 from gradkit.kernels.cpu.memory import load, stash, store
 from gradkit.kernels.cpu.spans import Loop, Span, over_span
-from gradkit.kernels.cpu.threads import run
-from gradkit.kernels.cpu.vectors import Place, lanes_like
-from gradkit.kernels.cpu.words import with_bits
-from gradkit.kernels.formats.cpu import (
-    RUN,
-    Master,
-    Moment,
-    clear_last_block,
-    first_counters,
-    master_format,
-    moment_format,
-    random_words,
-    scratch_for_run,
-)
-from gradkit.kernels.ops.muon.tensors import Descent, Momenta
+from gradkit.kernels.cpu.vectors import Place, lanes_like, with_bits
+from gradkit.kernels.formats import cpu as formats
+from gradkit.kernels.formats.cpu import RUN, random_words, scratch_for_run
+from gradkit.kernels.ops.muon.api import Descent, Momenta
 
 
 def push_momenta(
@@ -33,7 +22,7 @@ def push_momenta(
     if skip is None or not read_scalar(skip):
         grads, momenta, scales, directions, steps, origins = tensors
         numbers = (operand(number, momenta[0]) for number in (factor, 1 - momentum, momentum))
-        loop = _pushing(moment_format(momenta[0].dtype, is_mean=True))
+        loop = _pushing(formats.moment_format(momenta[0].dtype, is_mean=True))
         run(loop, momenta, [scales, grads, directions, steps], *numbers, bool(nesterov), integers=origins)
 
 
@@ -41,17 +30,17 @@ def descend(tensors: Descent, lr: Scalar, weight_decay: float, skip: Tensor | No
     if skip is None or not read_scalar(skip):
         weights, masters, directions, steps, origins = tensors
         numbers = (operand(number, weights[0]) for number in (1 - read_scalar(lr) * weight_decay, lr))
-        loop = _descending(master_format(weights[0].dtype, masters[0].dtype if masters else None))
+        loop = _descending(formats.master_format(weights[0].dtype, masters[0].dtype if masters else None))
         run(loop, weights, [masters, directions, steps], *numbers, integers=origins)
 
 
 @helper
 def _counters(origin: int, step: Any) -> Any:
-    return first_counters(origin, 0.0 if step is None else step[0])
+    return formats.first_counters(origin, 0.0 if step is None else step[0])
 
 
 @functools.cache
-def _pushing(moments: Moment) -> Loop:
+def _pushing(moments: formats.Moment) -> Loop:
     load_mean, store_mean = moments.load, moments.store
 
     @helper
@@ -78,37 +67,21 @@ def _pushing(moments: Moment) -> Loop:
         means, randoms = scratch_for_run(), scratch_for_run()
         for start in range(span.start, span.stop, RUN):
             part = Span(span.number, start, min(start + RUN, span.stop))
-            clear_last_block(means, part)
+            formats.clear_last_block(means, part)
             stash_means(part, tensors, numbers, counters, means, randoms)
             store_mean(tensors[0], tensors[1], part, means, randoms)
 
     update = on_codes if moments.is_coded else on_floats
 
-    def _push(
-        span: Span,
-        stored: Any,
-        scales: Any,
-        grad: Any,
-        direction: Any,
-        step: Any,
-        origin: int,
-        factor: float,
-        rate: float,
-        momentum: float,
-        nesterov: bool,
-    ) -> None:
-        update(
-            span,
-            (stored, scales, grad, direction),
-            (factor, rate, momentum, nesterov),
-            _counters(origin, step),
-        )
+    def _push(span: Span, *operands: Any) -> None:
+        tensors, (step, origin), numbers = operands[:4], operands[4:6], operands[6:]
+        update(span, tensors, numbers, _counters(origin, step))
 
     return _push
 
 
 @functools.cache
-def _descending(masters: Master) -> Loop:
+def _descending(masters: formats.Master) -> Loop:
     load_master, store_master = masters
 
     @helper

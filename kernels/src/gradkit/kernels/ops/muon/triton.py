@@ -3,79 +3,38 @@
 import triton.language as tl
 from torch import Tensor
 
-from gradkit.kernels.backend import Scalar, compute_dtype
-from gradkit.kernels.formats.triton import (
-    BLOCK,
-    STORED_DTYPES,
-    first_counter,
-    load_moment,
-    load_value,
-    random_bits,
-    store_moment,
-    store_value,
-)
-from gradkit.kernels.ops.muon.tensors import Descent, Momenta
-from gradkit.kernels.triton.launch import (
-    DTYPES,
-    device_function,
-    float_bits,
-    kernel,
-    launch,
-    scalar_arguments,
-)
-from gradkit.kernels.triton.tables import Table, address_of, locate
-from gradkit.kernels.triton.tiles import is_fast, load, narrow, read_scalar, store
+from gradkit.kernels.backend import Scalar
+from gradkit.kernels.formats import triton as formats
+from gradkit.kernels.ops.muon.api import Descent, Momenta
+from gradkit.kernels.triton.launch import device_function, kernel, launch
+from gradkit.kernels.triton.scalars import float_bits, read_flag, read_scalar, scalar_arguments
+from gradkit.kernels.triton.tables import Table, Tile, dtypes_of, locate, operands_of, word_of
+from gradkit.kernels.triton.tiles import Place, load, over_whole_tile, pointer_to, store, wide_for
 
 _TILE = 1024
-# The columns of both tables. The second holds scales or masters.
-_UPDATED, _BESIDE, _DIRECTIONS, _GRADS, _STEPS, _ORIGINS = map(tl.constexpr, range(6))
+# The columns of both tables, after three that have a value for each element.
+_SCALES, _STEPS, _ORIGINS = map(tl.constexpr, (3, 4, 5))
 
 
 @device_function
-def _counters(
-    table: tl.tensor,
-    entries: tl.tensor,
-    entry: tl.tensor,
-    start: tl.tensor,
-    HAS_STEPS: tl.constexpr,
-    TILE: tl.constexpr,
-) -> tl.tensor:
-    step = start * 0
-    if HAS_STEPS:
-        step = tl.load(
-            address_of(table, entries, entry, 0, _STEPS, tl.float32).to(tl.pointer_type(tl.float32))
-        )
-    origin = address_of(table, entries, entry, start, _ORIGINS, tl.int8)
-    return first_counter(origin, step) + tl.arange(0, TILE).to(tl.uint32)
+def _counters(tile: Tile, HAS_STEPS: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    step = tl.load(pointer_to(word_of(tile, _STEPS), tl.float32)) if HAS_STEPS else tile.start * 0
+    first = formats.first_counter(word_of(tile, _ORIGINS) + tile.start, step)
+    return first + tl.arange(0, TILE).to(tl.uint32)
 
 
 @device_function
-def _push_tile(
-    addresses: tl.tuple,
-    count: tl.tensor,
-    numbers: tl.tuple,
-    counters: tl.tensor,
-    MOMENTUM: tl.constexpr,
-    GRAD: tl.constexpr,
-    DIRECTION: tl.constexpr,
-    NESTEROV: tl.constexpr,
-    FAST: tl.constexpr,
+def _push(
+    at: Place, operands: tl.tuple, scales: tl.tensor, numbers: tl.tuple, NESTEROV: tl.constexpr
 ) -> None:
-    momenta, scales, grads, directions = addresses
-    factor, rate, momentum = numbers
-    offsets = tl.arange(0, counters.numel)
-    grad = load(grads, offsets, count, GRAD, factor.dtype, FAST) * factor
-    mean = load_moment(momenta, scales, 0, offsets, count, MOMENTUM, factor.dtype, FAST)
+    momenta, grads, directions = operands
+    factor, rate, momentum, counters = numbers
+    grad = load(grads, at, factor.dtype) * factor
+    mean = formats.load_moment(momenta, scales, at, factor.dtype)
     mean += (grad - mean) * rate
-    store(
-        directions,
-        offsets,
-        count,
-        narrow(grad + (mean - grad) * momentum if NESTEROV else mean, DIRECTION),
-        FAST,
-    )
-    random, _, _ = random_bits(counters)
-    store_moment(momenta, scales, 0, offsets, count, mean, random, MOMENTUM, FAST)
+    store(directions, at, grad + (mean - grad) * momentum if NESTEROV else mean)
+    random, _, _ = formats.random_bits(counters)
+    formats.store_moment(momenta, scales, at, mean, random)
 
 
 @kernel
@@ -86,53 +45,28 @@ def push_momenta_kernel(
     factor_size: tl.int64,
     momentum_bits: tl.int64,
     skip: tl.int64,
-    MOMENTUM: tl.constexpr,
-    GRAD: tl.constexpr,
-    DIRECTION: tl.constexpr,
-    WIDE: tl.constexpr,
+    DTYPES: tl.constexpr,
     NESTEROV: tl.constexpr,
     HAS_STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    if tl.load(skip.to(tl.pointer_type(tl.int8)), skip != 0, other=0) != 0:
+    if read_flag(skip):
         return
-    entry, start, count = locate(table, entries, TILE)
-    momenta = address_of(table, entries, entry, start, _UPDATED, MOMENTUM)
-    grads = address_of(table, entries, entry, start, _GRADS, GRAD)
-    directions = address_of(table, entries, entry, start, _DIRECTIONS, DIRECTION)
-    addresses = (
-        momenta,
-        address_of(table, entries, entry, start // BLOCK, _BESIDE, tl.float32),
-        grads,
-        directions,
-    )
+    WIDE: tl.constexpr = wide_for(DTYPES[0])
+    tile = locate(table, entries, TILE)
+    operands, scales = operands_of(tile, DTYPES), formats.scales_of(tile, _SCALES)
     momentum = momentum_bits.to(tl.float64, bitcast=True)
-    numbers = read_scalar(factor_word, factor_size).to(WIDE), (1 - momentum).to(WIDE), momentum.to(WIDE)
-    counters = _counters(table, entries, entry, start, HAS_STEPS, TILE)
-    if is_fast(momenta | grads | directions, count, TILE):
-        _push_tile(addresses, count, numbers, counters, MOMENTUM, GRAD, DIRECTION, NESTEROV, True)
-    else:
-        _push_tile(addresses, count, numbers, counters, MOMENTUM, GRAD, DIRECTION, NESTEROV, False)
+    factor = read_scalar(factor_word, factor_size).to(WIDE)
+    numbers = factor, (1 - momentum).to(WIDE), momentum.to(WIDE), _counters(tile, HAS_STEPS, TILE)
+    over_whole_tile(_push, operands, (scales, numbers, NESTEROV), tile.length, TILE)
 
 
 @device_function
-def _descend_tile(
-    addresses: tl.tuple,
-    count: tl.tensor,
-    numbers: tl.tuple,
-    counters: tl.tensor,
-    WEIGHT: tl.constexpr,
-    MASTER: tl.constexpr,
-    DIRECTION: tl.constexpr,
-    FAST: tl.constexpr,
-) -> None:
-    weights, masters, directions = addresses
-    decay, lr = numbers
-    offsets = tl.arange(0, counters.numel)
-    value = load_value(weights, masters, offsets, count, WEIGHT, MASTER, lr.dtype, FAST)
-    value = value * decay - load(directions, offsets, count, DIRECTION, lr.dtype, FAST) * lr
-    _, _, random = random_bits(counters)
-    store_value(weights, masters, offsets, count, value, random, WEIGHT, MASTER, FAST)
+def _descend(at: Place, operands: tl.tuple, decay: tl.tensor, lr: tl.tensor, counters: tl.tensor) -> None:
+    weights, masters, directions = operands
+    value = formats.load_value(weights, masters, at, lr.dtype) * decay - load(directions, at, lr.dtype) * lr
+    _, _, random = formats.random_bits(counters)
+    formats.store_value(weights, masters, at, value, random)
 
 
 @kernel
@@ -143,48 +77,33 @@ def descend_kernel(
     lr_size: tl.int64,
     weight_decay_bits: tl.int64,
     skip: tl.int64,
-    WEIGHT: tl.constexpr,
-    MASTER: tl.constexpr,
-    DIRECTION: tl.constexpr,
-    WIDE: tl.constexpr,
+    DTYPES: tl.constexpr,
     HAS_STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    if tl.load(skip.to(tl.pointer_type(tl.int8)), skip != 0, other=0) != 0:
+    if read_flag(skip):
         return
-    entry, start, count = locate(table, entries, TILE)
-    weights = address_of(table, entries, entry, start, _UPDATED, WEIGHT)
-    masters = address_of(table, entries, entry, start, _BESIDE, MASTER)
-    directions = address_of(table, entries, entry, start, _DIRECTIONS, DIRECTION)
-    lr = read_scalar(lr_word, lr_size)
-    numbers = (1 - lr * weight_decay_bits.to(tl.float64, bitcast=True)).to(WIDE), lr.to(WIDE)
-    counters = _counters(table, entries, entry, start, HAS_STEPS, TILE)
-    if is_fast(weights | masters | directions, count, TILE):
-        _descend_tile(
-            (weights, masters, directions), count, numbers, counters, WEIGHT, MASTER, DIRECTION, True
-        )
-    else:
-        _descend_tile(
-            (weights, masters, directions), count, numbers, counters, WEIGHT, MASTER, DIRECTION, False
-        )
+    WIDE: tl.constexpr = wide_for(DTYPES[0])
+    tile = locate(table, entries, TILE)
+    operands, lr = operands_of(tile, DTYPES), read_scalar(lr_word, lr_size)
+    decay = (1 - lr * weight_decay_bits.to(tl.float64, bitcast=True)).to(WIDE)
+    others = decay, lr.to(WIDE), _counters(tile, HAS_STEPS, TILE)
+    over_whole_tile(_descend, operands, others, tile.length, TILE)
 
 
 def push_momenta(
     tensors: Momenta, momentum: float, nesterov: bool, factor: Scalar, skip: Tensor | None
 ) -> None:
     grads, momenta, scales, directions, steps, origins = tensors
-    table = Table([momenta, scales or momenta, directions, grads, steps or momenta], _TILE)
+    columns = [momenta, grads, directions]
+    table = Table([*columns, scales or momenta, steps or momenta], _TILE)
     table.append(origins)
     launch(
         push_momenta_kernel,
         table.device,
         table.tiles,
-        *(table.upload(), table.entries, *scalar_arguments(factor), float_bits(momentum)),
-        0 if skip is None else skip,
-        MOMENTUM=STORED_DTYPES[momenta[0].dtype],
-        GRAD=DTYPES[grads[0].dtype],
-        DIRECTION=DTYPES[directions[0].dtype],
-        WIDE=DTYPES[compute_dtype(momenta[0])],
+        *(table.upload(), table.entries, *scalar_arguments(factor), float_bits(momentum), skip),
+        DTYPES=dtypes_of(columns),
         NESTEROV=bool(nesterov),
         HAS_STEPS=bool(steps),
         TILE=_TILE,
@@ -193,18 +112,15 @@ def push_momenta(
 
 def descend(tensors: Descent, lr: Scalar, weight_decay: float, skip: Tensor | None) -> None:
     weights, masters, directions, steps, origins = tensors
-    table = Table([weights, masters or weights, directions, weights, steps or weights], _TILE)
+    columns = [weights, masters or weights, directions]
+    table = Table([*columns, weights, steps or weights], _TILE)
     table.append(origins)
     launch(
         descend_kernel,
         table.device,
         table.tiles,
-        *(table.upload(), table.entries, *scalar_arguments(lr), float_bits(weight_decay)),
-        0 if skip is None else skip,
-        WEIGHT=DTYPES[weights[0].dtype],
-        MASTER=STORED_DTYPES[(masters or weights)[0].dtype],
-        DIRECTION=DTYPES[directions[0].dtype],
-        WIDE=DTYPES[compute_dtype(weights[0])],
+        *(table.upload(), table.entries, *scalar_arguments(lr), float_bits(weight_decay), skip),
+        DTYPES=dtypes_of(columns),
         HAS_STEPS=bool(steps),
         TILE=_TILE,
     )

@@ -56,7 +56,8 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
                 layers.append(([index], merge_power_sums(torch.stack(sums), p)))
         # Sorted, because the order of a set, and so of the sum, may differ between ranks.
         for dtype in sorted(dtypes, key=str):
-            if alike := ready if len(dtypes) == 1 else [t for t in ready if t.dtype == dtype]:
+            alike = ready if len(dtypes) == 1 else [tensor for tensor in ready if tensor.dtype == dtype]
+            if alike:
                 by_dtype.setdefault(dtype, {})[index] = alike
     for members in by_dtype.values():
         launch = list(members.values())

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from gradkit.kernels.calls.column import Column
 from gradkit.kernels.cpu.intrinsics import add_in_any_order, from_bits, helper, magnitude_bits, polynomial
+from gradkit.kernels.cpu.launch import run
 from gradkit.kernels.cpu.memory import load
 from gradkit.kernels.cpu.processor import FETCHING
 from gradkit.kernels.cpu.spans import Loop, Span, count_spans, over_span
-from gradkit.kernels.cpu.threads import run
 from gradkit.kernels.cpu.vectors import Place
 
 _FRACTION_BITS, _BIAS = 52, 1023
@@ -29,7 +29,8 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
     tensors = groups[0] if len(groups) == 1 else list(itertools.chain.from_iterable(groups))
     spans = [count_spans(Column.of(group).length_words) for group in groups]
     sums = np.empty((sum(spans), 2))
-    run(loop := _loop_for(p, tensors[0].dtype == torch.float64), tensors, [], float(p), sums)
+    loop = _loop_for(p, tensors[0].dtype == torch.float64)
+    run(loop, tensors, [], float(p), sums)
     if loop is _low_powers and len(groups) == 1:  # the usual case, whose scales are 1 and cannot overflow
         return torch.from_numpy(np.array([[1.0, np.add.reduce(sums[:, 1])]]))
     return torch.from_numpy(sums if len(sums) == len(groups) else _merge_spans(sums, spans, p))

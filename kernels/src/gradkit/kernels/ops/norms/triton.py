@@ -13,26 +13,18 @@ import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.backend import compute_dtype
-from gradkit.kernels.triton.launch import (
-    DTYPES,
-    device_function,
-    float_bits,
-    kernel,
-    launch,
-    register_budget,
-    warps_for,
-)
+from gradkit.kernels.triton import tiles
+from gradkit.kernels.triton.launch import device_function, kernel, launch, register_budget, warps_for
+from gradkit.kernels.triton.scalars import float_bits
 from gradkit.kernels.triton.sums import MERGE_TILING, THREADS, sum_of_parts, sum_of_powers
-from gradkit.kernels.triton.tables import Table, address_of, locate
-from gradkit.kernels.triton.tiles import is_fast, is_finite, load, magnitude_bits
+from gradkit.kernels.triton.tables import Table, dtypes_of, locate, operands_of
+from gradkit.kernels.triton.tiles import Place, is_finite, load, over_whole_tile, pointer_to, wide_for
 
 _ORDERS = {0.0: "0", 1.0: "1", 2.0: "2", math.inf: "inf", -math.inf: "-inf"}
 
 # Large tiles leave few parts to merge, but fp64 values and powers need more registers.
 _TILE = 8192
-# (elements, warps)
-_WIDE_TILING = (1024, 4)
-
+_WIDE_TILING = (1024, 4)  # elements and warps
 
 _INF_BITS = tl.constexpr(float_bits(math.inf))
 # A NaN that is also the least of the magnitudes' bits, so that a minimum keeps it.
@@ -61,21 +53,13 @@ def _nan_unless(condition: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _measure_tile(
-    part: tl.tensor,
-    address: tl.tensor,
-    count: tl.tensor,
-    p: tl.tensor,
-    DTYPE: tl.constexpr,
-    WIDE: tl.constexpr,
-    ORDER: tl.constexpr,
-    SCALED: tl.constexpr,
-    TILE: tl.constexpr,
-    FAST: tl.constexpr,
+def _measure(
+    at: Place, operands: tl.tuple, part: tl.tensor, p: tl.tensor, ORDER: tl.constexpr, SCALED: tl.constexpr
 ) -> None:
-    offsets = tl.arange(0, TILE)
-    values = load(address, offsets, count, DTYPE, WIDE, FAST)
-    bits = magnitude_bits(values)
+    DTYPE: tl.constexpr = operands[0].zero.dtype
+    WIDE: tl.constexpr = wide_for(DTYPE)
+    values = load(operands[0], at, WIDE)
+    bits = tiles.magnitude_bits(values)
     top = tl.max(bits, 0)  # compiled away for the orders that do not use it
     largest = _magnitude_from_bits(top, WIDE)
     if SCALED:
@@ -86,7 +70,7 @@ def _measure_tile(
     elif ORDER == "inf":
         result = largest
     elif ORDER == "-inf":
-        smallest = _magnitude_from_bits(tl.min(tl.where(offsets < count, bits, top), 0), WIDE)
+        smallest = _magnitude_from_bits(tl.min(tl.where(at.offsets < at.length, bits, top), 0), WIDE)
         result = _nan_unless(is_finite(largest), smallest)
     elif ORDER == "0":
         result = _nan_unless(is_finite(largest), tl.sum((bits != 0).to(tl.int32), 0).to(tl.float64))
@@ -102,20 +86,15 @@ def measure_kernel(
     table: tl.int64,
     entries: tl.int64,
     p_bits: tl.int64,
-    DTYPE: tl.constexpr,
-    WIDE: tl.constexpr,
+    DTYPES: tl.constexpr,
     ORDER: tl.constexpr,
     SCALED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     p = p_bits.to(tl.float64, bitcast=True)
-    part = parts.to(tl.pointer_type(tl.float64)) + tl.program_id(0) * (2 if SCALED else 1)
-    entry, start, count = locate(table, entries, TILE)
-    address = address_of(table, entries, entry, start, 0, DTYPE)
-    if is_fast(address, count, TILE):
-        _measure_tile(part, address, count, p, DTYPE, WIDE, ORDER, SCALED, TILE, True)
-    else:
-        _measure_tile(part, address, count, p, DTYPE, WIDE, ORDER, SCALED, TILE, False)
+    part = pointer_to(parts, tl.float64) + tl.program_id(0) * (2 if SCALED else 1)
+    tile = locate(table, entries, TILE)
+    over_whole_tile(_measure, operands_of(tile, DTYPES), (part, p, ORDER, SCALED), tile.length, TILE)
 
 
 @device_function
@@ -167,10 +146,10 @@ def merge_kernel(
     TILE: tl.constexpr,
 ) -> None:
     group = tl.program_id(0)
-    bounds = table.to(tl.pointer_type(tl.int64)) + bounds_index + group
+    bounds = pointer_to(table, tl.int64) + bounds_index + group
     first = tl.load(bounds)
     count = (tl.load(bounds + 1) - first).to(tl.int32)
-    own = parts.to(tl.pointer_type(tl.float64)) + first * (2 if SCALED else 1)
+    own = pointer_to(parts, tl.float64) + first * (2 if SCALED else 1)
     scale = tl.full((), 1, tl.float64)
     total = tl.full((), 1, tl.float64)
     if SCALED:
@@ -181,7 +160,7 @@ def merge_kernel(
         scale = _extreme_of_parts(own, count, 1, ORDER == "-inf", TILE)
     else:
         total = sum_of_parts(own, count, TILE)
-    pair = sums.to(tl.pointer_type(tl.float64)) + 2 * group
+    pair = pointer_to(sums, tl.float64) + 2 * group
     tl.store(pair, scale)
     tl.store(pair + 1, total)
 
@@ -201,12 +180,8 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
         measure_kernel,
         table.device,
         table.tiles,
-        parts,
-        words,
-        table.entries,
-        float_bits(p),
-        DTYPE=DTYPES[tensors[0].dtype],
-        WIDE=DTYPES[wide],
+        *(parts, words, table.entries, float_bits(p)),
+        DTYPES=dtypes_of([tensors]),
         ORDER=order,
         SCALED=scaled,
         TILE=tile,
@@ -217,11 +192,7 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
         merge_kernel,
         table.device,
         len(groups),
-        sums,
-        parts,
-        words,
-        bounds_index,
-        float_bits(p),
+        *(sums, parts, words, bounds_index, float_bits(p)),
         ORDER=order,
         SCALED=scaled,
         TILE=merge_tile,

@@ -9,21 +9,12 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES
-from gradkit.kernels.cpu.arguments import operand, outgrows_cache
-from gradkit.kernels.cpu.intrinsics import floats_at, helper, scratch_of
-from gradkit.kernels.cpu.memory import load, shifted, store
-from gradkit.kernels.cpu.spans import SPAN_ELEMENTS, Span, named_after, over_span
-from gradkit.kernels.cpu.threads import run
-from gradkit.kernels.cpu.vectors import (
-    LANES,
-    Place,
-    Rest,
-    Whole,
-    lanes_like,
-    larger_magnitude,
-    largest_magnitude,
-    rounded_within,
-)
+from gradkit.kernels.cpu import vectors
+from gradkit.kernels.cpu.intrinsics import floats_at, helper, scratch_of, shifted
+from gradkit.kernels.cpu.launch import operand, outgrows_cache, run
+from gradkit.kernels.cpu.memory import load, store
+from gradkit.kernels.cpu.spans import SPAN_ELEMENTS, Span, keeping_sums, named_after, over_span
+from gradkit.kernels.cpu.vectors import LANES, Place, Rest, Whole, lanes_like
 
 Offsets = tuple[int, int, int]  # the first row to add, the number of rows, and their stride
 Writing = tuple[bool, bool]  # whether to overwrite, and whether to do so past the cache
@@ -37,20 +28,12 @@ _ZERO, _ONE = np.float32(0), np.float32(1)
 
 def _summing(add: Callable[..., Any]) -> Callable[..., Tensor | None]:
     """The kernel that has `add` store the sum of the rows at every place, and returns the sum of squares."""
-    add_span, add_at = helper(over_span()(add)), helper(add)
-
-    @named_after(add)
-    def loop(
-        span: Span, dst: Any, first: Any, rows: Any, offsets: Any, scale: Any, writing: Any, out: Any
-    ) -> None:
-        out[span.number] = add_span(span, dst, first, rows, offsets, scale, writing)
+    loop, add_at = keeping_sums(over_span()(add)), helper(add)
 
     @over_span()
     @named_after(add)
-    def loop_without_squares(
-        at: Place, dst: Any, first: Any, rows: Any, offsets: Any, scale: Any, writing: Any
-    ) -> None:
-        add_at(at, dst, first, rows, offsets, scale, writing)
+    def loop_without_squares(at: Place, *operands: Any) -> None:
+        add_at(at, *operands)
 
     def launch(
         dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool, *, squares: bool = True
@@ -115,9 +98,9 @@ def _pack_int8(span: Span, values: Any, payload: Any, residual: Any, scale: floa
         count, largest = span.stop - start, lanes_like(_ZERO, _ZERO)
         for i in range(0, INT8_BLOCK, LANES):
             value = _padded(exact, start, i, count, values, residual, scale)
-            largest = larger_magnitude(largest, store(exact, Whole(i), value, False))
+            largest = vectors.larger_magnitude(largest, store(exact, Whole(i), value, False))
         levels_at, scale_at = _locate(start)
-        block_scale = floats_at(payload, scale_at)[0] = largest_magnitude(largest) / _LEVELS
+        block_scale = floats_at(payload, scale_at)[0] = vectors.largest_magnitude(largest) / _LEVELS
         for i in range(0, INT8_BLOCK, LANES):
             missed = _quantize(payload, Whole(levels_at + i), load(exact, Whole(i)), block_scale)
             if residual is not None and i + LANES <= count:
@@ -147,7 +130,7 @@ def _quantize(payload: Any, at: Whole, exact: Any, block_scale: Any) -> Any:
     if not math.isfinite(block_scale):
         store(payload, at, _ONE, False)
         return lanes_like(_ZERO, _ZERO)
-    levels = rounded_within(exact / (block_scale if block_scale else _ONE), _LEVELS)
+    levels = vectors.rounded_within(exact / (block_scale if block_scale else _ONE), _LEVELS)
     store(payload, at, levels, False)
     return exact - levels * block_scale
 

@@ -5,30 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES, compute_dtype
-from gradkit.kernels.triton.launch import (
-    DTYPES,
-    device_function,
-    float_bits,
-    kernel,
-    launch,
-    register_budget,
-    warps_for,
-)
+from gradkit.kernels.triton import tiles
+from gradkit.kernels.triton.launch import DTYPES, device_function, kernel, launch, register_budget, warps_for
+from gradkit.kernels.triton.scalars import float_bits
 from gradkit.kernels.triton.sums import MERGE_TILING, THREADS, sum_of_parts, sum_of_powers
-from gradkit.kernels.triton.tiles import (
-    PIECES,
-    ROUNDER,
-    is_fast,
-    is_finite,
-    load,
-    magnitude_bits,
-    narrow,
-    store,
-    widen,
-)
+from gradkit.kernels.triton.tiles import ROUNDER, Operand, Place, is_fast, load, operand_at, store
 
 # 16 values a thread, which is one 128-bit access of int8. The masked path takes a frame at a time.
-_TILE, _WARPS = PIECES.value * INT8_FRAME, 8
+_TILE, _WARPS = tiles.PIECES.value * INT8_FRAME, 8
 
 _BLOCK = tl.constexpr(INT8_BLOCK)
 _FRAME = tl.constexpr(INT8_FRAME)
@@ -37,16 +21,9 @@ _FRAME_BLOCKS = tl.constexpr(INT8_FRAME // INT8_BLOCK)
 
 
 @device_function
-def _span(length: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The element at which this program's tile starts, and how many it holds."""
-    start = tl.program_id(0).to(tl.int64) * TILE
-    return start, tl.minimum(length - start, TILE).to(tl.int32)
-
-
-@device_function
 def _bytes_in(count: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The size of `count` values. int8 is counted in whole frames."""
-    if tl.int8 == DTYPE:
+    """The size of `count` values. Bytes hold int8 levels, and are counted in whole frames."""
+    if tl.uint8 == DTYPE:
         size = (count + (_FRAME - 1)) // _FRAME * _FRAME_BYTES
     else:
         size = count * (DTYPE.primitive_bitwidth // 8)
@@ -69,59 +46,38 @@ def _frame_offsets(TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @device_function
-def _load_row(
-    address: tl.tensor,
-    count: tl.tensor,
-    ROWS: tl.constexpr,
-    WIDE: tl.constexpr,
-    TILE: tl.constexpr,
-    FAST: tl.constexpr,
-) -> tl.tensor:
-    if tl.int8 == ROWS:
-        level_offsets, scale_offsets = _frame_offsets(TILE)
-        size = _bytes_in(count, ROWS)
-        block_scales = load(address, scale_offsets, size // 4, tl.float32, WIDE, False)
-        values = load(address, level_offsets, size, ROWS, WIDE, FAST) * block_scales[:, None]
+def _load_row(address: tl.tensor, at: Place, ROWS: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+    if tl.uint8 == ROWS:
+        level_offsets, scale_offsets = _frame_offsets(at.offsets.numel)
+        size = _bytes_in(at.length, ROWS)
+        block_scales = load(operand_at(address, tl.float32), Place(scale_offsets, size // 4, False), WIDE)
+        levels = load(operand_at(address, tl.int8), Place(level_offsets, size, at.FAST), WIDE)
+        values = levels * block_scales[:, None]
     else:
-        values = load(address, _offsets(TILE), count, ROWS, WIDE, FAST)
+        values = load(operand_at(address, ROWS), at, WIDE)
     return values
 
 
 @device_function
-def _sum_tile(
-    dst: tl.tensor,
-    first: tl.tensor,
-    row: tl.tensor,
-    stride: tl.tensor,
-    rows_left: tl.tensor,
-    count: tl.tensor,
-    scale: tl.tensor,
-    DST: tl.constexpr,
-    ROWS: tl.constexpr,
-    OVERWRITE: tl.constexpr,
-    TILE: tl.constexpr,
-    FAST: tl.constexpr,
+def _sum(
+    at: Place, dst: Operand, rows: tl.tuple, scale: tl.tensor, ROWS: tl.constexpr, OVERWRITE: tl.constexpr
 ) -> tl.tensor:
-    offsets = _offsets(TILE)
+    first, row, stride, rows_left = rows
     if not OVERWRITE:
-        before = load(dst, offsets, count, DST, scale.dtype, FAST)  # early, to travel with the first row
-    total = _load_row(first, count, ROWS, scale.dtype, TILE, FAST)
+        before = load(dst, at, scale.dtype)  # early, to travel with the first row
+    total = _load_row(first, at, ROWS, scale.dtype)
     while rows_left > 0:
-        total += _load_row(row, count, ROWS, scale.dtype, TILE, FAST)
+        total += _load_row(row, at, ROWS, scale.dtype)
         row += stride
         rows_left -= 1
     total *= scale
-    if not OVERWRITE:
-        total = before + total
-    stored = narrow(total, DST)
-    store(dst, offsets, count, stored, FAST)
-    return stored
+    return store(dst, at, total if OVERWRITE else before + total)
 
 
 @device_function
 def _store_squares(parts: tl.tensor, values: tl.tensor, RUN: tl.constexpr) -> None:
     squares = tl.sum(values * values) if values.dtype == tl.float64 else sum_of_powers(values, 2, RUN)
-    tl.store(parts.to(tl.pointer_type(tl.float64)) + tl.program_id(0), squares)
+    tl.store(tiles.pointer_to(parts, tl.float64) + tl.program_id(0), squares)
 
 
 @kernel
@@ -136,27 +92,28 @@ def sum_rows_kernel(
     scale_bits: tl.int64,
     DST: tl.constexpr,
     ROWS: tl.constexpr,
-    WIDE: tl.constexpr,
     OVERWRITE: tl.constexpr,
     SQUARES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    scale = scale_bits.to(tl.float64, bitcast=True).to(WIDE)
-    start, count = _span(length, TILE)
+    scale = scale_bits.to(tl.float64, bitcast=True).to(tiles.wide_for(DST, ROWS))
+    start, count = tiles.tile_of_vector(length, TILE)
     dst += _bytes_in(start, DST)
     first += _bytes_in(start, ROWS)
     others += _bytes_in(start, ROWS)
     left = other_count.to(tl.int32)
-    SQUARED: tl.constexpr = tl.float64 if tl.float64 == DST else tl.float32
+    SQUARED: tl.constexpr = tiles.wide_for(DST)
     if is_fast(dst | first | others | stride, count, TILE):
-        stored = _sum_tile(dst, first, others, stride, left, count, scale, DST, ROWS, OVERWRITE, TILE, True)
+        rows = first, others, stride, left
+        stored = _sum(Place(_offsets(TILE), count, True), operand_at(dst, DST), rows, scale, ROWS, OVERWRITE)
         if SQUARES:
             BITS: tl.constexpr = min(DST.primitive_bitwidth, ROWS.primitive_bitwidth)
-            _store_squares(parts, widen(stored, SQUARED), 128 // BITS)
+            _store_squares(parts, tiles.widen(stored, SQUARED), 128 // BITS)
     else:
         frame, rest = dst, count
         while rest > 0:
-            _sum_tile(frame, first, others, stride, left, rest, scale, DST, ROWS, OVERWRITE, _FRAME, False)
+            rows = first, others, stride, left
+            _sum(Place(_offsets(_FRAME), rest, False), operand_at(frame, DST), rows, scale, ROWS, OVERWRITE)
             frame += _bytes_in(_FRAME, DST)
             first += _bytes_in(_FRAME, ROWS)
             others += _bytes_in(_FRAME, ROWS)
@@ -164,13 +121,14 @@ def sum_rows_kernel(
         if SQUARES:
             # A sum for each frame would widen every fourth value, so the whole tile is read back.
             tl.debug_barrier()  # other threads may have written it
-            _store_squares(parts, load(dst, tl.arange(0, TILE), count, DST, SQUARED, False), 1)
+            written = load(operand_at(dst, DST), Place(tl.arange(0, TILE), count, False), SQUARED)
+            _store_squares(parts, written, 1)
 
 
 @kernel
 def total_kernel(total: tl.int64, parts: tl.int64, count: tl.int64, TILE: tl.constexpr) -> None:
-    found = sum_of_parts(parts.to(tl.pointer_type(tl.float64)), count.to(tl.int32), TILE)
-    tl.store(total.to(tl.pointer_type(tl.float64)), found)
+    found = sum_of_parts(tiles.pointer_to(parts, tl.float64), count.to(tl.int32), TILE)
+    tl.store(tiles.pointer_to(total, tl.float64), found)
 
 
 def sum_rows(
@@ -179,24 +137,19 @@ def sum_rows(
     """Sums rows of floats, or of int8 frames if they are bytes."""
     wide = compute_dtype(dst, rows)
     tile = _TILE // 2 if wide == torch.float64 else _TILE  # fp64 values take two registers each
-    tiles = -(-dst.numel() // tile)
-    parts = torch.empty(tiles, dtype=torch.float64, device=dst.device) if squares else None
+    programs = -(-dst.numel() // tile)
+    parts = torch.empty(programs, dtype=torch.float64, device=dst.device) if squares else None
     first, others = (rows[0], rows[1:]) if own is None else (own, rows)
     launch(
         sum_rows_kernel,
         dst.device,
-        tiles,
-        0 if parts is None else parts,
-        dst,
-        dst.numel(),
-        first,
-        others if len(others) else first,
+        programs,
+        *(parts, dst, dst.numel(), first, others if len(others) else first),
         others.stride(0) * others.element_size() if len(others) > 1 else 0,  # if unused, it must not misalign
         len(others),
         float_bits(scale),
         DST=DTYPES[dst.dtype],
         ROWS=DTYPES[rows.dtype],
-        WIDE=DTYPES[wide],
         OVERWRITE=bool(overwrite),
         SQUARES=squares,
         TILE=tile,
@@ -206,39 +159,32 @@ def sum_rows(
     if parts is None:
         return None
     total, (merge_tile, merge_warps) = parts.new_empty(()), MERGE_TILING
-    launch(total_kernel, dst.device, 1, total, parts, tiles, TILE=merge_tile, num_warps=merge_warps)
+    launch(total_kernel, dst.device, 1, total, parts, programs, TILE=merge_tile, num_warps=merge_warps)
     return total
 
 
 @device_function
-def _pack_tile(
-    payload: tl.tensor,
-    values: tl.tensor,
-    residual: tl.tensor,
-    count: tl.tensor,
-    scale: tl.tensor,
-    VALUES: tl.constexpr,
-    RESIDUAL: tl.constexpr,
-    TILE: tl.constexpr,
-    FAST: tl.constexpr,
+def _pack(
+    at: Place, addresses: tl.tuple, scale: tl.tensor, VALUES: tl.constexpr, RESIDUAL: tl.constexpr
 ) -> None:
-    offsets = _offsets(TILE)
-    exact = load(values, offsets, count, VALUES, tl.float32, FAST) * scale
+    payload, values, residual = addresses
+    exact = load(operand_at(values, VALUES), at, tl.float32) * scale
     if RESIDUAL:
-        exact += load(residual, offsets, count, tl.float32, tl.float32, FAST)
-    if not FAST:
-        exact = tl.where(offsets < count, exact, 0.0)  # padding is zero even under an infinite scale
-    block_scales = tl.div_rn(tl.max(magnitude_bits(exact), 1).to(tl.float32, bitcast=True), 127.0)
-    finite = is_finite(block_scales)[:, None]
+        exact += load(operand_at(residual, tl.float32), at, tl.float32)
+    if not at.FAST:
+        exact = tl.where(at.offsets < at.length, exact, 0.0)  # padding is zero even under an infinite scale
+    block_scales = tl.div_rn(tl.max(tiles.magnitude_bits(exact), 1).to(tl.float32, bitcast=True), 127.0)
+    finite = tiles.is_finite(block_scales)[:, None]
     ratios = tl.div_rn(exact, tl.where(block_scales == 0, 1.0, block_scales)[:, None])
     rounded = tl.where(finite, tl.minimum(tl.maximum(ratios, -127.0), 127.0), 1.0) + ROUNDER
-    level_offsets, scale_offsets = _frame_offsets(TILE)
-    size = _bytes_in(count, tl.int8)
-    store(payload, level_offsets, size, rounded.to(tl.int32, bitcast=True).to(tl.int8), FAST)
-    store(payload, scale_offsets, size // 4, block_scales, False)
+    level_offsets, scale_offsets = _frame_offsets(exact.numel)
+    size = _bytes_in(at.length, tl.uint8)
+    levels = rounded.to(tl.int32, bitcast=True).to(tl.int8)
+    store(operand_at(payload, tl.int8), Place(level_offsets, size, at.FAST), levels)
+    store(operand_at(payload, tl.float32), Place(scale_offsets, size // 4, False), block_scales)
     if RESIDUAL:
         lost = exact - (rounded - ROUNDER) * block_scales[:, None] + 0.0  # the reference never leaves -0
-        store(residual, offsets, count, tl.where(finite, lost, 0.0), FAST)
+        store(operand_at(residual, tl.float32), at, tl.where(finite, lost, 0.0))
 
 
 @kernel
@@ -253,16 +199,16 @@ def pack_int8_kernel(
     TILE: tl.constexpr,
 ) -> None:
     scale = scale_bits.to(tl.float64, bitcast=True).to(tl.float32)
-    start, count = _span(length, TILE)
-    payload += _bytes_in(start, tl.int8)
+    start, count = tiles.tile_of_vector(length, TILE)
+    payload += _bytes_in(start, tl.uint8)
     values += _bytes_in(start, VALUES)
     residual += _bytes_in(start, tl.float32)
     if is_fast(payload | values | residual, count, TILE):
-        _pack_tile(payload, values, residual, count, scale, VALUES, RESIDUAL, TILE, True)
+        _pack(Place(_offsets(TILE), count, True), (payload, values, residual), scale, VALUES, RESIDUAL)
     else:
         while count > 0:
-            _pack_tile(payload, values, residual, count, scale, VALUES, RESIDUAL, _FRAME, False)
-            payload += _bytes_in(_FRAME, tl.int8)
+            _pack(Place(_offsets(_FRAME), count, False), (payload, values, residual), scale, VALUES, RESIDUAL)
+            payload += _bytes_in(_FRAME, tl.uint8)
             values += _bytes_in(_FRAME, VALUES)
             residual += _bytes_in(_FRAME, tl.float32)
             count -= _FRAME
@@ -273,11 +219,7 @@ def pack_int8(payload: Tensor, values: Tensor, scale: float, residual: Tensor | 
         pack_int8_kernel,
         values.device,
         -(-values.numel() // _TILE),
-        payload,
-        values,
-        0 if residual is None else residual,
-        values.numel(),
-        float_bits(scale),
+        *(payload, values, residual, values.numel(), float_bits(scale)),
         VALUES=DTYPES[values.dtype],
         RESIDUAL=residual is not None,
         TILE=_TILE,

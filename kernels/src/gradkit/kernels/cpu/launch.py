@@ -1,9 +1,10 @@
-"""Runs a loop over lists of tensors, on as many threads as torch uses.
+"""Runs a loop over lists of tensors, on as many threads as torch uses, and makes its other arguments.
 
 Numba's own threading layers would not do: one aborts when two threads enter it, and another after a fork.
 """
 
 import contextlib
+import ctypes
 import os
 from array import array
 from collections.abc import Sequence
@@ -14,12 +15,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradkit.kernels.backend import Scalar, compute_dtype
 from gradkit.kernels.calls.column import Column
 from gradkit.kernels.cpu.compiling import compiled
 from gradkit.kernels.cpu.spans import Loop
 
 # Waking a thread takes about as long as this many elements do.
 _ELEMENTS_PER_THREAD = 1 << 18
+# An output this large has left a core's cache before it is read again, so it is written straight to memory.
+STREAMING_BYTES = 4 << 20
+
+_C_TYPES: dict[torch.dtype, Any] = {
+    torch.float32: ctypes.c_float,
+    torch.float64: ctypes.c_double,
+    torch.bool: ctypes.c_bool,
+}
 
 Columns = Sequence[Sequence[Tensor] | None]
 
@@ -69,3 +79,21 @@ def run(
 def _help(kernel: Loop, call: tuple[Any, ...], columns: Columns) -> None:
     """Holding `columns` keeps their memory alive if Ctrl-C takes the caller away."""
     kernel(*call)
+
+
+def outgrows_cache(outputs: Sequence[Tensor]) -> bool:
+    return sum(Column.of(outputs).lengths) * outputs[0].element_size() >= STREAMING_BYTES
+
+
+def read_scalar(scalar: Scalar) -> float:
+    """Reads through the address, so that code which counts or forbids waits for a device sees none."""
+    if isinstance(scalar, Tensor):
+        return float(_C_TYPES[scalar.dtype].from_address(scalar.data_ptr()).value)
+    return scalar
+
+
+def operand(scalar: Scalar, *tensors: Tensor) -> np.float32 | np.float64:
+    """The scalar in the dtype of arithmetic on the tensors."""
+    if compute_dtype(*tensors) == torch.float64:
+        return np.float64(read_scalar(scalar))
+    return np.float32(ctypes.c_float(read_scalar(scalar)).value)  # NumPy's own rounding warns on overflow

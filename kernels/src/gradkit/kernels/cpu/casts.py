@@ -10,7 +10,7 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from gradkit.kernels.cpu.vectors import shaped_like
+from gradkit.kernels.cpu.vectors import LANES
 
 BF16, FP16 = types.uint16, types.int16
 ELEMENT_TYPES = {
@@ -35,7 +35,7 @@ _FP16_OVERFLOW = (127 + 16) << 23
 
 def widen(context: Any, builder: Any, stored: Any, element: Any) -> Any:
     """What is stored as `element`, in fp32. fp64 stays as it is."""
-    word, single = shaped_like(stored, _I32), shaped_like(stored, _FLOAT)
+    word, single = _shaped_like(stored, _I32), _shaped_like(stored, _FLOAT)
     if element == BF16:
         return builder.bitcast(builder.shl(builder.zext(stored, word), word(16)), single)
     if element == types.int8:
@@ -43,7 +43,7 @@ def widen(context: Any, builder: Any, stored: Any, element: Any) -> Any:
     if element != FP16:
         return stored
     if _converts_fp16(context):
-        return builder.fpext(builder.bitcast(stored, shaped_like(stored, _HALF)), single)
+        return builder.fpext(builder.bitcast(stored, _shaped_like(stored, _HALF)), single)
     return _from_fp16(builder, stored)
 
 
@@ -52,11 +52,11 @@ def narrow(context: Any, builder: Any, value: Any, element: Any) -> Any:
     if element == BF16:
         return _to_bf16(builder, value)
     if element == types.int8:  # a level, which is whole already
-        return builder.trunc(builder.fptosi(value, shaped_like(value, _I32)), shaped_like(value, _I8))
+        return builder.trunc(builder.fptosi(value, _shaped_like(value, _I32)), _shaped_like(value, _I8))
     if element != FP16:
         return value
     if _converts_fp16(context):
-        return builder.bitcast(builder.fptrunc(value, shaped_like(value, _HALF)), shaped_like(value, _I16))
+        return builder.bitcast(builder.fptrunc(value, _shaped_like(value, _HALF)), _shaped_like(value, _I16))
     return _to_fp16(builder, value)
 
 
@@ -66,10 +66,15 @@ def rounds_to(context: Any, builder: Any, value: Any, loaded: Any, element: Any)
         return builder.fcmp_ordered(
             "==", widen(context, builder, narrow(context, builder, value, element), element), loaded
         )
-    word = shaped_like(value, _I32)  # staying in 32 bits saves packing the lanes
+    word = _shaped_like(value, _I32)  # staying in 32 bits saves packing the lanes
     rounded = builder.shl(_drop_bits(builder, builder.bitcast(value, word), 16), word(16))
     same = builder.fcmp_ordered("==", builder.bitcast(rounded, value.type), loaded)
     return builder.and_(same, builder.fcmp_ordered("ord", value, value))
+
+
+def _shaped_like(value: Any, element: Any) -> Any:
+    """The LLVM type with as many lanes of `element` as `value` has."""
+    return ir.VectorType(element, LANES) if isinstance(value.type, ir.VectorType) else element
 
 
 def _converts_fp16(context: Any) -> bool:
@@ -86,14 +91,14 @@ def _drop_bits(builder: Any, bits: Any, count: int) -> Any:
 
 
 def _to_bf16(builder: Any, value: Any) -> Any:
-    word = shaped_like(value, _I32)
+    word = _shaped_like(value, _I32)
     is_nan = builder.fcmp_unordered("uno", value, value)  # rounding could carry a NaN over into inf or zero
     bits = builder.select(is_nan, word(_FP32_NAN), builder.bitcast(value, word))
-    return builder.trunc(_drop_bits(builder, bits, 16), shaped_like(value, _I16))
+    return builder.trunc(_drop_bits(builder, bits, 16), _shaped_like(value, _I16))
 
 
 def _to_fp16(builder: Any, value: Any) -> Any:
-    word, single = shaped_like(value, _I32), value.type
+    word, single = _shaped_like(value, _I32), value.type
     bits = builder.bitcast(value, word)
     magnitude = builder.and_(bits, word(0x7FFFFFFF))
     result = _drop_bits(builder, builder.sub(magnitude, word(_FP16_REBIAS)), 13)
@@ -106,11 +111,11 @@ def _to_fp16(builder: Any, value: Any) -> Any:
     ):
         result = builder.select(builder.icmp_signed(comparison, magnitude, word(limit)), special, result)
     sign = builder.lshr(builder.xor(bits, magnitude), word(16))
-    return builder.trunc(builder.or_(result, sign), shaped_like(value, _I16))
+    return builder.trunc(builder.or_(result, sign), _shaped_like(value, _I16))
 
 
 def _from_fp16(builder: Any, stored: Any) -> Any:
-    word, single = shaped_like(stored, _I32), shaped_like(stored, _FLOAT)
+    word, single = _shaped_like(stored, _I32), _shaped_like(stored, _FLOAT)
     bits = builder.zext(stored, word)
     magnitude = builder.and_(bits, word(0x7FFF))
     shifted = builder.shl(magnitude, word(13))
