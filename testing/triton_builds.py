@@ -2,7 +2,7 @@
 
 The real launchers run against Triton's specialisation, cache and compiler; only the launch is left out.
 That takes a process without the interpreter. As a script, this file prints a record of every call for one
-target. GRADKIT_LONG=1 builds every combination of dtypes and modes.
+target, or of those named after it. GRADKIT_LONG=1 builds every combination of dtypes and modes.
 """
 
 import importlib
@@ -258,9 +258,11 @@ def inspect_cubin(build, tool, option):
         return subprocess.check_output([tool.path, option, file.name], text=True)
 
 
-def build_all(target):
+def build_all(target, *names):
     compiler = Compiler(target)
     for call, (launches, representative, axes) in CALLS.items():
+        if names and call.__name__ not in names:
+            continue
         for choice in itertools.product(*axes) if os.environ.get("GRADKIT_LONG") == "1" else representative:
             yield {**compiler.record(call, choice), "launches": launches}
 
@@ -272,4 +274,4 @@ def declared_kernels():
 
 
 if __name__ == "__main__":
-    json.dump(list(build_all(sys.argv[1])), sys.stdout)
+    json.dump(list(build_all(*sys.argv[1:])), sys.stdout)

@@ -3,21 +3,29 @@ import torch
 
 from gradkit.kernels import use_backend
 
-
-@pytest.fixture(
-    params=[
-        pytest.param(("reference", "cpu"), id="reference"),
-        pytest.param(("cpu", "cpu"), id="cpu"),
-        pytest.param(("triton", "cpu"), id="triton"),
-        pytest.param(("reference", "cuda"), id="reference-gpu", marks=pytest.mark.gpu),
-        pytest.param(("triton", "cuda"), id="triton-gpu", marks=pytest.mark.gpu),
+# Triton's interpreter is on only where there is no GPU.
+BACK_ENDS = [pytest.param(("reference", "cpu"), id="reference"), pytest.param(("cpu", "cpu"), id="cpu")]
+if torch.cuda.is_available():
+    BACK_ENDS += [
+        pytest.param((name, "cuda"), id=f"{name}-gpu", marks=pytest.mark.gpu)
+        for name in ("reference", "triton")
     ]
-)
+else:
+    BACK_ENDS.append(pytest.param(("triton", "cpu"), id="triton"))
+
+
+@pytest.fixture(params=BACK_ENDS)
 def device(request):
     """Runs the test once on each back end, and gives the device that its tensors belong on."""
     backend, device = request.param
-    if request.param == ("triton", "cpu") and torch.cuda.is_available():
-        pytest.skip("Triton's interpreter is off where there is a GPU")
+    with use_backend(backend):
+        yield device
+
+
+@pytest.fixture(params=[each for each in BACK_ENDS if "reference" not in each.id])
+def fused_device(request):
+    """As `device`, without the reference."""
+    backend, device = request.param
     with use_backend(backend):
         yield device
 
@@ -25,3 +33,16 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`slow_when_interpreted` makes slow only the case in Triton's interpreter, which takes far longer."""
+    for item in items:
+        is_interpreted = hasattr(item, "callspec") and item.callspec.params.get("device") == ("triton", "cpu")
+        if is_interpreted and item.get_closest_marker("slow_when_interpreted"):
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow_when_interpreted: slow on Triton's interpreter alone")

@@ -8,9 +8,23 @@ import torch
 
 from gradkit.kernels import AdamWSettings, AdamWTensors, adamw_
 
-from .cases import BF16, FP16, FP32, FP64, LAYOUTS, LENGTHS, exact, label, random
+from .values import BF16, FP16, FP32, FP64, LAYOUTS, LENGTHS, exact, label, random, slow_except
 
 SETTINGS = AdamWSettings(lr=0.05, beta1=0.8, beta2=0.6, eps=1e-3, weight_decay=0.1)
+# Of weights and of gradients, and whether with AMSGrad.
+DTYPES = [
+    (FP32, FP32, False),
+    (FP32, FP32, True),
+    (FP32, BF16, False),
+    (FP32, FP64, False),
+    (BF16, FP32, False),
+    (BF16, FP32, True),
+    (BF16, BF16, False),
+    (FP16, FP32, False),
+    (FP16, FP16, True),
+    (FP64, FP64, True),
+    (FP64, FP32, False),
+]
 
 
 def fresh_state(weights, grad_dtype=FP32, amsgrad=False):
@@ -69,19 +83,7 @@ def check_against_torch(tensors, settings, factor=1.0, first_steps=None):
 
 @pytest.mark.parametrize(
     ("dtype", "grad_dtype", "amsgrad"),
-    [
-        (FP32, FP32, False),
-        (FP32, FP32, True),
-        (FP32, BF16, False),
-        (FP32, FP64, False),
-        (BF16, FP32, False),
-        (BF16, FP32, True),
-        (BF16, BF16, False),
-        (FP16, FP32, False),
-        (FP16, FP16, True),
-        (FP64, FP64, True),
-        (FP64, FP32, False),
-    ],
+    slow_except([(FP32, FP32, False), (BF16, FP32, False), (BF16, FP32, True)], DTYPES),
     ids=label,
 )
 def test_dtypes(device, dtype, grad_dtype, amsgrad):
@@ -105,11 +107,13 @@ def test_the_rate_and_the_factor_may_be_tensors(device, dtype):
     check_against_torch(fresh_state([random(300, BF16, device)]), settings, factor)
 
 
+@pytest.mark.slow_when_interpreted
 def test_each_weight_has_its_own_length_and_count_of_steps(device):
     tensors = fresh_state([random(length, BF16, device) for length in LENGTHS])
     check_against_torch(tensors, replace(SETTINGS, beta2=0.999), first_steps=[3, 0, 1, 9, 0, 10**5, 2, 40])
 
 
+@pytest.mark.slow_when_interpreted
 def test_gradients_need_not_lie_as_their_weights_do(device):
     tensors = fresh_state([view(random(2000, FP32, device)) for view in LAYOUTS.values()])
     grads = [view(random(2000, FP32, device)) for view in reversed(LAYOUTS.values())]

@@ -21,7 +21,7 @@ from gradkit.kernels import (
     use_backend,
 )
 
-from .cases import BF16, FP32, FP64
+from .values import BF16, FP32, FP64
 
 
 class Operands:
@@ -124,13 +124,18 @@ def test_no_scalar_is_read_through_torch_and_no_temporary_has_the_size_of_a_grad
     assert watcher.largest <= 2**20
 
 
-@pytest.mark.parametrize("as_tensor", [False, True])
-def test_a_factor_of_one_writes_nothing(device, as_tensor, request):
-    if as_tensor and "reference" in request.node.name:
-        pytest.skip("plain torch cannot branch on the device")
+def assert_not_written(device, factor):
     signalling_nans = torch.full((300,), 0x7F800001, dtype=torch.int32, device=device)  # any product differs
-    scale_(signalling_nans.view(FP32), torch.ones((), device=device) if as_tensor else 1.0)
+    scale_(signalling_nans.view(FP32), factor)
     assert (signalling_nans == 0x7F800001).all()
+
+
+def test_a_factor_of_one_writes_nothing(device):
+    assert_not_written(device, 1.0)
+
+
+def test_nor_does_a_tensor_of_one_where_a_kernel_can_branch_on_it(fused_device):
+    assert_not_written(fused_device, torch.ones((), device=fused_device))
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)

@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -17,11 +18,14 @@ from gradkit.kernels import (
     cast_scale_accumulate_,
     norm_from_power_sums,
     power_sums,
+    scale_,
     sum_of_squares,
     sum_rows_,
+    use_backend,
 )
+from gradkit.kernels.cpu import compiling
 
-from .cases import BF16, FP32
+from .values import BF16, FP32
 
 LENGTH = 2**20 + 3  # enough for four threads
 
@@ -133,6 +137,7 @@ def install(tmp_path):
     return package, {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": ""}
 
 
+@pytest.mark.slow
 def test_the_disk_cache_is_used_until_any_source_file_changes(install):
     package, environment = install
     assert run_python(DOUBLE, **environment).stdout == "6.0 0\n"
@@ -142,6 +147,7 @@ def test_the_disk_cache_is_used_until_any_source_file_changes(install):
     assert run_python(DOUBLE, **environment).stdout == "5.0 0\n"
 
 
+@pytest.mark.slow
 def test_an_install_with_nowhere_to_write_works_after_one_warning(install):
     package, environment = install
     blocked = package / "cpu" / "__pycache__"
@@ -151,10 +157,11 @@ def test_an_install_with_nowhere_to_write_works_after_one_warning(install):
     assert result.stderr.count("Set NUMBA_CACHE_DIR") == 1
 
 
+@pytest.mark.slow
 def test_a_processor_without_fp16_instructions_or_settings_of_its_own_computes_alike(tmp_path):
-    large = Path(__file__).with_name("test_cpu_streaming.py")
+    large = Path(__file__).with_name("test_cpu_loops.py")
     streaming = f"{large}::test_large_outputs_match_the_reference_bit_for_bit"
-    rounding = f"{Path(__file__).with_name('test_table.py')}::test_all_16_bit_values_and_ties"
+    rounding = f"{Path(__file__).with_name('test_formulas.py')}::test_all_16_bit_values_and_ties"
     arguments = [
         f"{rounding}[cpu-float16]",
         f"{streaming}[on a cache line-torch.float16]",
@@ -165,3 +172,21 @@ def test_a_processor_without_fp16_instructions_or_settings_of_its_own_computes_a
     run_python(
         code, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
     )
+
+
+@pytest.mark.filterwarnings("error")
+def test_files_that_a_crash_left_incomplete_are_replaced(tmp_path, monkeypatch):
+    def load_and_run():
+        monkeypatch.setattr(compiling, "_compiled", {})
+        with use_backend("cpu"):
+            scale_(values := torch.ones(3), 2.0)
+        assert values.tolist() == [2.0] * 3
+        (kernel,) = compiling._compiled.values()
+        return "loaded" if kernel.stats.cache_hits else "compiled"
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert load_and_run() == "compiled"
+    for pattern, kept in (("*.nb?", 0), ("*.nbi", 0.5), ("*.nbc", 0.5)):
+        for file in tmp_path.rglob(pattern):
+            file.write_bytes(file.read_bytes()[: int(file.stat().st_size * kept)])
+        assert [load_and_run(), load_and_run()] == ["compiled", "loaded"]

@@ -19,7 +19,8 @@ from gradkit.kernels import (
     use_backend,
 )
 
-from .cases import BF16, ELEMENTWISE, FLOATS, FP32, LONG, exact, random, stepwise, sum_error
+from .formulas import ELEMENTWISE, TYPICAL, stepwise
+from .values import BF16, FLOATS, FP32, LONG, exact, random, slow_except, sum_error
 
 SEEDS = range(400 if LONG else 4)
 GUARD = 64
@@ -40,11 +41,17 @@ def draw_length(draw):
     return max(1, draw.choice([16, 256, 1024, 4096, 32768]) * draw.randint(0, 2) + draw.randint(-3, 3))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_entries_act_as_if_run_in_order_however_they_overlap(device, seed):
+@pytest.mark.parametrize(
+    ("seed", "cases"),
+    [
+        pytest.param(-1, TYPICAL, id="typical"),  # which leaves Numba little to compile
+        *(pytest.param(seed, ELEMENTWISE, id=str(seed), marks=pytest.mark.slow) for seed in SEEDS),
+    ],
+)
+def test_entries_act_as_if_run_in_order_however_they_overlap(device, seed, cases):
     draw = draws.Random(seed)
     for _ in range(25):
-        case, crowded = draw.choice(ELEMENTWISE), draw.random() < 0.3
+        case, crowded = draw.choice(cases), draw.random() < 0.3
         shapes = [[draw.randrange(9) for _ in range(draw.randrange(4))] for _ in range(draw.randint(1, 4))]
         views = [[draw_view(draw, shape, crowded) for shape in shapes] for _ in case.dtypes]
         expected = {dtype: torch.randn(ARENA).to(dtype) for dtype in FLOATS}
@@ -60,7 +67,7 @@ def test_entries_act_as_if_run_in_order_however_they_overlap(device, seed):
         assert all(torch.equal(arenas[dtype].cpu(), expected[dtype]) for dtype in FLOATS), (case, views)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", slow_except([0], SEEDS))
 def test_no_kernel_touches_the_guard_zones(device, seed):
     draw = draws.Random(seed)
     guards = []

@@ -18,11 +18,13 @@ from gradkit.kernels import (
     sum_rows_,
 )
 
-from .cases import BF16, FP32, LONG
+from .values import BF16, FP32, LONG
 
 LENGTH = 2**31 + 8
 MARKS = [0, 2**31 - 1, 2**31, LENGTH - 1]
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = [pytest.param("cpu", marks=pytest.mark.slow)]
+if torch.cuda.is_available():
+    DEVICES.append(pytest.param("cuda", marks=pytest.mark.gpu))
 
 
 def zeros(length, dtype, device):

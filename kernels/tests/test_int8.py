@@ -7,7 +7,7 @@ import torch
 
 from gradkit.kernels import int8_bytes, pack_int8_, sum_int8_, use_backend
 
-from .cases import BF16, FP16, FP32, LENGTHS, assert_same_bits, exact, label, random, sum_error
+from .values import BF16, FP16, FP32, LENGTHS, assert_same_bits, exact, label, random, slow_except, sum_error
 
 
 def packed(values, scale=1.0, residual=None):
@@ -30,7 +30,7 @@ def decoded(payload, length):
 
 
 @pytest.mark.parametrize("feedback", [False, True])
-@pytest.mark.parametrize("dtype", [FP32, BF16, FP16], ids=label)
+@pytest.mark.parametrize("dtype", slow_except([FP32], [FP32, BF16, FP16]), ids=label)
 def test_packing_is_within_half_a_scale_and_alike_on_every_back_end(device, dtype, feedback):
     for length in LENGTHS[1:] if dtype == FP32 else LENGTHS[1:5]:
         values = random(length + 1, dtype, device)[1:]
@@ -49,6 +49,7 @@ def test_packing_is_within_half_a_scale_and_alike_on_every_back_end(device, dtyp
             assert torch.equal(residual.cpu(), reference_residual)
 
 
+@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("overwrite", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "count", "with_own"), [(FP32, 2, True), (BF16, 3, False), (FP16, 1, False)]

@@ -9,86 +9,33 @@ import torch
 
 from gradkit.kernels import AdamWSettings, GradkitError, use_backend
 from gradkit.kernels.internal import (
-    LeanTensors,
     PreparedAdamW,
     StepScalars,
-    block_count,
     formats,
     join_master_,
     split_master_,
 )
 
-from .cases import BF16, FP16, FP32
+from .narrow_state import INT8, INT16, assert_same, everything, fresh, moment_of, spacing, value_of
+from .values import BF16, FP16, FP32
 
-INT16, INT8 = torch.int16, torch.int8
 MASTERS = [(BF16, FP32), (BF16, INT16), (BF16, INT8), (BF16, None), (FP16, INT8), (FP16, None), (FP32, None)]
 # Every piece, in as few kernels as that takes. The step's tests run all pairings.
 PAIRINGS = [(*master, moment) for master, moment in zip(MASTERS, itertools.cycle([INT8, BF16, INT8]))]
 SETTINGS = AdamWSettings(lr=0.01, beta1=0.8, beta2=0.6, eps=1e-3, weight_decay=0.1)
 
-each_pairing = pytest.mark.parametrize("pairing", PAIRINGS, ids=lambda p: str(p).replace("torch.", ""))
+
+def each_of(pairings):
+    """Two are quick: between them they have both remainders and both narrow moments."""
+    marked = [pytest.param(p, marks=() if p in PAIRINGS[1:3] else pytest.mark.slow) for p in pairings]
+    return pytest.mark.parametrize("pairing", marked, ids=lambda each: str(each).replace("torch.", ""))
 
 
-def fresh(weights, master, moment, amsgrad=False):
-    def zeros(dtype):
-        return [torch.zeros_like(weight, dtype=dtype) for weight in weights]
-
-    def scales(exist):
-        return [w.new_zeros(block_count(w.numel()), dtype=FP32) for w in weights] if exist else None
-
-    coded = moment == INT8
-    variance = torch.uint8 if coded else moment
-    return LeanTensors(
-        weights,
-        zeros(FP32),
-        zeros(moment),
-        zeros(variance),
-        [weight.new_zeros((), dtype=FP32) for weight in weights],
-        master and ([weight.float() for weight in weights] if master == FP32 else zeros(master)),
-        zeros(variance) if amsgrad else None,
-        origins=[1_000_003 * index + 2**32 - 5_000_050 for index in range(len(weights))],
-        scales=[scales(coded), scales(coded), scales(coded and amsgrad)],
-    )
+each_pairing = each_of(PAIRINGS)
 
 
 def update(tensors, settings=SETTINGS, factor=1.0, skip=None):
     PreparedAdamW(lean=True)(tensors, settings, StepScalars.of(factor, skip))
-
-
-def spacing(weight):
-    """From a weight's magnitude up to the next one."""
-    info = torch.finfo(weight.dtype)
-    return info.eps * torch.exp2(weight.double().abs().clamp(min=info.tiny).log2().floor())
-
-
-def value_of(tensors, index=0):
-    weight, master = tensors.weights[index].cpu(), tensors.masters and tensors.masters[index].cpu()
-    if master is None or master.dtype == FP32:
-        return (weight if master is None else master).double()
-    share = master.double() / 2 ** (8 * master.element_size())
-    below = torch.nextafter(weight, torch.zeros_like(weight))
-    return (weight.double().abs() + share * spacing(torch.where(share < 0, below, weight))).copysign(weight)
-
-
-def moment_of(tensors, which, index=0):
-    """The values, and how far apart the neighbours of each are."""
-    stored = (tensors.exp_avgs, tensors.exp_avg_sqs, tensors.max_exp_avg_sqs)[which][index].cpu()
-    if stored.is_floating_point():
-        return stored.double(), spacing(stored)
-    scales = tensors.scales[which][index].cpu().double().repeat_interleave(64)[: len(stored)]
-    top, power = (127, 2) if which == 0 else (255, 4)
-    at, above = (scales * ((stored.double().abs() + up) / top) ** power for up in (0, 1))
-    return at.copysign(stored), torch.where((stored == 4) & (which > 0), above, above - at)  # 4 is the least
-
-
-def everything(tensors):
-    columns = [*(c for c in vars(tensors).values() if c is not tensors.scales), *tensors.scales]
-    return [each.clone() for column in columns for each in column or () if isinstance(each, torch.Tensor)]
-
-
-def assert_same(ours, theirs):
-    for one, other in zip(ours, theirs, strict=True):
-        torch.testing.assert_close(one.cpu(), other.cpu(), rtol=0, atol=0, equal_nan=True)
 
 
 def check_steps(tensors, master):
@@ -118,10 +65,12 @@ def test_each_step_stores_a_neighbour_of_the_fp64_result(device, pairing):
     check_steps(fresh([*weights, torch.randn(4200).to(device, pairing[0])], *pairing[1:]), pairing[1])
 
 
+@pytest.mark.slow
 def test_amsgrad_keeps_its_peak_in_the_same_format(device):
     check_steps(fresh([torch.randn(2100).to(device, BF16)], INT8, INT8, amsgrad=True), INT8)
 
 
+@pytest.mark.slow_when_interpreted
 @each_pairing
 def test_back_ends_draw_the_same_bits_however_a_tensor_is_cut_between_blocks(device, pairing):
     weight, grad = torch.randn(4500).to(pairing[0]), torch.randn(4500)
@@ -151,6 +100,7 @@ def test_a_skipped_step_changes_nothing(device, pairing):
     assert_same(everything(tensors), before)
 
 
+@pytest.mark.slow_when_interpreted
 @each_pairing
 @pytest.mark.parametrize("fault", [math.nan, math.inf, 1e30])
 def test_what_is_not_finite_never_hides_in_a_block(device, pairing, fault):
@@ -165,7 +115,8 @@ def test_what_is_not_finite_never_hides_in_a_block(device, pairing, fault):
     assert ((healthy < 0.995) & (healthy > 0.96)).all()
 
 
-@pytest.mark.parametrize("pairing", PAIRINGS[1:6], ids=str)
+@pytest.mark.slow_when_interpreted
+@each_of(PAIRINGS[1:6])
 def test_every_weight_survives_beside_any_old_remainder(device, pairing):
     dtype, master, _ = pairing
     every = torch.arange(-(2**15), 2**15, 1 if device == "cuda" else 8).short().view(dtype)
@@ -177,7 +128,7 @@ def test_every_weight_survives_beside_any_old_remainder(device, pairing):
     assert_same(tensors.weights, [every])
 
 
-@pytest.mark.parametrize("pairing", PAIRINGS[1:6], ids=str)
+@each_of(PAIRINGS[1:6])
 @pytest.mark.parametrize("start", [1.0, -1e-6])
 def test_updates_far_below_the_last_bit_add_up(pairing, start):
     weight = torch.full((4096,), start, dtype=pairing[0])
@@ -190,6 +141,7 @@ def test_updates_far_below_the_last_bit_add_up(pairing, start):
     assert moved.mean().item() == pytest.approx(2, abs=0.08 if pairing[1] is None else 0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pairing", PAIRINGS[1:3], ids=str)
 @pytest.mark.parametrize("size", [1e-3, 1e-6, 1e-8])
 @pytest.mark.parametrize("noise", [0.0, 1.0])
@@ -236,7 +188,7 @@ def test_tensors_that_lie_otherwise_give_the_same_bits(backend):
     assert_same(everything(odd), everything(plain))
 
 
-@pytest.mark.parametrize("pairing", PAIRINGS[1:5], ids=str)
+@each_of(PAIRINGS[1:5])
 def test_a_value_splits_into_neighbours_and_joins_again_with_any_strides(device, pairing):
     dtype, master, _ = pairing
     value = (torch.randn(33, 70) * 10 ** (-7 * torch.rand(33, 70))).to(device)

@@ -7,8 +7,15 @@ import torch
 
 from gradkit.kernels.internal import Descent, Momenta, PreparedMuon, StepScalars
 
-from .cases import BF16, FP16, FP32, FP64
-from .test_lean_adamw import INT8, INT16, assert_same, everything, fresh, moment_of, spacing, value_of
+from .narrow_state import INT8, INT16, assert_same, everything, fresh, moment_of, spacing, value_of
+from .values import BF16, FP16, FP32, FP64, slow_except
+
+FORMATS = [
+    (FP32, None, FP32, FP32),
+    (BF16, INT16, BF16, BF16),
+    (BF16, INT8, INT8, FP32),
+    (FP16, FP32, FP32, FP64),
+]
 
 
 def passes(prepared, tensors, directions, nesterov, skip):
@@ -21,7 +28,7 @@ def passes(prepared, tensors, directions, nesterov, skip):
 
 @pytest.mark.parametrize(
     ("dtype", "master", "moment", "direction"),
-    [(FP32, None, FP32, FP32), (BF16, INT16, BF16, BF16), (BF16, INT8, INT8, FP32), (FP16, FP32, FP32, FP64)],
+    slow_except(FORMATS[1:3], FORMATS),
     ids=str,
 )
 def test_they_follow_fp64_and_a_skip_changes_nothing(device, dtype, master, moment, direction):

@@ -6,7 +6,7 @@ import torch
 from gradkit.kernels import GradkitError
 from gradkit.kernels.internal import PreparedPack, copy_bytes_, packs_with_squares
 
-from .cases import BF16, FP32
+from .values import BF16, FP32, slow_except
 
 
 def views_of(flat):
@@ -34,7 +34,7 @@ def test_each_call_fills_its_own_memory_from_its_own_sources(device, count):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.parametrize("dtype", slow_except([BF16], [BF16, FP32]))
 def test_the_squares_are_those_of_the_values_before_rounding(dtype, count):
     pack, lengths = PreparedPack(), [300_007, 0, 5, 4096]
     for _ in range(2):  # the second call is a prepared one

@@ -7,7 +7,20 @@ import torch
 
 from gradkit.kernels import merge_power_sums, norm_from_power_sums, power_sums, sum_of_squares
 
-from .cases import BF16, FLOATS, FP16, FP32, FP64, LAYOUTS, LENGTHS, exact, label, random, sum_error
+from .values import (
+    BF16,
+    FLOATS,
+    FP16,
+    FP32,
+    FP64,
+    LAYOUTS,
+    LENGTHS,
+    exact,
+    label,
+    random,
+    slow_except,
+    sum_error,
+)
 
 ORDERS = [2.0, 1.0, 0.0, math.inf, -math.inf, 0.5, 3.0, 40.5]
 POWERS = [p for p in ORDERS if 0 < p < math.inf]
@@ -32,7 +45,7 @@ def fp64_norm(tensors, p):
     return largest * torch.linalg.vector_norm(magnitudes / largest, p).item()
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=label)
+@pytest.mark.parametrize("dtype", slow_except([FP32, FP64], FLOATS), ids=label)
 @pytest.mark.parametrize("p", ORDERS)
 def test_each_group_follows_fp64(device, p, dtype):
     lengths = LENGTHS if dtype == FP32 or p == 2 else LENGTHS[:5]
@@ -42,6 +55,7 @@ def test_each_group_follows_fp64(device, p, dtype):
     assert norms(groups, p) == close_to([fp64_norm(group, p) for group in groups], device, dtype, p)
 
 
+@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("p", ORDERS)
 def test_mixed_dtypes_strides_and_complex_values(device, p):
     views = [view(random(2000, FLOATS[i % 4], device)) for i, view in enumerate(LAYOUTS.values())]
@@ -54,6 +68,7 @@ def test_mixed_dtypes_strides_and_complex_values(device, p):
     )
 
 
+@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize(
     ("dtype", "value"),
     [
@@ -87,7 +102,7 @@ def test_the_largest_fp64_value_and_a_tiny_order(device):
     )
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP32, FP64], ids=label)
+@pytest.mark.parametrize("dtype", slow_except([FP32], [BF16, FP32, FP64]), ids=label)
 @pytest.mark.parametrize("p", ORDERS[:-2])
 def test_nan_and_inf_reach_the_norm_of_their_group_only(device, p, dtype):
     groups = [[random(300, dtype, device), random(9, dtype, device)] for _ in range(5)]

@@ -13,7 +13,10 @@ from gradkit.kernels import AdamWSettings, AdamWTensors, GradkitError, Reference
 from gradkit.kernels.calls import checks
 from gradkit.kernels.internal import Column, PreparedAccumulate, PreparedAdamW, StepScalars
 
-from .cases import BF16, FP16, FP32
+from .values import BF16, FP16, FP32
+
+# Both fused back ends take the same prepared launches, so the quick tests leave them to Numba.
+pytestmark = pytest.mark.slow_when_interpreted
 
 SETTINGS = AdamWSettings(lr=0.1)
 SHAPES = [(4, 4), (2, 3, 2, 2), (19,)]

@@ -20,17 +20,16 @@ NVIDIA = ["sm_80", "sm_90", "sm_100"]
 EIGHT_BIT_ADAMW = f"lean_adamw{BF16, torch.int8, torch.int8}"
 
 
+def record(target, *names):
+    command = [sys.executable, "-m", "testing.triton_builds", target, *names]
+    done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return json.loads(done.stdout)
+
+
 @pytest.fixture(scope="module")
 def calls():
     """The record of every call, for each target."""
-    environment = {**os.environ, "TRITON_INTERPRET": "0"}
-
-    def record(target):
-        command = [sys.executable, "-m", "testing.triton_builds", target]
-        done = subprocess.run(command, env=environment, capture_output=True)
-        assert done.returncode == 0, done.stderr.decode()
-        return json.loads(done.stdout)
-
     with ThreadPoolExecutor(min(len(TARGETS), os.cpu_count())) as pool:
         return dict(zip(TARGETS, pool.map(record, TARGETS), strict=True))
 
@@ -44,11 +43,13 @@ def eight_bit_adamw(calls, target):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_builds(calls, target):
     assert {build["name"] for _, build in builds(calls, target)} == set(declared_kernels())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_lengths_counts_alignments_and_scalars_neither_compile_nor_launch_more(calls, target):
     for call in calls[target]:
@@ -69,6 +70,13 @@ def vector_bytes(code, operation):
     return 16 * len(re.findall(rf"\b{operation}\.global\S*\.(?:v4\.[bf]32|v2\.[bf]64)\b", code))
 
 
+def test_one_kernel_builds_with_128_bit_accesses():
+    (call,) = record(COUNTED, "add_cast")
+    (build,) = call["builds"]
+    assert aligned_path(build["sass"]).wide_bytes == sum(wide_traffic(call, build))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("target", NVIDIA)
 def test_the_aligned_path_moves_every_element_once_in_128_bit_accesses(calls, target):
     for call in calls[target]:
@@ -77,6 +85,7 @@ def test_the_aligned_path_moves_every_element_once_in_128_bit_accesses(calls, ta
         assert moved == wide_traffic(call, build), call["call"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", NVIDIA)
 def test_8_bit_state_moves_in_64_bit_accesses(calls, target):
     code = eight_bit_adamw(calls, target)["code"]
@@ -86,6 +95,7 @@ def test_8_bit_state_moves_in_64_bit_accesses(calls, target):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", NVIDIA)
 def test_nvidia_builds_do_not_spill(calls, target):
     for call, build in builds(calls, target):
@@ -114,6 +124,7 @@ def written_by_encoders(call, build):
     return {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", NVIDIA)
 def test_nvidia_builds_have_no_atomics_and_round_as_ieee_does(calls, target):
     for call, build in builds(calls, target):
@@ -121,17 +132,20 @@ def test_nvidia_builds_have_no_atomics_and_round_as_ieee_does(calls, target):
         assert inexact_operations(build["code"]) == written_by_encoders(call, build), call
 
 
+@pytest.mark.slow
 def test_8_bit_adamw_takes_at_most_140_instructions_an_element(calls):
     build = eight_bit_adamw(calls, COUNTED)
     assert aligned_path(build["sass"]).instructions <= 140 * build["per_thread"]
 
 
+@pytest.mark.slow
 def test_the_counted_path_is_the_one_that_moves_the_whole_tile(calls):
     for call in calls[COUNTED]:
         (build,) = (build for build in call["builds"] if build["tile"])
         assert aligned_path(build["sass"]).wide_bytes == sum(wide_traffic(call, build)), call["call"]
 
 
+@pytest.mark.slow
 def test_the_count_grows_with_the_aligned_path_alone(calls):
     sass = eight_bit_adamw(calls, COUNTED)["sass"]
 
@@ -166,6 +180,7 @@ def fp64_instructions(code):
     return len(re.findall(r"^\s*(?:@\S+\s+)?[\w.]+\.f64\b", code, re.MULTILINE))
 
 
+@pytest.mark.slow
 def test_fp64_work_grows_with_the_elements_only_for_fp64_data_and_unusual_orders(calls):
     for call in calls[DOUBLED]:
         (build,) = (build for build in call["builds"] if build["tile"])
@@ -178,6 +193,7 @@ def test_fp64_work_grows_with_the_elements_only_for_fp64_data_and_unusual_orders
             assert doubled == plain <= 32, call["call"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", NVIDIA)
 def test_no_load_goes_through_the_read_only_cache(calls, target):
     """The masked path of the row sums reads back what other threads have just written."""
@@ -185,6 +201,7 @@ def test_no_load_goes_through_the_read_only_cache(calls, target):
         assert not re.search(r"\bld\.global\S*\.nc\b", build["code"]), call
 
 
+@pytest.mark.slow
 def test_amd_builds_have_wide_accesses_and_no_spills_atomics_or_fused_casts(calls):
     for call, build in builds(calls, "gfx942"):
         assert re.search(r"\.vgpr_spill_count:\s+0\b", build["code"]), call

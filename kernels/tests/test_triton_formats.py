@@ -108,6 +108,7 @@ def test_codes_are_the_defined_ones_between_their_edges(moment):
     assert wrong_codes(moment) == 0
 
 
+@pytest.mark.slow
 @each_moment
 @pytest.mark.skipif(not INTERPRETED, reason="steers the interpreter")
 @pytest.mark.parametrize(("error", "harmless"), [(-1e-3, True), (1e-3, True), (1e-2, False)])
@@ -124,6 +125,7 @@ def test_the_approximate_root_may_be_far_worse_than_a_gpus(moment, error, harmle
     assert (wrong_codes(moment) == 0) == harmless
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "remainders"),
     [(INT8, some_of(range(-128, 128))), (INT16, [-32768, -32767, -1, 0, 1, 255, 32767])],
@@ -137,6 +139,7 @@ def test_every_bf16_weight_joins_its_remainder_as_in_the_reference(dtype, remain
         assert np.array_equal(found, expected.view(torch.int32)), remainder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "kept"), [(None, 0), (INT8, 8), (INT16, 16)], ids=str)
 def test_values_around_every_bf16_weight_split_as_in_the_reference(dtype, kept):
     for low_half in (0, 1, 0xFF, 0x7EFF, 0x7F01, 0x7FFF, 0x8000, 0xFF00, 0xFFFF):

@@ -7,7 +7,7 @@ import torch
 
 from gradkit.kernels import power_sums, sum_rows_, use_backend
 
-from .cases import BF16, FP16, FP32, FP64, TRITON_SUM_ERROR, label, random
+from .values import BF16, FP16, FP32, FP64, TRITON_SUM_ERROR, label, random, slow_except
 
 pytest.importorskip("triton")
 
@@ -66,6 +66,7 @@ def hard_inputs(dtype, p):
     }
 
 
+@pytest.mark.slow
 @each_sum
 @each_dtype
 def test_hard_inputs_stay_within_the_bound(total, p, dtype):
@@ -77,7 +78,7 @@ def test_hard_inputs_stay_within_the_bound(total, p, dtype):
 
 
 @each_sum
-@pytest.mark.parametrize("beside", [0.0, 1e-45, 3e38])
+@pytest.mark.parametrize("beside", slow_except([3e38], [0.0, 1e-45, 3e38]))
 @pytest.mark.parametrize("place", [5, LENGTH - 1])
 def test_nan_and_inf_come_through(total, p, beside, place):
     values = torch.full((LENGTH,), beside, device=DEVICE)
@@ -87,12 +88,14 @@ def test_nan_and_inf_come_through(total, p, beside, place):
     assert math.isnan(total(values))
 
 
+@pytest.mark.slow
 @each_sum
 def test_a_power_of_two_changes_no_bit_of_the_sum(total, p):
     values = random(LENGTH, FP32, DEVICE)
     assert [total(values * 2.0**k) / 2.0 ** (k * p) for k in (-90, 0, 110)] == [total(values)] * 3
 
 
+@pytest.mark.slow
 @each_dtype
 @pytest.mark.parametrize("p", [1, 2])
 def test_a_norm_does_not_depend_on_where_its_tensor_lies(p, dtype):

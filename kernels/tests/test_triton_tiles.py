@@ -1,4 +1,4 @@
-"""What the table of cases cannot know: the edges of tiles, both paths, and memory left untouched."""
+"""What the table of formulas cannot know: the edges of tiles, both paths, and memory left untouched."""
 
 import math
 import mmap
@@ -9,7 +9,7 @@ import torch
 
 from gradkit.kernels import AdamWSettings, AdamWTensors, ReferenceBackend, int8_bytes, norm_from_power_sums
 
-from .cases import TRITON_SUM_ERROR
+from .values import TRITON_SUM_ERROR, slow_except
 
 pytest.importorskip("triton")
 
@@ -68,7 +68,11 @@ def test_serves_gpus_and_the_interpreted_cpu():
     assert served == [True, launch.INTERPRETED, False]
 
 
-@pytest.mark.parametrize(("dst", "src"), [(FP32, BF16), (BF16, FP32), (FP16, FP64), (FP64, FP16)], ids=str)
+@pytest.mark.parametrize(
+    ("dst", "src"),
+    slow_except([(FP32, BF16)], [(FP32, BF16), (BF16, FP32), (FP16, FP64), (FP64, FP16)]),
+    ids=str,
+)
 def test_elementwise_kernels_across_tiles(dst, src):
     def run(backend, memory):
         targets, sources = memory.column(dst), memory.column(src)
@@ -84,8 +88,8 @@ def test_a_float_arrives_with_all_its_bits(scale):
     assert_as_reference(lambda backend, memory: backend.scale([memory.tensor(FP64, 5)], scale))
 
 
-@pytest.mark.parametrize("p", [0, 0.5, 1, 2, 3, math.inf, -math.inf])
-@pytest.mark.parametrize("dtype", [BF16, FP64], ids=str)
+@pytest.mark.parametrize("p", slow_except([2], [0, 0.5, 1, 2, 3, math.inf, -math.inf]))
+@pytest.mark.parametrize("dtype", slow_except([BF16], [BF16, FP64]), ids=str)
 def test_power_sums_across_tiles_and_rounds_of_merging(dtype, p, monkeypatch):
     monkeypatch.setattr(norms, "MERGE_TILING", (2, 1))
     monkeypatch.setattr(norms, "_WIDE_TILING", (128, 1))
@@ -146,7 +150,9 @@ def adamw_tensors(make, weight, steps, amsgrad=False):
     )
 
 
-@pytest.mark.parametrize(("weight", "amsgrad"), [(BF16, False), (FP32, True), (FP64, False)], ids=str)
+@pytest.mark.parametrize(
+    ("weight", "amsgrad"), slow_except([(BF16, False)], [(BF16, False), (FP32, True), (FP64, False)]), ids=str
+)
 def test_adamw_across_tiles_with_a_step_count_for_each_tensor(weight, amsgrad):
     def run(backend, memory):
         tensors = adamw_tensors(memory.column, weight, [0, 1, 7, 1000, 10**6], amsgrad)
@@ -155,6 +161,7 @@ def test_adamw_across_tiles_with_a_step_count_for_each_tensor(weight, amsgrad):
     assert_as_reference(run, tolerance=16)
 
 
+@pytest.mark.slow
 def test_adamw_with_more_tensors_than_one_program_has_coefficients_for():
     def run(backend, memory):
         tensors = adamw_tensors(lambda dtype: list(memory.tensor(dtype, 130).split(1)), FP32, range(130))

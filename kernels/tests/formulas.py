@@ -1,34 +1,14 @@
-"""The table of kernels that write a sum of products, and what the tests of all kernels share."""
+"""The table of kernels that write a sum of products, each with its formula."""
 
 import itertools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from gradkit.kernels import add_cast_, backend_for, cast_scale_accumulate_, scale_, sum_rows_
+from gradkit.kernels import add_cast_, cast_scale_accumulate_, scale_, sum_rows_
 
-LONG = os.environ.get("GRADKIT_LONG") == "1"
-
-BF16, FP16, FP32, FP64 = FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-
-# Either side of a vector, an int8 block and frame, a Triton block and a Numba span.
-LENGTHS = [0, 1, 7, 255, 257, 1024, 4099, 32769]
-
-# Each makes a 12 x 35 view of the given 2,000 elements.
-LAYOUTS = {
-    "contiguous": lambda flat: flat[:420].view(12, 35),
-    "offset": lambda flat: flat[3:423].view(12, 35),
-    "transposed": lambda flat: flat[:420].view(35, 12).t(),
-    "gaps": lambda flat: flat[1:1261:3].view(12, 35),
-    "columns": lambda flat: flat[:600].view(12, 50)[:, 5:40],
-    "negated": lambda flat: flat[:420].view(12, 35)._neg_view(),
-}
-
-
-def label(value):
-    return str(value).removeprefix("torch.")
+from .values import FLOATS, FP32, FP64, LONG, exact, label
 
 
 @dataclass(frozen=True)
@@ -92,28 +72,10 @@ TYPICAL = [
 ]
 
 
-def random(shape, dtype=FP32, device="cpu"):
-    """Values of both signs over several orders of magnitude, the same on every device."""
-    return (torch.randn(shape, dtype=FP64) * torch.randn(shape, dtype=FP64).exp()).to(dtype).to(device)
-
-
-def exact(tensor):
-    return tensor.detach().to("cpu", FP64, copy=True).resolve_neg()
-
-
 def stepwise(case, tensors, scalar):
     """The result that the back ends promise to the bit: each operation rounded to the arithmetic's dtype."""
     wide = FP64 if FP64 in case.dtypes else FP32
     return case.formula(*(tensor.cpu().to(wide) for tensor in tensors), scalar).to(case.dtypes[0])
-
-
-# The bound in docs/kernels.md: six roundings in fp32, and room for those in fp64.
-TRITON_SUM_ERROR = 6.001 * 2**-24
-
-
-def sum_error(device, dtype, otherwise):
-    """The relative error allowed to a sum of magnitudes or squares on the back end in use."""
-    return TRITON_SUM_ERROR if backend_for(device).name == "triton" and dtype != FP64 else otherwise
 
 
 def assert_rounded_from_fp64(result, case, operands, scalar):
@@ -123,10 +85,3 @@ def assert_rounded_from_fp64(result, case, operands, scalar):
     stored, wide = torch.finfo(result.dtype), torch.finfo(FP64 if FP64 in case.dtypes else FP32)
     allowed = (expected.abs() + stored.tiny) * stored.eps / 2 + magnitude * 3 * wide.eps
     assert ((exact(result) - expected).abs() <= allowed).all()
-
-
-def assert_same_bits(result, expected):
-    """Tells 0 from -0, but not one NaN from another."""
-    result, expected = result.detach().cpu(), expected.detach().cpu()
-    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
-    assert torch.equal(result.signbit() | result.isnan(), expected.signbit() | expected.isnan())

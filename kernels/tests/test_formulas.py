@@ -1,30 +1,32 @@
-"""Every case of the table, on every back end."""
+"""Casting, scaling and adding: every row of the table of formulas, on every back end."""
 
 import math
 
 import pytest
 import torch
 
-from gradkit.kernels import cast_scale_accumulate_, scale_, sum_rows_
+from gradkit.kernels import cast_scale_accumulate_, scale_, use_backend
 
-from .cases import (
+from .formulas import CASES, ROWS, TYPICAL, assert_rounded_from_fp64, stepwise
+from .values import (
     BF16,
-    CASES,
     FLOATS,
     FP16,
     FP32,
     FP64,
     LAYOUTS,
     LENGTHS,
-    TYPICAL,
-    assert_rounded_from_fp64,
     assert_same_bits,
     exact,
     label,
     random,
-    stepwise,
-    sum_error,
+    slow_except,
 )
+
+# Numba compiles each pairing. The quick ones have every kernel and every dtype.
+QUICK = [*TYPICAL, *(case for case in ROWS if case.dtypes[:2] == (FP32, BF16))]
+QUICK += [case for case in CASES if case.name == "add" and case.dtypes == (FP16, FP64)]
+each_case = pytest.mark.parametrize("case", slow_except(QUICK, CASES), ids=str)
 
 
 def check(case, columns, scalar):
@@ -36,12 +38,12 @@ def check(case, columns, scalar):
         assert all(map(torch.equal, operands, before[1:]))
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@each_case
 def test_every_pairing_follows_fp64(device, case):
     check(case, [[random(n, dtype, device) for n in (0, 1, 1031)] for dtype in case.dtypes], 0.3)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@each_case
 def test_every_pairing_keeps_nan_inf_denormals_and_signed_zeros(device, case):
     def extremes(dtype):
         info = torch.finfo(dtype)
@@ -56,6 +58,7 @@ def test_every_pairing_keeps_nan_inf_denormals_and_signed_zeros(device, case):
     assert_same_bits(tensors[0], expected)
 
 
+@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("case", TYPICAL, ids=str)
 def test_lengths_in_one_call_and_alone(device, case):
     columns = [[random(n, dtype, device) for n in [(), *LENGTHS]] for dtype in case.dtypes]
@@ -74,6 +77,7 @@ def test_the_scalar_may_be_a_tensor(device, case, scalar_dtype):
         check(case, [[random(n, dtype, device) for n in (5, 300)] for dtype in case.dtypes], scalar)
 
 
+@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("case", TYPICAL, ids=str)
 def test_any_strides_beside_any_others(device, case, layout):
@@ -89,6 +93,7 @@ def test_one_call_takes_mixed_dtypes_expanded_sources_and_parameters(device):
     assert [tensor.tolist() for tensor in dst] == [[[2, 3, 4]] * 2] * 4
 
 
+@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=label)
 def test_all_16_bit_values_and_ties(device, dtype):
     """Each value widens exactly, each tie rounds to even, and its neighbours to the nearer side."""
@@ -122,24 +127,15 @@ def test_scaling_complex_tensors(device, dtype):
     assert torch.equal(values, expected)
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
-@pytest.mark.parametrize(("count", "with_own"), [(1, False), (1, True), (2, False), (3, True), (9, False)])
-@pytest.mark.parametrize("dtype", [FP32, BF16], ids=label)
-def test_rows_add_in_order_and_return_the_squares_as_stored(device, dtype, count, with_own, overwrite):
-    for length in LENGTHS if (count, dtype) == (2, FP32) else (257,):
-        dst = random(length + 1, dtype, device)[1:]
-        rows = random((count + 1, length + 5), BF16, device)[:, 3:-2]
-        total = sum(row.float() for row in rows[not with_own :]) * 0.3
-        expected = (total if overwrite else dst.float() + total).to(dtype)
-        squares = sum_rows_(dst, rows[1:], 0.3, own=rows[0] if with_own else None, overwrite=overwrite)
-        assert torch.equal(dst, expected)
-        assert (squares.dtype, squares.shape, squares.device) == (FP64, (), dst.device)
-        assert squares.item() == pytest.approx(
-            exact(dst).square().sum().item(), rel=sum_error(device, dtype, 1e-13)
-        )
-
-
-@pytest.mark.parametrize(("value", "expected"), [(1e25, 4e50), (1e-30, 4e-60), (math.inf, math.inf)])
-def test_the_squares_of_rows_are_fp64(device, value, expected):
-    squares = sum_rows_(torch.zeros(4, device=device), torch.full((1, 4), value, device=device))
-    assert squares.item() == pytest.approx(expected, rel=1e-6, abs=0)
+@pytest.mark.parametrize("dtype", [FP32, BF16, FP64])
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_factor_below_fp32s_range_keeps_its_precision(device, dtype, as_tensor):
+    values = torch.tensor([3e38, -1e36, 7e33, 0.0], dtype=dtype)
+    for factor in (2.0**-126, 1.1e-38, -1.7e-42, 1.3e-60, 0.0):
+        ours, reference = values.to(device, copy=True), values.clone()
+        scale_(ours, torch.tensor(factor, dtype=FP64, device=device) if as_tensor else factor)
+        with use_backend("reference"):
+            scale_(reference, factor)
+        assert_same_bits(ours, reference)
+        expected = values.double() * factor
+        torch.testing.assert_close(ours.cpu().double(), expected, rtol=torch.finfo(dtype).eps, atol=0)

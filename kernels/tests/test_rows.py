@@ -1,6 +1,7 @@
-"""`squares=False` writes the same bits, saves the work, and asks nothing new of a user's back end."""
+"""Sums of rows and their squares. `squares=False` saves that work, and asks nothing new of a back end."""
 
 import functools
+import math
 
 import pytest
 import torch
@@ -9,9 +10,33 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gradkit.kernels import ReferenceBackend, int8_bytes, pack_int8_, sum_int8_, sum_rows_, use_backend
 from testing.user_backend import StrictBackend
 
-from .cases import BF16, FP32, assert_same_bits, random
+from .values import BF16, FP32, FP64, LENGTHS, assert_same_bits, exact, label, random, sum_error
 
 each_kernel = pytest.mark.parametrize("add", [sum_rows_, sum_int8_], ids=["floats", "int8"])
+
+
+@pytest.mark.slow_when_interpreted
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize(("count", "with_own"), [(1, False), (1, True), (2, False), (3, True), (9, False)])
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=label)
+def test_rows_add_in_order_and_return_the_squares_as_stored(device, dtype, count, with_own, overwrite):
+    for length in LENGTHS if (count, dtype) == (2, FP32) else (257,):
+        dst = random(length + 1, dtype, device)[1:]
+        rows = random((count + 1, length + 5), BF16, device)[:, 3:-2]
+        total = sum(row.float() for row in rows[not with_own :]) * 0.3
+        expected = (total if overwrite else dst.float() + total).to(dtype)
+        squares = sum_rows_(dst, rows[1:], 0.3, own=rows[0] if with_own else None, overwrite=overwrite)
+        assert torch.equal(dst, expected)
+        assert (squares.dtype, squares.shape, squares.device) == (FP64, (), dst.device)
+        assert squares.item() == pytest.approx(
+            exact(dst).square().sum().item(), rel=sum_error(device, dtype, 1e-13)
+        )
+
+
+@pytest.mark.parametrize(("value", "expected"), [(1e25, 4e50), (1e-30, 4e-60), (math.inf, math.inf)])
+def test_the_squares_of_rows_are_fp64(device, value, expected):
+    squares = sum_rows_(torch.zeros(4, device=device), torch.full((1, 4), value, device=device))
+    assert squares.item() == pytest.approx(expected, rel=1e-6, abs=0)
 
 
 def rows_for(add, length, device="cpu"):
@@ -25,6 +50,7 @@ def rows_for(add, length, device="cpu"):
     return payloads.to(device)
 
 
+@pytest.mark.slow_when_interpreted
 @each_kernel
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_the_same_bits_are_written_and_nothing_is_returned(device, add, overwrite):
@@ -57,6 +83,7 @@ def test_no_fp64_tensor_is_made(device, add, squares):
     assert (torch.float64 in results.dtypes) == squares
 
 
+@pytest.mark.slow
 @each_kernel
 @pytest.mark.parametrize("squares", [False, True])
 def test_numba_compiles_no_fp64_arithmetic(add, squares, monkeypatch):
