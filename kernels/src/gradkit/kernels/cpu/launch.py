@@ -54,8 +54,8 @@ def run(
     The loop gets a pointer for each tensor, and None for a column that is None. After them comes its own of
     `integers`, if there are any.
     """
-    columns = (first := Column.of(lead), *(Column.of(column) if column else None for column in others))
-    words = [bytes(8), first.length_words, *(column.address_words for column in columns if column)]
+    columns = (first := Column.of(lead), *[Column.of(column) if column else None for column in others])
+    words = [bytes(8), first.length_words, *[column.address_words for column in columns if column]]
     dtypes = [column[0].dtype if column else None for column in columns]
     if integers:
         words.append(array("q", integers).tobytes())

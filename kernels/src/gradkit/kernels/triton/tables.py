@@ -30,8 +30,11 @@ class Table:
         self.device, self.entries = lead[0].device, len(lead)
         self.first_tiles, first_tile_words = _tiling(lead.length_words, tile)
         self.tiles = self.first_tiles[-1]
-        addresses = (Column.of(column).address_words for column in (lead, *columns[1:]))
-        self._content = b"".join([first_tile_words, lead.length_words, *addresses])
+        words, dtypes = [first_tile_words, lead.length_words], []
+        for column in map(Column.of, (lead, *columns[1:])):
+            words.append(column.address_words)
+            dtypes.append(DTYPES[column[0].dtype])
+        self._content, self.dtypes = b"".join(words), tuple(dtypes)  # a kernel gets them for `operands_of`
 
     def append(self, words: Sequence[int]) -> int:
         """Adds words at the end, and returns the index of the first."""
@@ -50,11 +53,6 @@ class Table:
             pinned = _pinned(content)
             _captured.append(pinned)
             return pinned.to(self.device, non_blocking=True)
-
-
-def dtypes_of(columns: Sequence[Sequence[Tensor]]) -> tuple[tl.dtype, ...]:
-    """The constant that `operands_of` takes."""
-    return tuple([DTYPES[column[0].dtype] for column in columns])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -157,10 +157,11 @@ def _chosen(column: Sequence[T], entries: Sequence[int]) -> Sequence[T]:
 def _checked(lists: Lists, written: int) -> list[Column]:
     columns = dict(zip(lists, checked_columns(lists, written), strict=True))
     weights = columns["weights"]
-    if any((dtype.itemsize == 2) != ("masters" in columns) for dtype in weights.dtypes):
-        raise DtypeError(
-            "16-bit weights need masters, and wider ones take none. Make one call for each kind."
-        )
+    for dtype in weights.dtypes:
+        if (dtype.itemsize == 2) != ("masters" in columns):
+            raise DtypeError(
+                "16-bit weights need masters, and wider ones take none. Make one call for each kind."
+            )
     for name in _STATE:
         if name not in columns or (columns[name].dtypes == FP32 and torch.float64 not in weights.dtypes):
             continue  # the usual case needs no look at each tensor

@@ -13,7 +13,7 @@ from gradkit.kernels.formats.triton import scales_of
 from gradkit.kernels.ops.adamw.api import LeanTensors
 from gradkit.kernels.triton.launch import DTYPES, device_function, kernel, launch, register_budget
 from gradkit.kernels.triton.scalars import float_bits, read_flag, read_scalar, scalar_arguments
-from gradkit.kernels.triton.tables import Table, Tile, dtypes_of, locate, operands_of, word_of
+from gradkit.kernels.triton.tables import Table, Tile, locate, operands_of, word_of
 from gradkit.kernels.triton.tiles import Place, load, over_tile, pointer_to, wide_for
 
 # 8 values a thread: one 128-bit access of a 16-bit tensor, with up to six tensors in registers. 8-bit
@@ -148,7 +148,7 @@ def adamw(tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip: 
         table.device,
         table.tiles,
         *(words, table.entries, coefficients, skip),
-        DTYPES=dtypes_of(columns if peaks else columns[:5]),
+        DTYPES=table.dtypes[: 6 if peaks else 5],
         TILE=_TILE,
         **(register_budget(_REGISTERS_FOR_CODES) if has_two_codes else {}),
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from gradkit.kernels.backend import TINY, Scalar
 from gradkit.kernels.triton.launch import device_function, kernel, launch
 from gradkit.kernels.triton.scalars import read_scalar, scalar_arguments
-from gradkit.kernels.triton.tables import Table, dtypes_of, locate, operands_of
+from gradkit.kernels.triton.tables import Table, locate, operands_of
 from gradkit.kernels.triton.tiles import Place, load, over_tile, store, wide_for
 
 # Two 128-bit accesses a thread to each 16-bit tensor. `scale` reads one tensor only, so it takes twice that.
@@ -99,6 +99,6 @@ def scale(tensors: Sequence[Tensor], factor: Scalar) -> None:
 
 
 def _launch(function: Any, columns: list[Sequence[Tensor]], scalar: Scalar, tile: int, **modes: bool) -> None:
-    table, dtypes = Table(columns, tile), dtypes_of(columns)
+    table = Table(columns, tile)
     arguments = (table.upload(), table.entries, *scalar_arguments(scalar))
-    launch(function, table.device, table.tiles, *arguments, DTYPES=dtypes, TILE=tile, **modes)
+    launch(function, table.device, table.tiles, *arguments, DTYPES=table.dtypes, TILE=tile, **modes)

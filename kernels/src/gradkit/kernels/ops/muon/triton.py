@@ -8,7 +8,7 @@ from gradkit.kernels.formats import triton as formats
 from gradkit.kernels.ops.muon.api import Descent, Momenta
 from gradkit.kernels.triton.launch import device_function, kernel, launch
 from gradkit.kernels.triton.scalars import float_bits, read_flag, read_scalar, scalar_arguments
-from gradkit.kernels.triton.tables import Table, Tile, dtypes_of, locate, operands_of, word_of
+from gradkit.kernels.triton.tables import Table, Tile, locate, operands_of, word_of
 from gradkit.kernels.triton.tiles import Place, load, over_whole_tile, pointer_to, store, wide_for
 
 _TILE = 1024
@@ -95,15 +95,14 @@ def push_momenta(
     tensors: Momenta, momentum: float, nesterov: bool, factor: Scalar, skip: Tensor | None
 ) -> None:
     grads, momenta, scales, directions, steps, origins = tensors
-    columns = [momenta, grads, directions]
-    table = Table([*columns, scales or momenta, steps or momenta], _TILE)
+    table = Table([momenta, grads, directions, scales or momenta, steps or momenta], _TILE)
     table.append(origins)
     launch(
         push_momenta_kernel,
         table.device,
         table.tiles,
         *(table.upload(), table.entries, *scalar_arguments(factor), float_bits(momentum), skip),
-        DTYPES=dtypes_of(columns),
+        DTYPES=table.dtypes[:3],
         NESTEROV=bool(nesterov),
         HAS_STEPS=bool(steps),
         TILE=_TILE,
@@ -112,15 +111,14 @@ def push_momenta(
 
 def descend(tensors: Descent, lr: Scalar, weight_decay: float, skip: Tensor | None) -> None:
     weights, masters, directions, steps, origins = tensors
-    columns = [weights, masters or weights, directions]
-    table = Table([*columns, weights, steps or weights], _TILE)
+    table = Table([weights, masters or weights, directions, weights, steps or weights], _TILE)
     table.append(origins)
     launch(
         descend_kernel,
         table.device,
         table.tiles,
         *(table.upload(), table.entries, *scalar_arguments(lr), float_bits(weight_decay), skip),
-        DTYPES=dtypes_of(columns),
+        DTYPES=table.dtypes[:3],
         HAS_STEPS=bool(steps),
         TILE=_TILE,
     )

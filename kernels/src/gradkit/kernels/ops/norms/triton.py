@@ -17,7 +17,7 @@ from gradkit.kernels.triton import tiles
 from gradkit.kernels.triton.launch import device_function, kernel, launch, register_budget, warps_for
 from gradkit.kernels.triton.scalars import float_bits
 from gradkit.kernels.triton.sums import MERGE_TILING, THREADS, sum_of_parts, sum_of_powers
-from gradkit.kernels.triton.tables import Table, dtypes_of, locate, operands_of
+from gradkit.kernels.triton.tables import Table, locate, operands_of
 from gradkit.kernels.triton.tiles import Place, is_finite, load, over_whole_tile, pointer_to, wide_for
 
 _ORDERS = {0.0: "0", 1.0: "1", 2.0: "2", math.inf: "inf", -math.inf: "-inf"}
@@ -181,7 +181,7 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
         table.device,
         table.tiles,
         *(parts, words, table.entries, float_bits(p)),
-        DTYPES=dtypes_of([tensors]),
+        DTYPES=table.dtypes,
         ORDER=order,
         SCALED=scaled,
         TILE=tile,
