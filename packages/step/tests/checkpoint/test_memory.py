@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gradkit.step import CheckpointError, compose, load_checkpoint, save_checkpoint
-from gradkit.step.checkpoint import blobs, reader
+from gradkit.step.checkpoint import reader
 from gradkit.step.checkpoint.models import ModelState
 from testing.checkpoints import assert_identical, whole
 from testing.resumable import net_run
@@ -56,7 +56,7 @@ def test_a_load_takes_little_more_than_training(tmp_path, options):
         between_steps, allocations.peak = sum(allocations.sizes.values()), 0
         load_checkpoint(tmp_path, model, optimizer)
     assert between_steps > 9 * 1500 * 1001
-    assert allocations.peak < between_steps + 2 * blobs.WINDOW_BYTES
+    assert allocations.peak < between_steps + 2 * reader.WINDOW_BYTES
     for ours, theirs in zip(model.parameters(), saved[0].parameters(), strict=True):
         assert_identical((ours, optimizer.state[ours]), (theirs, saved[1].state[theirs]))
 
@@ -99,7 +99,7 @@ def saves(folder):
 
 def loads_in_windows(folder, path):
     run = net_run(path, seed=1, dtype=torch.bfloat16)
-    with mock.patch.object(blobs, "WINDOW_BYTES", 48), mock.patch.object(reader, "WINDOW_BYTES", 48):
+    with mock.patch.object(reader, "WINDOW_BYTES", 48):
         load_checkpoint(folder, run.model, run.optimizer)
     return run.outcome()
 
