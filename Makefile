@@ -38,6 +38,7 @@ lint: $(VENV)/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/scripts/api_reference.py --check
 
 benchmark: $(VENV)/.development
 	$(BIN)/pytest benchmarks $(ARGS)
@@ -82,5 +83,5 @@ $(VENV)/.development: pyproject.toml requirements-dev.txt | $(BIN)/python
 
 .venv-oldest/.development .venv-newest/.development: .venv-%/.development: pyproject.toml requirements-newest.txt
 	$(if $(filter oldest,$*),$(OLDEST_PYTHON),$(PYTHON)) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install --quiet torch==$(TORCH_$*) pytest pytest-xdist hypothesis -e '.[hf,lightning,plot]'
+	.venv-$*/bin/python -m pip install --quiet torch==$(TORCH_$*) pytest pytest-xdist hypothesis griffe -e '.[hf,lightning,plot]'
 	touch $@

@@ -1,1 +1,1 @@
-"""The built-in stages. They use nothing that a stage of your own cannot."""
+"""The built-in stages. Running any stage is the engine's job."""
