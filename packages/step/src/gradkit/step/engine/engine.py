@@ -27,8 +27,7 @@ from gradkit.step.rules.foreign.instance import Instance
 from gradkit.step.rules.foreign.rule import instances_of, parts_by_instance
 from gradkit.step.rules.rule import Group, Options
 from gradkit.step.shards.shard import Shard
-from gradkit.step.state.dicts import ComposedState, taken_over
-from gradkit.step.state.guard import are_sharded
+from gradkit.step.state.dicts import ComposedState, are_sharded, taken_over
 from gradkit.step.torch_private import left_by_grad_scaler
 
 

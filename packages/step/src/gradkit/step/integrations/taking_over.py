@@ -17,7 +17,7 @@ from gradkit.step.rules.choice import Kept, OptimizerFactory, accepted_by
 from gradkit.step.rules.foreign.methods import as_itself, cover, has_own_zero_grad
 from gradkit.step.rules.foreign.rule import instances_of
 from gradkit.step.shards.description import MASTER_DTYPE, MOMENT_DTYPE, check_formats
-from gradkit.step.state.guard import refusal_to_write
+from gradkit.step.state.shard_tensor import refusal_to_write
 from gradkit.step.torch_private import (
     has_patched_step,
     hidden_from_schedulers,

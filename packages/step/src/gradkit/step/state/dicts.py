@@ -28,11 +28,10 @@ from gradkit.step.rules.rule import (
 from gradkit.step.shards.description import CODES, MASTER, NARROW, SCALES, State
 from gradkit.step.shards.shard import Shard, is_plain
 from gradkit.step.state.consolidation import consolidated_state
-from gradkit.step.state.guard import are_sharded, guard
 from gradkit.step.state.loading import Saved, restored, saved_in_memory
 from gradkit.step.state.placeholders import Placeholders
 from gradkit.step.state.presenting import as_stored, presented
-from gradkit.step.state.shard_tensor import extent_of, tag_shards, tag_slices
+from gradkit.step.state.shard_tensor import extent_of, make_unwritable, tag_shards, tag_slices
 from gradkit.step.torch_private import wanted_export
 
 if TYPE_CHECKING:
@@ -97,7 +96,7 @@ class ComposedState:
                 saved[RECORD] = self._handed_out = _record(groups, stages.state_dict(), whole is not None)
                 self._as_handed_out = copy.deepcopy({**saved[RECORD], "stages": None})
                 if whole is None and not as_shard and are_sharded(groups):
-                    guard(saved)
+                    make_unwritable(saved)
 
         with optimizer.register_state_dict_post_hook(complete, prepend=True):
             return Optimizer.state_dict(optimizer)
@@ -198,6 +197,10 @@ def taken_over(
         if own:
             state[shard.parameter] = own
     return state
+
+
+def are_sharded(groups: Sequence[Group]) -> bool:
+    return any(shard.team for group in groups for shard in group.shards)
 
 
 def _record(groups: Sequence[Group], stages: Mapping[str, Any], is_whole: bool) -> dict[str, Any]:

@@ -1,8 +1,12 @@
-"""A shard in a state dict, which tells torch.distributed.checkpoint where its elements belong."""
+"""A shard in a state dict. It tells torch.distributed.checkpoint where its elements belong.
+
+A script from DDP would take one rank's shard for all of the state, so pickling one is refused. Asking for a
+state dict is harmless: frameworks do so on every rank.
+"""
 
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,7 +18,6 @@ from gradkit.step.shards.description import Extent, State
 from gradkit.step.shards.int8_moments import has_rows_of_blocks
 from gradkit.step.shards.region import Region
 from gradkit.step.shards.shard import Shard
-from gradkit.step.state.guard import refusal_to_write
 from gradkit.step.torch_private import check_dcp_asks_tensors, chunk_of, without_memory
 
 EXTENT = "gradkit_extent"  # the attribute that a saved one keeps. It is part of the stored format.
@@ -28,6 +31,17 @@ _OWN_SHARD = (
     "belongs to each rank's own shard, which torch.distributed.checkpoint would take for copies. Build the "
     "buffers with split='tensors', or use gradkit.step.save_checkpoint."
 )
+_ONLY_A_SHARD = """\
+Under ZeRO this is only one rank's shard of the optimizer state, so the rest would be lost. Nothing usable \
+was written, and torch.save has emptied its file. Gather the state first:
+
+    optimizer.consolidate_state_dict(to=0)  # on every rank, so outside any `if rank == 0`
+    if rank == 0:
+        torch.save(optimizer.state_dict(), path)
+
+Or have every rank call gradkit.step.save_checkpoint(folder, model, optimizer), or save its own \
+optimizer.shard_state_dict(). In a framework, give compose() the optimizer that Accelerate has prepared, or \
+use ComposedTrainer or ComposedStrategy, which gather it themselves."""
 
 
 class Wrapper(Tensor):
@@ -141,8 +155,34 @@ class ShardTensor(Wrapper):
         return region.boxes(self.local) or [Box(corner, self.local)]
 
 
+class _Unwritable(str):
+    """As a key, it outlasts code that rebuilds a dict, and it is there even if this rank has no tensors."""
+
+    __slots__ = ()
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        refusal_to_write()
+
+    def __copy__(self) -> "_Unwritable":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "_Unwritable":
+        return self
+
+
 # dcp.async_save may write from another process.
 ForkingPickler.register(ShardTensor, lambda tensor: (ShardTensor, (tensor.local, tensor.tag)))
+ForkingPickler.register(_Unwritable, lambda key: (str, (str(key),)))
+
+
+def refusal_to_write() -> NoReturn:
+    raise CheckpointError(_ONLY_A_SHARD)
+
+
+def make_unwritable(state_dict: dict[str, Any]) -> None:
+    entries = [(_Unwritable(key) if key == "state" else key, value) for key, value in state_dict.items()]
+    state_dict.clear()
+    state_dict.update(entries)
 
 
 def unwrapped(value: Any) -> Any:
