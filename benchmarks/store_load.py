@@ -22,15 +22,13 @@ import torch
 
 from gradkit.core import StateError
 from gradkit.core.internal import Team, as_wire, gather_objects
-from gradkit.core.transport.checks import check_ranks_agree
-from gradkit.core.transport.nodes import ranks_by_node
+from gradkit.core.transport.transport import check_ranks_agree, ranks_by_node
 from gradkit.grad_buffers import GradBuffers
 from gradkit.grad_buffers.buffers import store_behind
 from gradkit.grad_buffers.layout.startup import all_or_none, first_difference
 from gradkit.grad_buffers.reduce import agreement
 from gradkit.grad_buffers.reduce.agreement import HostAgreement, Purpose
-from gradkit.grad_buffers.reduce.digests import flags_of
-from gradkit.grad_buffers.reduce.phase import Phase, Progress
+from gradkit.grad_buffers.reduce.progress import Phase, Progress
 from gradkit.step.rules.muon import holdings
 from gradkit.step.shards.shard import Shard
 from gradkit.tools.shapes import layers_of
@@ -80,7 +78,7 @@ class Rank:
         self._progress = Progress(len(model.parameters))
         buckets: Any = [SimpleNamespace(has_unsent=False)] * model.buckets
         settings: Any = SimpleNamespace(reducing_team=team, sends_in_backward=True)
-        order: Any = SimpleNamespace(flags=lambda: flags_of([]), check=lambda _: None)
+        order: Any = SimpleNamespace(matters=True, places=list, check=lambda ranks_differ: None)
         self._agreement = HostAgreement(buckets, self._progress, settings, order)
 
     def step(self, is_used: Callable[[int], bool], rounds: int) -> None:

@@ -22,7 +22,7 @@ from gradkit.step.engine.topology import Topology
 from gradkit.step.engine.unbuffered import discard_gradient
 from gradkit.step.engine.views import Viewer
 from gradkit.step.engine.weights import changing_weights
-from gradkit.step.rules.choice import Chooser, Kept, Request
+from gradkit.step.rules.choice import Chooser, Prebuilt, Request
 from gradkit.step.rules.foreign.instance import Instance
 from gradkit.step.rules.foreign.rule import instances_of, parts_by_instance
 from gradkit.step.rules.rule import Group, Options
@@ -95,7 +95,7 @@ class Engine:
         rules = self.chooser.rules_for(requests, earlier)
         groups, options = self.binding.add_groups(rules), [request.group for request in requests]
         self._mode, state = "", self.optimizer.state
-        kept = [request.factory.optimizer for request in requests if isinstance(request.factory, Kept)]
+        kept = [request.factory.optimizer for request in requests if isinstance(request.factory, Prebuilt)]
         for instance in instances_of(rules):
             if instance in earlier:  # its `add_param_group` may have made state for the whole parameters
                 made = {shard.parameter: state.pop(shard.parameter, {}) for shard in groups[0].shards}

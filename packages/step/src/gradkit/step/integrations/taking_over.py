@@ -13,7 +13,7 @@ from gradkit.kernels.internal import untraced
 from gradkit.step.optimizers.adamw import FusedAdamW
 from gradkit.step.optimizers.composed import ComposedOptimizer
 from gradkit.step.optimizers.muon import Muon
-from gradkit.step.rules.choice import Kept, OptimizerFactory, accepted_by
+from gradkit.step.rules.choice import OptimizerFactory, Prebuilt, accepted_by
 from gradkit.step.rules.foreign.methods import as_itself, cover, has_own_zero_grad
 from gradkit.step.rules.foreign.rule import instances_of
 from gradkit.step.shards.description import MASTER_DTYPE, MOMENT_DTYPE, check_formats
@@ -57,7 +57,7 @@ def composed_like(optimizer: Optimizer, own_options: Mapping[str, Any]) -> Compo
             raise ArgumentError(f"This ComposedOptimizer is built already. Build it with that {unmet[0]}.")
         return built
     kind = type(optimizer)
-    factory = _OURS[kind] if kind in _OURS and not has_patched_step(optimizer) else Kept(optimizer)
+    factory = _OURS[kind] if kind in _OURS and not has_patched_step(optimizer) else Prebuilt(optimizer)
     if MOMENT_DTYPE in own_options and not accepted_by(factory, {MOMENT_DTYPE: None}, by_name_only=True):
         raise ArgumentError(f"{kind.__name__} has no moment_dtype. Drop it, or train with AdamW.")
     inherited = {name: optimizer.defaults.get(name, ...) for name in own_options}

@@ -4,63 +4,28 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradkit import kernels
-from gradkit.core import ArgumentError
 from gradkit.kernels.internal import LeanTensors, PreparedAdamW
-from gradkit.step.rules.rule import FactorAndSkip, Options, Rule, Update, Work
-from gradkit.step.shards.description import (
-    CODES,
-    FORMAT_OPTIONS,
-    MASTERS,
-    SCALES,
-    Description,
-    Entry,
-    Extent,
-    State,
-    check_formats,
-    check_state,
-    coded_moments,
-    formats_of,
-    is_lean,
-    master_entries,
-    moment_entries,
-    rule_entries,
-)
+from gradkit.step.rules.rule import STEP, FactorAndSkip, KernelRule, Options, Update, Work
+from gradkit.step.shards.description import CODES, MASTERS, SCALES, Entry, check_formats, formats_of, is_lean
 from gradkit.step.shards.shard import Shard, real_view
 
-_MEAN, _VARIANCE, _PEAK, _STEP = "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step"
-_MOMENTS = _MEAN, _VARIANCE, _PEAK
+_MEAN, _VARIANCE, _PEAK = _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 _DTYPE, _RANDOM_OFFSET = attrgetter("dtype"), attrgetter("random_offset")
 
 
-class AdamW(Rule):
+class AdamW(KernelRule):
     name = "AdamW"
-    on_device = True
-    unsaved_options = FORMAT_OPTIONS
+    mean = _MEAN
 
-    def check(self, options: Options, parameters: Sequence[Tensor]) -> None:
-        check_formats(options, {parameter.dtype for parameter in parameters})
+    def squares(self, options: Options) -> Sequence[str]:
+        return (_VARIANCE, _PEAK) if options.get("amsgrad") else (_VARIANCE,)
 
-    def declare(self, options: Options, dtype: torch.dtype) -> Description:
-        master_dtype, moment_dtype = formats_of(options)
-        entries = {_STEP: Entry(Extent.TENSOR, torch.float32)}
-        for name in _MOMENTS[: 3 if options.get("amsgrad") else 2]:
-            entries |= moment_entries(name, dtype, moment_dtype, is_signed=name == _MEAN)
-        return {**entries, **master_entries(dtype, master_dtype)}
-
-    def accept_saved(self, shard: Shard, options: Options, saved: State) -> State:
-        names = {*rule_entries(saved), *coded_moments(saved)}
-        coupled = options.get("weight_decay") and not options.get("decoupled_weight_decay", True)
-        are_integers = getattr(saved.get(_MEAN), "dtype", None) == torch.int8  # codes without their scales
-        if coupled or are_integers or (names and not {_STEP, _MEAN, _VARIANCE} <= names):
-            raise ArgumentError(
-                f"The saved state of {shard.name}, {sorted(saved)}, is not AdamW's. "
-                "Use the class that saved it."
-            )
-        return saved
+    def could_have_saved(self, options: Options, names: set[str]) -> bool:
+        is_coupled = options.get("weight_decay") and not options.get("decoupled_weight_decay", True)
+        return not is_coupled and (not names or names >= {STEP, _MEAN, _VARIANCE})
 
     def prepare(self, shards: Sequence[Shard]) -> Update:
         calls: dict[object, PreparedAdamW] = {}
@@ -72,10 +37,9 @@ class AdamW(Rule):
             if call and self._launch(call.repeat, options, work, pending, Work.stored):
                 return
             for kind, alike in _by_kind(work).items():
-                check_formats(options, [dtype := alike.weights[0].dtype])
-                declared = self.declare(options, dtype)
-                for shard, state in zip(alike.shards, alike.states, strict=True):
-                    check_state(shard.name, state, declared, _MEAN, dtype)
+                dtype = alike.weights[0].dtype
+                check_formats(options, [dtype])
+                self.check_states(options, alike)
                 call = calls.setdefault((kind, formats, dtype), PreparedAdamW(lean=is_lean(options, dtype)))
                 self._launch(call, options, alike, pending, Work.column)
 
@@ -91,7 +55,7 @@ class AdamW(Rule):
     ) -> Any:
         dtype, device = work.weights[0].dtype, work.weights[0].device
         state = {name: read(work, name, entry) for name, entry in self.declare(options, dtype).items()}
-        steps, weights, grads = state.pop(_STEP), work.weights, work.grads
+        steps, weights, grads = state.pop(STEP), work.weights, work.grads
         if dtype.is_complex and read is Work.column:
             weights, grads = list(map(real_view, weights)), list(map(real_view, grads))
             state = {name: list(map(real_view, column)) for name, column in state.items()}
@@ -103,20 +67,15 @@ class AdamW(Rule):
         tensors = kernels.AdamWTensors(*columns)
         if is_lean(options, dtype):
             scales = [state.get(name + SCALES) for name in _MOMENTS]
-            tensors = LeanTensors(
-                **vars(tensors), origins=list(map(_RANDOM_OFFSET, work.shards)), scales=scales
-            )
-        return call(
-            tensors,
-            kernels.AdamWSettings(
-                lr, beta1, beta2, options["eps"], options["weight_decay"], options["maximize"]
-            ),
-            pending.on(device),
-        )
+            origins = list(map(_RANDOM_OFFSET, work.shards))
+            tensors = LeanTensors(**vars(tensors), origins=origins, scales=scales)
+        eps, weight_decay = options["eps"], options["weight_decay"]
+        settings = kernels.AdamWSettings(lr, beta1, beta2, eps, weight_decay, options["maximize"])
+        return call(tensors, settings, pending.on(device))
 
 
 def _by_kind(work: Work) -> dict[object, Work]:
-    """The shards that can share a launch."""
+    """The shards that can share a launch. It may run in every step, and `map` runs no Python."""
     traits: list[list[Any]] = [
         list(map(_DTYPE, work.weights)),
         list(map(_DTYPE, work.grads)),

@@ -23,7 +23,7 @@ OptimizerFactory = Callable[..., Optimizer]
 _RULE_CLASS = "_rule_class"  # by which gradkit's own optimizers name their rule
 
 
-class Kept:
+class Prebuilt:
     """As an `optimizer_class`, it stands for an optimizer that is built already, with the first groups."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -79,7 +79,7 @@ class Chooser:
         foreign: dict[_Source, dict[int, Request]] = {}
         for number, request in enumerate(requests):
             factory, own_rule, hidden = request.factory, None, {}
-            if isinstance(factory, Kept):
+            if isinstance(factory, Prebuilt):
                 _check_formats(factory.optimizer, request)
                 defaults = dict(factory.optimizer.defaults)
             else:
@@ -105,7 +105,7 @@ class Chooser:
             for request in requests:
                 _add_group(self._instances[source].optimizer, request.group)
         else:
-            is_kept = isinstance(source.factory, Kept)
+            is_kept = isinstance(source.factory, Prebuilt)
             optimizer = _checked(source.factory(None), None) if is_kept else _built(source, requests)
             self._instances[source] = Instance(optimizer, is_kept=is_kept, finds_buffers=_has_rule(optimizer))
         return self._instances[source]
@@ -122,7 +122,7 @@ def request_for(group: Options, factory: OptimizerFactory, arguments: Options, e
         return Request(group, own, arguments, elementwise, has_masters=True)
     if own is not factory and default is not None:
         default = torch.float32  # a narrow format was meant for the other class
-    is_its_own = isinstance(own, Kept) and MASTER_DTYPE in own.optimizer.defaults
+    is_its_own = isinstance(own, Prebuilt) and MASTER_DTYPE in own.optimizer.defaults
     master_dtype = default if is_its_own else group.pop(MASTER_DTYPE, default)
     if master_dtype not in (torch.float32, None):
         raise ArgumentError(

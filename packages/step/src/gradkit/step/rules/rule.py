@@ -9,16 +9,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradkit.core import ArgumentError
 from gradkit.core.internal import leaves_of, local_tensors
 from gradkit.kernels.internal import StepScalars
 from gradkit.step.shards.description import (
     CODES,
+    FORMAT_OPTIONS,
     SCALES,
     Description,
     Entry,
     Extent,
     State,
+    check_formats,
+    check_state,
     coded_moments,
+    formats_of,
+    is_lean,
+    master_entries,
+    moment_entries,
+    rule_entries,
     wide,
 )
 from gradkit.step.shards.shard import Shard, is_plain
@@ -28,6 +37,8 @@ Options = dict[str, Any]  # a parameter group
 STAGES_OPTION = "gradkit_stages"  # the key of a group under which torch's checkpoint code carries stage state
 EXTRAS_OPTION = "gradkit_extras"  # likewise, for the further keys of an optimizer's own state dict
 SHARED_OPTION = "shared_state"  # and the one for what an optimizer files in its `state` under no parameter
+
+STEP = "step"  # the entry of a parameter's state that counts its updates
 
 _NO_OPTIONS = frozenset({"params", "param_names", STAGES_OPTION, EXTRAS_OPTION})
 
@@ -159,6 +170,53 @@ class Rule(ABC):
         if options.get("capturable") or options.get("fused"):
             return Entry(Extent.TENSOR, torch.float32 if name == "step" else None)
         return Entry(Extent.TENSOR, on_device=name not in ("step", "mu_product"))  # as torch keeps them
+
+
+class KernelRule(Rule):
+    """A rule of our own, whose kernel keeps moments and masters in any format.
+
+    A new one gives its `name` and its moments, and writes `prepare`.
+    """
+
+    on_device = True
+    unsaved_options: tuple[str, ...] = FORMAT_OPTIONS
+    mean: str  # the name of its signed moment
+    counts_steps = True  # if not, only narrow formats count them, for their random bits
+
+    def squares(self, options: Options) -> Sequence[str]:
+        """The names of its other moments, which are means of squares."""
+        return ()
+
+    def declare(self, options: Options, dtype: torch.dtype) -> Description:
+        master_dtype, moment_dtype = formats_of(options)
+        is_counted = self.counts_steps or is_lean(options, dtype)
+        entries = {STEP: Entry(Extent.TENSOR, torch.float32)} if is_counted else {}
+        for name in (self.mean, *self.squares(options)):
+            entries |= moment_entries(name, dtype, moment_dtype, is_signed=name == self.mean)
+        return {**entries, **master_entries(dtype, master_dtype)}
+
+    def check(self, options: Options, parameters: Sequence[Tensor]) -> None:
+        check_formats(options, {parameter.dtype for parameter in parameters})
+
+    def check_states(self, options: Options, work: Work) -> None:
+        """Refuses state that was made in other formats than the group has now."""
+        dtypes = [weight.dtype for weight in work.weights]
+        declared = {dtype: self.declare(options, dtype) for dtype in set(dtypes)}
+        for shard, state, dtype in zip(work.shards, work.states, dtypes, strict=True):
+            check_state(shard.name, state, declared[dtype], self.mean, dtype)
+
+    def could_have_saved(self, options: Options, names: set[str]) -> bool:
+        """Whether these options and entries, without masters and those of stages, may be its own."""
+        return self.mean in names or names <= {STEP}
+
+    def accept_saved(self, shard: Shard, options: Options, saved: State) -> State:
+        lacks_scales = getattr(saved.get(self.mean), "dtype", None) == torch.int8
+        if lacks_scales or not self.could_have_saved(options, {*rule_entries(saved), *coded_moments(saved)}):
+            raise ArgumentError(
+                f"The saved state of {shard.name}, {sorted(saved)}, is not {type(self).name}'s. "
+                "Use the class that saved it."
+            )
+        return saved
 
 
 class Group(NamedTuple):

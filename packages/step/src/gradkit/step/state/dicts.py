@@ -13,8 +13,7 @@ from torch.optim import Optimizer
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor, warn_caller, world_rank
 from gradkit.kernels.internal import FLOATS_AND_COMPLEX
-from gradkit.step.rules.foreign.extras import extras_of, load_extras
-from gradkit.step.rules.foreign.rule import parts_by_instance
+from gradkit.step.rules.foreign.rule import extras_of, load_extras
 from gradkit.step.rules.rule import (
     EXTRAS_OPTION,
     SHARED_OPTION,
@@ -74,7 +73,7 @@ class ComposedState:
             self.placeholders.add(groups, param_groups, state)
             if export.whole and are_sharded(groups):
                 whole = consolidated_state(groups, param_groups, state, stages.state_dict(), export.to) or {}
-        extras = extras_of(parts_by_instance(groups, param_groups), state)
+        extras = extras_of(groups, optimizer)
 
         def complete(_: object, saved: dict[str, Any]) -> None:
             """It is the first hook, so that the script's own see the finished state dict."""
@@ -123,11 +122,8 @@ class ComposedState:
 
     def load_extras(self, optimizer: Optimizer, groups: Sequence[Group], state_dict: dict[str, Any]) -> None:
         """After `load`, someone else's optimizer gets what it saved beside its groups and their state."""
-        parts = parts_by_instance(groups, optimizer.param_groups)
-        for instance in parts:
-            instance.lender.release()
         carried = [group[EXTRAS_OPTION] for group in state_dict["param_groups"] if group.get(EXTRAS_OPTION)]
-        load_extras(parts, optimizer.state, {**state_dict, **(_unpacked(carried[0]) if carried else {})})
+        load_extras(groups, optimizer, {**state_dict, **(_unpacked(carried[0]) if carried else {})})
 
 
 def present(saved: dict[str, Any], rules: Sequence[Rule], for_checkpoint: bool) -> None:

@@ -14,10 +14,12 @@ from torch.optim import Optimizer
 from gradkit.core import StateError
 from gradkit.step.rules.foreign.lending import StandIns
 from gradkit.step.rules.foreign.methods import (
+    USUAL_KEYS,
     as_itself,
     cover,
     extra_keys,
     extra_methods,
+    has_own_state_dict,
     inner_optimizers,
     shared_entries,
     start_missing_state,
@@ -35,6 +37,9 @@ ELEMENTWISE = frozenset(
 )
 TORCHS_OWN = ELEMENTWISE | {optim.Adafactor, optim.Muon, optim.SparseAdam}
 
+# A stored name, for all of the state dict of one that keeps state in an optimizer inside it.
+_WHOLE = "gradkit_whole"
+
 
 class Instance:
     """Between calls, its groups and state are the composed optimizer's. A call shows it only its own.
@@ -50,7 +55,7 @@ class Instance:
         needs_identity = not (self.is_torchs or finds_buffers)
         check_can_host(needs_identity)
         self.has_modes = all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
-        self.lender = StandIns(needs_identity=needs_identity, keeps_gradients=not self.is_torchs)
+        self._stand_ins = StandIns(needs_identity=needs_identity, keeps_gradients=not self.is_torchs)
         inner = inner_optimizers(optimizer)
         self.hides_state = any(each.state is not optimizer.state for each in inner)
         with as_itself(optimizer):
@@ -108,11 +113,40 @@ class Instance:
         """Inside, it has these groups, with the weights that this rank updates and the parts' gradients."""
         shards = [shard for part in parts for shard in part.shards]
         grads = {shard: grad for part in parts for shard, grad in part.grads.items()}
-        with self.lender.lend(shards, grads, state) as tensors, self.showing(parts, tensors, state):
+        with self._stand_ins.lend(shards, grads, state) as tensors, self._showing(parts, tensors, state):
             yield
 
+    def extras(self, parts: Sequence[Part], state: MutableMapping[Any, State]) -> dict[str, Any]:
+        """What its own `state_dict()` holds beside its groups and their state, such as a generator."""
+        if not has_own_state_dict(self.optimizer):
+            return {}
+        tensors = {shard: self._stand_ins.known_as(shard) for part in parts for shard in part.shards}
+        with self._showing(parts, tensors, state):
+            return {_WHOLE: self.optimizer.state_dict()} if self.hides_state else extra_keys(self.optimizer)
+
+    def after_load(
+        self, parts: Sequence[Part], state: MutableMapping[Any, State], saved: Mapping[str, Any]
+    ) -> None:
+        """Hands it the extras among `saved`, through its own `load_state_dict`."""
+        self._stand_ins.release()
+        extras = {k: v for k, v in saved.items() if k not in USUAL_KEYS and not str(k).startswith("gradkit")}
+        if not has_own_state_dict(optimizer := self.optimizer) or not (extras or self.hides_state):
+            return
+        with torch.no_grad(), self.running(parts, state):
+            whole = saved.get(_WHOLE, saved) if self.hides_state else optimizer.state_dict() | extras
+            # torch's loader replaces these objects, and the composed optimizer has loaded them already.
+            groups = [(each, each.param_groups) for each in (optimizer, *inner_optimizers(optimizer))]
+            states = [(each, each.state) for each, _ in groups if each.state is optimizer.state]
+            try:
+                optimizer.load_state_dict(dict(whole))
+            finally:
+                for each, own_groups in groups:
+                    each.param_groups = own_groups
+                for each, own_state in states:
+                    each.state = own_state
+
     @contextmanager
-    def showing(
+    def _showing(
         self, parts: Sequence[Part], tensors: Mapping[Shard, Tensor], state: MutableMapping[Any, State]
     ) -> Iterator[None]:
         """Inside, it has these groups of these tensors, and its own entries of their state."""

@@ -1,6 +1,6 @@
 """Any torch optimizer as a rule: what is known of it, and what is found out."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ _THEIR_ELEMENT_STATE = frozenset(
 )
 _OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
 _PACKED_BY_BITSANDBYTES = "__bnb_optimizer_quant_state__"  # in the state dicts of its optimizers alone
+# A stored name. The first instance has its extras at the top of a state dict, as it would alone.
+_OF_ANOTHER = "gradkit_instance_{}"
 
 
 class ForeignRule(Rule):
@@ -103,6 +105,22 @@ def parts_by_instance(groups: Sequence[Group], param_groups: Sequence[Options]) 
         if isinstance(rule, ForeignRule) and rule.instance:
             parts.setdefault(rule.instance, []).append(Part(options, shards, {}))
     return parts
+
+
+def extras_of(groups: Sequence[Group], composed: optim.Optimizer) -> dict[str, Any]:
+    """The keys that the instances add to the composed optimizer's state dict."""
+    extras: dict[str, Any] = {}
+    for number, (instance, parts) in enumerate(parts_by_instance(groups, composed.param_groups).items()):
+        if own := instance.extras(parts, composed.state):
+            extras |= {_OF_ANOTHER.format(number): own} if number else own
+    return extras
+
+
+def load_extras(groups: Sequence[Group], composed: optim.Optimizer, saved: Mapping[str, Any]) -> None:
+    """Once the composed optimizer has loaded a state dict, each instance gets its own keys of that."""
+    for number, (instance, parts) in enumerate(parts_by_instance(groups, composed.param_groups).items()):
+        own = saved.get(_OF_ANOTHER.format(number), {}) if number else saved
+        instance.after_load(parts, composed.state, own)
 
 
 def check_sharding(groups: Sequence[Group], rules: Sequence[Rule], param_groups: Sequence[Options]) -> None:

@@ -18,34 +18,18 @@ from gradkit.step.rules.muon.exchange import Directions, Exchange
 from gradkit.step.rules.muon.holdings import check_cuts, everyones_holdings, teams_of
 from gradkit.step.rules.muon.newton_schulz import Coefficients, arithmetic, fastest_dtype, orthogonalise_
 from gradkit.step.rules.muon.options import MATMUL_DTYPE, RATE_FACTORS, Cutting, checked_options
-from gradkit.step.rules.rule import FactorAndSkip, Options, Rule, Update, Work
-from gradkit.step.shards.description import (
-    CODES,
-    FORMAT_OPTIONS,
-    MASTERS,
-    SCALES,
-    Description,
-    Entry,
-    Extent,
-    State,
-    check_formats,
-    check_state,
-    coded_moments,
-    formats_of,
-    is_lean,
-    master_entries,
-    moment_entries,
-    rule_entries,
-)
+from gradkit.step.rules.rule import STEP, FactorAndSkip, KernelRule, Options, Update, Work
+from gradkit.step.shards.description import CODES, FORMAT_OPTIONS, MASTERS, SCALES
 from gradkit.step.shards.replicas import in_agreed_order
 from gradkit.step.shards.shard import Shard
 
-_MOMENTUM, _STEP = "momentum_buffer", "step"
+_MOMENTUM = "momentum_buffer"
 
 
-class MuonRule(Rule):
+class MuonRule(KernelRule):
     name = "Muon"
-    on_device = True
+    mean = _MOMENTUM
+    counts_steps = False
     piecewise = False
     unsaved_options = (*FORMAT_OPTIONS, MATMUL_DTYPE)
 
@@ -55,15 +39,9 @@ class MuonRule(Rule):
         self._built_for: object = None
         self.calls: defaultdict[object, PreparedMuon] = defaultdict(PreparedMuon)
 
-    def declare(self, options: Options, dtype: torch.dtype) -> Description:
-        master_dtype, moment_dtype = formats_of(options)
-        counted = {_STEP: Entry(Extent.TENSOR, torch.float32)} if is_lean(options, dtype) else {}
-        momentum = moment_entries(_MOMENTUM, dtype, moment_dtype, is_signed=True)
-        return {**counted, **momentum, **master_entries(dtype, master_dtype)}
-
     def check(self, options: Options, parameters: Sequence[Tensor]) -> None:
         cutting, _ = checked_options(options)
-        check_formats(options, {parameter.dtype for parameter in parameters})
+        super().check(options, parameters)
         names = options.get("param_names") or [f"the parameter of shape {tuple(p.shape)}" for p in parameters]
         for name, parameter in zip(names, parameters, strict=True):
             if parameter.dim() < 2 or parameter.is_complex():
@@ -76,23 +54,12 @@ class MuonRule(Rule):
             if parameter.numel() and (is_dtensor(parameter) or not layout_of(parameter).cuts):
                 cutting.matrices_of(name, parameter.shape)
 
-    def accept_saved(self, shard: Shard, options: Options, saved: State) -> State:
-        names = {*rule_entries(saved), *coded_moments(saved)} - {_STEP}
-        if (names and _MOMENTUM not in names) or getattr(saved.get(_MOMENTUM), "dtype", None) == torch.int8:
-            raise ArgumentError(
-                f"The saved state of {shard.name}, {sorted(saved)}, is not Muon's. "
-                "Use the class that saved it."
-            )
-        return saved
-
     def prepare(self, shards: Sequence[Shard]) -> Update:
         return functools.partial(self._update, in_agreed_order(shards))
 
     def _update(self, shards: Sequence[Shard], options: Options, work: Work, pending: FactorAndSkip) -> None:
         cutting, steps = checked_options(options)
-        for shard, state in zip(work.shards, work.states, strict=True):
-            dtype = shard.parameter.dtype
-            check_state(shard.name, state, self.declare(options, dtype), _MOMENTUM, dtype)
+        self.check_states(options, work)
         used = {shard: at for at, shard in enumerate(work.shards)}
         # Whatever ranks may disagree about stays in, and sends zeros if it has no gradient.
         shards = [s for s in shards if s.place is not None or s.parameter.requires_grad or s in used]
@@ -142,7 +109,7 @@ class _Passes(NamedTuple):
         for call, work, state, own in self._by_kind(directions):
             momenta, scales = state.get(_MOMENTUM) or state[_MOMENTUM + CODES], state.get(_MOMENTUM + SCALES)
             origins = [shard.random_offset for shard in work.shards]
-            tensors = Momenta(work.grads, momenta, scales, own, state.get(_STEP), origins)
+            tensors = Momenta(work.grads, momenta, scales, own, state.get(STEP), origins)
             momentum, scalars = float(self.options["momentum"]), self.pending.on(own[0].device)
             call.push_momenta(tensors, momentum, self.options["nesterov"], scalars)
 
@@ -155,7 +122,7 @@ class _Passes(NamedTuple):
         for call, work, state, own in self._by_kind(directions):
             masters = next((state[name] for name in MASTERS.values() if name in state), None)
             origins = [shard.random_offset for shard in work.shards]
-            tensors = Descent(work.weights, masters, own, state.get(_STEP), origins)
+            tensors = Descent(work.weights, masters, own, state.get(STEP), origins)
             lr, scalars = self.options["lr"], self.pending.on(own[0].device)
             lr = lr.to(own[0].device) if isinstance(lr, Tensor) and not lr.is_cpu else lr
             call.descend(tensors, lr, float(self.options["weight_decay"]), scalars.skip)
