@@ -125,6 +125,26 @@ def test_an_assigned_gradient_is_a_new_one_unless_it_replaces_one_that_was_read(
     ranks(2, assigns_in_other_units)
 
 
+def parts_called_one_by_one():
+    def train(**options):
+        model = nn.ModuleList([mlp(seed=0), mlp(seed=1)])
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = compose(model, optimizer, zero_stage=1, bucket_bytes=64, **options)
+        for step in range(3):
+            for part in model:
+                part(batch(step, dist.get_rank())).sum().backward()
+            optimizer.step()
+        optimizer.buffers.wait_for_weights()
+        assert {type(p) for p in model.parameters()} == {nn.Parameter}
+        return model.state_dict()
+
+    torch.testing.assert_close(train(overlap_gather=True), train(), rtol=0, atol=0)
+
+
+def test_a_weight_may_be_unused_in_a_pass_while_it_is_still_being_gathered(ranks):
+    ranks(2, parts_called_one_by_one, timeout=60)
+
+
 def hook_reads_a_shard():
     model = weights(200)
     buffers = GradBuffers(model, shard="dp")

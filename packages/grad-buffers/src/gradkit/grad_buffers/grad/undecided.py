@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradkit.grad_buffers.layout.weak import WeakList
 from gradkit.grad_buffers.torch_private import plain_functions_of
+from gradkit.grad_buffers.weights.forward_overlap import trip
 from gradkit.kernels.internal import never_traced
 
 _deciders = WeakIdKeyDictionary()  # by parameter
@@ -28,7 +29,10 @@ class Undecided:
     def watch(self, parameters: Iterable[Tensor]) -> None:
         self.release()
         self._watched = WeakList(parameters)
-        for parameter in self._watched.alive():
+        watched = self._watched.alive()
+        if watched:
+            trip(watched)  # a weight that is being gathered has a subclass too, and the two cannot nest
+        for parameter in watched:
             _deciders[parameter] = self._decide
             parameter.__class__ = _asking(type(parameter))
 

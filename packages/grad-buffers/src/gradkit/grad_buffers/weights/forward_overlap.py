@@ -191,13 +191,13 @@ class _InTransit:
     def __torch_function__(
         cls, function: Callable[..., Any], _: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if function not in _NEEDS_NO_VALUES and _trip(leaves_of((args, kwargs))):
+        if function not in _NEEDS_NO_VALUES and trip(leaves_of((args, kwargs))):
             return function(*args, **(kwargs or {}))
         with without_subclass_functions():
             return function(*args, **(kwargs or {}))
 
 
-def _trip(values: list[object]) -> bool:
+def trip(values: Sequence[object]) -> bool:
     """Waits for the weights among the values, and says whether there were any."""
     used = set(map(id, values))
     tripped = [wire for wire in _armed if wire.guards_any(used)]
@@ -208,7 +208,7 @@ def _trip(values: list[object]) -> bool:
 
 def _answer_dynamo(tensor: Tensor) -> Any:
     """Dynamo must compile for the weight's own class. It would break its graph at every use of this one."""
-    _trip([tensor])
+    trip([tensor])
     return vars(tensor).get(DYNAMOS_FIRST_QUESTION)
 
 
