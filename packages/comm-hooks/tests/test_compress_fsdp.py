@@ -49,7 +49,7 @@ def train(shape, divide_by):
 @pytest.mark.parametrize(
     ("shape", "divide_by"),
     [
-        ((3,), None),
+        pytest.param((3,), None, marks=pytest.mark.slow),
         ((2,), 5.0),
         pytest.param((2, 2), None, marks=pytest.mark.slow),
         pytest.param((2, 2), 3.0, marks=pytest.mark.slow),
