@@ -171,3 +171,21 @@ def refuses_stray_writes():
 def test_a_layer_that_adds_to_main_grad_is_refused(ranks):
     refuses_stray_writes()
     ranks(2, refuses_stray_writes)
+
+
+def test_zeroing_one_gradient_twice_in_a_call_leaves_the_other():
+    model = nn.Linear(1, 1)
+    GradBuffers(model)
+    model(torch.full((1,), 3.0)).backward()
+    torch._foreach_zero_([model.weight.grad] * 2)
+    assert (model.weight.grad.item(), model.bias.grad.item()) == (0, 1)
+
+
+def test_adding_twice_to_a_spent_gradient_leaves_one_that_is_pending():
+    model = nn.Linear(1, 1)
+    buffers = GradBuffers(model)
+    optimizer = sgd([model.weight])
+    model(torch.full((1,), 3.0)).backward()
+    optimizer.step()
+    buffers.add([model.weight] * 2, [torch.ones(1, 1)] * 2)
+    assert (model.weight.grad.item(), model.bias.grad.item()) == (2, 1)

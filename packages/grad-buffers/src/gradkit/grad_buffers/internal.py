@@ -3,8 +3,6 @@
 from gradkit.grad_buffers.buffers import reduce_for, serve_ddp, store_behind, sync_in_place_of
 from gradkit.grad_buffers.grad.factors import Factor
 from gradkit.grad_buffers.interop.ddp import check_can_take_over, ddps_in
-from gradkit.grad_buffers.layout.aliases import sharing_memory
-from gradkit.grad_buffers.layout.members import Chosen, is_cut_along
-from gradkit.grad_buffers.layout.placement import Footprint as Entry
-from gradkit.grad_buffers.layout.placement import Spread, default_bucket_bytes, plan_buckets
+from gradkit.grad_buffers.layout.members import Chosen, aliased_parameters, is_cut_along
+from gradkit.grad_buffers.layout.placement import Footprint, Spread, default_bucket_bytes, plan_buckets
 from gradkit.grad_buffers.store import Buffers, Place, buffers_of

@@ -242,7 +242,7 @@ class Buffers(GradientStore):
                 "norm or a clip, so the step would miss it. Write into it, or assign `.grad`."
             )
 
-    def lend_to_step(self, numbers: Collection[int], takes_factor: bool) -> Factor:
+    def open_to_step(self, numbers: Collection[int], takes_factor: bool) -> Factor:
         """Until `end_step`, writes to `.grad` reach the memory at once.
 
         With `takes_factor`, it may return one by which the script has scaled these, for the step to apply.

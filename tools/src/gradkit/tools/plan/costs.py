@@ -8,7 +8,7 @@ import torch
 
 from gradkit.core import Wire
 from gradkit.core.internal import ALGORITHMS, BUCKETS_IN_FLIGHT, as_wire, default_algorithm, payload_bytes
-from gradkit.grad_buffers.internal import Entry, default_bucket_bytes, plan_buckets
+from gradkit.grad_buffers.internal import Footprint, default_bucket_bytes, plan_buckets
 from gradkit.step.internal import AdamW, bytes_per_element
 from gradkit.tools.choices import MasterName, MomentName, ReductionPath, WireName
 
@@ -68,7 +68,7 @@ def cost_of(setting: Setting, numels: Sequence[int], path: ReductionPath, wire_n
     nbytes = setting.bucket_bytes or default_bucket_bytes(
         "cpu" if setting.backend == "gloo" else "cuda", team.ranks
     )
-    plans = plan_buckets([Entry(n) for n in numels], team.ranks, nbytes // GRADIENT_BYTES, wire.block)
+    plans = plan_buckets([Footprint(n) for n in numels], team.ranks, nbytes // GRADIENT_BYTES, wire.block)
     numel, padded = sum(numels), sum(plan.numel for plan in plans)
     is_zero = is_hsdp or path in (ReductionPath.zero1, ReductionPath.zero2)
     sharded, shard = is_zero and team.ranks > 1, padded // team.ranks

@@ -151,7 +151,7 @@ class Contents:
 
         `is_raw` says that the values are as autograd would make them, whatever the script has read.
         """
-        numbers = [number for number, _ in pairs]
+        numbers = list(dict.fromkeys(number for number, _ in pairs))
         if not (is_raw or self.in_backward):
             self.reduction.send_owed()
         self.drop([number for number in numbers if number in self.spent])
@@ -167,12 +167,13 @@ class Contents:
 
     def zero(self, numbers: Sequence[int]) -> None:
         """They go on having a gradient, which no step needs to apply."""
-        self.drop(numbers)
+        self.drop(dict.fromkeys(numbers))
         self._zeroed.update(numbers)
         for number in numbers:
             self.progress.used[number] = True
 
     def drop(self, numbers: Collection[int]) -> None:
+        """None may be listed twice, since their count tells whether they are all."""
         if not numbers:
             return
         progress, is_all, self.has_holes = self.progress, len(numbers) == len(self.members), True

@@ -25,12 +25,11 @@ from gradkit.core.internal import (
     placed_like,
     store_of,
 )
-from gradkit.grad_buffers.layout.aliases import sharing_memory
 from gradkit.grad_buffers.layout.placement import Footprint
 from gradkit.grad_buffers.layout.settings import Settings
 from gradkit.grad_buffers.layout.weak import WeakList
 from gradkit.grad_buffers.torch_private import direct_contents
-from gradkit.kernels.internal import FLOATS, Unchanged, check_device
+from gradkit.kernels.internal import FLOATS, Unchanged, check_device, sharing_memory
 
 Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 
@@ -267,7 +266,9 @@ class Members(list[Member]):
     def _check_separate(self) -> None:
         """Each of two parameters on one memory would get its own shard and master, and so lose an update."""
         weights = {member.name: member.parameter for member in self}
-        for first, second in sharing_memory({**weights, **self.frozen} if self._moves_weights else weights):
+        for first, second in aliased_parameters(
+            {**weights, **self.frozen} if self._moves_weights else weights
+        ):
             if first in weights or second in weights:
                 raise ArgumentError(
                     f"{first} and {second} are two parameters on one memory, as a tied weight is after "
@@ -330,6 +331,16 @@ def copies_along(tensors: Mapping[str, Tensor], team: Team) -> dict[str, Tensor]
         for name, tensor in tensors.items()
         if tensor.layout is torch.strided and not is_cut_along(layout_of(tensor), team)
     }
+
+
+def aliased_parameters(parameters: Mapping[str, Tensor]) -> list[tuple[str, str]]:
+    """The names of pairs on one memory. Disjoint views of one storage are not among them."""
+    plain = {}
+    for name, parameter in parameters.items():
+        local = local_tensor(parameter)
+        if type(local) in (Tensor, nn.Parameter) and local.layout is torch.strided:
+            plain[name] = local
+    return [(first, second) for first, second, _ in sharing_memory(plain)]
 
 
 def named_tensors(model: Model) -> dict[str, Tensor]:

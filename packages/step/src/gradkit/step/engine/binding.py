@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import any_rank, is_dtensor, layout_of
-from gradkit.grad_buffers.internal import Buffers, Place, sharing_memory
+from gradkit.grad_buffers.internal import Buffers, Place, aliased_parameters
 from gradkit.step.engine.plan import Plan
 from gradkit.step.engine.sequence import StageSequence
 from gradkit.step.rules.foreign.rule import check_sharding, instances_of
@@ -164,7 +164,7 @@ def check_apart(groups: Sequence[Group]) -> None:
     for shard, _ in shards:
         if firsts.setdefault(id(shard.parameter), shard) is not shard:
             raise ArgumentError(f"{shard.name} is in its group twice. List a tied weight once.")
-    for pair in sharing_memory({str(at): shard.parameter for at, (shard, _) in enumerate(shards)}):
+    for pair in aliased_parameters({str(at): shard.parameter for at, (shard, _) in enumerate(shards)}):
         (first, second), are_copied = zip(*(shards[int(at)] for at in pair), strict=True)
         if any(are_copied):
             raise ArgumentError(

@@ -339,7 +339,7 @@ class StepGradients(Gradients):
         plan = self._plan
         takes_factor = may_defer and len(plan.buffers) == 1 and not plan.unbuffered
         for buffers, numbers in plan.numbers.items():
-            self.scale(buffers.lend_to_step(numbers, takes_factor))
+            self.scale(buffers.open_to_step(numbers, takes_factor))
 
     def unscale(self, scale: Tensor | None, overflows: Tensor | None) -> None:
         if scale is not None:

@@ -116,7 +116,7 @@ def _check_can_be_joined(shard: Shard, summaries: Sequence[_Summary]) -> None:
         if {extents.get(name) for extents in cut} not in ({Extent.ELEMENT}, {Extent.BLOCK}, {Extent.TENSOR}):
             raise ArgumentError(
                 f"Each rank's {name} of {shard.name} belongs to its own shard, so they cannot be joined. "
-                "Save each rank's state_dict(), or build the buffers with split='tensors'."
+                "Save each rank's shard_state_dict(), or build the buffers with split='tensors'."
             )
 
 
