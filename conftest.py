@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from gradkit.core.ranks.scheduling import threads_that_wait_their_turn
+from gradkit.core.ranks.scheduling import batch_scheduled_threads
 from testing.memory import freeze_heap
 from testing.nccl import START_METHOD, join_nccl, serve
 from testing.ranks import PRELOAD, RankPools
@@ -24,7 +24,7 @@ def pytest_configure(config):
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if hasattr(config, "workerinput"):  # then ranks far outnumber the cores, and gloo would mostly spin
         config.add_cleanup((stack := ExitStack()).close)
-        stack.enter_context(threads_that_wait_their_turn())
+        stack.enter_context(batch_scheduled_threads())
 
 
 def pytest_collection_modifyitems(config, items):

@@ -112,7 +112,9 @@ def all_jobs(kind: str, gpus: int, folder: Path, *, short: bool) -> list[Job]:
 def marked_tests() -> list[str]:
     """Only these are collected, since other files import libraries that no GPU test needs."""
     files = [
-        file for tests in ("*tests", "[!.]*/tests", "packages/*/tests") for file in ROOT.glob(f"{tests}/**/*.py")
+        file
+        for tests in ("*tests", "[!.]*/tests", "packages/*/tests")
+        for file in ROOT.glob(f"{tests}/**/*.py")
     ]
     marked = {file for file in files if "pytest.mark.gpu" in file.read_text(encoding="utf-8")}
     folders = {file.parent for file in marked if file.name == "conftest.py"}

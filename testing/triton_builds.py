@@ -122,7 +122,7 @@ def lean_adamw(weight, master, moment, backend, shape, value, amsgrad=False):
         steps=[torch.tensor(float(count)) for _ in range(count)],
         masters=master and tensors(master, *shape),
         max_exp_avg_sqs=tensors(variance, *shape) if amsgrad else None,
-        origins=[2**32 - 1] * count,
+        random_offsets=[2**32 - 1] * count,
         scales=[tensors(FP32, count, 1, 0) if coded else None] * (2 + amsgrad) + [None] * (not amsgrad),
     )
     backend.lean_adamw(batch, AdamWSettings(value), value, None)

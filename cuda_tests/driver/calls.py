@@ -198,7 +198,9 @@ def split_master(count):
         tensor(FP32),
     )
     addresses = {"value": value, "weight": weight, "master": master, "step": step}
-    expected = launch("masters_kernel", tiles([value], 1024), 128, **addresses, length=HUGE, origin=2**31 + 5)
+    expected = launch(
+        "masters_kernel", tiles([value], 1024), 128, **addresses, length=HUGE, random_offset=2**31 + 5
+    )
     return lambda: split_master_(value, weight, master, step, 2**32 + 2**31 + 5), [expected]
 
 
@@ -210,7 +212,7 @@ def push_momenta(count):
         Momenta(grads, momenta, scales, directions, steps, [9] * len(grads)),
         StepScalars.of(0.1, None),
     )
-    words = [*table(1024, momenta, grads, directions, scales, steps), *tensors.origins]
+    words = [*table(1024, momenta, grads, directions, scales, steps), *tensors.random_offsets]
     numbers = {"factor_word": A_TENTH, "factor_size": 0, "momentum_bits": 0x3FE0 << 48, "skip": 0}
     expected = launch(
         "push_momenta_kernel", tiles(grads, 1024), 128, table=words, entries=len(grads), **numbers
@@ -224,7 +226,7 @@ def descend(count):
     weights, masters, directions = (column(dtype, count) for dtype in (BF16, FP32, BF16))
     steps, skip = [tensor(FP32) for _ in weights], tensor(torch.bool)
     tensors = Descent(weights, masters, directions, steps, [9] * len(weights))
-    words = [*table(1024, weights, masters, directions, weights, steps), *tensors.origins]
+    words = [*table(1024, weights, masters, directions, weights, steps), *tensors.random_offsets]
     numbers = {"lr_word": A_TENTH, "lr_size": 0, "weight_decay_bits": TWO, "skip": skip}
     expected = launch(
         "descend_kernel", tiles(weights, 1024), 128, table=words, entries=len(weights), **numbers

@@ -26,7 +26,7 @@ def fresh(weights, master, moment, amsgrad=False):
         [weight.new_zeros((), dtype=FP32) for weight in weights],
         master and ([weight.float() for weight in weights] if master == FP32 else zeros(master)),
         zeros(variance) if amsgrad else None,
-        origins=[1_000_003 * index + 2**32 - 5_000_050 for index in range(len(weights))],
+        random_offsets=[1_000_003 * index + 2**32 - 5_000_050 for index in range(len(weights))],
         scales=[scales(coded), scales(coded), scales(coded and amsgrad)],
     )
 

@@ -76,7 +76,7 @@ def test_back_ends_draw_the_same_bits_however_a_tensor_is_cut_between_blocks(dev
     weight, grad = torch.randn(4500).to(pairing[0]), torch.randn(4500)
     whole = fresh([weight.clone()], *pairing[1:])
     cut = fresh([part.to(device, copy=True) for part in weight.split([192, 4308])], *pairing[1:])
-    cut = replace(cut, origins=[whole.origins[0], whole.origins[0] + 192])
+    cut = replace(cut, random_offsets=[whole.random_offsets[0], whole.random_offsets[0] + 192])
     # Numbers for which every coefficient is exact, so that all back ends do the same arithmetic.
     settings = AdamWSettings(lr=2**-12, beta1=0.0, beta2=0.0, eps=0.25, weight_decay=0.5)
     for size in (1.0, 0.3):

@@ -19,7 +19,7 @@ FORMATS = [
 
 
 def passes(prepared, tensors, directions, nesterov, skip):
-    rest = directions, tensors.steps, tensors.origins
+    rest = directions, tensors.steps, tensors.random_offsets
     factor = tensors.steps[0].new_tensor(0.5)
     momenta = Momenta(tensors.grads, tensors.exp_avgs, tensors.scales[0], *rest)
     prepared.push_momenta(momenta, 0.75, nesterov, StepScalars.of(factor, skip))

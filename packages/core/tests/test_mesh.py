@@ -4,7 +4,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from gradkit.core import GradkitError, Mesh
-from gradkit.core.ranks.agreement import gather_objects
+from gradkit.core.ranks.exchanges import gather_objects
 from gradkit.core.ranks.mesh import as_mesh
 from gradkit.core.ranks.team import CPU, Team
 from testing.fake_world import fake_world

@@ -14,7 +14,7 @@ from gradkit.core import StateError, Transport
 from gradkit.core.internal import (
     Team,
     any_rank,
-    exchange_apart,
+    background_exchange,
     gather_integers,
     gather_large_objects,
     gather_objects,
@@ -88,7 +88,7 @@ def test_what_an_earlier_world_left_in_the_store_is_never_taken_for_an_answer(ra
 def beside_a_waiting_thread():
     team, merged = device_only(), []
     with over_tcp():
-        apart, main = exchange_apart(team, "beside"), StoreExchange(team, "main")
+        apart, main = background_exchange(team, "beside"), StoreExchange(team, "main")
         thread = threading.Thread(target=lambda: merged.append(apart.any_rank([dist.get_rank() == 1])))
         if dist.get_rank() == 0:
             thread.start()

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gradkit.core.ranks.agreement import gather_objects
+from gradkit.core.ranks.exchanges import gather_objects
 from gradkit.core.ranks.team import Team
 from gradkit.grad_buffers import GradBuffers
 from gradkit.grad_buffers.buffers import store_behind

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradkit.clip import clip_grad_norm_
 from gradkit.core import ArgumentError, StateError, set_layout
-from gradkit.core.ranks import agreement
+from gradkit.core.ranks import exchanges
 from gradkit.grad_buffers import GradBuffers
 from gradkit.grad_buffers.reduce import reduction
 from gradkit.grad_buffers.reduce.agreement import Usage
@@ -25,7 +25,7 @@ def hosts_keep_silent():
     refusal = mock.Mock(side_effect=AssertionError("The hosts exchanged something."))
     methods = dict.fromkeys(("any_rank", "gather_integers", "gather_objects"), refusal)
     with (
-        mock.patch.multiple(agreement.GroupExchange, **methods),
+        mock.patch.multiple(exchanges.GroupExchange, **methods),
         mock.patch.object(Usage, "post", refusal),
     ):
         yield

@@ -4,7 +4,7 @@ from gradkit.kernels.backend import INT8_FRAME, INT8_FRAME_BYTES
 from gradkit.kernels.calls.checks import FLOATS, FLOATS_AND_COMPLEX, check_dense, check_writable, tensor_list
 from gradkit.kernels.calls.column import Column
 from gradkit.kernels.calls.launches import SLICE_ELEMENTS, slices
-from gradkit.kernels.calls.overlap import Shared, in_memory_order, overlap, sharing_memory, span_of
+from gradkit.kernels.calls.overlap import Shared, overlap, sharing_memory, span_of
 from gradkit.kernels.calls.prepared import StepScalars
 from gradkit.kernels.calls.unchanged import Unchanged, Views
 from gradkit.kernels.devices import check_device, is_capturing, refuse_capture

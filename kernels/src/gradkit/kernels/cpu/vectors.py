@@ -32,7 +32,7 @@ class Rest(NamedTuple):
     length: int
 
 
-Place = Whole | Rest
+Position = Whole | Rest
 
 
 class Vector(types.Type):  # type: ignore[misc]

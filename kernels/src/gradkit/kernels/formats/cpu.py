@@ -12,7 +12,15 @@ from gradkit.kernels.cpu import memory, vectors
 from gradkit.kernels.cpu.intrinsics import helper, scratch_of
 from gradkit.kernels.cpu.memory import load, load_signed, load_unsigned, recall, store, store_words
 from gradkit.kernels.cpu.spans import Loop, Span, over_span
-from gradkit.kernels.cpu.vectors import Place, bits_of, counting_from, lanes_like, root, where_less, with_bits
+from gradkit.kernels.cpu.vectors import (
+    Position,
+    bits_of,
+    counting_from,
+    lanes_like,
+    root,
+    where_less,
+    with_bits,
+)
 from gradkit.kernels.formats import definition
 from gradkit.kernels.formats.definition import BLOCK, CODES, HALVES, MEAN_CODE, REMAINDER_BITS
 
@@ -29,8 +37,8 @@ _FP16_NORMAL, _CHANCE = np.float32(definition.FP16_NORMAL), np.float32(2.0**-16)
 
 
 @helper
-def first_counters(origin: int, step: float) -> Any:
-    return counting_from(origin, 1) + _hashed(counting_from(int(step), 0))
+def first_counters(random_offset: int, step: float) -> Any:
+    return counting_from(random_offset, 1) + _hashed(counting_from(int(step), 0))
 
 
 @helper
@@ -58,12 +66,12 @@ def master_format(dtype: torch.dtype, master_dtype: torch.dtype | None) -> Maste
 
 
 @helper
-def _load_whole(weight: Any, master: Any, at: Place) -> Any:
+def _load_whole(weight: Any, master: Any, at: Position) -> Any:
     return load(weight, at) if master is None else memory.load_unless_rounded(weight, at, load(master, at))
 
 
 @helper
-def _store_whole(weight: Any, master: Any, at: Place, value: Any, random: Any) -> None:
+def _store_whole(weight: Any, master: Any, at: Position, value: Any, random: Any) -> None:
     if master is not None:
         store(master, at, value, False)
     store(weight, at, value, False)
@@ -74,7 +82,7 @@ def _remainder(dtype: torch.dtype, kept: int) -> Master:
     lost, is_fp16 = dropped - kept, dtype == torch.float16
 
     @helper
-    def joined(weight: Any, remainder: Any, at: Place) -> Any:
+    def joined(weight: Any, remainder: Any, at: Position) -> Any:
         rounded = load(weight, at)
         if remainder is None:
             return rounded
@@ -87,7 +95,7 @@ def _remainder(dtype: torch.dtype, kept: int) -> Master:
         return where_less(own, inf << dropped, with_bits(count | bits_of(rounded) & ~_MAGNITUDE), rounded)
 
     @helper
-    def split(weight: Any, remainder: Any, at: Place, value: Any, random: Any) -> None:
+    def split(weight: Any, remainder: Any, at: Position, value: Any, random: Any) -> None:
         count = magnitude = bits_of(value) & _MAGNITUDE
         if is_fp16:
             small = bits_of(with_bits(magnitude) + _FP16_NORMAL) - _FP16_NORMAL_BITS
@@ -119,18 +127,18 @@ def moment_format(dtype: torch.dtype, is_mean: bool) -> Moment:
 
 
 @helper
-def _load_float(stored: Any, scales: None, at: Place) -> Any:
+def _load_float(stored: Any, scales: None, at: Position) -> Any:
     return load(stored, at)
 
 
 @helper
-def _store_wide(stored: Any, at: Place, value: Any, random: Any) -> None:
+def _store_wide(stored: Any, at: Position, value: Any, random: Any) -> None:
     store(stored, at, value, False)
 
 
 def _bf16_store(is_mean: bool) -> Loop:
     @helper
-    def store_rounded(stored: Any, at: Place, value: Any, random: Any) -> None:
+    def store_rounded(stored: Any, at: Position, value: Any, random: Any) -> None:
         bits, nan = bits_of(value), counting_from(_MAGNITUDE, 0)
         raised = bits + (random & 0xFFFF if is_mean else random >> 16)
         store_words(stored, at, where_less(bits & _MAGNITUDE, _FP32_INF + 1, raised, nan) >> 16)
@@ -143,14 +151,14 @@ def _coded(code: definition.Code) -> Moment:
     top, unit = np.float32(code.top**code.power), np.float32(code.top**-code.power)
 
     @helper
-    def load_codes(codes: Any, scales: Any, at: Place) -> Any:
+    def load_codes(codes: Any, scales: Any, at: Position) -> Any:
         level = vectors.as_floats(load_signed(codes, at) if is_mean else load_unsigned(codes, at))
         power = level * _magnitude(level) if is_mean else (level * level) * (level * level)
         return power * unit * scales[at.start >> _BLOCK_BITS]
 
     @helper
     @over_span()
-    def encode(at: Place, codes: Any, values: Any, inverses: Any, randoms: Any) -> None:
+    def encode(at: Position, codes: Any, values: Any, inverses: Any, randoms: Any) -> None:
         i = at.start & RUN - 1
         value, random = recall(values, i), bits_of(recall(randoms, i))
         share = (_magnitude(value) if is_mean else value) * inverses[i >> _BLOCK_BITS]

@@ -14,8 +14,8 @@ one of them is not finite. The scales are a vector in the order of the blocks, o
 - a variance's is `floor(x ** 0.25 + u)`. That is a little high on average, by about as much as its noise
   would otherwise lengthen the step.
 
-**Random bits** are a hash of a counter: the tensor's `origin`, plus the element's place, plus the hash of the
-step count. The hash has three 16-bit parts: for the mean, the variance and the weight.
+**Random bits** are a hash of a counter: the tensor's `random_offset`, plus the element's place, plus the hash
+of the step count. The hash has three 16-bit parts: for the mean, the variance and the weight.
 """
 
 from collections.abc import Iterable

@@ -22,8 +22,8 @@ class RandomBits(NamedTuple):
     weight: Tensor
 
 
-def random_bits(origin: int, numel: int, step: Tensor) -> RandomBits:
-    places = torch.arange(origin, origin + numel, device=step.device)
+def random_bits(random_offset: int, numel: int, step: Tensor) -> RandomBits:
+    places = torch.arange(random_offset, random_offset + numel, device=step.device)
     word = _hashed(places + _hashed(step.long().reshape(())))
     parts = word, word >> 16, word * definition.THIRD_PART_MULTIPLIER >> 16
     return RandomBits._make((part & 0xFFFF).int() for part in parts)

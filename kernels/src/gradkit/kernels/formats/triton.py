@@ -10,7 +10,7 @@ from gradkit.kernels.formats.definition import HALVES, MEAN_CODE, VARIANCE_CODE
 from gradkit.kernels.triton import tiles
 from gradkit.kernels.triton.launch import INTERPRETED, device_function
 from gradkit.kernels.triton.tables import Tile, word_of
-from gradkit.kernels.triton.tiles import ROUNDER, Operand, Place, load_stored, narrow, store, widen
+from gradkit.kernels.triton.tiles import ROUNDER, Operand, Position, load_stored, narrow, store, widen
 
 BLOCK, _TINY = tl.constexpr(definition.BLOCK), tl.constexpr(TINY)
 _FIRST, _SECOND = tl.constexpr(definition.FIRST_MULTIPLIER), tl.constexpr(definition.SECOND_MULTIPLIER)
@@ -28,8 +28,8 @@ _LACKS_FMA = tl.constexpr(INTERPRETED and tuple(map(int, triton.__version__.spli
 
 
 @device_function
-def first_counter(origin: tl.tensor, step: tl.tensor) -> tl.tensor:
-    return origin.to(tl.uint32) + _hashed(step.to(tl.uint32))
+def first_counter(random_offset: tl.tensor, step: tl.tensor) -> tl.tensor:
+    return random_offset.to(tl.uint32) + _hashed(step.to(tl.uint32))
 
 
 @device_function
@@ -91,7 +91,7 @@ def _split(
 
 
 @device_function
-def load_value(weights: Operand, masters: Operand, at: Place, WIDE: tl.constexpr) -> tl.tensor:
+def load_value(weights: Operand, masters: Operand, at: Position, WIDE: tl.constexpr) -> tl.tensor:
     """What an update starts from. Where there are no masters, the weights stand in their place."""
     weight = load_stored(weights, at)
     if masters.zero.dtype == weight.dtype:
@@ -102,7 +102,9 @@ def load_value(weights: Operand, masters: Operand, at: Place, WIDE: tl.constexpr
 
 
 @device_function
-def store_value(weights: Operand, masters: Operand, at: Place, value: tl.tensor, random: tl.tensor) -> None:
+def store_value(
+    weights: Operand, masters: Operand, at: Position, value: tl.tensor, random: tl.tensor
+) -> None:
     WEIGHT: tl.constexpr = weights.zero.dtype
     MASTER: tl.constexpr = masters.zero.dtype
     if value.dtype == MASTER:
@@ -121,7 +123,7 @@ def scales_of(tile: Tile, COLUMN: tl.constexpr) -> tl.tensor:
 
 
 @device_function
-def load_moment(moments: Operand, scales: tl.tensor, at: Place, WIDE: tl.constexpr) -> tl.tensor:
+def load_moment(moments: Operand, scales: tl.tensor, at: Position, WIDE: tl.constexpr) -> tl.tensor:
     """The place must hold whole blocks."""
     stored = load_stored(moments, at)
     if stored.dtype.primitive_bitwidth == 8:
@@ -137,7 +139,7 @@ def load_moment(moments: Operand, scales: tl.tensor, at: Place, WIDE: tl.constex
 
 @device_function
 def store_moment(
-    moments: Operand, scales: tl.tensor, at: Place, values: tl.tensor, random: tl.tensor
+    moments: Operand, scales: tl.tensor, at: Position, values: tl.tensor, random: tl.tensor
 ) -> None:
     DTYPE: tl.constexpr = moments.zero.dtype
     if DTYPE.primitive_bitwidth == 8:
@@ -241,6 +243,6 @@ def _in_blocks(values: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _scales_at(scales: tl.tensor, at: Place) -> tuple[tl.tensor, ...]:
+def _scales_at(scales: tl.tensor, at: Position) -> tuple[tl.tensor, ...]:
     blocks = at.first // BLOCK + tl.arange(0, at.offsets.numel // BLOCK)
     return scales.to(tl.pointer_type(tl.float32)) + blocks, at.FAST | (blocks * BLOCK < at.length)

@@ -25,7 +25,7 @@ class Operand(NamedTuple):
     zero: tl.tensor  # which only carries their dtype
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """Elements of a tile. Make one in a call's arguments: an assignment turns constants into tensors."""
 
     offsets: tl.tensor
@@ -40,11 +40,11 @@ def over_tile(
 ) -> None:
     """Calls `BODY(at, operands, *others)` on the fast path, or on the masked one for each of its pieces."""
     if is_fast(_joint_address(operands), length, TILE):
-        BODY(Place(tl.arange(0, TILE), length, True), operands, *others)
+        BODY(Position(tl.arange(0, TILE), length, True), operands, *others)
     else:
         done = length * 0
         while done < length:
-            BODY(Place(done + tl.arange(0, TILE // PIECES), length, False, done), operands, *others)
+            BODY(Position(done + tl.arange(0, TILE // PIECES), length, False, done), operands, *others)
             done += TILE // PIECES
 
 
@@ -54,9 +54,9 @@ def over_whole_tile(
 ) -> None:
     """As `over_tile`, in one piece on either path."""
     if is_fast(_joint_address(operands), length, TILE):
-        BODY(Place(tl.arange(0, TILE), length, True), operands, *others)
+        BODY(Position(tl.arange(0, TILE), length, True), operands, *others)
     else:
-        BODY(Place(tl.arange(0, TILE), length, False), operands, *others)
+        BODY(Position(tl.arange(0, TILE), length, False), operands, *others)
 
 
 @device_function
@@ -91,12 +91,12 @@ def operand_at(address: tl.tensor, DTYPE: tl.constexpr, index: tl.tensor = 0) ->
 
 
 @device_function
-def load(source: Operand, at: Place, WIDE: tl.constexpr) -> tl.tensor:
+def load(source: Operand, at: Position, WIDE: tl.constexpr) -> tl.tensor:
     return widen(load_stored(source, at), WIDE)
 
 
 @device_function
-def load_stored(source: Operand, at: Place) -> tl.tensor:
+def load_stored(source: Operand, at: Position) -> tl.tensor:
     pointer = source.address.to(tl.pointer_type(source.zero.dtype))
     if at.FAST:
         stored = tl.load(tl.multiple_of(pointer, 16) + at.offsets)
@@ -106,7 +106,7 @@ def load_stored(source: Operand, at: Place) -> tl.tensor:
 
 
 @device_function
-def store(target: Operand, at: Place, values: tl.tensor) -> tl.tensor:
+def store(target: Operand, at: Position, values: tl.tensor) -> tl.tensor:
     """Rounds the values, unless they have the dtype of the memory. Returns them as stored."""
     stored = values if values.dtype == target.zero.dtype else narrow(values, target.zero.dtype)
     pointer = target.address.to(tl.pointer_type(stored.dtype))

@@ -40,24 +40,24 @@ def scale_locals_(tensors: Column, factor: Tensor) -> None:
         kernels.scale_([tensor for tensor in tensors if tensor.device == device], factor.to(device))
 
 
-class ClipWitness:
+class ClipDetector:
     """Tells a step of any clipping function that was called on its parameters, which it keeps alive."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self.ids = frozenset(map(id, parameters))
         self.has_seen = self.has_seen_clamp = False
-        _witnesses.add(self)
+        _detectors.add(self)
 
 
-_witnesses = weakref.WeakSet[ClipWitness]()
+_detectors = weakref.WeakSet[ClipDetector]()
 
 
 def end_clip_(gradients: Sequence[Gradient], factor: Tensor | None = None, *, clamps: bool = False) -> None:
     """Tells the step and the buffers of the clip, and of its factor if it has just one."""
-    for witness in _witnesses:
-        if any(id(gradient.owner) in witness.ids for gradient in gradients):
-            witness.has_seen = True
-            witness.has_seen_clamp |= clamps
+    for detector in _detectors:
+        if any(id(gradient.owner) in detector.ids for gradient in gradients):
+            detector.has_seen = True
+            detector.has_seen_clamp |= clamps
     if not isinstance(gradients, PlainGradients):
         for store in stores_of(gradient.owner for gradient in gradients):
             store.end_clip(factor)

@@ -22,9 +22,9 @@ from gradkit.core.internal import (
 from gradkit.kernels.internal import (
     FLOATS_AND_COMPLEX,
     Column,
+    Shared,
     check_writable,
-    in_memory_order,
-    span_of,
+    sharing_memory,
     tensor_list,
 )
 
@@ -102,22 +102,11 @@ def _sharing(gradients: Sequence[Gradient]) -> Iterator[tuple[int, bool]]:
     Tensors with gaps may interleave, as the columns of a matrix do. Those count only if they are the same.
     """
     stored = {i: stored_values(g.local) for i, g in enumerate(gradients) if g.local is not None}
-    places = {index: _place_of(tensor) for index, tensor in stored.items() if tensor.numel()}
-    seen, reach = set(), ("", 0)
-    for index in sorted(places, key=places.__getitem__):
-        device, start, stop, gaps = place = places[index]
-        if place in seen or (not gaps and (device, start) < reach):
-            yield index, place in seen
-            continue
-        seen.add(place)
-        reach = reach if gaps else (device, stop)
-
-
-def _place_of(tensor: Tensor) -> tuple[str, int, int, tuple[int, ...]]:
-    """Equal for views of the same elements, whatever their shapes."""
-    (view,) = [tensor] if tensor.is_contiguous() else in_memory_order([tensor])
-    gaps = () if view.is_contiguous() else (*view.shape, *view.stride())
-    return str(tensor.device), tensor.data_ptr(), tensor.data_ptr() + span_of(tensor), gaps
+    dropped: set[int] = set()
+    for first, second, shared in sharing_memory(stored):
+        if shared is not Shared.FIRST and dropped.isdisjoint((first, second)):
+            dropped.add(second)
+            yield second, shared is Shared.ALL
 
 
 def _shared(gradients: Sequence[Gradient], index: int) -> ArgumentError:

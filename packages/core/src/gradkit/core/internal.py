@@ -2,9 +2,9 @@
 
 from gradkit.core.errors import warn_caller
 from gradkit.core.profiling import profiled
-from gradkit.core.ranks.agreement import (
+from gradkit.core.ranks.exchanges import (
     any_rank,
-    exchange_apart,
+    background_exchange,
     fingerprint,
     gather_integers,
     gather_large_objects,

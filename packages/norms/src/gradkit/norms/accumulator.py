@@ -27,7 +27,7 @@ from gradkit.norms.measurement import (
     check_declared,
     listed_names,
     merge_with_dtype,
-    wire_order,
+    sending_order,
 )
 
 
@@ -147,7 +147,7 @@ class NormAccumulator:
             participants = self._participants or self._infer_participants()
             names = agreed_names(self._sums, self._declared, participants)
             self._sum_partial()
-            order, device = wire_order(names), self._device or participants.home()
+            order, device = sending_order(names), self._device or participants.home()
             rows = [self._weighted_sums(name, participants, device) for name in order]
             local = Sums(merge_ragged_power_sums(rows, self._p, device), self._p)
             sums, dtype = merge_with_dtype(local, participants, self._double)

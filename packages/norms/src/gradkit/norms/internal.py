@@ -10,5 +10,5 @@ from gradkit.norms.measurement import (
     check_declared,
     measure,
     merge_across_ranks,
-    wire_order,
+    sending_order,
 )

@@ -81,7 +81,7 @@ def measure(
     summed: Sequence[V] = found
     if any(layout.partial for layout in layouts):
         summed = sum_copies(found, find_missing=p == -math.inf)  # no other norm tells zeros from nothing
-    order, by_name = wire_order(names), _by_name(groups, summed)
+    order, by_name = sending_order(names), _by_name(groups, summed)
     device = _device(found) or participants.home()
     stores = [] if isinstance(found, PlainGradients) else stores_of(owners)
     try:
@@ -113,7 +113,7 @@ def _owners(groups: Mapping[str, Sequence[Tensor]]) -> Sequence[Tensor]:
     """Each tensor once. Partial ones are summed by position, so the order of the groups must not matter."""
     if len(groups) == 1:
         return next(iter(groups.values()))
-    return list({id(tensor): tensor for name in wire_order(groups) for tensor in groups[name]}.values())
+    return list({id(tensor): tensor for name in sending_order(groups) for tensor in groups[name]}.values())
 
 
 def _by_name(groups: Mapping[str, Sequence[Tensor]], gradients: Sequence[V]) -> dict[str, Sequence[V]]:
@@ -192,6 +192,6 @@ def check_declared(present: Iterable[str], declared: Iterable[str]) -> None:
         raise ArgumentError(f"{sorted(unknown, key=str)} is not among `names`. Add it there, on every rank.")
 
 
-def wire_order(names: Iterable[str]) -> list[str]:
+def sending_order(names: Iterable[str]) -> list[str]:
     """The order in which norms travel, whatever order each rank declared them in."""
     return sorted(names, key=repr)

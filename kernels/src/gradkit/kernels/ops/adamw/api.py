@@ -40,14 +40,14 @@ class LeanTensors(AdamWTensors):
     Masters may be remainders, or None for weights that round stochastically. Moments may be bf16, or codes.
     """
 
-    origins: Sequence[int] = ()  # of each weight's random bits, below 2 ** 32
+    random_offsets: Sequence[int] = ()  # of each weight's random bits, below 2 ** 32
     scales: Sequence[Sequence[Tensor] | None] = (None, None, None)  # of the three moments, if they are codes
 
     @classmethod
     def of(cls, tensors: AdamWTensors) -> "LeanTensors":
         if isinstance(tensors, cls):
             return tensors
-        return cls(**vars(tensors), origins=[0] * len(tensors.weights))
+        return cls(**vars(tensors), random_offsets=[0] * len(tensors.weights))
 
 
 @untraced
@@ -120,7 +120,9 @@ class PreparedAdamW:
             named: Any = dict(zip(_lists(tensors), columns, strict=True), steps=_chosen(steps, entries))
             if isinstance(tensors, LeanTensors):
                 own = [column and _chosen(column, entries) for column in scales]
-                lean = LeanTensors(**named, origins=_chosen(tensors.origins, entries), scales=own)
+                lean = LeanTensors(
+                    **named, random_offsets=_chosen(tensors.random_offsets, entries), scales=own
+                )
                 built_in_kernel("lean_adamw", lean.weights[0])(lean, settings, scalars.factor, scalars.skip)
             else:
                 batch = AdamWTensors(**named)

@@ -11,7 +11,7 @@ from gradkit.kernels.cpu.intrinsics import helper, like
 from gradkit.kernels.cpu.launch import operand, read_scalar, run
 from gradkit.kernels.cpu.memory import load, recall, stash
 from gradkit.kernels.cpu.spans import Loop, Span, over_span
-from gradkit.kernels.cpu.vectors import Place, bits_of, lanes_like, larger, root, with_bits
+from gradkit.kernels.cpu.vectors import Position, bits_of, lanes_like, larger, root, with_bits
 from gradkit.kernels.formats import cpu as formats
 from gradkit.kernels.formats.cpu import RUN, random_words, scratch_for_run
 from gradkit.kernels.ops.adamw.api import LeanTensors
@@ -30,7 +30,7 @@ def adamw(tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip: 
     signed = operand(-read_scalar(factor) if settings.maximize else factor, weights[0])
     numbers = (read_scalar(settings.lr), settings.beta1, settings.beta2, settings.eps, settings.weight_decay)
     columns = [masters, tensors.grads, *moments, *lean.scales, tensors.steps]
-    run(loop, weights, columns, signed, tuple(map(float, numbers)), integers=lean.origins)
+    run(loop, weights, columns, signed, tuple(map(float, numbers)), integers=lean.random_offsets)
 
 
 @helper
@@ -49,7 +49,7 @@ def _composed(masters: formats.Master, means: formats.Moment, variances: formats
     store_mean, store_variance = means.store, variances.store
 
     @helper
-    def new_moments(at: Place, tensors: Any, peak: Any, scales: Any, numbers: Any) -> Any:
+    def new_moments(at: Position, tensors: Any, peak: Any, scales: Any, numbers: Any) -> Any:
         _, _, grad, mean, variance = tensors
         factor, mean_rate, variance_rate, kept = numbers[:4]
         scaled, old_mean = lanes_like(factor, load(grad, at)) * factor, load_mean(mean, scales[0], at)
@@ -58,7 +58,7 @@ def _composed(masters: formats.Master, means: formats.Moment, variances: formats
         return old_mean + (scaled - old_mean) * mean_rate, spread, highest
 
     @helper
-    def move_weights(at: Place, tensors: Any, numbers: Any, mean: Any, spread: Any, random: Any) -> None:
+    def move_weights(at: Position, tensors: Any, numbers: Any, mean: Any, spread: Any, random: Any) -> None:
         weight, master = tensors[:2]
         decay, step_size, correction, floor = numbers[4:]
         change = step_size * mean / (root(spread) * correction + floor)
@@ -66,7 +66,7 @@ def _composed(masters: formats.Master, means: formats.Moment, variances: formats
 
     @helper
     @over_span()
-    def on_floats(at: Place, tensors: Any, peak: Any, scales: Any, numbers: Any, counters: Any) -> None:
+    def on_floats(at: Position, tensors: Any, peak: Any, scales: Any, numbers: Any, counters: Any) -> None:
         mean, spread, highest = new_moments(at, tensors, peak, scales, numbers)
         random = random_words(counters, at.start)
         move_weights(at, tensors, numbers, mean, highest, random)
@@ -78,7 +78,7 @@ def _composed(masters: formats.Master, means: formats.Moment, variances: formats
     @helper
     @over_span()
     def stash_moments(
-        at: Place, tensors: Any, peak: Any, scales: Any, numbers: Any, counters: Any, room: Any
+        at: Position, tensors: Any, peak: Any, scales: Any, numbers: Any, counters: Any, room: Any
     ) -> None:
         mean, spread, highest = new_moments(at, tensors, peak, scales, numbers)
         stash(room[0], at.start & RUN - 1, mean)
@@ -88,7 +88,7 @@ def _composed(masters: formats.Master, means: formats.Moment, variances: formats
 
     @helper
     @over_span()
-    def move_by_stashed(at: Place, tensors: Any, numbers: Any, room: Any) -> None:
+    def move_by_stashed(at: Position, tensors: Any, numbers: Any, room: Any) -> None:
         i = at.start & RUN - 1
         move_weights(
             at, tensors, numbers, recall(room[0], i), recall(room[2], i), bits_of(recall(room[3], i))
@@ -112,8 +112,8 @@ def _composed(masters: formats.Master, means: formats.Moment, variances: formats
 
     def _adamw(span: Span, *operands: Any) -> None:
         tensors, peak, scales = operands[:5], operands[5], operands[6:9]
-        step, origin, factor, settings = operands[9:]
+        step, random_offset, factor, settings = operands[9:]
         numbers = _coefficients(factor, settings, step[0] + 1.0)
-        update(span, tensors, peak, scales, numbers, formats.first_counters(origin, step[0]))
+        update(span, tensors, peak, scales, numbers, formats.first_counters(random_offset, step[0]))
 
     return _adamw

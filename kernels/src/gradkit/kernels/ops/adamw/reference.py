@@ -22,7 +22,7 @@ class AdamWReference:
         factor = as_dtype(-factor if settings.maximize else factor, wide)
         columns = [tensors.weights, tensors.grads, tensors.exp_avgs, tensors.exp_avg_sqs]
         columns += filter(None, [tensors.max_exp_avg_sqs])
-        for index, (step, origin) in enumerate(zip(tensors.steps, lean.origins, strict=True)):
+        for index, (step, random_offset) in enumerate(zip(tensors.steps, lean.random_offsets, strict=True)):
             count = step.double().reshape(()) + 1
             step_size = (lr / (1 - settings.beta1**count)).to(wide)
             correction = (1 - settings.beta2**count).rsqrt().to(wide)
@@ -32,7 +32,9 @@ class AdamWReference:
                 scales = [column[index][blocks_of(run)] if column else None for column in lean.scales]
                 for_mean = for_variance = for_weight = None
                 if tensors is lean:
-                    for_mean, for_variance, for_weight = random_bits(origin + run.start, len(grad), step)
+                    for_mean, for_variance, for_weight = random_bits(
+                        random_offset + run.start, len(grad), step
+                    )
 
                 mean, variance, *peaks = map(formats.load_moment, moments, scales)
                 scaled = grad.to(wide) * factor

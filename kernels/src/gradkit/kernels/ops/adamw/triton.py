@@ -14,7 +14,7 @@ from gradkit.kernels.ops.adamw.api import LeanTensors
 from gradkit.kernels.triton.launch import DTYPES, device_function, kernel, launch, register_budget
 from gradkit.kernels.triton.scalars import float_bits, read_flag, read_scalar, scalar_arguments
 from gradkit.kernels.triton.tables import Table, Tile, locate, operands_of, word_of
-from gradkit.kernels.triton.tiles import Place, load, over_tile, pointer_to, wide_for
+from gradkit.kernels.triton.tiles import Position, load, over_tile, pointer_to, wide_for
 
 # 8 values a thread: one 128-bit access of a 16-bit tensor, with up to six tensors in registers. 8-bit
 # state gets 64-bit accesses, since 16 values a thread would take 200 registers.
@@ -77,7 +77,7 @@ def _change(mean: tl.tensor, variance: tl.tensor, own: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _update(at: Place, operands: tl.tuple, scales: tl.tuple, own: tl.tensor, counter: tl.tensor) -> None:
+def _update(at: Position, operands: tl.tuple, scales: tl.tuple, own: tl.tensor, counter: tl.tensor) -> None:
     weights, grads, means, variances, masters = operands[:5]
     AMSGRAD: tl.constexpr = len(operands) > 5
     WIDE: tl.constexpr = own.dtype.element_ty
@@ -129,7 +129,7 @@ def adamw(tensors: AdamWTensors, settings: AdamWSettings, factor: Scalar, skip: 
     columns = [weights, tensors.grads, means, variances, tensors.masters or weights, peaks or variances]
     scales = [column or steps for column in lean.scales]  # the steps only fill columns that are not read
     table = Table([*columns, steps, *scales], _TILE)
-    table.append(lean.origins)
+    table.append(lean.random_offsets)
     words, wide = table.upload(), compute_dtype(weights[0])
     coefficients = torch.empty((table.entries, _COEFFICIENTS.value), dtype=wide, device=table.device)
     launch(

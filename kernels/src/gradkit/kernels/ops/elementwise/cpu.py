@@ -13,7 +13,7 @@ from gradkit.kernels.cpu.launch import operand, outgrows_cache, read_scalar, run
 from gradkit.kernels.cpu.memory import load, store
 from gradkit.kernels.cpu.processor import FETCHING
 from gradkit.kernels.cpu.spans import count_spans, keeping_sums, over_span
-from gradkit.kernels.cpu.vectors import Place, lanes_like
+from gradkit.kernels.cpu.vectors import Position, lanes_like
 
 # Stores past the cache are merged in a few buffers, which shorter turns would flush half full.
 _TURN = 256
@@ -58,28 +58,28 @@ def copy_past_cache(dst: Tensor, src: Tensor) -> bool:
 
 
 @over_span(FETCHING.casting_streams, _TURN)
-def _copy(at: Place, dst: Any, src: Any) -> None:
+def _copy(at: Position, dst: Any, src: Any) -> None:
     store(dst, at, load(src, at), True)  # with no arithmetic, every pattern of bits survives
 
 
 @over_span(FETCHING.updating_streams, _TURN)
-def _accumulate(at: Place, dst: Any, src: Any, scale: float) -> None:
+def _accumulate(at: Position, dst: Any, src: Any, scale: float) -> None:
     store(dst, at, load(dst, at) + load(src, at) * scale, False)
 
 
 @over_span(FETCHING.casting_streams, _TURN)
-def _cast(at: Place, dst: Any, src: Any, scale: float, streaming: bool) -> None:
+def _cast(at: Position, dst: Any, src: Any, scale: float, streaming: bool) -> None:
     store(dst, at, load(src, at) * scale, streaming)
 
 
 @over_span(FETCHING.casting_streams, _TURN)
-def _add_cast(at: Place, dst: Any, first: Any, second: Any, scale: float, streaming: bool) -> None:
+def _add_cast(at: Position, dst: Any, first: Any, second: Any, scale: float, streaming: bool) -> None:
     store(dst, at, (lanes_like(scale, load(first, at)) + load(second, at)) * scale, streaming)
 
 
 @keeping_sums
 @over_span(FETCHING.casting_streams, _TURN, np.float32(0))  # fp64 squares would add half to its time
-def _pack(at: Place, dst: Any, first: Any, second: Any, scale: float, streaming: bool) -> Any:
+def _pack(at: Position, dst: Any, first: Any, second: Any, scale: float, streaming: bool) -> Any:
     total = lanes_like(scale, load(first, at))
     value = (total if second is None else total + load(second, at)) * scale
     store(dst, at, value, streaming)
@@ -87,5 +87,5 @@ def _pack(at: Place, dst: Any, first: Any, second: Any, scale: float, streaming:
 
 
 @over_span(FETCHING.updating_streams, _TURN)
-def _scale(at: Place, tensor: Any, first: float, rest: float) -> None:
+def _scale(at: Position, tensor: Any, first: float, rest: float) -> None:
     store(tensor, at, load(tensor, at) * first * rest, False)

@@ -10,7 +10,7 @@ from gradkit.kernels.backend import TINY, Scalar
 from gradkit.kernels.triton.launch import device_function, kernel, launch
 from gradkit.kernels.triton.scalars import read_scalar, scalar_arguments
 from gradkit.kernels.triton.tables import Table, locate, operands_of
-from gradkit.kernels.triton.tiles import Place, load, over_tile, store, wide_for
+from gradkit.kernels.triton.tiles import Position, load, over_tile, store, wide_for
 
 # Two 128-bit accesses a thread to each 16-bit tensor. `scale` reads one tensor only, so it takes twice that.
 _TILE = 2048
@@ -19,7 +19,7 @@ _TINY = tl.constexpr(TINY)
 
 
 @device_function
-def _accumulate(at: Place, operands: tl.tuple, factor: tl.tensor, OVERWRITE: tl.constexpr) -> None:
+def _accumulate(at: Position, operands: tl.tuple, factor: tl.tensor, OVERWRITE: tl.constexpr) -> None:
     dst, src = operands
     values = load(src, at, factor.dtype) * factor
     store(dst, at, values if OVERWRITE else load(dst, at, factor.dtype) + values)
@@ -45,7 +45,7 @@ def accumulate(dst: Sequence[Tensor], src: Sequence[Tensor], scale: Scalar, over
 
 
 @device_function
-def _add_cast(at: Place, operands: tl.tuple, factor: tl.tensor) -> None:
+def _add_cast(at: Position, operands: tl.tuple, factor: tl.tensor) -> None:
     dst, first, second = operands
     store(dst, at, (load(first, at, factor.dtype) + load(second, at, factor.dtype)) * factor)
 
@@ -69,7 +69,7 @@ def add_cast(dst: Sequence[Tensor], first: Sequence[Tensor], second: Sequence[Te
 
 
 @device_function
-def _scale(at: Place, operands: tl.tuple, first: tl.tensor, rest: tl.tensor) -> None:
+def _scale(at: Position, operands: tl.tuple, first: tl.tensor, rest: tl.tensor) -> None:
     store(operands[0], at, load(operands[0], at, rest.dtype) * first * rest)
 
 

@@ -16,12 +16,14 @@ def join_master_(value: Tensor, weight: Tensor, master: Tensor) -> None:
     _run("join_master", [value, weight, master], [value])
 
 
-def split_master_(value: Tensor, weight: Tensor, remainder: Tensor | None, step: Tensor, origin: int) -> None:
-    """The inverse, with the random bits of that fp32 count and origin, in the order of `value`'s memory."""
+def split_master_(
+    value: Tensor, weight: Tensor, remainder: Tensor | None, step: Tensor, random_offset: int
+) -> None:
+    """The inverse, with the random bits of that fp32 count and offset, in `value`'s memory order."""
     if remainder is None:
-        _run("split_master", [value, weight], [weight], None, step, origin % 2**32)
+        _run("split_master", [value, weight], [weight], None, step, random_offset % 2**32)
     else:
-        _run("split_master", [value, weight, remainder], [weight, remainder], step, origin % 2**32)
+        _run("split_master", [value, weight, remainder], [weight, remainder], step, random_offset % 2**32)
 
 
 def _run(name: str, tensors: Sequence[Tensor], written: Sequence[Tensor], *arguments: object) -> None:

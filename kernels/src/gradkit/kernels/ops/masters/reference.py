@@ -17,8 +17,8 @@ class MastersReference:
 
     @torch.no_grad()
     def split_master(
-        self, value: Tensor, weight: Tensor, remainder: Tensor | None, step: Tensor, origin: int
+        self, value: Tensor, weight: Tensor, remainder: Tensor | None, step: Tensor, random_offset: int
     ) -> None:
         for run in runs_of(value):
-            random = random_bits(origin + run.start, run.stop - run.start, step).weight
+            random = random_bits(random_offset + run.start, run.stop - run.start, step).weight
             store_master(weight[run], None if remainder is None else remainder[run], value[run], random)

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from gradkit.kernels.formats.triton import first_counter, load_value, random_bits, store_value
 from gradkit.kernels.triton.launch import DTYPES, device_function, kernel, launch
-from gradkit.kernels.triton.tiles import Place, load, operand_at, over_whole_tile, store, tile_of_vector
+from gradkit.kernels.triton.tiles import Position, load, operand_at, over_whole_tile, store, tile_of_vector
 
 _TILE = 1024
 
 
 @device_function
-def _convert(at: Place, operands: tl.tuple, counter: tl.tensor, SPLITS: tl.constexpr) -> None:
+def _convert(at: Position, operands: tl.tuple, counter: tl.tensor, SPLITS: tl.constexpr) -> None:
     values, weights, masters = operands
     if SPLITS:
         _, _, random = random_bits(counter + at.offsets.to(tl.uint32))
@@ -27,7 +27,7 @@ def masters_kernel(
     master: tl.int64,
     length: tl.int64,
     step: tl.int64,
-    origin: tl.int64,
+    random_offset: tl.int64,
     WEIGHT: tl.constexpr,
     MASTER: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -36,7 +36,9 @@ def masters_kernel(
     start, count = tile_of_vector(length, TILE)
     values, weights = operand_at(value, tl.float32, start), operand_at(weight, WEIGHT, start)
     masters = operand_at(master, MASTER, start)
-    counter = first_counter(origin + start, tl.load(step.to(tl.pointer_type(tl.float32)), step != 0, other=0))
+    counter = first_counter(
+        random_offset + start, tl.load(step.to(tl.pointer_type(tl.float32)), step != 0, other=0)
+    )
     over_whole_tile(_convert, (values, weights, masters), (counter, SPLITS), count, TILE)
 
 
@@ -44,16 +46,18 @@ def join_master(value: Tensor, weight: Tensor, master: Tensor) -> None:
     _launch(value, weight, master, None, 0)
 
 
-def split_master(value: Tensor, weight: Tensor, remainder: Tensor | None, step: Tensor, origin: int) -> None:
-    _launch(value, weight, weight if remainder is None else remainder, step, origin)
+def split_master(
+    value: Tensor, weight: Tensor, remainder: Tensor | None, step: Tensor, random_offset: int
+) -> None:
+    _launch(value, weight, weight if remainder is None else remainder, step, random_offset)
 
 
-def _launch(value: Tensor, weight: Tensor, master: Tensor, step: Tensor | None, origin: int) -> None:
+def _launch(value: Tensor, weight: Tensor, master: Tensor, step: Tensor | None, random_offset: int) -> None:
     launch(
         masters_kernel,
         value.device,
         -(-len(value) // _TILE),
-        *(value, weight, master, len(value), step, origin),
+        *(value, weight, master, len(value), step, random_offset),
         WEIGHT=DTYPES[weight.dtype],
         MASTER=DTYPES[master.dtype],
         SPLITS=step is not None,

@@ -21,7 +21,7 @@ class Momenta(NamedTuple):
     scales: Sequence[Tensor] | None  # if the momenta are codes
     directions: Sequence[Tensor]
     steps: Sequence[Tensor] | None  # needed only for random bits
-    origins: Sequence[int]
+    random_offsets: Sequence[int]
 
 
 class Descent(NamedTuple):
@@ -29,7 +29,7 @@ class Descent(NamedTuple):
     masters: Sequence[Tensor] | None
     directions: Sequence[Tensor]
     steps: Sequence[Tensor] | None
-    origins: Sequence[int]
+    random_offsets: Sequence[int]
 
 
 class PreparedMuon:

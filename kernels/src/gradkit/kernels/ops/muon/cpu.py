@@ -10,7 +10,7 @@ from gradkit.kernels.cpu.intrinsics import helper
 from gradkit.kernels.cpu.launch import operand, read_scalar, run
 from gradkit.kernels.cpu.memory import load, stash, store
 from gradkit.kernels.cpu.spans import Loop, Span, over_span
-from gradkit.kernels.cpu.vectors import Place, lanes_like, with_bits
+from gradkit.kernels.cpu.vectors import Position, lanes_like, with_bits
 from gradkit.kernels.formats import cpu as formats
 from gradkit.kernels.formats.cpu import RUN, random_words, scratch_for_run
 from gradkit.kernels.ops.muon.api import Descent, Momenta
@@ -20,23 +20,30 @@ def push_momenta(
     tensors: Momenta, momentum: float, nesterov: bool, factor: Scalar, skip: Tensor | None
 ) -> None:
     if skip is None or not read_scalar(skip):
-        grads, momenta, scales, directions, steps, origins = tensors
+        grads, momenta, scales, directions, steps, random_offsets = tensors
         numbers = (operand(number, momenta[0]) for number in (factor, 1 - momentum, momentum))
         loop = _pushing(formats.moment_format(momenta[0].dtype, is_mean=True))
-        run(loop, momenta, [scales, grads, directions, steps], *numbers, bool(nesterov), integers=origins)
+        run(
+            loop,
+            momenta,
+            [scales, grads, directions, steps],
+            *numbers,
+            bool(nesterov),
+            integers=random_offsets,
+        )
 
 
 def descend(tensors: Descent, lr: Scalar, weight_decay: float, skip: Tensor | None) -> None:
     if skip is None or not read_scalar(skip):
-        weights, masters, directions, steps, origins = tensors
+        weights, masters, directions, steps, random_offsets = tensors
         numbers = (operand(number, weights[0]) for number in (1 - read_scalar(lr) * weight_decay, lr))
         loop = _descending(formats.master_format(weights[0].dtype, masters[0].dtype if masters else None))
-        run(loop, weights, [masters, directions, steps], *numbers, integers=origins)
+        run(loop, weights, [masters, directions, steps], *numbers, integers=random_offsets)
 
 
 @helper
-def _counters(origin: int, step: Any) -> Any:
-    return formats.first_counters(origin, 0.0 if step is None else step[0])
+def _counters(random_offset: int, step: Any) -> Any:
+    return formats.first_counters(random_offset, 0.0 if step is None else step[0])
 
 
 @functools.cache
@@ -44,7 +51,7 @@ def _pushing(moments: formats.Moment) -> Loop:
     load_mean, store_mean = moments.load, moments.store
 
     @helper
-    def pushed(at: Place, tensors: Any, numbers: Any) -> Any:
+    def pushed(at: Position, tensors: Any, numbers: Any) -> Any:
         (stored, scales, grad, direction), (factor, rate, momentum, nesterov) = tensors, numbers
         scaled, mean = lanes_like(factor, load(grad, at)) * factor, load_mean(stored, scales, at)
         new = mean + (scaled - mean) * rate
@@ -53,12 +60,14 @@ def _pushing(moments: formats.Moment) -> Loop:
 
     @helper
     @over_span()
-    def on_floats(at: Place, tensors: Any, numbers: Any, counters: Any) -> None:
+    def on_floats(at: Position, tensors: Any, numbers: Any, counters: Any) -> None:
         store_mean(tensors[0], at, pushed(at, tensors, numbers), random_words(counters, at.start))
 
     @helper
     @over_span()
-    def stash_means(at: Place, tensors: Any, numbers: Any, counters: Any, means: Any, randoms: Any) -> None:
+    def stash_means(
+        at: Position, tensors: Any, numbers: Any, counters: Any, means: Any, randoms: Any
+    ) -> None:
         stash(means, at.start & RUN - 1, pushed(at, tensors, numbers))
         stash(randoms, at.start & RUN - 1, with_bits(random_words(counters, at.start)))
 
@@ -74,8 +83,8 @@ def _pushing(moments: formats.Moment) -> Loop:
     update = on_codes if moments.is_coded else on_floats
 
     def _push(span: Span, *operands: Any) -> None:
-        tensors, (step, origin), numbers = operands[:4], operands[4:6], operands[6:]
-        update(span, tensors, numbers, _counters(origin, step))
+        tensors, (step, random_offset), numbers = operands[:4], operands[4:6], operands[6:]
+        update(span, tensors, numbers, _counters(random_offset, step))
 
     return _push
 
@@ -87,14 +96,21 @@ def _descending(masters: formats.Master) -> Loop:
     @helper
     @over_span()
     def move(
-        at: Place, weight: Any, master: Any, direction: Any, decay: float, lr: float, counters: Any
+        at: Position, weight: Any, master: Any, direction: Any, decay: float, lr: float, counters: Any
     ) -> None:
         value = load_master(weight, master, at) * decay - lanes_like(lr, load(direction, at)) * lr
         store_master(weight, master, at, value, random_words(counters, at.start))
 
     def _descend(
-        span: Span, weight: Any, master: Any, direction: Any, step: Any, origin: int, decay: float, lr: float
+        span: Span,
+        weight: Any,
+        master: Any,
+        direction: Any,
+        step: Any,
+        random_offset: int,
+        decay: float,
+        lr: float,
     ) -> None:
-        move(span, weight, master, direction, decay, lr, _counters(origin, step))
+        move(span, weight, master, direction, decay, lr, _counters(random_offset, step))
 
     return _descend

@@ -18,11 +18,15 @@ class MuonReference:
     def push_momenta(
         self, tensors: Momenta, momentum: float, nesterov: bool, factor: Scalar, skip: Tensor | None
     ) -> None:
-        grads, momenta, scales, directions, steps, origins = tensors
+        grads, momenta, scales, directions, steps, random_offsets = tensors
         wide = compute_dtype(momenta[0])
         for index, run, (grad, stored, direction) in indexed_runs(grads, momenta, directions):
             own_scales = scales[index][blocks_of(run)] if scales else None
-            random = random_bits(origins[index] + run.start, len(grad), steps[index]).mean if steps else None
+            random = (
+                random_bits(random_offsets[index] + run.start, len(grad), steps[index]).mean
+                if steps
+                else None
+            )
             scaled, mean = grad.to(wide) * as_dtype(factor, wide), formats.load_moment(stored, own_scales)
             mean = mean + (scaled - mean) * (1 - momentum)
             ahead = scaled + (mean - scaled) * momentum if nesterov else mean
@@ -31,12 +35,12 @@ class MuonReference:
 
     @torch.no_grad()
     def descend(self, tensors: Descent, lr: Scalar, weight_decay: float, skip: Tensor | None) -> None:
-        weights, masters, directions, steps, origins = tensors
+        weights, masters, directions, steps, random_offsets = tensors
         wide, lr = compute_dtype(weights[0]), as_dtype(lr, torch.float64)
         decay, rate = as_dtype(1 - lr * weight_decay, wide), as_dtype(lr, wide)
         for index, run, (weight, direction) in indexed_runs(weights, directions):
             master = masters[index].view(-1)[run] if masters else None
-            origin = origins[index] + run.start
-            random = random_bits(origin, len(weight), steps[index]).weight if steps else None
+            random_offset = random_offsets[index] + run.start
+            random = random_bits(random_offset, len(weight), steps[index]).weight if steps else None
             value = formats.load_master(weight, master) * decay - direction.to(wide) * rate
             formats.store_master(weight, master, value, random, skip)

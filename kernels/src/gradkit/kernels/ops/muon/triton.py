@@ -9,7 +9,7 @@ from gradkit.kernels.ops.muon.api import Descent, Momenta
 from gradkit.kernels.triton.launch import device_function, kernel, launch
 from gradkit.kernels.triton.scalars import float_bits, read_flag, read_scalar, scalar_arguments
 from gradkit.kernels.triton.tables import Table, Tile, locate, operands_of, word_of
-from gradkit.kernels.triton.tiles import Place, load, over_whole_tile, pointer_to, store, wide_for
+from gradkit.kernels.triton.tiles import Position, load, over_whole_tile, pointer_to, store, wide_for
 
 _TILE = 1024
 # The columns of both tables, after three that have a value for each element.
@@ -25,7 +25,7 @@ def _counters(tile: Tile, HAS_STEPS: tl.constexpr, TILE: tl.constexpr) -> tl.ten
 
 @device_function
 def _push(
-    at: Place, operands: tl.tuple, scales: tl.tensor, numbers: tl.tuple, NESTEROV: tl.constexpr
+    at: Position, operands: tl.tuple, scales: tl.tensor, numbers: tl.tuple, NESTEROV: tl.constexpr
 ) -> None:
     momenta, grads, directions = operands
     factor, rate, momentum, counters = numbers
@@ -62,7 +62,7 @@ def push_momenta_kernel(
 
 
 @device_function
-def _descend(at: Place, operands: tl.tuple, decay: tl.tensor, lr: tl.tensor, counters: tl.tensor) -> None:
+def _descend(at: Position, operands: tl.tuple, decay: tl.tensor, lr: tl.tensor, counters: tl.tensor) -> None:
     weights, masters, directions = operands
     value = formats.load_value(weights, masters, at, lr.dtype) * decay - load(directions, at, lr.dtype) * lr
     _, _, random = formats.random_bits(counters)
@@ -94,9 +94,9 @@ def descend_kernel(
 def push_momenta(
     tensors: Momenta, momentum: float, nesterov: bool, factor: Scalar, skip: Tensor | None
 ) -> None:
-    grads, momenta, scales, directions, steps, origins = tensors
+    grads, momenta, scales, directions, steps, random_offsets = tensors
     table = Table([momenta, grads, directions, scales or momenta, steps or momenta], _TILE)
-    table.append(origins)
+    table.append(random_offsets)
     launch(
         push_momenta_kernel,
         table.device,
@@ -110,9 +110,9 @@ def push_momenta(
 
 
 def descend(tensors: Descent, lr: Scalar, weight_decay: float, skip: Tensor | None) -> None:
-    weights, masters, directions, steps, origins = tensors
+    weights, masters, directions, steps, random_offsets = tensors
     table = Table([weights, masters or weights, directions, weights, steps or weights], _TILE)
-    table.append(origins)
+    table.append(random_offsets)
     launch(
         descend_kernel,
         table.device,

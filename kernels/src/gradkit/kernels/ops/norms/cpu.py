@@ -15,7 +15,7 @@ from gradkit.kernels.cpu.launch import run
 from gradkit.kernels.cpu.memory import load
 from gradkit.kernels.cpu.processor import FETCHING
 from gradkit.kernels.cpu.spans import Loop, Span, count_spans, over_span
-from gradkit.kernels.cpu.vectors import Place
+from gradkit.kernels.cpu.vectors import Position
 
 _FRACTION_BITS, _BIAS = 52, 1023
 _ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
@@ -122,7 +122,7 @@ def _sum_low_powers(span: Span, values: Any, p: float, inverse: float | None) ->
 
 @helper
 @over_span(FETCHING.reducing_streams)
-def _sum_squares(at: Place, values: Any, inverse: float | None) -> Any:
+def _sum_squares(at: Position, values: Any, inverse: float | None) -> Any:
     return load(values, at) if inverse is None else load(values, at) * inverse
 
 

@@ -18,7 +18,7 @@ from gradkit.kernels.triton.launch import device_function, kernel, launch, regis
 from gradkit.kernels.triton.scalars import float_bits
 from gradkit.kernels.triton.sums import MERGE_TILING, THREADS, sum_of_parts, sum_of_powers
 from gradkit.kernels.triton.tables import Table, locate, operands_of
-from gradkit.kernels.triton.tiles import Place, is_finite, load, over_whole_tile, pointer_to, wide_for
+from gradkit.kernels.triton.tiles import Position, is_finite, load, over_whole_tile, pointer_to, wide_for
 
 _ORDERS = {0.0: "0", 1.0: "1", 2.0: "2", math.inf: "inf", -math.inf: "-inf"}
 
@@ -54,7 +54,7 @@ def _nan_unless(condition: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 @device_function
 def _measure(
-    at: Place, operands: tl.tuple, part: tl.tensor, p: tl.tensor, ORDER: tl.constexpr, SCALED: tl.constexpr
+    at: Position, operands: tl.tuple, part: tl.tensor, p: tl.tensor, ORDER: tl.constexpr, SCALED: tl.constexpr
 ) -> None:
     DTYPE: tl.constexpr = operands[0].zero.dtype
     WIDE: tl.constexpr = wide_for(DTYPE)

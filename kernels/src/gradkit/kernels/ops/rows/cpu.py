@@ -14,7 +14,7 @@ from gradkit.kernels.cpu.intrinsics import floats_at, helper, scratch_of, shifte
 from gradkit.kernels.cpu.launch import operand, outgrows_cache, run
 from gradkit.kernels.cpu.memory import load, store
 from gradkit.kernels.cpu.spans import SPAN_ELEMENTS, Span, keeping_sums, named_after, over_span
-from gradkit.kernels.cpu.vectors import LANES, Place, Rest, Whole, lanes_like
+from gradkit.kernels.cpu.vectors import LANES, Position, Rest, Whole, lanes_like
 
 Offsets = tuple[int, int, int]  # the first row to add, the number of rows, and their stride
 Writing = tuple[bool, bool]  # whether to overwrite, and whether to do so past the cache
@@ -32,7 +32,7 @@ def _summing(add: Callable[..., Any]) -> Callable[..., Tensor | None]:
 
     @over_span()
     @named_after(add)
-    def loop_without_squares(at: Place, *operands: Any) -> None:
+    def loop_without_squares(at: Position, *operands: Any) -> None:
         add_at(at, *operands)
 
     def launch(
@@ -53,7 +53,7 @@ def _summing(add: Callable[..., Any]) -> Callable[..., Tensor | None]:
 
 @_summing
 def sum_rows(
-    at: Place, dst: Any, first: Any, rows: Any, offsets: Offsets, scale: float, writing: Writing
+    at: Position, dst: Any, first: Any, rows: Any, offsets: Offsets, scale: float, writing: Writing
 ) -> Any:
     total = lanes_like(scale, load(first, at))
     second, row_count, stride = offsets
@@ -66,7 +66,7 @@ def sum_rows(
 
 @_summing
 def sum_int8(
-    at: Place, dst: Any, first: Any, rows: Any, offsets: Offsets, scale: float, writing: Writing
+    at: Position, dst: Any, first: Any, rows: Any, offsets: Offsets, scale: float, writing: Writing
 ) -> Any:
     total = lanes_like(scale, _unpacked(first, at.start))
     for row in range(offsets[0], offsets[1]):
@@ -75,7 +75,7 @@ def sum_int8(
 
 
 @helper
-def _write_sum(dst: Any, at: Place, total: Any, writing: Writing) -> Any:
+def _write_sum(dst: Any, at: Position, total: Any, writing: Writing) -> Any:
     overwrite, streaming = writing
     return store(dst, at, total if overwrite else load(dst, at) + total, overwrite and streaming)
 
@@ -119,7 +119,7 @@ def _padded(exact: Any, start: int, i: int, count: int, values: Any, residual: A
 
 
 @helper
-def _to_send(at: Place, values: Any, residual: Any, scale: float) -> Any:
+def _to_send(at: Position, values: Any, residual: Any, scale: float) -> Any:
     value = load(values, at) * scale
     return value if residual is None else value + load(residual, at)
 

@@ -9,7 +9,7 @@ from gradkit.kernels.triton import tiles
 from gradkit.kernels.triton.launch import DTYPES, device_function, kernel, launch, register_budget, warps_for
 from gradkit.kernels.triton.scalars import float_bits
 from gradkit.kernels.triton.sums import MERGE_TILING, THREADS, sum_of_parts, sum_of_powers
-from gradkit.kernels.triton.tiles import ROUNDER, Operand, Place, is_fast, load, operand_at, store
+from gradkit.kernels.triton.tiles import ROUNDER, Operand, Position, is_fast, load, operand_at, store
 
 # 16 values a thread, which is one 128-bit access of int8. The masked path takes a frame at a time.
 _TILE, _WARPS = tiles.PIECES.value * INT8_FRAME, 8
@@ -46,12 +46,12 @@ def _frame_offsets(TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @device_function
-def _load_row(address: tl.tensor, at: Place, ROWS: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+def _load_row(address: tl.tensor, at: Position, ROWS: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
     if tl.uint8 == ROWS:
         level_offsets, scale_offsets = _frame_offsets(at.offsets.numel)
         size = _bytes_in(at.length, ROWS)
-        block_scales = load(operand_at(address, tl.float32), Place(scale_offsets, size // 4, False), WIDE)
-        levels = load(operand_at(address, tl.int8), Place(level_offsets, size, at.FAST), WIDE)
+        block_scales = load(operand_at(address, tl.float32), Position(scale_offsets, size // 4, False), WIDE)
+        levels = load(operand_at(address, tl.int8), Position(level_offsets, size, at.FAST), WIDE)
         values = levels * block_scales[:, None]
     else:
         values = load(operand_at(address, ROWS), at, WIDE)
@@ -60,7 +60,7 @@ def _load_row(address: tl.tensor, at: Place, ROWS: tl.constexpr, WIDE: tl.conste
 
 @device_function
 def _sum(
-    at: Place, dst: Operand, rows: tl.tuple, scale: tl.tensor, ROWS: tl.constexpr, OVERWRITE: tl.constexpr
+    at: Position, dst: Operand, rows: tl.tuple, scale: tl.tensor, ROWS: tl.constexpr, OVERWRITE: tl.constexpr
 ) -> tl.tensor:
     first, row, stride, rows_left = rows
     if not OVERWRITE:
@@ -105,7 +105,9 @@ def sum_rows_kernel(
     SQUARED: tl.constexpr = tiles.wide_for(DST)
     if is_fast(dst | first | others | stride, count, TILE):
         rows = first, others, stride, left
-        stored = _sum(Place(_offsets(TILE), count, True), operand_at(dst, DST), rows, scale, ROWS, OVERWRITE)
+        stored = _sum(
+            Position(_offsets(TILE), count, True), operand_at(dst, DST), rows, scale, ROWS, OVERWRITE
+        )
         if SQUARES:
             BITS: tl.constexpr = min(DST.primitive_bitwidth, ROWS.primitive_bitwidth)
             _store_squares(parts, tiles.widen(stored, SQUARED), 128 // BITS)
@@ -113,7 +115,9 @@ def sum_rows_kernel(
         frame, rest = dst, count
         while rest > 0:
             rows = first, others, stride, left
-            _sum(Place(_offsets(_FRAME), rest, False), operand_at(frame, DST), rows, scale, ROWS, OVERWRITE)
+            _sum(
+                Position(_offsets(_FRAME), rest, False), operand_at(frame, DST), rows, scale, ROWS, OVERWRITE
+            )
             frame += _bytes_in(_FRAME, DST)
             first += _bytes_in(_FRAME, ROWS)
             others += _bytes_in(_FRAME, ROWS)
@@ -121,7 +125,7 @@ def sum_rows_kernel(
         if SQUARES:
             # A sum for each frame would widen every fourth value, so the whole tile is read back.
             tl.debug_barrier()  # other threads may have written it
-            written = load(operand_at(dst, DST), Place(tl.arange(0, TILE), count, False), SQUARED)
+            written = load(operand_at(dst, DST), Position(tl.arange(0, TILE), count, False), SQUARED)
             _store_squares(parts, written, 1)
 
 
@@ -165,7 +169,7 @@ def sum_rows(
 
 @device_function
 def _pack(
-    at: Place, addresses: tl.tuple, scale: tl.tensor, VALUES: tl.constexpr, RESIDUAL: tl.constexpr
+    at: Position, addresses: tl.tuple, scale: tl.tensor, VALUES: tl.constexpr, RESIDUAL: tl.constexpr
 ) -> None:
     payload, values, residual = addresses
     exact = load(operand_at(values, VALUES), at, tl.float32) * scale
@@ -180,8 +184,8 @@ def _pack(
     level_offsets, scale_offsets = _frame_offsets(exact.numel)
     size = _bytes_in(at.length, tl.uint8)
     levels = rounded.to(tl.int32, bitcast=True).to(tl.int8)
-    store(operand_at(payload, tl.int8), Place(level_offsets, size, at.FAST), levels)
-    store(operand_at(payload, tl.float32), Place(scale_offsets, size // 4, False), block_scales)
+    store(operand_at(payload, tl.int8), Position(level_offsets, size, at.FAST), levels)
+    store(operand_at(payload, tl.float32), Position(scale_offsets, size // 4, False), block_scales)
     if RESIDUAL:
         lost = exact - (rounded - ROUNDER) * block_scales[:, None] + 0.0  # the reference never leaves -0
         store(operand_at(residual, tl.float32), at, tl.where(finite, lost, 0.0))
@@ -204,10 +208,12 @@ def pack_int8_kernel(
     values += _bytes_in(start, VALUES)
     residual += _bytes_in(start, tl.float32)
     if is_fast(payload | values | residual, count, TILE):
-        _pack(Place(_offsets(TILE), count, True), (payload, values, residual), scale, VALUES, RESIDUAL)
+        _pack(Position(_offsets(TILE), count, True), (payload, values, residual), scale, VALUES, RESIDUAL)
     else:
         while count > 0:
-            _pack(Place(_offsets(_FRAME), count, False), (payload, values, residual), scale, VALUES, RESIDUAL)
+            _pack(
+                Position(_offsets(_FRAME), count, False), (payload, values, residual), scale, VALUES, RESIDUAL
+            )
             payload += _bytes_in(_FRAME, tl.uint8)
             values += _bytes_in(_FRAME, VALUES)
             residual += _bytes_in(_FRAME, tl.float32)

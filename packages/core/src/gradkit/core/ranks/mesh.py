@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from gradkit.core.ranks.agreement import gather_integers
+from gradkit.core.ranks.exchanges import gather_integers
 from gradkit.core.ranks.team import CPU, Team, are_orthogonal, widest, world_rank
 from gradkit.kernels.internal import ArgumentError, untraced
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 
 @contextmanager
-def threads_that_wait_their_turn() -> Iterator[None]:
+def batch_scheduled_threads() -> Iterator[None]:
     """Threads that start inside do not take a core from another thread when they wake.
 
     gloo's thread spins while a sender holds a connection's lock. If it has just taken that sender's core, it

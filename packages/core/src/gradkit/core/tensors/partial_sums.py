@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from gradkit.core.ranks.agreement import any_rank, sum_in_place_
+from gradkit.core.ranks.exchanges import any_rank, sum_in_place_
 from gradkit.core.ranks.team import Team, world_cache
 from gradkit.core.tensors.gradients import V, Values
 from gradkit.core.tensors.layout import Layout

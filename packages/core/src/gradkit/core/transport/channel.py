@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradkit.core.ranks.agreement import fingerprint, gather_integers
+from gradkit.core.ranks.exchanges import fingerprint, gather_integers
 from gradkit.core.ranks.team import Team, world_cache
 from gradkit.core.transport.lanes import Pending, lane_for
 

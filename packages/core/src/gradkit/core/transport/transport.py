@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core.profiling import profiled
-from gradkit.core.ranks.agreement import fingerprint, gather_integers
+from gradkit.core.ranks.exchanges import fingerprint, gather_integers
 from gradkit.core.ranks.team import Team
 from gradkit.core.transport.algorithms import ALGORITHMS, check_algorithm, default_algorithm
 from gradkit.core.transport.channel import Channel, open_channel

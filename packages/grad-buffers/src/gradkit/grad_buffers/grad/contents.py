@@ -30,7 +30,7 @@ class Seen(IntEnum):
     REDUCED = 2  # and whatever the sums over ranks make of it
 
 
-class Contents:
+class GradContents:
     def __init__(self, reduction: Reduction) -> None:
         self.reduction, self.members = reduction, reduction.members
         self.progress, self.settings = reduction.progress, reduction.settings

@@ -22,9 +22,9 @@ from gradkit.core.internal import (
     without_subclass_functions,
     wrapped_like,
 )
-from gradkit.grad_buffers.grad.contents import Contents, Seen
+from gradkit.grad_buffers.grad.contents import GradContents, Seen
 from gradkit.grad_buffers.grad.mirrors import Mirror, Mirrors
-from gradkit.grad_buffers.grad.reader import Reader
+from gradkit.grad_buffers.grad.reader import GradReader
 from gradkit.grad_buffers.grad.stand_in import StandIn
 from gradkit.grad_buffers.grad.undecided import Undecided
 from gradkit.grad_buffers.layout.members import Member
@@ -43,8 +43,8 @@ class Grads:
 
     def __init__(self, reduction: Reduction) -> None:
         self._reduction, self.members, self._progress = reduction, reduction.members, reduction.progress
-        self.contents = Contents(reduction)
-        self.reader = Reader(self.contents)
+        self.contents = GradContents(reduction)
+        self.reader = GradReader(self.contents)
         self.mirrors = Mirrors(self.reader)
         self._all = range(len(self.members))
         self._has_dtensors = any(map(is_dtensor, self.members.parameters))
@@ -345,5 +345,5 @@ class Grads:
         self._undecided = []
 
 
-def _read(reader: Reader, number: int) -> Tensor:
+def _read(reader: GradReader, number: int) -> Tensor:
     return reader.read([number])[0].clone()

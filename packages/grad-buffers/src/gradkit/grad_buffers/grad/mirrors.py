@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core.internal import write_count
-from gradkit.grad_buffers.grad.reader import Reader
+from gradkit.grad_buffers.grad.reader import GradReader
 from gradkit.grad_buffers.torch_private import shares_memory
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -39,7 +39,7 @@ class Mirror:
 class Mirrors(dict[int, Mirror]):
     """By member."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: GradReader) -> None:
         self._reader, self._contents = reader, reader.contents
 
     def hand_out(self, number: int, by_address: bool) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from gradkit import kernels
 from gradkit.core import StateError
 from gradkit.core.internal import gather_values
-from gradkit.grad_buffers.grad.contents import Contents, Seen
+from gradkit.grad_buffers.grad.contents import GradContents, Seen
 from gradkit.grad_buffers.grad.factors import Factor, times
 from gradkit.grad_buffers.layout.members import Member
 from gradkit.grad_buffers.reduce.agreement import Purpose
@@ -20,10 +20,10 @@ from gradkit.grad_buffers.reduce.progress import Phase
 from gradkit.grad_buffers.reduce.reduction import Reduction
 
 
-class Reader:
+class GradReader:
     settle: Callable[[Purpose, object], None]  # brings the ranks in step, and checks that they read the same
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: GradContents) -> None:
         self.contents, self._reduction, self._progress = contents, contents.reduction, contents.progress
         self._compared: tuple[Factor, bool] = 1.0, True
 
@@ -138,7 +138,7 @@ class _KeptShards:
         self._parts: list[tuple[Member, bool, Tensor, Tensor | None]] = []
         self._wholes: dict[int, Tensor] = {}
 
-    def add(self, contents: Contents, number: int) -> Callable[[], Tensor]:
+    def add(self, contents: GradContents, number: int) -> Callable[[], Tensor]:
         """The result may be called once."""
         shard, unsent = times(*contents.result(number)).clone(), contents.unsent(number)
         local = None if unsent is None else unsent * contents.settings.scale

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.grad_buffers.grad.factors import Factor, times
-from gradkit.grad_buffers.grad.reader import Reader
+from gradkit.grad_buffers.grad.reader import GradReader
 from gradkit.grad_buffers.reduce.agreement import Purpose
 from gradkit.grad_buffers.reduce.progress import Phase
 from gradkit.grad_buffers.torch_private import OPERATIONS
 from gradkit.kernels.internal import FLOATS
 
 
-def _norms(reader: Reader, numbers: list[int], grad: Tensor, ord: Any = 2, dtype: Any = None) -> Any:
+def _norms(reader: GradReader, numbers: list[int], grad: Tensor, ord: Any = 2, dtype: Any = None) -> Any:
     if not (ord > 0 or ord == -math.inf):
         return NotImplemented
     # In 16 bits, the norms would round a clip's factor by as much as 0.4%.
@@ -29,19 +29,25 @@ def _norms(reader: Reader, numbers: list[int], grad: Tensor, ord: Any = 2, dtype
     return reader.norms(numbers, float(ord)).to(dtype).unbind()
 
 
-def _norm(reader: Reader, numbers: list[int], grad: Tensor, ord: Any = 2, *along: Any, **options: Any) -> Any:
+def _norm(
+    reader: GradReader, numbers: list[int], grad: Tensor, ord: Any = 2, *along: Any, **options: Any
+) -> Any:
     """`along` has `dim` and `keepdim`, unless both are the defaults."""
     return NotImplemented if along else _norms(reader, numbers, grad, ord, **options)
 
 
-def _multiply(reader: Reader, numbers: list[int], grad: Tensor, value: Any, inverted: bool = False) -> Any:
+def _multiply(
+    reader: GradReader, numbers: list[int], grad: Tensor, value: Any, inverted: bool = False
+) -> Any:
     if isinstance(value, complex) or (isinstance(value, Tensor) and (value.dim() or value.is_complex())):
         return NotImplemented
     factor = reader.contents.factors.own_copy(value, inverted)
     return _scale(reader, numbers, factor, is_clip=isinstance(value, Tensor) and not inverted)
 
 
-def _unscale(reader: Reader, numbers: list[int], grad: Tensor, found_inf: Tensor, inverse: Tensor) -> None:
+def _unscale(
+    reader: GradReader, numbers: list[int], grad: Tensor, found_inf: Tensor, inverse: Tensor
+) -> None:
     """It finds the same on every rank, since all must skip the step, or none. All ranks must call it."""
     contents, reduction = reader.contents, reader.contents.reduction
     if contents.progress.owes or contents.has_local_pass or contents.added or reduction.shared.are_due:
@@ -52,7 +58,7 @@ def _unscale(reader: Reader, numbers: list[int], grad: Tensor, found_inf: Tensor
     _scale(reader, numbers, contents.factors.own_copy(inverse, inverted=False), is_clip=False)
 
 
-def _scale(reader: Reader, numbers: Sequence[int], factor: Factor, is_clip: bool) -> Any:
+def _scale(reader: GradReader, numbers: Sequence[int], factor: Factor, is_clip: bool) -> Any:
     """Local parts are multiplied at once. For reduced ones, the factor waits."""
     contents = reader.contents
     if len(set(numbers)) < len(numbers):  # torch scales one that is listed twice, twice
@@ -88,7 +94,7 @@ def _scale(reader: Reader, numbers: Sequence[int], factor: Factor, is_clip: bool
         contents.unscaling.multiply(live, factor)
 
 
-def _needing_wholes(reader: Reader, numbers: Sequence[int], factor: Factor) -> list[int]:
+def _needing_wholes(reader: GradReader, numbers: Sequence[int], factor: Factor) -> list[int]:
     """The sharded ones whose shards cannot take the factor, since they or it differ between the ranks."""
     contents = reader.contents
     sharded = list(filter(contents.shows_reduced, numbers)) if contents.is_sharded else []
@@ -99,7 +105,7 @@ def _needing_wholes(reader: Reader, numbers: Sequence[int], factor: Factor) -> l
     return [number for number in sharded if not contents.is_only_shards(number)]
 
 
-def _clamp(reader: Reader, numbers: list[int], grad: object, min: Any = None, max: Any = None) -> Any:
+def _clamp(reader: GradReader, numbers: list[int], grad: object, min: Any = None, max: Any = None) -> Any:
     if min is None and max is None:
         return NotImplemented
     contents = reader.contents
@@ -124,13 +130,13 @@ def _clamp(reader: Reader, numbers: list[int], grad: object, min: Any = None, ma
         contents.clamped.update(live)
 
 
-def zero(reader: Reader, numbers: list[int], grad: object = None) -> Any:
+def zero(reader: GradReader, numbers: list[int], grad: object = None) -> Any:
     if reader.contents.in_step:  # which has found its gradients already
         return _clamp(reader, numbers, grad, 0.0, 0.0)
     return reader.contents.zero(numbers)
 
 
-def _add(reader: Reader, numbers: list[int], grad: Any, other: Any, alpha: float = 1) -> Any:
+def _add(reader: GradReader, numbers: list[int], grad: Any, other: Any, alpha: float = 1) -> Any:
     is_alike = type(other) in (Tensor, torch.nn.Parameter) and other.dtype in FLOATS
     if not (is_alike and (other.shape, other.device) == (grad.shape, grad.device) and grad.is_as_parameter):
         return NotImplemented

@@ -220,9 +220,9 @@ class Bucket:
             (held - earlier, [self.held]),
             (earlier - held, [accumulated]),
         ]
-        for pack, (positions, origins) in zip(self._packs, kinds, strict=True):
+        for pack, (positions, terms) in zip(self._packs, kinds, strict=True):
             if chosen := sorted(positions):
-                sources = [list(map(origin.__getitem__, chosen)) for origin in origins]
+                sources = [list(map(term.__getitem__, chosen)) for term in terms]
                 pack(chosen, flat, functools.partial(self._views, flat, chosen), sources, scale, squares)
         self._zero_the_rest(flat)
 

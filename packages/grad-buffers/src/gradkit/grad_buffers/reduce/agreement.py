@@ -16,7 +16,7 @@ from gradkit.core.internal import (
     Team,
     any_of,
     any_rank,
-    exchange_apart,
+    background_exchange,
     fingerprint,
     gather_integers,
     open_channel,
@@ -123,7 +123,7 @@ class HostAgreement(Agreement):
         super().__init__(buckets, progress)
         team, self._order, self._sends_in_backward = settings.reducing_team, order, settings.sends_in_backward
         self._channel = open_channel(team, CPU, owner=self)
-        self._hosts = exchange_apart(team, self._channel.name)
+        self._hosts = background_exchange(team, self._channel.name)
         if self._channel.backend != "fake":
             self.usage = Usage(team, self._hosts.store)
         self._announcements: deque[Pending[Any]] = deque()

@@ -1,4 +1,4 @@
-"""Checkpoints that load on any number of ranks. docs/checkpoints.md describes the format."""
+"""Checkpoints that load on any number of ranks. docs/internals/saving.md describes the format."""
 
 from gradkit.core import CheckpointError
 from gradkit.step.checkpoint.load import load_checkpoint

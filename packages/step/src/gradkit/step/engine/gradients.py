@@ -20,7 +20,7 @@ from gradkit.core.internal import (
     local_tensor,
 )
 from gradkit.kernels.internal import never_traced, refuse_capture
-from gradkit.norms.internal import DOUBLE, agreed_names, check_declared, checked_order, wire_order
+from gradkit.norms.internal import DOUBLE, agreed_names, check_declared, checked_order, sending_order
 from gradkit.step.engine.after_update import AfterUpdate, calling_after
 from gradkit.step.engine.requests import Requests, sums_around_reduction
 from gradkit.step.engine.topology import Topology
@@ -113,7 +113,7 @@ class Gradients:
         key = self._expect_norms(groups, norm_type, names, of)
         norms = self._scaled_norms(key, self._factor if of is None else 1.0)
         self._requests.forget(key)  # asked again, the same mappings may hold something else
-        return dict(zip(wire_order(names), norms.unbind(), strict=True))
+        return dict(zip(sending_order(names), norms.unbind(), strict=True))
 
     def norms_around_reduction(self) -> tuple[Tensor, Tensor, Tensor]:
         """For a stage with `needs_norms_around_reduction = True`: `(before, after, count)`, in fp64.
@@ -269,7 +269,8 @@ class Gradients:
         check_declared(groups, names)
         places = {id(parameter): index for index, parameter in enumerate(self._plan.parameters)}
         members = [
-            [places.get(id(p)) for p in distinct_tensors(groups.get(name, []))] for name in wire_order(names)
+            [places.get(id(p)) for p in distinct_tensors(groups.get(name, []))]
+            for name in sending_order(names)
         ]
 
         own = weakref.proxy(self)

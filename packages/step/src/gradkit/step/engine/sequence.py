@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from gradkit.clip.internal import ClipWitness
+from gradkit.clip.internal import ClipDetector
 from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import profiled
 from gradkit.step.engine.after_update import AfterUpdate
@@ -118,11 +118,11 @@ class StageSequence:
         clips, unscales = self._places_of("clips"), self._places_of("unscales")
         self.clip = bool(clips)
         self._norm_before = clips[0] if clips else max(unscales, default=-1) + 1
-        self._early_clips: ClipWitness | None = None
+        self._early_clips: ClipDetector | None = None
 
     def watch_for_clips(self, parameters: Iterable[Tensor]) -> None:
         if any(map(self._places_of, ("needs_true_norm", "unscales", "looks_for_inf"))):
-            self._early_clips = ClipWitness(parameters)
+            self._early_clips = ClipDetector(parameters)
 
     def check_not_clipped(self, plan: Plan) -> None:
         """Refuses a clip before the step, by our functions or through `.grad`, if a stage must come first."""

@@ -67,8 +67,8 @@ class AdamW(KernelRule):
         tensors = kernels.AdamWTensors(*columns)
         if is_lean(options, dtype):
             scales = [state.get(name + SCALES) for name in _MOMENTS]
-            origins = list(map(_RANDOM_OFFSET, work.shards))
-            tensors = LeanTensors(**vars(tensors), origins=origins, scales=scales)
+            random_offsets = list(map(_RANDOM_OFFSET, work.shards))
+            tensors = LeanTensors(**vars(tensors), random_offsets=random_offsets, scales=scales)
         eps, weight_decay = options["eps"], options["weight_decay"]
         settings = kernels.AdamWSettings(lr, beta1, beta2, eps, weight_decay, options["maximize"])
         return call(tensors, settings, pending.on(device))

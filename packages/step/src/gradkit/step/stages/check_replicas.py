@@ -98,9 +98,8 @@ def _checksums(weights: Sequence[Tensor]) -> list[int]:
     sums = []
     for weight in weights:
         flat = weight.resolve_conj().reshape(-1).contiguous()
-        words = (
-            flat.view(torch.int16 if flat.element_size() > 1 else torch.int8) if len(flat) else flat.short()
-        )
+        word = torch.int16 if flat.element_size() > 1 else torch.int8
+        words = flat.view(word) if len(flat) else flat.short()
         whole = len(words) - len(words) % _LANES
         lanes = words[:whole].view(-1, _LANES).sum(0, dtype=words.dtype)  # it wraps, and needs no wider copy
         lanes[: len(words) - whole] += words[whole:]

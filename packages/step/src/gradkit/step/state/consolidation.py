@@ -100,7 +100,7 @@ def _exchanged(
             raise ArgumentError(
                 f"The state_dict() of the stage {key} differs between the ranks, and a whole state holds "
                 "only one. Declare what it keeps for each element in element_state, or save each rank's "
-                "state_dict()."
+                "shard_state_dict()."
             )
     return summaries
 

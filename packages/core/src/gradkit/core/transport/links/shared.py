@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core.errors import warn_caller
-from gradkit.core.ranks.scheduling import threads_that_wait_their_turn
+from gradkit.core.ranks.scheduling import batch_scheduled_threads
 from gradkit.core.ranks.team import world_cache
 from gradkit.core.transport.links import segments
 from gradkit.core.transport.links.peer import PeerLink
@@ -41,7 +41,7 @@ class SharedLink(PeerLink):
         self._pool: segments.SharedPool | None = None
         self._room: Tensor | None = None
         self._count = 0  # of signals
-        with threads_that_wait_their_turn():
+        with batch_scheduled_threads():
             super().__init__(route)
 
     def room(self, nbytes: int) -> Tensor:

@@ -108,8 +108,8 @@ class _Passes(NamedTuple):
                 direction.zero_()
         for call, work, state, own in self._by_kind(directions):
             momenta, scales = state.get(_MOMENTUM) or state[_MOMENTUM + CODES], state.get(_MOMENTUM + SCALES)
-            origins = [shard.random_offset for shard in work.shards]
-            tensors = Momenta(work.grads, momenta, scales, own, state.get(STEP), origins)
+            random_offsets = [shard.random_offset for shard in work.shards]
+            tensors = Momenta(work.grads, momenta, scales, own, state.get(STEP), random_offsets)
             momentum, scalars = float(self.options["momentum"]), self.pending.on(own[0].device)
             call.push_momenta(tensors, momentum, self.options["nesterov"], scalars)
 
@@ -121,8 +121,8 @@ class _Passes(NamedTuple):
     def descend(self, directions: Directions) -> None:
         for call, work, state, own in self._by_kind(directions):
             masters = next((state[name] for name in MASTERS.values() if name in state), None)
-            origins = [shard.random_offset for shard in work.shards]
-            tensors = Descent(work.weights, masters, own, state.get(STEP), origins)
+            random_offsets = [shard.random_offset for shard in work.shards]
+            tensors = Descent(work.weights, masters, own, state.get(STEP), random_offsets)
             lr, scalars = self.options["lr"], self.pending.on(own[0].device)
             lr = lr.to(own[0].device) if isinstance(lr, Tensor) and not lr.is_cpu else lr
             call.descend(tensors, lr, float(self.options["weight_decay"]), scalars.skip)

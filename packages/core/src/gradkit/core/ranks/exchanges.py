@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradkit.core.ranks.scheduling import threads_that_wait_their_turn
+from gradkit.core.ranks.scheduling import batch_scheduled_threads
 from gradkit.core.ranks.store_exchange import StoreExchange
 from gradkit.core.ranks.team import CPU, Team, world_cache
 from gradkit.core.torch_private import all_gather_single
@@ -114,10 +114,10 @@ class GroupExchange:
         return merged.bool().tolist()
 
 
-def exchange_apart(team: Team, purpose: str) -> GroupExchange | StoreExchange:
+def background_exchange(team: Team, purpose: str) -> GroupExchange | StoreExchange:
     """One for a background thread, which cannot be matched with any other. All ranks must ask for it."""
     if team.carries_cpu_tensors:
-        with threads_that_wait_their_turn():
+        with batch_scheduled_threads():
             return GroupExchange(team.named_group(purpose, team.backend(CPU)))
     return _through_store(team, purpose, in_background=True)
 
