@@ -9,8 +9,8 @@ from gradkit.step.engine.views import ShardView
 from gradkit.step.engine.weights import Weights
 from gradkit.step.optimizers.adamw import FusedAdamW
 from gradkit.step.optimizers.composed import ComposedOptimizer
-from gradkit.step.optimizers.momentum import OwnClassGroup as _OwnClassGroup
 from gradkit.step.optimizers.muon import Muon, muon_groups
+from gradkit.step.optimizers.schedulers import OwnClassGroup as _OwnClassGroup
 from gradkit.step.stages.check_replicas import CheckReplicas
 from gradkit.step.stages.clipping import ClipAdaptive, ClipNorm, ClipUnitwise, ClipValue
 from gradkit.step.stages.loss_scale import LossScale

@@ -13,7 +13,7 @@ from gradkit.kernels.internal import untraced
 from gradkit.step.optimizers.adamw import FusedAdamW
 from gradkit.step.optimizers.composed import ComposedOptimizer
 from gradkit.step.optimizers.muon import Muon
-from gradkit.step.rules.choice import OptimizerFactory, Prebuilt, accepted_by
+from gradkit.step.rules.choice import OptimizerFactory, Prebuilt, accepted_by, own_rule
 from gradkit.step.rules.foreign.methods import as_itself, cover, has_own_zero_grad
 from gradkit.step.rules.foreign.rule import instances_of
 from gradkit.step.shards.description import MASTER_DTYPE, MOMENT_DTYPE, check_formats
@@ -29,12 +29,7 @@ from gradkit.step.torch_private import (
 _SUCCESSOR = "_gradkit_successor"
 
 _FORWARDED = ("add_param_group", "train", "eval", "zero_grad", "state_dict", "load_state_dict")
-_OURS: dict[type, OptimizerFactory] = {
-    torch.optim.AdamW: FusedAdamW,
-    torch.optim.Muon: Muon,
-    FusedAdamW: FusedAdamW,
-    Muon: Muon,
-}
+_REPLACEMENTS: dict[type, OptimizerFactory] = {torch.optim.AdamW: FusedAdamW, torch.optim.Muon: Muon}
 
 
 def own_formats(master_dtype: torch.dtype | None, moment_dtype: torch.dtype) -> dict[str, Any]:
@@ -57,7 +52,8 @@ def composed_like(optimizer: Optimizer, own_options: Mapping[str, Any]) -> Compo
             raise ArgumentError(f"This ComposedOptimizer is built already. Build it with that {unmet[0]}.")
         return built
     kind = type(optimizer)
-    factory = _OURS[kind] if kind in _OURS and not has_patched_step(optimizer) else Prebuilt(optimizer)
+    ours = kind if own_rule(kind) else _REPLACEMENTS.get(kind)
+    factory = ours if ours and not has_patched_step(optimizer) else Prebuilt(optimizer)
     if MOMENT_DTYPE in own_options and not accepted_by(factory, {MOMENT_DTYPE: None}, by_name_only=True):
         raise ArgumentError(f"{kind.__name__} has no moment_dtype. Drop it, or train with AdamW.")
     inherited = {name: optimizer.defaults.get(name, ...) for name in own_options}

@@ -15,7 +15,7 @@ from gradkit.step.engine.engine import Engine
 from gradkit.step.engine.sequence import Stage
 from gradkit.step.optimizers.adamw import FusedAdamW
 from gradkit.step.optimizers.base import optimizer_step, with_gradients
-from gradkit.step.optimizers.momentum import OwnClassGroup, defaults_for_schedulers
+from gradkit.step.optimizers.schedulers import OwnClassGroup, defaults_for_schedulers
 from gradkit.step.rules.choice import OptimizerFactory, Request, request_for
 from gradkit.step.torch_private import (
     UnderGradScaler,

@@ -78,7 +78,7 @@ class Chooser:
         rules: dict[int, Rule] = {}
         foreign: dict[_Source, dict[int, Request]] = {}
         for number, request in enumerate(requests):
-            factory, own_rule, hidden = request.factory, None, {}
+            factory, rule_class, hidden = request.factory, None, {}
             if isinstance(factory, Prebuilt):
                 _check_formats(factory.optimizer, request)
                 defaults = dict(factory.optimizer.defaults)
@@ -87,11 +87,11 @@ class Chooser:
                 defaults = options_of(example.param_groups[0])
                 hidden = {k: v for k, v in _own_arguments(request).items() if k not in defaults}
                 _complete(request.group, defaults)
-                own_rule = vars(type(example)).get(_RULE_CLASS)  # a subclass may have changed the rule
+                rule_class = own_rule(type(example))
             if self.first_defaults is None:
                 self.first_defaults = defaults
-            if own_rule:
-                rules[number] = own_rule()
+            if rule_class:
+                rules[number] = rule_class()
             else:
                 foreign.setdefault(_Source(factory, hidden), {})[number] = request
         for source, members in foreign.items():
@@ -137,7 +137,7 @@ def rule_of(optimizer: Optimizer, composed_of: str | None = None) -> Rule:
     """Describes an optimizer that runs by itself, or one that hides a composed group with a rule so named."""
     if _has_rule(optimizer):
         rule: Rule = getattr(optimizer, _RULE_CLASS)()
-        rule.name = rule.name if _RULE_CLASS in vars(type(optimizer)) else type(optimizer).__name__
+        rule.name = rule.name if own_rule(type(optimizer)) else type(optimizer).__name__
         return rule
     foreign = ForeignRule(optimizer, None, has_masters=composed_of is not None)
     foreign.name = composed_of or foreign.name
@@ -149,6 +149,11 @@ def accepted_by(factory: OptimizerFactory, options: Options, *, by_name_only: bo
     parameters = inspect.signature(factory).parameters
     takes_any = not by_name_only and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return {key: value for key, value in options.items() if takes_any or key in parameters}
+
+
+def own_rule(kind: type) -> type[Rule] | None:
+    """That of one of gradkit's optimizers. A subclass has none, since it may have changed the update."""
+    return vars(kind).get(_RULE_CLASS)
 
 
 def _has_rule(optimizer: Optimizer) -> bool:
@@ -210,7 +215,7 @@ def _complete(group: Options, defaults: Options) -> None:
 
 
 def _check_formats(optimizer: Optimizer, request: Request) -> None:
-    name, is_ours = type(optimizer).__name__, _RULE_CLASS in vars(type(optimizer))
+    name, is_ours = type(optimizer).__name__, own_rule(type(optimizer)) is not None
     if is_ours and not request.has_masters:
         raise ArgumentError(
             f"This optimizer_class hides the master_dtype of {name}. Pass the class, or a functools.partial "
