@@ -453,3 +453,24 @@ def test_a_replay_that_would_lose_something_stops_the_device(nccl_ranks, change)
         nccl_ranks(1, replays_after, change, timeout=300)
     finally:
         nccl_ranks.discard(1)
+
+
+def replays_compressed_fsdp():
+    from torch.distributed.fsdp import fully_shard
+
+    with cuda.side_stream(torch.device("cuda")):
+        model = fully_shard(nn.Linear(4, 4, bias=False).cuda())
+        comm_hooks.compress_fsdp(model, torch.bfloat16)
+        inputs = torch.ones(4, device="cuda")
+        for _ in range(3):
+            model(inputs).sum().backward()
+    model.zero_grad()
+    replay = cuda.captured(inputs.device, lambda: model(inputs).sum().backward())
+    for value in (2.0, 8.0):
+        inputs.fill_(value * (1 + rank()))
+        replay()
+        assert model.weight.grad.to_local().unique().tolist() == [1.5 * value]
+
+
+def test_fsdp_on_a_16_bit_wire_is_replayed(nccl_ranks):
+    nccl_ranks(2, replays_compressed_fsdp, timeout=300)

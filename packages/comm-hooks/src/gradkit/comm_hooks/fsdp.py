@@ -47,7 +47,8 @@ class _ReduceScatter:
         async_op: bool = False,
     ) -> None:
         transport = shared_transport(group, input_tensor, self._wire)
-        residuals, feeds_back = self._feedback.residuals(self._index), transport.wire.error_feedback
+        feeds_back = transport.wire.error_feedback
+        residuals = self._feedback.residuals(self._index) if feeds_back else None
         reduction = transport.reduce_scatter(
             output_tensor, input_tensor, scale=_scale(op, group), residuals=residuals, squares=feeds_back
         )
