@@ -67,24 +67,17 @@ from gradkit.core.tensors.partial_sums import sum_copies
 from gradkit.core.tensors.participants import Participants, Pipeline
 from gradkit.core.torch_private import (
     COUNTS_LAUNCHES,
-    DYNAMOS_FIRST_QUESTION,
     all_gather_single,
     all_groups,
     assert_on_device,
-    children_table,
-    compiler_callback,
     default_store,
     dtensor_over,
-    is_being_compiled,
-    is_compiled,
     is_dtensor,
     launch_counter,
     local_tensor,
     local_tensors,
-    recheck_parameters,
     reduce_scatter_single,
     sharded_dimension,
-    without_subclass_functions,
     write_count,
 )
 from gradkit.core.transport.algorithms import ALGORITHMS, check_algorithm, default_algorithm

@@ -2,10 +2,8 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import torch
@@ -211,43 +209,6 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
         return None
     options: list[Any] = [getattr(group._get_backend(kind), "options", None) for kind in group._device_types]
     return next((option._timeout for option in options if hasattr(option, "_timeout")), None)
-
-
-# The buffers ask for the private names from here to `recheck_parameters` when they are built.
-
-
-def is_compiled(module: nn.Module) -> bool:
-    """Whether its `forward` came from `torch.compile`, as that of a wrapper does."""
-    return hasattr(module.forward, "_torchdynamo_orig_callable")
-
-
-# What Dynamo asks of a tensor before it looks at its class.
-DYNAMOS_FIRST_QUESTION = "_dynamo_static_input_type"
-
-# Gives None unless the next Python function would be compiled, which is why it is not wrapped in one.
-compiler_callback: Callable[[], object] = find("torch._C._dynamo.eval_frame.get_eval_frame_callback") or (
-    lambda: None
-)
-
-
-def is_being_compiled() -> bool:
-    """Whether Dynamo is at work in this thread, even though it does not trace the caller."""
-    return torch._guards.CompileContext.try_get() is not None
-
-
-def without_subclass_functions() -> AbstractContextManager[object]:
-    """A context in which no tensor's `__torch_function__` is called."""
-    return torch._C.DisableTorchFunctionSubclass()
-
-
-def children_table(module: nn.Module) -> dict[str, Any]:
-    return module._modules
-
-
-def recheck_parameters(modules: Iterable[nn.Module]) -> None:
-    """Makes compiled code look at these modules' parameters, which it skips in an unchanged dictionary."""
-    for table in filter(None, map(attrgetter("_parameters"), modules)):
-        table.__setitem__(*table.popitem())
 
 
 _SEES_PROFILER = has(

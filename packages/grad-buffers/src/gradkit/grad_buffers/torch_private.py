@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from itertools import chain
 from operator import attrgetter, methodcaller
 from types import MemberDescriptorType
@@ -24,7 +25,7 @@ NO_BACKWARD = -1
 
 
 def check_buffers_can_work() -> None:
-    """Also for the names behind `write_count` and `without_subclass_functions`."""
+    """Also for the name behind `write_count`."""
     require(
         "torch._C._current_graph_task_id",
         "torch._C._current_autograd_node",
@@ -148,6 +149,43 @@ def accumulation_hooks(parameter: Tensor) -> dict[int, Any]:
     """Autograd calls them in the order in which they were put into this."""
     hooks: dict[int, Any] = parameter._post_accumulate_grad_hooks
     return hooks
+
+
+# The compiler, and weights that are still being gathered.
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether its `forward` came from `torch.compile`, as that of a wrapper does."""
+    return hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+# What Dynamo asks of a tensor before it looks at its class.
+DYNAMOS_FIRST_QUESTION = "_dynamo_static_input_type"
+
+# Gives None unless the next Python function would be compiled, which is why it is not wrapped in one.
+compiler_callback: Callable[[], object] = find("torch._C._dynamo.eval_frame.get_eval_frame_callback") or (
+    lambda: None
+)
+
+
+def is_being_compiled() -> bool:
+    """Whether Dynamo is at work in this thread, even though it does not trace the caller."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def without_subclass_functions() -> AbstractContextManager[object]:
+    """A context in which no tensor's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def children_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def recheck_parameters(modules: Iterable[nn.Module]) -> None:
+    """Makes compiled code look at these modules' parameters, which it skips in an unchanged dictionary."""
+    for table in filter(None, map(attrgetter("_parameters"), modules)):
+        table.__setitem__(*table.popitem())
 
 
 # A tensor that stands for a gradient.

@@ -14,14 +14,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor
 
-from gradkit.core.internal import (
-    attach_layout,
-    declared_layout,
-    is_dtensor,
-    local_tensor,
-    without_subclass_functions,
-    wrapped_like,
-)
+from gradkit.core.internal import attach_layout, declared_layout, is_dtensor, local_tensor, wrapped_like
 from gradkit.grad_buffers.grad.contents import GradContents, Seen
 from gradkit.grad_buffers.grad.mirrors import Mirror, Mirrors
 from gradkit.grad_buffers.grad.reader import GradReader
@@ -30,7 +23,12 @@ from gradkit.grad_buffers.grad.undecided import Undecided
 from gradkit.grad_buffers.layout.members import Member
 from gradkit.grad_buffers.reduce.progress import Phase
 from gradkit.grad_buffers.reduce.reduction import Reduction
-from gradkit.grad_buffers.torch_private import is_grad_held_elsewhere, raw_grad, set_raw_grad
+from gradkit.grad_buffers.torch_private import (
+    is_grad_held_elsewhere,
+    raw_grad,
+    set_raw_grad,
+    without_subclass_functions,
+)
 
 if TYPE_CHECKING:
     from gradkit.grad_buffers.grad.backward import Backward

@@ -14,19 +14,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from gradkit.core.internal import (
+from gradkit.core.internal import leaves_of, local_tensors
+from gradkit.grad_buffers.layout.members import Members
+from gradkit.grad_buffers.layout.weak import WeakList
+from gradkit.grad_buffers.torch_private import (
     DYNAMOS_FIRST_QUESTION,
+    before_other_hooks,
     children_table,
     compiler_callback,
     is_compiled,
-    leaves_of,
-    local_tensors,
     recheck_parameters,
     without_subclass_functions,
 )
-from gradkit.grad_buffers.layout.members import Members
-from gradkit.grad_buffers.layout.weak import WeakList
-from gradkit.grad_buffers.torch_private import before_other_hooks
 from gradkit.kernels.internal import never_traced, not_compiled_alone, untraced
 
 _Wait = Callable[[Sequence[int] | None], None]  # for these buckets, or for all

@@ -9,18 +9,12 @@ import torch
 from torch import Tensor
 
 from gradkit.core import StateError, Transport
-from gradkit.core.internal import (
-    Pending,
-    is_being_compiled,
-    local_tensor,
-    local_tensors,
-    profiled,
-    warn_caller,
-)
+from gradkit.core.internal import Pending, local_tensor, local_tensors, profiled, warn_caller
 from gradkit.grad_buffers.layout.bucket import Bucket
 from gradkit.grad_buffers.layout.members import Member
 from gradkit.grad_buffers.layout.weak import weakly
 from gradkit.grad_buffers.reduce.reduction import Reduction
+from gradkit.grad_buffers.torch_private import is_being_compiled
 from gradkit.grad_buffers.weights.forward_overlap import ForwardOverlap, Tripwire
 from gradkit.kernels.internal import is_capturing
 
