@@ -300,3 +300,22 @@ def refuses_wrappers():
 
 def test_wrappers_that_cannot_work_are_refused_and_ddps_own_group_is_kept(ranks):
     ranks(2, refuses_wrappers)
+
+
+@pytest.mark.parametrize(
+    ("kind", "master_dtype"),
+    [(torch.optim.AdamW, torch.float32), (torch.optim.AdamW, torch.int8), (torch.optim.SGD, torch.float32)],
+)
+def test_a_load_before_compose_that_has_rounded_the_masters_is_refused(kind, master_dtype):
+    model = nn.Linear(4, 4, dtype=torch.bfloat16)
+    trained = compose(model, kind(model.parameters(), lr=1e-3), master_dtype=master_dtype)
+    model(torch.ones(4, dtype=torch.bfloat16)).sum().backward()
+    trained.step()
+    saved, resumed = copy.deepcopy(trained.state_dict()), copy.deepcopy(model)
+    early = kind(resumed.parameters())
+    early.load_state_dict(copy.deepcopy(saved))
+    with pytest.raises(ArgumentError, match=r"Call compose\(\) first"):
+        compose(resumed, early, master_dtype=master_dtype)
+    optimizer = compose(resumed, kind(resumed.parameters()), master_dtype=master_dtype)
+    optimizer.load_state_dict(saved)
+    assert_identical(optimizer.state_dict()["state"], trained.state_dict()["state"])

@@ -16,7 +16,7 @@ from gradkit.step.optimizers.muon import Muon
 from gradkit.step.rules.choice import OptimizerFactory, Prebuilt, accepted_by, own_rule
 from gradkit.step.rules.foreign.methods import as_itself, cover, has_own_zero_grad
 from gradkit.step.rules.foreign.rule import instances_of
-from gradkit.step.shards.description import MASTER_DTYPE, MOMENT_DTYPE, check_formats
+from gradkit.step.shards.description import MASTER_DTYPE, MASTERS, MOMENT_DTYPE, NARROW, check_formats
 from gradkit.step.state.shard_tensor import refusal_to_write
 from gradkit.step.torch_private import (
     has_patched_step,
@@ -51,6 +51,7 @@ def composed_like(optimizer: Optimizer, own_options: Mapping[str, Any]) -> Compo
         if unmet := [k for k, v in own_options.items() if arguments.get(k, torch.float32) != v]:
             raise ArgumentError(f"This ComposedOptimizer is built already. Build it with that {unmet[0]}.")
         return built
+    _check_masters_were_not_cast(optimizer)
     kind = type(optimizer)
     ours = kind if own_rule(kind) else _REPLACEMENTS.get(kind)
     factory = ours if ours and not has_patched_step(optimizer) else Prebuilt(optimizer)
@@ -105,6 +106,19 @@ def redirect(schedulers: Iterable[Any], optimizer: Optimizer) -> None:
     for scheduler in schedulers:
         scheduler.optimizer = optimizer
         redirect(inner_schedulers(scheduler), optimizer)
+
+
+def _check_masters_were_not_cast(optimizer: Optimizer) -> None:
+    """torch's `load_state_dict` casts all state to the dtype of its weight."""
+    for parameter, state in optimizer.state.items():
+        if getattr(parameter, "dtype", None) not in NARROW or not isinstance(state, Mapping):
+            continue
+        if any(getattr(state.get(name), "dtype", None) == parameter.dtype for name in MASTERS.values()):
+            raise ArgumentError(
+                f"This {type(optimizer).__name__} has loaded a state that gradkit saved, and torch has "
+                f"rounded its masters and moments to {parameter.dtype}. Call compose() first, and load the "
+                "state into the optimizer that it returns."
+            )
 
 
 def _owning(successor: ComposedOptimizer, old: Optimizer) -> ComposedOptimizer:
