@@ -1,7 +1,11 @@
+import contextlib
+import importlib.util
+
 import pytest
 import torch
 
 from gradkit.kernels import use_backend
+from testing.interpreter import patching_once_a_launch
 
 # Triton's interpreter is on only where there is no GPU.
 BACK_ENDS = [pytest.param(("reference", "cpu"), id="reference"), pytest.param(("cpu", "cpu"), id="cpu")]
@@ -28,6 +32,13 @@ def fused_device(request):
     backend, device = request.param
     with use_backend(backend):
         yield device
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_interpreter():
+    is_interpreted = not torch.cuda.is_available() and importlib.util.find_spec("triton")
+    with patching_once_a_launch() if is_interpreted else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)
