@@ -8,8 +8,8 @@ from transformers import Trainer
 
 from gradkit.step.huggingface import ComposedTrainer
 from gradkit.step.lightning import ComposedStrategy
-from packages.step.tests import test_huggingface as hf
-from packages.step.tests import test_lightning as pl
+from packages.step.tests.integrations import test_huggingface as hf
+from packages.step.tests.integrations import test_lightning as pl
 from testing.checkpoints import assert_identical
 
 

@@ -7,7 +7,7 @@ from trl import SFTConfig, SFTTrainer
 
 from gradkit.step import SkipNonFinite
 from gradkit.step.huggingface import ComposedTrainer
-from packages.step.tests import test_huggingface as hf
+from packages.step.tests.integrations import test_huggingface as hf
 from testing.language_models import letter_tokenizer, tiny_llama
 
 MAX_NORM = 0.05
