@@ -167,23 +167,23 @@ class GradContents:
 
     def zero(self, numbers: Sequence[int]) -> None:
         """They go on having a gradient, which no step needs to apply."""
-        self.drop(dict.fromkeys(numbers))
+        self.drop(numbers)
         self._zeroed.update(numbers)
         for number in numbers:
             self.progress.used[number] = True
 
     def drop(self, numbers: Collection[int]) -> None:
-        """None may be listed twice, since their count tells whether they are all."""
         if not numbers:
             return
-        progress, is_all, self.has_holes = self.progress, len(numbers) == len(self.members), True
+        progress, count, self.has_holes = self.progress, len(self.members), True
+        is_all = len(set(numbers)) == count  # a script may list one twice
         if not (self.is_all_spent or self.is_alone):
             live = [number for number in numbers if self.is_reduced(number) and number not in self.spent]
             progress.note_edit("drop", [*live, *progress.folded.intersection(numbers)])
             progress.folded.difference_update(numbers)
             self._drop_residuals(live, is_all)
         if is_all:
-            progress.used, progress.reduced = [False] * len(numbers), [False] * len(numbers)
+            progress.used, progress.reduced = [False] * count, [False] * count
             for bucket in self.reduction.buckets:
                 bucket.reset()
             for table in (self.factors, self.unscaling, self.spent, self.written):
