@@ -17,6 +17,8 @@ from gradkit.step.optimizers.adamw import FusedAdamW
 from gradkit.step.optimizers.base import optimizer_step, with_gradients
 from gradkit.step.optimizers.schedulers import OwnClassGroup, defaults_for_schedulers
 from gradkit.step.rules.choice import OptimizerFactory, Request, request_for
+from gradkit.step.rules.foreign.rule import load_extras
+from gradkit.step.state.dicts import with_extras
 from gradkit.step.torch_private import (
     UnderGradScaler,
     check_can_compose,
@@ -197,7 +199,7 @@ class ComposedOptimizer(UnderGradScaler, torch.optim.Optimizer):
         plan = engine.plan()
         engine.saving.load(self, plan.groups, engine.stages, state_dict)
         engine.after_load(plan)
-        engine.saving.load_extras(self, plan.groups, state_dict)
+        load_extras(plan.groups, self, with_extras(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
         raise StateError("A ComposedOptimizer is tied to its buffers and cannot be copied. Use state_dict().")

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor, warn_caller, world_rank
 from gradkit.kernels.internal import FLOATS_AND_COMPLEX
-from gradkit.step.rules.foreign.rule import extras_of, load_extras
+from gradkit.step.rules.foreign.rule import extras_of
 from gradkit.step.rules.rule import (
     EXTRAS_OPTION,
     SHARED_OPTION,
@@ -120,10 +120,11 @@ class ComposedState:
         self.forget_whole()
         self.placeholders = Placeholders()
 
-    def load_extras(self, optimizer: Optimizer, groups: Sequence[Group], state_dict: dict[str, Any]) -> None:
-        """After `load`, someone else's optimizer gets what it saved beside its groups and their state."""
-        carried = [group[EXTRAS_OPTION] for group in state_dict["param_groups"] if group.get(EXTRAS_OPTION)]
-        load_extras(groups, optimizer, {**state_dict, **(_unpacked(carried[0]) if carried else {})})
+
+def with_extras(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """With the further keys that torch's checkpoint code carried in the groups back at the top."""
+    carried = [group[EXTRAS_OPTION] for group in state_dict["param_groups"] if group.get(EXTRAS_OPTION)]
+    return {**state_dict, **(_unpacked(carried[0]) if carried else {})}
 
 
 def present(saved: dict[str, Any], rules: Sequence[Rule], for_checkpoint: bool) -> None:
