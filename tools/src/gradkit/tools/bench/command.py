@@ -158,7 +158,7 @@ def training(
     json: Json = None,
     plot: Plot = None,
 ) -> None:
-    """Whole training steps of an fp32 transformer, forward and backward included, beside DDP and FSDP2."""
+    """Whole training steps: a script with and without compose(), then set-ups beside DDP and FSDP2."""
     arguments = width, layers, batch, context, peer or []
     _run("training_suite", arguments, ranks, device, repeats, threads, backend, json, plot)
 

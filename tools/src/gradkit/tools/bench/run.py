@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -81,13 +82,17 @@ def _measure_all(
     if is_first:
         report.print_header(machine)
     results: list[Result] = []
-    for done, task in enumerate(tasks):
-        with showing_progress(task.label, done, len(tasks), quiet=not is_first):
-            # No name holds the workload, so its memory is freed before the next is built.
-            measured = measure(task.build(), device, settings.repeats)
-        if is_first:
-            report.print_results(measured)
-        results += measured
+    for table, numbered in groupby(enumerate(tasks), lambda pair: pair[1].table):
+        rows = []
+        for done, task in numbered:
+            with showing_progress(task.label, done, len(tasks), quiet=not is_first):
+                # No name holds the workload, so its memory is freed before the next is built.
+                rows.append(measure(task.build(), device, settings.repeats))
+            if is_first and table is None:
+                report.print_results(rows[-1])
+            results += rows[-1]
+        if is_first and table is not None:
+            report.print_pairs(table, rows)
     if is_first:
         _write_files(results, machine, settings)
 

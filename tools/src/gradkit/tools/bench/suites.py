@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -32,6 +33,7 @@ class Task(NamedTuple):
 
     label: str
     build: Callable[[], Workload]
+    table: str | None = None  # neighbours that name the same one have two contenders, and are a row each
 
 
 Suite = Callable[[torch.device], list[Task]]
@@ -114,7 +116,7 @@ def training_suite(
     widths: Sequence[int], layers: int, batch: int, context: int, peers: Sequence[str], device: torch.device
 ) -> list[Task]:
     from gradkit.tools.bench.peers.training import HEADS, TrainingJob
-    from gradkit.tools.bench.workloads.training import PEERS, training_step
+    from gradkit.tools.bench.workloads.training import PEERS, added_line, lines_for, training_step
 
     chosen(PEERS, peers)
     jobs = [TrainingJob(width, layers, batch, context, device) for width in widths]
@@ -123,7 +125,18 @@ def training_suite(
             raise CommandError(f"The model has {HEADS} heads. Pass a --width that is a multiple of {HEADS}.")
         activations = dist.get_world_size() * batch * context * layers * 8 * job.width
         _check_size(1, job.hyperparameters.numel + activations, device)
-    return [Task(f"width {job.width}", partial(training_step, job, peers or list(PEERS))) for job in jobs]
+    models = {f"fp32, width {job.width}": job for job in jobs}
+    narrow = replace(jobs[0], dtype=torch.bfloat16, microbatches=4)
+    models[f"bf16, width {narrow.width}, 4 microbatches"] = narrow
+    rows = [
+        (f"{name}: {model}", job, options)
+        for model, job in models.items()
+        for name, options in lines_for(dist.get_world_size()).items()
+    ]
+    return [
+        *(Task(row[0], partial(added_line, *row), "A script with compose()") for row in rows),
+        *(Task(f"width {job.width}", partial(training_step, job, peers or list(PEERS))) for job in jobs),
+    ]
 
 
 def muon_suite(widths: Sequence[int], layers: int, device: torch.device) -> list[Task]:

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -30,6 +31,12 @@ class PeakMemory:
     def peak_bytes(self) -> int | None:
         peak = self._high_water_mark()
         return None if peak is None or self._base is None else peak - self._base
+
+    def peak_of_warm(self, step: Callable[[], object]) -> int | None:
+        step()
+        self.restart_peak()
+        step()
+        return self.peak_bytes()
 
     def _high_water_mark(self) -> int | None:
         if self._device.type == "cuda":

@@ -51,11 +51,33 @@ def print_header(machine: dict[str, object]) -> None:
 
 
 def print_results(results: Sequence[Result]) -> None:
-    """A table for each workload. The console flushes it."""
+    """A table for each workload."""
+    for workload, rows in groupby(results, lambda result: result.workload):
+        _print(_table(workload, list(rows)))
+
+
+def print_pairs(title: str, pairs: Sequence[Sequence[Result]]) -> None:
+    """One table, with a row for each workload of gradkit and one peer."""
+    table = Table(title, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    fields = "seconds", "bytes_per_parameter"
+    for heading in (*(each for field in fields for each in (_COLUMNS[field][0], "without")), "gradkit is"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for ours, peer in pairs:
+        cells = [_cell(result, field) for field in fields for result in (ours, peer)]
+        table.add_row(printable(ours.workload), *cells, _cell(peer, "ratio"))
+    _print(table)
+
+
+def _print(table: Table) -> None:
+    """The console flushes it."""
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = console.width if console.is_terminal else 160
-    for workload, rows in groupby(results, lambda result: result.workload):
-        console.print("", _table(workload, list(rows)))
+    console.print("", table)
+
+
+def _cell(result: Result, field: str) -> str:
+    value = getattr(result, field)
+    return "" if value is None else _COLUMNS[field][1](value)
 
 
 def _table(workload: str, results: Sequence[Result]) -> Table:
@@ -64,10 +86,8 @@ def _table(workload: str, results: Sequence[Result]) -> Table:
     for field in shown:
         table.add_column(_COLUMNS[field][0], justify="right", no_wrap=field != "precision")
     for index, result in enumerate(results):
-        values = asdict(result)
-        if index == 0:  # it is gradkit's, to which the ratios are
-            values["ratio"] = None
-        cells = ["" if values[field] is None else _COLUMNS[field][1](values[field]) for field in shown]
+        # The first is gradkit's, to which the ratios are.
+        cells = ["" if field == "ratio" and not index else _cell(result, field) for field in shown]
         table.add_row(printable(result.contender), *cells)
     return table
 

@@ -1,7 +1,9 @@
-"""Ways to train a small fp32 transformer: forward, backward, reduce, clip and AdamW."""
+"""Ways to train a small transformer: forward, backward, reduce, clip and AdamW."""
 
+import contextlib
 import itertools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ClipNorm, ComposedOptimizer
+from gradkit.step import ClipNorm, ComposedOptimizer, compose
 from gradkit.tools.bench.peers.trainer import Hyperparameters, Trainer, step_with_clip
 
 HEADS = 4
@@ -24,6 +26,8 @@ class TrainingJob:
     batch: int
     context: int
     device: torch.device
+    dtype: torch.dtype = torch.float32
+    microbatches: int = 1
 
     @property
     def layer_numel(self) -> int:
@@ -42,26 +46,41 @@ class TrainingJob:
                 nn.TransformerEncoderLayer(self.width, HEADS, 4 * self.width, dropout=0.0, batch_first=True)
                 for _ in range(self.layers)
             ]
-        return nn.Sequential(*layers).to(self.device)
+        return nn.Sequential(*layers).to(self.device, self.dtype)
 
     def batches(self, rank: int) -> Tensor:
-        """Each holds inputs and targets."""
-        shape = BATCHES, 2, self.batch, self.context, self.width
-        return torch.randn(shape, generator=torch.Generator().manual_seed(1 + rank)).to(self.device)
+        """Each holds microbatches, and each of those inputs and targets."""
+        shape = BATCHES, self.microbatches, 2, self.batch, self.context, self.width
+        values = torch.randn(shape, generator=torch.Generator().manual_seed(1 + rank))
+        return values.to(self.device, self.dtype)
 
     def trainer(self, model: nn.Module, update: Callable[[], Tensor]) -> Trainer:
         batches = itertools.cycle(self.batches(dist.get_rank()))
 
         def step() -> Tensor:
-            backward(model, next(batches))
+            backward(model, next(batches), getattr(model, "no_sync", contextlib.nullcontext))
             return update()
 
         return Trainer(model, step)
 
 
-def backward(model: nn.Module, batch: Tensor) -> None:
-    loss: Any = nn.functional.mse_loss(model(batch[0]), batch[1])
-    loss.backward()
+def backward(
+    model: nn.Module,
+    batch: Tensor,
+    no_sync: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
+) -> None:
+    for number, (inputs, targets) in enumerate(batch, 1):
+        with no_sync() if number < len(batch) else contextlib.nullcontext():
+            loss: Any = nn.functional.mse_loss(model(inputs), targets)
+            (loss / len(batch)).backward()
+
+
+def script(job: TrainingJob, is_distributed: bool, line: dict[str, Any] | None = None) -> Trainer:
+    """A well-written script in plain torch. `line` has the options of the `compose` that is added to it."""
+    model: nn.Module = job.model()
+    if is_distributed:
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return _with_torch_optimizer(job, model, clip_in_adamw=False, line=line)
 
 
 def gradkit(job: TrainingJob, **options: Any) -> Trainer:
@@ -98,9 +117,13 @@ def fsdp2(job: TrainingJob) -> Trainer:
     return _with_torch_optimizer(job, model, clip_in_adamw=False)
 
 
-def _with_torch_optimizer(job: TrainingJob, model: nn.Module, clip_in_adamw: bool) -> Trainer:
+def _with_torch_optimizer(
+    job: TrainingJob, model: nn.Module, clip_in_adamw: bool, line: dict[str, Any] | None = None
+) -> Trainer:
     weights, hyperparameters = list(model.parameters()), job.hyperparameters
-    optimizer = torch.optim.AdamW(weights, fused=True, **hyperparameters.adamw)
+    optimizer: torch.optim.Optimizer = torch.optim.AdamW(weights, fused=True, **hyperparameters.adamw)
+    if line is not None:
+        optimizer = compose(model, optimizer, **line)
 
     def update() -> Tensor:
         if clip_in_adamw:

@@ -100,12 +100,9 @@ def _beside_gradkit(
         memory = PeakMemory(device)
         trainer = contender.build(job)
         errors[contender.name] = _error_of_steps(trainer, exact)
-        trainer.step()
-        memory.restart_peak()
-        trainer.step()
         workload.contenders[contender.name] = trainer.step
         workload.numerics[contender.name] = contender.numerics
-        if (peak := memory.peak_bytes()) is not None:
+        if (peak := memory.peak_of_warm(trainer.step)) is not None:
             workload.bytes_per_parameter[contender.name] = peak / numel
     return workload
 

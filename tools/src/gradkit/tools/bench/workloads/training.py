@@ -1,20 +1,25 @@
 """Whole training steps, forward and backward included, each checked against one fp64 process."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gradkit.tools.bench.harness.workload import ACTIVITY, OURS, Numerics, Workload, worst
+from gradkit.tools.bench.harness.peak_memory import PeakMemory
+from gradkit.tools.bench.harness.workload import ACTIVITY, OURS, Numerics, Run, Workload, worst
 from gradkit.tools.bench.peers import training as contenders
 from gradkit.tools.bench.peers.trainer import CHECKED_STEPS, Contender, Trainer, chosen, whole
 from gradkit.tools.bench.peers.training import TrainingJob
 
-# A ReLU whose input rounds to the other side of 0 in fp32 moves a tensor's gradient by some thousandths.
-TOLERANCE = 0.02
+# A ReLU whose input rounds to the other side of 0 in fp32 moves a tensor's gradient by some thousandths,
+# and in bf16 by some hundredths.
+TOLERANCES = {torch.float32: 0.02, torch.bfloat16: 0.15}
+
+WITHOUT = "the script alone"
 
 _FP32 = Numerics("fp32", "all fp32")
 _ZERO1 = partial(contenders.gradkit, shard="dp")
@@ -40,11 +45,11 @@ class _Exact(NamedTuple):
 
 
 def training_step(job: TrainingJob, peers: Sequence[str]) -> Workload:
-    everyone, exact = [GRADKIT, *chosen(PEERS, peers)], _on_one_process(job)
+    everyone, exact = [GRADKIT, *chosen(PEERS, peers)], _on_one_process(job, dist.get_world_size())
     millions = job.hyperparameters.numel / 1e6
     label = f"width {job.width}: {millions:.1f}M parameters, {job.batch} x {job.context} tokens a rank"
     errors: dict[str, float] = {}
-    workload = Workload(label, {}, errors.__getitem__, TOLERANCE, peer_tolerance=TOLERANCE)
+    workload = Workload(label, {}, errors.__getitem__, TOLERANCES[job.dtype], TOLERANCES[job.dtype])
     for contender in everyone:
         ACTIVITY.info("setting up %s", contender.name)
         trainer = contender.build(job)
@@ -54,13 +59,43 @@ def training_step(job: TrainingJob, peers: Sequence[str]) -> Workload:
     return workload
 
 
-def _on_one_process(job: TrainingJob) -> _Exact:
-    """Plain torch in fp64, on all ranks' rows at once."""
+def lines_for(ranks: int) -> dict[str, dict[str, Any] | None]:
+    """The options of `compose` in each row of the first table. None is a script for one process."""
+    distributed = {f"{ranks} ranks, defaults": {}, f"{ranks} ranks, ZeRO-1": {"zero_stage": 1}}
+    return {"one process": None, **(distributed if ranks > 1 else {})}
+
+
+def added_line(label: str, job: TrainingJob, options: dict[str, Any] | None) -> Workload:
+    """One script with `compose` and without. Beside a script for one process, the other ranks idle."""
+    is_distributed, names = options is not None, (OURS, WITHOUT)
+    errors = dict.fromkeys(names, 0.0)
+    idle: dict[str, Run] = dict.fromkeys(names, lambda: None)
+    workload = Workload(label, idle, errors.__getitem__, TOLERANCES[job.dtype], TOLERANCES[job.dtype])
+    if options is None:
+        options = {"mesh": dist.new_group([0])}
+        if dist.get_rank():
+            return workload
+    exact = _on_one_process(job, dist.get_world_size() if is_distributed else 1)
+    for name, line in zip(names, (options, None), strict=True):
+        ACTIVITY.info("setting up %s", name)
+        # Libraries and compiled code are not its memory.
+        contenders.script(replace(job, layers=1), is_distributed, line).step()
+        memory = PeakMemory(job.device)
+        trainer = contenders.script(job, is_distributed, line)
+        errors[name] = _error_of_steps(trainer, exact)
+        workload.contenders[name] = trainer.step
+        if (peak := memory.peak_of_warm(trainer.step)) is not None:
+            workload.bytes_per_parameter[name] = peak / job.hyperparameters.numel
+    return workload
+
+
+def _on_one_process(job: TrainingJob, ranks: int) -> _Exact:
+    """Plain torch in fp64, on the rows of that many ranks at once."""
     model = job.model().double()
     weights = list(model.parameters())
     before, norms = [weight.detach().clone() for weight in weights], []
     optimizer = torch.optim.AdamW(weights, **job.hyperparameters.adamw)
-    batches = torch.cat([job.batches(rank)[:CHECKED_STEPS] for rank in range(dist.get_world_size())], dim=2)
+    batches = torch.cat([job.batches(rank)[:CHECKED_STEPS] for rank in range(ranks)], dim=3)
     for batch in batches.double():
         contenders.backward(model, batch)
         norms.append(float(nn.utils.clip_grad_norm_(weights, job.hyperparameters.max_norm)))
@@ -70,8 +105,13 @@ def _on_one_process(job: TrainingJob) -> _Exact:
 
 
 def _error_of_steps(trainer: Trainer, exact: _Exact) -> float:
-    """The worst of any step's norm, and of any tensor as a share of how far it should have moved."""
+    """The worst of any step's norm, and of any tensor as a share of how far it should have moved.
+
+    Each step may also round the weights to their dtype. Biases start at 0, so that hides nothing of theirs.
+    """
     errors = [abs(float(whole(trainer.step())) / norm - 1) for norm in exact.norms]
     for weight, before, after in zip(trainer.model.parameters(), exact.before, exact.after, strict=True):
-        errors.append(float(torch.dist(whole(weight).double(), after) / torch.dist(before, after)))
+        rounding = CHECKED_STEPS * torch.dist(after.to(weight.dtype).double(), after)
+        excess = torch.dist(whole(weight).double(), after) - rounding
+        errors.append(float(excess / torch.dist(before, after)))
     return worst(*errors)
