@@ -13,13 +13,15 @@ from gradkit.kernels.formats import reference as formats
 from gradkit.kernels.formats.definition import BLOCK, CODES, MEAN_CODE, VARIANCE_CODE, block_count
 from gradkit.kernels.ops.adamw.api import LeanTensors, PreparedAdamW
 from gradkit.kernels.ops.elementwise.api import PreparedAccumulate
-from gradkit.kernels.ops.elementwise.packing import PreparedPack, copy_bytes_, packs_with_squares
+from gradkit.kernels.ops.elementwise.packing import PreparedOne, PreparedPack, copy_bytes_, packs_with_squares
 from gradkit.kernels.ops.masters.api import join_master_, split_master_
 from gradkit.kernels.ops.muon.api import Descent, Momenta, PreparedMuon
+from gradkit.kernels.ops.norms.each import PreparedPowerSums
 from gradkit.kernels.ops.norms.pairs import merge_ragged_power_sums
 from gradkit.kernels.private_names import find, has, require
 from gradkit.kernels.selection import check_mode
 from gradkit.kernels.torch_private import (
+    form_check,
     holds_own_elements,
     is_fake,
     never_traced,

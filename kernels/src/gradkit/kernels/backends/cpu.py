@@ -2,6 +2,7 @@
 
 import torch
 
+from gradkit.kernels.cpu import streams
 from gradkit.kernels.ops.adamw import cpu as adamw
 from gradkit.kernels.ops.elementwise import cpu as elementwise
 from gradkit.kernels.ops.masters import cpu as masters
@@ -17,6 +18,7 @@ class CpuBackend:
     uses_only_addresses = True  # so a prepared call may pass tensors that are empty, or dense in any order
 
     accumulate = staticmethod(elementwise.accumulate)
+    bind_accumulate = staticmethod(elementwise.bind_accumulate)
     add_cast = staticmethod(elementwise.add_cast)
     scale = staticmethod(elementwise.scale)
     pack_with_squares = staticmethod(elementwise.pack_with_squares)
@@ -30,6 +32,7 @@ class CpuBackend:
     split_master = staticmethod(masters.split_master)
     push_momenta = staticmethod(muon.push_momenta)
     descend = staticmethod(muon.descend)
+    ways_to_move = staticmethod(streams.ways_to_move)  # for benchmarks
 
     def serves(self, device: torch.device) -> bool:
         return device.type == "cpu"

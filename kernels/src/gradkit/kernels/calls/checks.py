@@ -64,10 +64,10 @@ def has_memory(column: Column) -> bool:
     if min(column.addresses, default=0) > _LARGEST_OFFSET:
         return True
     filled = list(compress(column.addresses, column.lengths))  # an empty tensor has no address
-    return bool(filled) and all(filled) and all(map(_has_storage, compress(column, column.lengths)))
+    return bool(filled) and all(filled) and all(map(has_storage, compress(column, column.lengths)))
 
 
-def _has_storage(tensor: Tensor) -> bool:
+def has_storage(tensor: Tensor) -> bool:
     return tensor.data_ptr() != tensor.storage_offset() * tensor.element_size()
 
 
@@ -173,7 +173,7 @@ def check_dense(name: str, tensor: Tensor) -> None:
         (tensor.is_cpu or tensor.is_cuda)
         and not is_fake(tensor)
         and tensor.numel()
-        and not _has_storage(tensor)
+        and not has_storage(tensor)
     ):
         raise ArgumentError(f"{name} has no memory: its storage was freed. Pass a tensor that holds values.")
 

@@ -91,5 +91,13 @@ class Column(list[Tensor]):
         return column
 
 
+class OneEach(list[Sequence[Tensor]]):
+    """Groups of one tensor each. A back end that knows this class reads the column, and not each group."""
+
+    def __init__(self, column: Column) -> None:
+        super().__init__(zip(column))
+        self.column = column
+
+
 def _address(tensor: Tensor) -> int:
     return 0 if is_fake(tensor) else tensor.data_ptr()

@@ -7,7 +7,7 @@ import contextlib
 import ctypes
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gradkit.kernels.backend import Scalar, compute_dtype
 from gradkit.kernels.calls.column import Column
-from gradkit.kernels.cpu.compiling import compiled
+from gradkit.kernels.cpu.compiling import Dtypes, compiled
 from gradkit.kernels.cpu.spans import Loop
 
 # Waking a thread takes about as long as this many elements do.
@@ -32,6 +32,7 @@ _C_TYPES: dict[torch.dtype, Any] = {
 }
 
 Columns = Sequence[Sequence[Tensor] | None]
+Bound = Callable[[Sequence[int], object], None]  # takes the addresses, and what keeps their memory alive
 
 _pool: ThreadPoolExecutor
 
@@ -60,15 +61,28 @@ def run(
     if integers:
         words.append(array("q", integers).tobytes())
         dtypes.append(torch.int64)
-    wanted = sum(first.lengths) // _ELEMENTS_PER_THREAD
     call = (np.frombuffer(bytearray().join(words), np.int64), len(lead), arguments)
-    kernel = compiled(loop, tuple(dtypes), call)
+    _spread(compiled(loop, tuple(dtypes), call), call, sum(first.lengths), columns)
+
+
+def bound(loop: Loop, dtypes: Dtypes, length: int, *arguments: Any) -> Bound:
+    """`run` for one entry that comes back at other addresses, with next to no Python."""
+    kernel = compiled(loop, dtypes, (np.zeros(1, np.int64), 1, arguments))
+
+    def run_at(addresses: Sequence[int], tensors: object) -> None:
+        _spread(kernel, (np.array((0, length, *addresses), np.int64), 1, arguments), length, tensors)
+
+    return run_at
+
+
+def _spread(kernel: Loop, call: tuple[Any, ...], elements: int, columns: object) -> None:
+    wanted = min(elements // _ELEMENTS_PER_THREAD, torch.get_num_threads())
     if wanted < 2:
         kernel(*call)
         return
     helpers: list[Future[None]] = []
     with contextlib.suppress(RuntimeError):  # no thread can start, as at exit: this one takes every span
-        for _ in range(min(wanted, torch.get_num_threads()) - 1):
+        for _ in range(wanted - 1):
             helpers.append(_pool.submit(_help, kernel, call, columns))
     kernel(*call)
     for helper in helpers:
@@ -76,7 +90,7 @@ def run(
             helper.result()
 
 
-def _help(kernel: Loop, call: tuple[Any, ...], columns: Columns) -> None:
+def _help(kernel: Loop, call: tuple[Any, ...], columns: object) -> None:
     """Holding `columns` keeps their memory alive if Ctrl-C takes the caller away."""
     kernel(*call)
 

@@ -107,6 +107,12 @@ def recall(builder: Any, scratch: Any, index: Any) -> Any:
     return builder.load(builder.bitcast(builder.gep(scratch, [index]), lanes.as_pointer()))
 
 
+@instruction(lambda pointer, _: types.void(pointer, types.int64))
+def fetch_ahead(builder: Any, pointer: Any, index: Any) -> None:
+    """What `load` does in passing, for memory that is only stored to, and not past the cache."""
+    _prefetch(builder, builder.gep(pointer, [index]), FETCHING.bytes_ahead)
+
+
 def _loaded_type(pointer: Any, at: Any) -> Any:
     wide = types.float64 if pointer.dtype == types.float64 else types.float32
     return wide if isinstance(at, types.Integer) else Vector(wide)

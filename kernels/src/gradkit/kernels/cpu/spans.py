@@ -22,8 +22,12 @@ class Span(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
+def spans_of_each(length_words: bytes) -> tuple[int, ...]:
+    return tuple(-(-length // SPAN_ELEMENTS) for length in array("q", length_words))
+
+
 def count_spans(length_words: bytes) -> int:
-    return -sum(-length // SPAN_ELEMENTS for length in array("q", length_words))
+    return sum(spans_of_each(length_words))
 
 
 def named_after(function: Loop) -> Callable[[Loop], Loop]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradkit.kernels.backend import TINY, Scalar, compute_dtype
 from gradkit.kernels.calls.column import Column
-from gradkit.kernels.cpu.launch import operand, outgrows_cache, read_scalar, run
+from gradkit.kernels.cpu.launch import Bound, bound, operand, outgrows_cache, read_scalar, run
 from gradkit.kernels.cpu.memory import load, store
 from gradkit.kernels.cpu.processor import FETCHING
 from gradkit.kernels.cpu.spans import count_spans, keeping_sums, over_span
@@ -24,6 +24,14 @@ def accumulate(dst: Sequence[Tensor], src: Sequence[Tensor], scale: Scalar, over
         run(_cast, dst, [src], operand(scale, dst[0], src[0]), outgrows_cache(dst))
     else:
         run(_accumulate, dst, [src], operand(scale, dst[0], src[0]))
+
+
+def bind_accumulate(whole: Tensor, src: Tensor, scale: float, overwrite: bool) -> Bound:
+    """`accumulate` of one tensor like `src` into a part of one like `whole`, at any addresses."""
+    dtypes, factor = (whole.dtype, src.dtype), operand(scale, whole, src)
+    if overwrite:
+        return bound(_cast, dtypes, src.numel(), factor, outgrows_cache([whole]))
+    return bound(_accumulate, dtypes, src.numel(), factor)
 
 
 def add_cast(dst: Sequence[Tensor], first: Sequence[Tensor], second: Sequence[Tensor], scale: Scalar) -> None:
@@ -86,6 +94,6 @@ def _pack(at: Position, dst: Any, first: Any, second: Any, scale: float, streami
     return value
 
 
-@over_span(FETCHING.updating_streams, _TURN)
+@over_span(FETCHING.scaling_streams)
 def _scale(at: Position, tensor: Any, first: float, rest: float) -> None:
     store(tensor, at, load(tensor, at) * first * rest, False)

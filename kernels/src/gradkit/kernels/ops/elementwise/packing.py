@@ -5,9 +5,10 @@ from itertools import repeat
 from operator import add
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from gradkit.kernels.calls.checks import checked_columns, has_memory
+from gradkit.kernels.calls.checks import FLOATS, checked_columns, has_memory, has_storage
 from gradkit.kernels.calls.column import Column
 from gradkit.kernels.calls.launches import is_one_launch, launches
 from gradkit.kernels.selection import backend_of, uses_only_addresses
@@ -56,6 +57,44 @@ class PreparedPack:
                 return None
             columns.append(known.holding(tensors, list(map(Tensor.data_ptr, tensors))))
         return columns if all(map(has_memory, columns[1:])) else None
+
+
+class PreparedOne:
+    """`part += source * scale` for one dense source at a time, in a few microseconds of Python.
+
+    The part lies in a dense tensor, and is laid out as the source is.
+    """
+
+    def __init__(self, strides: tuple[int, ...], numel: int) -> None:
+        self._strides, self._numel = strides, numel
+        self._known: dict[object, tuple[Any, Any]] = {}
+
+    def __call__(self, whole: Tensor, offset: int, source: Tensor, scale: float, overwrite: bool) -> bool:
+        """Returns False, and does nothing, for a source or a back end that needs the longer way."""
+        backend: Any = backend_of(whole)
+        key = id(backend), whole.dtype, scale, overwrite
+        has_same_form, run_at = self._known.get(key, (None, None))
+        if has_same_form is None or not has_same_form([source]):
+            if not (
+                uses_only_addresses(backend)
+                and hasattr(backend, "bind_accumulate")
+                and self._fits(source, whole)
+            ):
+                return False
+            run_at = backend.bind_accumulate(whole, source, scale, overwrite)
+            self._known[key] = form_check([source]), run_at
+        size = whole.element_size()
+        start, address = whole.data_ptr() + offset * size, source.data_ptr()
+        is_apart = address >= start + self._numel * size or address + source.nbytes <= start
+        if not (is_apart and has_storage(source) and has_storage(whole)):
+            return False
+        run_at((start, address), (whole, source))
+        return True
+
+    def _fits(self, source: Tensor, whole: Tensor) -> bool:
+        is_plain = type(source) is Tensor and source.layout is torch.strided and not source.is_neg()
+        is_alike = is_plain and (source.stride(), source.numel()) == (self._strides, self._numel)
+        return is_alike and source.dtype in FLOATS and source.device == whole.device
 
 
 def packs_with_squares(flat: Tensor) -> bool:

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradkit.kernels.calls.column import Column
+from gradkit.kernels.calls.column import Column, OneEach
 from gradkit.kernels.cpu.intrinsics import add_in_any_order, from_bits, helper, magnitude_bits, polynomial
 from gradkit.kernels.cpu.launch import run
 from gradkit.kernels.cpu.memory import load
 from gradkit.kernels.cpu.processor import FETCHING
-from gradkit.kernels.cpu.spans import Loop, Span, count_spans, over_span
+from gradkit.kernels.cpu.spans import Loop, Span, count_spans, over_span, spans_of_each
 from gradkit.kernels.cpu.vectors import Position
 
 _FRACTION_BITS, _BIAS = 52, 1023
@@ -26,17 +26,25 @@ _EXP2_SERIES = tuple(math.log(2) ** k / math.factorial(k) for k in range(12))
 
 
 def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
-    tensors = groups[0] if len(groups) == 1 else list(itertools.chain.from_iterable(groups))
-    spans = [count_spans(Column.of(group).length_words) for group in groups]
+    tensors: Sequence[Tensor]
+    if isinstance(groups, OneEach):
+        tensors, spans = groups.column, spans_of_each(groups.column.length_words)
+    else:
+        tensors = groups[0] if len(groups) == 1 else list(itertools.chain.from_iterable(groups))
+        spans = tuple(count_spans(Column.of(group).length_words) for group in groups)
     sums = np.empty((sum(spans), 2))
     loop = _loop_for(p, tensors[0].dtype == torch.float64)
     run(loop, tensors, [], float(p), sums)
-    if loop is _low_powers and len(groups) == 1:  # the usual case, whose scales are 1 and cannot overflow
-        return torch.from_numpy(np.array([[1.0, np.add.reduce(sums[:, 1])]]))
-    return torch.from_numpy(sums if len(sums) == len(groups) else _merge_spans(sums, spans, p))
+    if len(sums) == len(groups):
+        return torch.from_numpy(sums)
+    if loop is not _low_powers:
+        return torch.from_numpy(_merge_spans(sums, spans, p))
+    merged = np.add.reduceat(sums, [0, *itertools.accumulate(spans[:-1])])
+    merged[:, 0] = 1.0  # the usual case, which cannot overflow
+    return torch.from_numpy(merged)
 
 
-def _merge_spans(sums: Any, spans: list[int], p: float) -> Any:
+def _merge_spans(sums: Any, spans: Sequence[int], p: float) -> Any:
     """As `merge_power_sums`, for consecutive runs of `spans[i]` rows."""
     firsts = [0, *itertools.accumulate(spans[:-1])]
     scales, totals = sums.T

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.backend import compute_dtype
+from gradkit.kernels.calls.column import OneEach
 from gradkit.kernels.triton import tiles
 from gradkit.kernels.triton.launch import device_function, kernel, launch, register_budget, warps_for
 from gradkit.kernels.triton.scalars import float_bits
@@ -166,7 +167,7 @@ def merge_kernel(
 
 
 def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
-    tensors = [tensor for group in groups for tensor in group]
+    tensors = groups.column if isinstance(groups, OneEach) else [t for group in groups for t in group]
     wide, order = compute_dtype(tensors[0]), _ORDERS.get(p, "p")
     scaled = order == "p" or (wide == torch.float64 and order in ("1", "2"))
     tile, warps = _WIDE_TILING if scaled or wide == torch.float64 else (_TILE, warps_for(THREADS))

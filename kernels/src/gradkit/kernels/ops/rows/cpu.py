@@ -12,7 +12,7 @@ from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES
 from gradkit.kernels.cpu import vectors
 from gradkit.kernels.cpu.intrinsics import floats_at, helper, scratch_of, shifted
 from gradkit.kernels.cpu.launch import operand, outgrows_cache, run
-from gradkit.kernels.cpu.memory import load, store
+from gradkit.kernels.cpu.memory import fetch_ahead, load, recall, stash, store
 from gradkit.kernels.cpu.spans import SPAN_ELEMENTS, Span, keeping_sums, named_after, over_span
 from gradkit.kernels.cpu.vectors import LANES, Position, Rest, Whole, lanes_like
 
@@ -40,11 +40,13 @@ def _summing(add: Callable[..., Any]) -> Callable[..., Tensor | None]:
     ) -> Tensor | None:
         first, offsets = rows if own is None else own, (int(own is None), rows.shape[0], rows.stride(0))
         arguments = (offsets, operand(scale, dst, rows), (bool(overwrite), outgrows_cache([dst])))
+        # A lone row gets a loop of its own, with no test for more.
+        columns = [[first], [rows] if offsets[0] < offsets[1] else None]
         if not squares:
-            run(loop_without_squares, [dst], [[first], [rows]], *arguments)
+            run(loop_without_squares, [dst], columns, *arguments)
             return None
         parts = np.empty(-(-dst.numel() // SPAN_ELEMENTS))
-        run(loop, [dst], [[first], [rows]], *arguments, parts)
+        run(loop, [dst], columns, *arguments, parts)
         with np.errstate(all="ignore"):
             return torch.from_numpy(np.asarray(parts.sum()))
 
@@ -56,11 +58,12 @@ def sum_rows(
     at: Position, dst: Any, first: Any, rows: Any, offsets: Offsets, scale: float, writing: Writing
 ) -> Any:
     total = lanes_like(scale, load(first, at))
-    second, row_count, stride = offsets
-    if second < row_count:  # outside the loop, whose set-up would cost a sum of two rows 6%
+    if rows is not None:
+        second, row_count, stride = offsets
+        # Outside the loop, whose set-up would cost a sum of two rows 6%.
         total = total + load(shifted(rows, second * stride), at)
-    for row in range(second + 1, row_count):
-        total = total + load(shifted(rows, row * stride), at)
+        for row in range(second + 1, row_count):
+            total = total + load(shifted(rows, row * stride), at)
     return _write_sum(dst, at, total * scale, writing)
 
 
@@ -69,8 +72,9 @@ def sum_int8(
     at: Position, dst: Any, first: Any, rows: Any, offsets: Offsets, scale: float, writing: Writing
 ) -> Any:
     total = lanes_like(scale, _unpacked(first, at.start))
-    for row in range(offsets[0], offsets[1]):
-        total = total + _unpacked(shifted(rows, row * offsets[2]), at.start)
+    if rows is not None:
+        for row in range(offsets[0], offsets[1]):
+            total = total + _unpacked(shifted(rows, row * offsets[2]), at.start)
     return _write_sum(dst, at, total * scale, writing)
 
 
@@ -92,6 +96,8 @@ def pack_int8(payload: Tensor, values: Tensor, scale: float, residual: Tensor | 
 
 
 def _pack_int8(span: Span, values: Any, payload: Any, residual: Any, scale: float) -> None:
+    if span.stop - span.start == SPAN_ELEMENTS:
+        return _pack_whole_span(span, values, payload, residual, scale)
     exact = _scratch_for_block()
     frames_end = (span.stop + INT8_FRAME - 1) // INT8_FRAME * INT8_FRAME
     for start in range(span.start, frames_end, INT8_BLOCK):
@@ -107,6 +113,29 @@ def _pack_int8(span: Span, values: Any, payload: Any, residual: Any, scale: floa
                 store(residual, Whole(start + i), missed, False)
             elif residual is not None:
                 store(residual, Rest(start + i, max(0, count - i)), missed, False)
+
+
+@helper
+def _pack_whole_span(span: Span, values: Any, payload: Any, residual: Any, scale: float) -> None:
+    """It reads the next block while it rounds this one, or memory would idle half of the time."""
+    exact, largest = _scratch_for_block(), lanes_like(_ZERO, _ZERO)
+    for i in range(0, INT8_BLOCK, LANES):
+        value = _to_send(Whole(span.start + i), values, residual, scale)
+        stash(exact, i, value)
+        largest = vectors.larger_magnitude(largest, value)
+    for start in range(span.start, span.stop, INT8_BLOCK):
+        following = min(start + INT8_BLOCK, span.stop - INT8_BLOCK)  # the last is read once more, for nothing
+        levels_at, scale_at = _locate(start)
+        block_scale = floats_at(payload, scale_at)[0] = vectors.largest_magnitude(largest) / _LEVELS
+        largest = lanes_like(_ZERO, _ZERO)
+        for i in range(0, INT8_BLOCK, LANES):
+            value = _to_send(Whole(following + i), values, residual, scale)
+            fetch_ahead(payload, levels_at + i)
+            missed = _quantize(payload, Whole(levels_at + i), recall(exact, i), block_scale)
+            stash(exact, i, value)
+            largest = vectors.larger_magnitude(largest, value)
+            if residual is not None:
+                store(residual, Whole(start + i), missed, False)
 
 
 @helper
