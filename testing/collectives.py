@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradkit.core.internal import world_cache
+from gradkit.core.internal import Neighbours, world_cache
+from gradkit.core.transport.algorithms import direct
 
 # For each c10d operator: its name in a record, and the arguments that hold its input and its output.
 OPERATORS = {
@@ -80,12 +81,27 @@ def record_collectives() -> Iterator[Calls]:
 
 
 @contextmanager
+def record_meetings() -> Iterator[list[bytes]]:
+    """Lists what this process tells the other ranks of its node, which passes no process group."""
+    messages, post = [], Neighbours.post
+    with mock.patch.object(
+        Neighbours, "post", lambda own, message=b"": messages.append(message) or post(own, message)
+    ):
+        yield messages
+
+
+@contextmanager
 def over_sockets():
     """Transports that are made inside send their rows through gloo, where the record sees them."""
     _forget_the_hooks_transports()
     with mock.patch.dict(os.environ, GRADKIT_SHARED_MEMORY="0"):
         yield
     _forget_the_hooks_transports()
+
+
+def in_two_hops():
+    """Small messages then travel as large ones do."""
+    return mock.patch.object(direct, "ONE_HOP_BYTES", 0)
 
 
 def _forget_the_hooks_transports():

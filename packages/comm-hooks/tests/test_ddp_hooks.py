@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradkit.comm_hooks import QuantizedState, allreduce_hook, bf16_hook, fp16_hook, quantized_hook, sum_hook
 from gradkit.core import GradkitError
 from gradkit.kernels import use_backend
-from testing.collectives import over_sockets, record_collectives
+from testing.collectives import in_two_hops, over_sockets, record_collectives
 from testing.hooked_models import Branches, Weights, assert_gradients, exact_sums, images_of
 from testing.ranks import RankFailure
 
@@ -149,6 +149,8 @@ def test_bytes_for_each_value(ranks):
     assert ranks(2, count_bytes) == [[4, 4, 2, 2, 260 / 256]] * 2
 
 
+@over_sockets()
+@in_two_hops()
 def send_slowly():
     model, real_isend = Weights(1000, 1000, 1000), dist.isend
     ddp, gradient = hooked(model, bf16_hook, **TINY_BUCKETS), torch.full((1000,), 2.0 * dist.get_rank())

@@ -103,6 +103,7 @@ def test_bf16_ones_add_up_and_only_the_buffers_send(ranks):
     ranks(2, add_a_thousand_ones)
 
 
+@over_sockets()
 def send_during_backward():
     model = Weights(1024, 1024, 1024)
     ddp, buffers = hooked(model, PATHS[1])

@@ -15,7 +15,7 @@ from gradkit.core.transport.algorithms import default_algorithm
 from gradkit.core.transport.links.collective import CollectiveLink
 from gradkit.core.transport.wires import CastWire, Int8Wire
 from gradkit.kernels import use_backend
-from testing.collectives import over_sockets, record_collectives
+from testing.collectives import in_two_hops, over_sockets, record_collectives
 from testing.user_wire import Fp24Wire
 
 # For each wire, the most that one packing changes a value, as a fraction of the largest value beside it.
@@ -255,6 +255,7 @@ def test_error_feedback_converges_and_can_be_cleared(ranks):
 
 
 @over_sockets()
+@in_two_hops()
 def count_bytes():
     rank, length = dist.get_rank(), 4096
     for wire, nbytes in [(None, 4 * length), (torch.bfloat16, 2 * length), (torch.int8, length * 260 // 256)]:
@@ -273,6 +274,7 @@ def test_bytes_sent_follow_the_wire_and_two_levels_keep_them_inside_nodes(ranks)
     ranks(4, count_bytes)
 
 
+@over_sockets()
 def reduce_with_padding():
     with connect(torch.bfloat16) as transport:
         transport.all_reduce(torch.full((128,), math.nan)).wait()

@@ -11,6 +11,7 @@ from gradkit.core import Transport
 from gradkit.core.transport import links
 from gradkit.core.transport.algorithms import direct
 from gradkit.core.transport.links.collective import CollectiveLink
+from testing.collectives import in_two_hops
 from testing.fake_world import fake_world
 
 ROWS = [(0, 0, 9, 0), (1, 12, 0, 7)]  # in blocks of the int8 wire
@@ -37,6 +38,7 @@ def staged_bytes(transport):
     return {name: len(area) for name, area in transport._algorithm.link.scratch._areas.items()}
 
 
+@in_two_hops()
 def windows_change_no_bit():
     routes = [(links.LINKS, "direct"), ([CollectiveLink], "direct"), (links.LINKS, "two_level")]
     for (kinds, algorithm), wire in itertools.product(routes, (None, torch.int8)):

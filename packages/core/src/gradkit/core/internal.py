@@ -14,6 +14,7 @@ from gradkit.core.ranks.exchanges import (
     sum_in_place_,
 )
 from gradkit.core.ranks.mesh import DATA_AXIS, PIPELINE_AXIS, Axes, MeshLike, as_mesh, spanned_by, team_along
+from gradkit.core.ranks.neighbours import LONGEST_MESSAGE, Neighbours
 from gradkit.core.ranks.store_exchange import StoreTree, any_of
 from gradkit.core.ranks.team import CPU, Team, are_orthogonal, explaining_gloo, world_cache, world_rank
 from gradkit.core.stored_names import keep_stored_names
@@ -85,7 +86,7 @@ from gradkit.core.transport.channel import Channel, all_channels, open_channel
 from gradkit.core.transport.lanes import Finished, Pending
 from gradkit.core.transport.memory import BUCKETS_IN_FLIGHT, Pool
 from gradkit.core.transport.message import ROW_ALIGNMENT, Bounds, clear_residuals_if, even_bounds
-from gradkit.core.transport.transport import Hosts
+from gradkit.core.transport.transport import Hosts, ranks_by_node
 from gradkit.core.transport.wires import WireLike, as_wire, identity_of
 from gradkit.core.transport.wires.cast import CastWire
 from gradkit.core.transport.wires.protocol import payload_bytes

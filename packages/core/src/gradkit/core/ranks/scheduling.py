@@ -1,8 +1,10 @@
-"""How the threads of gloo groups for small messages are scheduled."""
+"""How threads that communicate share the cores with those that compute."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+import torch
 
 
 @contextmanager
@@ -22,3 +24,8 @@ def batch_scheduled_threads() -> Iterator[None]:
     finally:
         if is_changed:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def has_spare_cores(ranks: int) -> bool:
+    """Whether this many ranks on a Linux node leave each other a core for work in the background."""
+    return len(os.sched_getaffinity(0)) >= ranks * (torch.get_num_threads() + 1)

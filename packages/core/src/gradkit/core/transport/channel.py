@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradkit.core.ranks.exchanges import fingerprint, gather_integers
+from gradkit.core.ranks.neighbours import Neighbours
 from gradkit.core.ranks.team import Team, world_cache
-from gradkit.core.transport.lanes import Pending, lane_for
+from gradkit.core.transport.lanes import Pending, ThreadLane, lane_for
 
 T = TypeVar("T")
 
@@ -49,6 +50,15 @@ class Channel:
         """Submits a job that launches collectives."""
         self.operations += 1
         return self.submit(job, tensors)
+
+    def communicate_among(
+        self, neighbours: Neighbours, job: Callable[[], T], may_run_here: bool
+    ) -> Pending[T]:
+        """The same on a CPU, where all its ranks are these neighbours."""
+        assert isinstance(self._lane, ThreadLane)
+        self.operations, self._jobs = self.operations + 1, self._jobs + 1
+        self._last = pending = self._lane.submit_among(neighbours, job, may_run_here)
+        return pending
 
     def after_jobs(self, action: Callable[[], object]) -> None:
         """Runs `action` once the host has issued all jobs so far, whether they failed or not."""

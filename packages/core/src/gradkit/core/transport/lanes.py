@@ -17,6 +17,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from gradkit.core.ranks.neighbours import Neighbours
 from gradkit.core.streams import Streams, streams_of
 from gradkit.kernels.internal import StateError, is_capturing, never_traced
 
@@ -25,6 +26,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 # How long a process that is ending lets its jobs finish. Their peers may be gone.
 EXIT_SECONDS = 2.0
+# How long a caller that would run a job itself waits for the other ranks, before the thread takes over.
+PATIENCE_SECONDS = 0.02
 
 
 class Pending(Protocol[T_co]):
@@ -40,10 +43,10 @@ class Pending(Protocol[T_co]):
         """A torch future that gives `value` after the job, as DDP wants from a hook."""
 
 
-def lane_for(device: torch.device) -> "InlineLane | _ThreadLane | _StreamLane":
+def lane_for(device: torch.device) -> "InlineLane | ThreadLane | _StreamLane":
     if streams := streams_of(device):
         return _StreamLane(streams)
-    return InlineLane() if device.type == "meta" else _ThreadLane()
+    return InlineLane() if device.type == "meta" else ThreadLane()
 
 
 class Finished(Generic[T]):
@@ -98,41 +101,85 @@ class InlineLane:
 _workers: "weakref.WeakKeyDictionary[threading.Thread, queue.SimpleQueue[Any]]" = weakref.WeakKeyDictionary()
 
 
-class _ThreadLane:
+class ThreadLane:
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._runner = _Runner()
         # A daemon, unlike an executor's thread, lets Ctrl-C end a process that waits for a lost peer.
         self._thread = threading.Thread(
-            target=_work, args=(self._jobs,), name="gradkit-transport", daemon=True
+            target=_work, args=(self._jobs, self._runner), name="gradkit-transport", daemon=True
         )
         self._thread.start()
         _workers[self._thread] = self._jobs
         weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def submit(self, job: Callable[[], T], tensors: Sequence[Tensor] = ()) -> Pending[T]:
-        if not self._thread.is_alive():
-            raise StateError("The transport has stopped, because this process is exiting or is a fork.")
+        self._check_alive()
         pending: _HostJob[T] = _HostJob()
+        self._runner.submitted += 1
         self._jobs.put((job, pending))
         return pending
 
+    def submit_among(self, neighbours: Neighbours, job: Callable[[], T], may_run_here: bool) -> Pending[T]:
+        """For a job that starts with a meeting. Once all have come to that, it waits for no rank's own code.
 
-def _work(jobs: "queue.SimpleQueue[Any]") -> None:
-    failure: str | None = None
+        So the caller can then run it, which spares the threads handing it and the GIL back and forth.
+        """
+        self._check_alive()
+        runner = self._runner
+        if not may_run_here or runner.submitted != runner.ended or runner.failure:
+            return self.submit(lambda: (neighbours.post().wait(), job())[1])
+        meeting = neighbours.post()
+
+        def after_meeting() -> T:
+            meeting.wait()
+            return job()
+
+        if not runner.run(lambda: meeting.ends_within(PATIENCE_SECONDS)):
+            return self.submit(after_meeting)
+        try:
+            with torch.inference_mode(False):
+                return Finished(runner.run(after_meeting))
+        except Exception as error:
+            failed: _HostJob[T] = _HostJob()
+            failed.set_exception(error)
+            return failed
+
+    def _check_alive(self) -> None:
+        if not self._thread.is_alive():
+            raise StateError("The transport has stopped, because this process is exiting or is a fork.")
+
+
+class _Runner:
+    """What a lane's thread shares with its callers."""
+
+    def __init__(self) -> None:
+        self.submitted = self.ended = 0  # jobs of the thread
+        self.failure: str | None = None
+
+    def run(self, job: Callable[[], T]) -> T:
+        if self.failure is not None:
+            raise StateError(
+                f"An earlier collective failed, so the ranks are out of step. Restart. ({self.failure})"
+            )
+        try:
+            with torch.no_grad():
+                return job()
+        except BaseException as error:  # Ctrl-C too, if the caller runs it
+            self.failure = f"{type(error).__name__}: {error}"
+            raise
+
+
+def _work(jobs: "queue.SimpleQueue[Any]", runner: _Runner) -> None:
     while (item := jobs.get()) is not None:
         job, future = item
         try:
-            if failure is not None:
-                raise StateError(
-                    f"An earlier collective failed, so the ranks are out of step. Restart. ({failure})"
-                )
-            with torch.no_grad():
-                result = job()
+            result = runner.run(job)
         except Exception as error:
-            failure = failure or f"{type(error).__name__}: {error}"
             future.set_exception(error)
         else:
             del item, job  # first, so that a caller who wakes and drops the transport frees its channel
+            runner.ended += 1
             future.set_result(result)
             del future, result
 

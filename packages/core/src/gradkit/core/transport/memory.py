@@ -85,16 +85,18 @@ class Outbox:
     A host runs far ahead of its device, and would find every payload in use. There the caller's stream waits.
     """
 
-    def __init__(self, device: torch.device, pool: Pool | None = None, held_back: int = 0) -> None:
-        """`held_back` is how many payloads the pool keeps for a while after they are given back."""
-        self.device, self._pool, self._held_back = device, pool or Pool(device), held_back
+    def __init__(self, device: torch.device, pool: Pool | None = None) -> None:
+        """From a `pool` of a link's, it reuses a payload as soon as it can, while that is in the cache."""
+        self.device, self._pool, self._is_eager = device, pool or Pool(device), pool is not None
         self._has_streams = streams_of(device) is not None
         self._in_flight: deque[tuple[Tensor, Pending[Any]]] = deque()
         self._impatient_steps = 0  # this one included
         self._backoff = 1  # how many the next stall brings
 
     def take(self, nbytes: int) -> Tensor:
-        while len(self._in_flight) >= BUCKETS_IN_FLIGHT - self._held_back:
+        while self._is_eager and self._in_flight and self._in_flight[0][1].ends_within(0):
+            self._pool.give(self._in_flight.popleft()[0])
+        while len(self._in_flight) >= BUCKETS_IN_FLIGHT:
             oldest = self._in_flight[0][1]
             if self._has_streams:
                 oldest.wait()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core.transport.wires.protocol import Wire, payload_bytes
-from gradkit.kernels.internal import untraced
+from gradkit.kernels.internal import overlap, untraced
 
 # Bounds cut a flat tensor into one row a rank: row `r` is `bounds[r]:bounds[r + 1]`. Equal rows are a
 # `range`, which costs nothing at thousands of ranks and allows a back end's even collectives.
@@ -107,3 +107,11 @@ class Target(NamedTuple):
         unpack = wire.unpack_sum if self.squares else getattr(wire, "unpack_add", wire.unpack_sum)
         squares = unpack(self.out, rows[:, :nbytes], own, self.scale, self.overwrite)
         return squares if self.squares else None
+
+    def store_sum(self, message: Message) -> Tensor | None:
+        """Of a message that holds the sum already. Its payload may be `out` itself."""
+        if not overlap(message.payload, self.out):
+            return self.store(message.wire, message.payload[None])
+        if self.scale != 1:
+            kernels.scale_(self.out, self.scale)
+        return None

@@ -15,6 +15,8 @@ from torch import Tensor
 from gradkit import kernels
 from gradkit.core.profiling import profiled
 from gradkit.core.ranks.exchanges import fingerprint, gather_integers
+from gradkit.core.ranks.neighbours import Neighbours
+from gradkit.core.ranks.scheduling import has_spare_cores
 from gradkit.core.ranks.team import Team
 from gradkit.core.transport.algorithms import ALGORITHMS, check_algorithm, default_algorithm
 from gradkit.core.transport.channel import Channel, open_channel
@@ -50,6 +52,9 @@ from gradkit.kernels.internal import (
 T = TypeVar("T")
 # How many consecutive ranks each node has, or a label for each rank of the world.
 Hosts = int | Sequence[Hashable]
+
+# A job on this many bytes takes a CPU less time than handing it to another thread.
+QUICK_BYTES = 4 << 20
 
 
 class Transport:
@@ -107,6 +112,7 @@ class Transport:
             self._channel = open_channel(team, self._device, owner=self)
             route = Route(team, nodes, self._channel, Scratch(self._device))
             self._algorithm = ALGORITHMS[self.algorithm].over(route)
+            self._has_spare_cores = self._neighbours is not None and has_spare_cores(team.size)
 
     @untraced
     def all_reduce(
@@ -218,6 +224,10 @@ class Transport:
 
         return start
 
+    def sums_in_place(self, out: Tensor) -> bool:
+        """Whether a `send` that overwrites all of `out` packs straight into it, so that it must be free."""
+        return self._algorithm.sums_in_place and self._travels_as_is(out)
+
     def send(
         self,
         pack: Callable[[Tensor, Wire, float], None],
@@ -236,6 +246,11 @@ class Transport:
         """
         check_mode(out)  # or the payload would be fake, and pass the kernels' checks with fake gradients
         self._check()
+        if overwrite and scale and not scatter and self.sums_in_place(out):
+            whole = Message(out.view(torch.uint8), bounds, self.wire, residuals)
+            with profiled("pack"):
+                pack(whole.payload, self.wire, scale)
+            return self._start("reduce", lambda: self._all_reduce(whole, Target(out)), [out])
         outbox, nbytes = self._algorithm.link.outbox, payload_bytes(self.wire, bounds[-1])
         with profiled("reduce"):
             memory = outbox.take(nbytes)
@@ -253,10 +268,25 @@ class Transport:
         if self._channel is not None:
             self._algorithm.link.outbox.reclaim()
 
+    @property
+    def _neighbours(self) -> Neighbours | None:
+        link = self._algorithm.link
+        return link.neighbours if link.size == self._ranks else None
+
     def _start(self, name: str, job: Callable[[], T], tensors: list[Tensor]) -> Pending[T]:
-        """On a device, the range holds the job's launches. A CPU's job goes on in another thread."""
+        """On a device, the range holds the job's launches. A CPU's job may go on in another thread."""
+        link = self._algorithm.link
+
+        def whole_job() -> T:
+            result = job()
+            link.end_job()
+            return result
+
         with profiled(name):
-            return self.channel.communicate(job, tensors)
+            if (neighbours := self._neighbours) is None:
+                return self.channel.communicate(whole_job, tensors)
+            may_run_here = not self._has_spare_cores or tensors[0].nbytes <= QUICK_BYTES
+            return self.channel.communicate_among(neighbours, whole_job, may_run_here)
 
     def _without_peers(self, job: Callable[[], T]) -> Pending[T]:
         """An empty tensor counts too, since the ranks of another shard may have values in theirs."""
@@ -308,11 +338,7 @@ class Transport:
         return Target(out, float(scale) / self._pack_scale, overwrite, squares)
 
     def _all_reduce(self, message: Message, target: Target) -> Tensor | None:
-        remaining = self._algorithm.all_reduce(message, target, self._rank)
-        if self._travels_as_is(target.out) and overlap(message.payload, target.out):
-            kernels.scale_(target.out, remaining)
-            return None
-        return target._replace(scale=remaining).store(message.wire, message.payload[None])
+        return self._algorithm.all_reduce(message, target, self._rank)
 
 
 def ranks_by_node(team: Team, hosts: Hosts | None) -> list[list[int]]:

@@ -15,10 +15,13 @@ from torch import Tensor
 
 from gradkit.core.transport.algorithms.protocol import Algorithm
 from gradkit.core.transport.message import ROW_ALIGNMENT, Message, Target, in_bytes, row_lengths
+from gradkit.core.transport.wires.cast import CastWire
 from gradkit.core.transport.wires.protocol import payload_bytes
 
 # An inbox holds twice the message at most, or this much, below which more exchanges would save too little.
 SMALL_INBOX_BYTES = 32 << 20
+# All ranks' messages together. A 10 Gbit/s link carries this in about the time that a second hop waits.
+ONE_HOP_BYTES = 256 << 10
 
 
 class Direct(Algorithm):
@@ -37,6 +40,21 @@ class Direct(Algorithm):
             rows, own = self.link.exchange(message.payload, bounds, window)
             squares.append(target._replace(out=target.out[start : start + width]).store(wire, rows, own))
         return functools.reduce(torch.add, cast("list[Tensor]", squares)) if target.squares else None
+
+    def all_reduce(self, message: Message, target: Target, rank: int) -> Tensor | None:
+        if not self._takes_one_hop(message, target):
+            return super().all_reduce(message, target, rank)
+        return target.store(message.wire, self.link.share(message.payload))
+
+    def _takes_one_hop(self, message: Message, target: Target) -> bool:
+        """Whether every rank sums all of every message, in the same order.
+
+        Two ranks send no more that way. On a wire that rounds nothing, they also get the bits of two hops.
+        """
+        link = self.link
+        if link.size == 2 and link.reads_in_place and message.wire == CastWire(target.sum_dtype):
+            return True
+        return link.size * len(message.payload) <= ONE_HOP_BYTES and not message.wire.error_feedback
 
 
 def _window_width(message: Message) -> int | None:

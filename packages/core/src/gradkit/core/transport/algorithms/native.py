@@ -16,7 +16,7 @@ from gradkit.core.transport.wires.protocol import Wire
 
 
 class Native(Algorithm):
-    receives_rows = False
+    receives_rows, sums_in_place = False, True
 
     @staticmethod
     def refusal(wire: Wire, sizes: Sequence[int]) -> str | None:
@@ -56,9 +56,9 @@ class Native(Algorithm):
                     dist.reduce(row_of(values, bounds, rank), group=link.group, group_dst=rank)
         return target.store(message.wire, total.view(torch.uint8)[None])
 
-    def all_reduce(self, message: Message, target: Target, rank: int) -> float:
+    def all_reduce(self, message: Message, target: Target, rank: int) -> Tensor | None:
         dist.all_reduce(_values(message), group=self.link.group)
-        return target.scale
+        return target.store_sum(message)
 
 
 def _values(message: Message) -> Tensor:

@@ -16,6 +16,7 @@ class Algorithm(ABC):
 
     # For `gradkit plan`: whether a rank receives every rank's row, and whether it keeps its node's sums.
     receives_rows, sums_by_node = True, False
+    sums_in_place = False  # whether an all-reduce needs no memory beside the payload
 
     def __init__(self, route: Route) -> None:
         self.link = link_over(route)  # the first that a payload takes, and so the owner of its memory
@@ -51,8 +52,8 @@ class Algorithm(ABC):
     def prepare_gather(self, payload: Tensor, bounds: Bounds) -> Callable[[], None]:
         return self.link.prepare_gather(payload, bounds)
 
-    def all_reduce(self, message: Message, target: Target, rank: int) -> float:
-        """Leaves the sum in the payload. Returns the factor that it still lacks to reach `target.scale`."""
+    def all_reduce(self, message: Message, target: Target, rank: int) -> Tensor | None:
+        """Sums all messages into the target, to the same bits on all ranks, and spoils the payload."""
         # Scaling before the second hop saves a rounding, but a wire of small range must carry the mean.
         early, remaining = (1.0, target.scale) if message.wire.divides_first else (target.scale, 1.0)
         bounds, byte_bounds = message.bounds, in_bytes(message.bounds, message.wire)
@@ -60,7 +61,7 @@ class Algorithm(ABC):
         self.reduce_scatter(message, Target(total, early, squares=False))
         message.pack("gather", row_of(message.payload, byte_bounds, rank), total)
         self.prepare_gather(message.payload, byte_bounds)()
-        return remaining
+        return target._replace(scale=remaining).store_sum(message)
 
     def close(self) -> None:
         self.link.close()

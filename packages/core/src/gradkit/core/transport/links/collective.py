@@ -26,6 +26,11 @@ class CollectiveLink(Link):
             )
         return inbox.view(self.size, length), None
 
+    def share(self, payload: Tensor) -> Tensor:
+        inbox = self.scratch.take("inbox", self.size * len(payload))
+        all_gather_single(inbox, payload, self.group)
+        return inbox.view(self.size, -1)
+
     def prepare_gather(self, payload: Tensor, bounds: Bounds) -> Callable[[], None]:
         if isinstance(bounds, range):
             own = row_of(payload, bounds, self.rank)

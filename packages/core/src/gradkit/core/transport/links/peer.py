@@ -37,6 +37,12 @@ class PeerLink(Link):
         self._swap([row_of(payload, bounds, peer, window) for peer in self._peers], list(inbox))
         return inbox, own
 
+    def share(self, payload: Tensor) -> Tensor:
+        inbox = self.scratch.take("inbox", self.size * len(payload)).view(self.size, -1)
+        inbox[self.rank] = payload
+        self._swap([payload] * len(self._peers), [inbox[peer] for peer in self._peers])
+        return inbox
+
     def prepare_gather(self, payload: Tensor, bounds: Bounds) -> Callable[[], None]:
         own = row_of(payload, bounds, self.rank)
         rows = [row_of(payload, bounds, peer) for peer in self._peers]

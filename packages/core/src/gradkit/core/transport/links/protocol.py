@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from gradkit.core.ranks.neighbours import Neighbours
 from gradkit.core.ranks.team import Team
 from gradkit.core.transport.channel import Channel
 from gradkit.core.transport.memory import Outbox, Scratch
@@ -32,6 +33,8 @@ class Link(ABC):
     It must also take payloads that lie elsewhere, such as a tensor that travels as it is.
     """
 
+    neighbours: Neighbours | None = None  # if it signals through those
+
     def __init__(self, route: Route) -> None:
         self.group = route.channel.group_of(route.team)
         self.rank, self.size = self.group.rank(), self.group.size()
@@ -42,6 +45,11 @@ class Link(ABC):
     def suits(route: Route) -> bool:
         """Whether to use it there. All ranks of the route must answer alike."""
         return True
+
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether the others' rows are read where they lie, and so need no inbox."""
+        return False
 
     def room(self, nbytes: int) -> Tensor:
         """Memory for a payload that a job packs. It is the job's until the next call."""
@@ -55,8 +63,15 @@ class Link(ABC):
         """
 
     @abstractmethod
+    def share(self, payload: Tensor) -> Tensor:
+        """Sends all of it to every rank. Row `r` of the result starts with the payload of rank `r`."""
+
+    @abstractmethod
     def prepare_gather(self, payload: Tensor, bounds: Bounds) -> Callable[[], None]:
         """A job that fills each row `r` from rank `r`. Jobs come between its runs, so it keeps no scratch."""
+
+    def end_job(self) -> None:  # noqa: B027
+        """Returns once no other rank reads this one's memory any more."""
 
     def close(self) -> None:
         del self.outbox  # jobs that still run keep their payloads alive

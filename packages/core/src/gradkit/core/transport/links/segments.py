@@ -8,7 +8,6 @@ import ctypes
 import functools
 import mmap
 import os
-import secrets
 import threading
 import weakref
 from collections.abc import Sequence
@@ -18,29 +17,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradkit.core.ranks.neighbours import MarkedFile
 from gradkit.core.ranks.team import CPU
 from gradkit.core.transport.memory import Pool
 
-IS_POSSIBLE = hasattr(os, "memfd_create")
-
 _MAP_FIXED = 0x10  # Python's mmap cannot choose an address
-_TOKEN_BYTES = 7
+# How many areas a step needs depends on its timing, and making one takes longer than a reduction.
+_IDLE_TRIMS = 8
 
 
 class Segment:
-    """One process's file, as its owner or a peer has it open."""
+    """A peer's file, opened by its address."""
 
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor).atexit = False
-
-    @classmethod
-    def of_peer(cls, process: int, descriptor: int, token: int) -> "Segment":
-        """The token tells it from whatever another node or container has at that place."""
-        path = f"/proc/{process}/fd/{descriptor}"
-        if not os.readlink(path).startswith(f"/memfd:{_name(token)} "):
-            raise FileNotFoundError(f"{path} belongs to something else")
-        return cls(os.open(path, os.O_RDWR | os.O_CLOEXEC))
+    def __init__(self, *address: int) -> None:
+        self.descriptor = os.open(MarkedFile.path_of(*address), os.O_RDWR)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
 
 
 @dataclass(eq=False)
@@ -50,7 +41,7 @@ class Area:
     offset: int
     memory: Tensor
     is_lent: bool = True
-    is_idle: bool = False  # since the last trim
+    idle_trims: int = 0  # since it was last lent
     shown_in: int = 0  # the latest signal that pointed the peers to it
 
 
@@ -63,14 +54,9 @@ class SharedPool(Pool):
 
     def __init__(self) -> None:
         super().__init__(CPU)
-        token = secrets.randbits(8 * _TOKEN_BYTES)
-        self._segment, self._end = Segment(os.memfd_create(_name(token))), 0
-        os.fchmod(self._segment.descriptor, 0o600)
-        self.address = os.getpid(), self._segment.descriptor, token  # what `Segment.of_peer` takes
+        self.file, self._end = MarkedFile(), 0
         self._areas: dict[int, Area] = {}  # by their data pointers
-        # The latest signal that is known to have come back. It follows the borrowers' calls and not the
-        # lane's progress, so that the number of areas does not depend on timing.
-        self._answered = 1
+        self.answered = 1  # the latest signal that has come back
         self._lock, self.is_exhausted = threading.Lock(), False
 
     def take(self, nbytes: int) -> Tensor:
@@ -81,9 +67,11 @@ class SharedPool(Pool):
         with self._lock:
             if self.is_exhausted:
                 return None
-            free = sorted(self._free_areas(), key=lambda area: (len(area.memory), -area.shown_in))
+            free = sorted(
+                self._free_areas(), key=lambda area: (len(area.memory), area.idle_trims, -area.shown_in)
+            )
             if area := next((area for area in free if len(area.memory) >= nbytes), None):
-                area.is_lent, area.is_idle = True, False
+                area.is_lent, area.idle_trims = True, 0
                 return area
             self._release(free[-1:])  # replaced by a larger one, so that their number does not grow
             try:
@@ -93,12 +81,10 @@ class SharedPool(Pool):
                 return None
 
     def give(self, tensor: Tensor) -> None:
-        """Once the signal in which it was last shown has come back."""
         if (area := self.area_at(tensor)) is None:
             super().give(tensor)
         else:
-            with self._lock:
-                area.is_lent, self._answered = False, max(self._answered, area.shown_in)
+            area.is_lent = False
 
     def area_at(self, tensor: Tensor) -> Area | None:
         """The one at whose start the tensor lies."""
@@ -107,20 +93,20 @@ class SharedPool(Pool):
     def trim(self) -> None:
         super().trim()
         with self._lock:
-            self._release([area for area in self._free_areas() if area.is_idle])
+            self._release([area for area in self._free_areas() if area.idle_trims >= _IDLE_TRIMS])
             for area in self._areas.values():
-                area.is_idle = True
+                area.idle_trims += 1
 
     def _free_areas(self) -> list[Area]:
-        return [area for area in self._areas.values() if not area.is_lent and area.shown_in < self._answered]
+        return [area for area in self._areas.values() if not area.is_lent and area.shown_in < self.answered]
 
     def _reserve(self, nbytes: int) -> Area:
         """No offset comes twice, so peers may keep what they map."""
         offset, size = self._end, -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
         # Touching a page that the kernel cannot provide would be a SIGBUS. This raises instead.
-        os.posix_fallocate(self._segment.descriptor, offset, size)
+        os.posix_fallocate(self.file.descriptor, offset, size)
         self._end += size
-        memory = side_by_side([(self._segment, offset)], size)[0]
+        memory = side_by_side([(self.file, offset)], size)[0]
         self._areas[memory.data_ptr()] = area = Area(offset, memory)
         return area
 
@@ -131,7 +117,7 @@ class SharedPool(Pool):
             _libc().madvise(area.memory.data_ptr(), len(area.memory), mmap.MADV_REMOVE)
 
 
-def side_by_side(places: Sequence[tuple[Segment, int]], size: int) -> Tensor:
+def side_by_side(places: Sequence[tuple[Segment | MarkedFile, int]], size: int) -> Tensor:
     """A matrix whose rows are `size` bytes from these offsets of these segments."""
     total = len(places) * size
     start = _map(None, total, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
@@ -149,10 +135,6 @@ def _map(address: int | None, size: int, flags: int, descriptor: int, offset: in
     if start == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return start
-
-
-def _name(token: int) -> str:
-    return f"gradkit-{token:x}"
 
 
 @functools.cache
