@@ -64,6 +64,7 @@ CASES = [
         "fused",
         "step",
     ),
+    ("torch._C", "_storage_address", "large", ""),
     ("torch.autograd.Variable", "_execution_engine", "fused", "step"),
     ("torch.Tensor", "_post_accumulate_grad_hooks", "declared", "step"),
     ("torch.Tensor", "_base", "fused", "step"),

@@ -18,6 +18,7 @@ from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, LossScale, SkipNonFinite, TokenMean, WeightEMA
 from testing.buffers import assert_near, batch, every_path, give, mlp, weights, world_size
 from testing.checkpoints import assert_identical, rank
+from testing.collectives import in_two_hops
 from testing.device import DeviceFault, simulated_device
 from testing.layouts import device_mesh
 from testing.resumable import NARROW_SHAPES, gradient, narrow_run
@@ -182,6 +183,7 @@ def test_no_squares_are_summed_that_no_one_wants(ranks):
     ranks(4, counts_squares)
 
 
+@in_two_hops()
 def counts_squares():
     paths, real = every_path(), kernels.sum_rows_
     for options in (paths["all-reduce"], paths["hsdp-1"], {**paths["zero-2"], "hosts": 2}):

@@ -32,6 +32,7 @@ from gradkit.step import FusedAdamW, WeightEMA, compose, load_checkpoint, save_c
 from gradkit.step.rules.foreign.trial import no_collectives
 from gradkit.step.torch_private import copy_each_
 from gradkit.tools.bench.torch_private import check_can_compare, fake_collectives
+from testing.sizes import as_if_large
 
 INPUTS = torch.randn(3, 4, 4, generator=torch.Generator().manual_seed(0))
 
@@ -90,6 +91,11 @@ def step():
     model(INPUTS[0]).sum().backward()
     with pytest.raises(StateError, match="replaced or added"):
         optimizer.step()
+
+
+@as_if_large()
+def large():
+    step()
 
 
 def fused():

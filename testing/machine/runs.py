@@ -40,7 +40,11 @@ def random_actions(machine, seed):
 def run_on_rank(seed, set_up, folder, script=None, oracle_class=Oracle, sends_block=False):
     # A file, since a rank that hangs or dies can tell nothing.
     batches = mock.patch.object(plan, "CPU_BATCH_ELEMENTS", AXES["batch_elements"][set_up["batch_elements"]])
-    with batches, open(folder / f"history-{dist.get_rank()}", "w") as journal:
+    with (
+        batches,
+        AXES["sizes"][set_up["sizes"]](),
+        open(folder / f"history-{dist.get_rank()}", "w") as journal,
+    ):
         machine, events = Machine(seed, set_up, folder, journal, oracle_class, sends_block), []
         try:
             machine.compare_weights()

@@ -1,5 +1,6 @@
 """The axes along which runs differ."""
 
+import contextlib
 import random
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from gradkit.clip import AutoClip
 from gradkit.step import ClipAdaptive, ClipNorm, ClipUnitwise, ClipValue, FusedAdamW, Muon
 from testing.buffers import HSDP_PATHS, PATHS
 from testing.muon import ExactMuon
+from testing.sizes import as_if_large
 from testing.user_wire import Fp24Wire
 
 # Shapes by block. A run starts with the first block, and adds the others as groups. Each has its own buffers.
@@ -69,6 +71,7 @@ AXES = {
     "overlap": {"on": True, "off": False},
     "overlap_gather": {"on": True, "off": False},
     "bucket_bytes": {"tiny": 16, "small": 400, "medium": 4096, "default": None},
+    "sizes": {"as they are": contextlib.nullcontext, "as if large": as_if_large},
     "batch_elements": {"a bucket": 1, "a few buckets": 200, "all buckets": 1 << 20},
     # The gradients have so few bits that bf16 holds all their sums and means exactly.
     "wire": {

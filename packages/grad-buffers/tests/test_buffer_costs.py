@@ -15,7 +15,7 @@ from gradkit.core.tensors.gradients import store_of
 from gradkit.core.transport import memory
 from gradkit.grad_buffers import GradBuffers
 from testing.buffers import assert_gradients, every_path, give, weights, world_size
-from testing.collectives import over_sockets, record_collectives
+from testing.collectives import in_two_hops, over_sockets, record_collectives
 from testing.memory import freeze_heap
 
 SIZE = 1024
@@ -30,6 +30,7 @@ def step(buffers, model):
 
 
 @over_sockets()
+@in_two_hops()
 def traffic():
     # Whole buffers' worth of bytes that a rank sends in a step of two microbatches.
     volumes = {"all-reduce": 1.5, "zero-1": 0.75, "zero-2": 1.5, "hsdp-1": 1, "hsdp-2": 1.5}
@@ -49,6 +50,7 @@ def test_bytes_and_collectives(ranks):
     ranks(4, traffic)
 
 
+@over_sockets()
 def leaves_early():
     def wait_for_a_send(_):
         deadline = time.monotonic() + (20 if overlap else 0.05)
@@ -162,11 +164,13 @@ class Passes(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
         is_large = type(result) is torch.Tensor and result.numel() >= SIZE
+        is_large = is_large and result.dtype is not torch.uint8  # a link's copy of a peer's row
         if is_large and not operator.is_view and "empty" not in str(operator):
             self.counts[str(operator)] += 1
         return result
 
 
+@in_two_hops()
 def passes_of_a_warm_step():
     launches_a_bucket = {  # in a step of two microbatches
         "all-reduce": {"accumulate": 2, "add_cast": 1, "sum_rows": 2},  # it packs and unpacks the way back

@@ -27,6 +27,7 @@ def sgd(model):
     return ComposedOptimizer(model, torch.optim.SGD, lr=1.0)
 
 
+@over_sockets()
 def clips_on_the_shards():
     refusal = mock.Mock(side_effect=AssertionError("A gradient was gathered, or scaled in a pass."))
     without_scale = mock.Mock(wraps=kernels, scale_=refusal)
@@ -254,3 +255,15 @@ def kept_ddp():
 
 def test_a_kept_ddp_has_no_buckets_and_no_collective_of_its_own(ranks):
     ranks(2, kept_ddp)
+
+
+@pytest.mark.parametrize("size", [3, 4096])
+def test_a_factor_on_zeros_does_not_reach_what_is_written_next(size):
+    model = weights(size, size)
+    buffers = GradBuffers(model)
+    give(model, [1, 1])
+    model.zero_grad(set_to_none=False)
+    give(model, [None, 3])
+    assert clip_grad_norm_(model, 1e9, "inf") == 3
+    model[1].grad.zero_().mul_(0.5).fill_(4)
+    assert_near(buffers.full_grad(model[1]), 4)

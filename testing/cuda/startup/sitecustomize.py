@@ -9,10 +9,11 @@ import traceback
 try:
     import torch
 
-    from testing.cuda import kernels
+    from testing.cuda import kernels, sparse
 
     ctypes.CDLL("values.so").stand_in_give_values()
     kernels.give_values()
+    sparse.give_values()
 except Exception:  # Python would print it and go on, with kernels that compute nothing
     traceback.print_exc()
     sys.stderr.flush()

@@ -47,7 +47,7 @@ def run(ranks, size, seed, candidate=Composed, *, simulated=False, script=None, 
 
 def play_both(script, set_up, candidate, simulated, folder):
     expected = play(script, set_up, Reference, folder)
-    with simulated_device() if simulated else contextlib.nullcontext():
+    with set_up.value("sizes")(), simulated_device() if simulated else contextlib.nullcontext():
         return expected, play(script, set_up, candidate, folder)
 
 

@@ -1,5 +1,6 @@
 """The axes along which scripts differ, and the model that they train."""
 
+import contextlib
 import functools
 import random
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from testing.buffers import HSDP_PATHS
+from testing.sizes import as_if_large
 
 SHAPES = {"a": (5, 3), "b": (3,), "c": (), "d": (9, 11), "e": (2, 3, 2), "f": (1,)}
 NAMES = "".join(SHAPES)  # each name is one letter, so a string names several parameters
@@ -53,6 +55,7 @@ AXES = {
         "beside a plain one": [Part(HALVES[0], ADAMW), Part(HALVES[1], SGD, composed=False)],
     },
     "bucket_bytes": {"tiny": {"bucket_bytes": 16}, "default": {}},
+    "sizes": {"as they are": contextlib.nullcontext, "as if large": as_if_large},
     "overlap": {"on": {}, "off": {"overlap": False}},
     "dtype": {"fp32": torch.float32, "bf16": torch.bfloat16},
 }

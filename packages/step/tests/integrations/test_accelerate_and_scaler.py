@@ -14,7 +14,7 @@ from torch import nn
 from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, compose
-from testing.collectives import record_collectives
+from testing.collectives import record_collectives, record_meetings
 from testing.fp16 import OVERFLOWING_SCALE, with_fp16_on_cpus
 from testing.memory import freeze_heap
 
@@ -71,14 +71,14 @@ def train(accelerator, model, optimizer, indices=range(8), clips=False, schedule
     for index in indices:
         with accelerator.accumulate(model):
             loss = loss_of(model, index)
-            with record_collectives() as calls:
+            with record_collectives() as calls, record_meetings() as meetings:
                 accelerator.backward(loss)
                 if clips and accelerator.sync_gradients:
                     norms.append(accelerator.clip_grad_norm_(model.parameters(), MAX_NORM))
                 optimizer.step()
             if scheduler:
                 scheduler.step()
-            sent.append(len(calls) > 0)
+            sent.append(len(calls) + len(meetings) > 0)
             optimizer.zero_grad()
     assert sent == [False, True] * (len(sent) // 2), sent
     return [parameter.detach().clone() for parameter in model.parameters()], norms

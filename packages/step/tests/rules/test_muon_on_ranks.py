@@ -15,7 +15,7 @@ from gradkit.step.rules.muon import rule, schedule
 from testing import muon
 from testing.buffers import give, mesh_of, world_size
 from testing.checkpoints import assert_identical, rank
-from testing.collectives import record_collectives
+from testing.collectives import over_sockets, record_collectives
 from testing.device import simulated_device
 from testing.marks import slow_except
 from testing.narrow import BF16, INT8
@@ -48,6 +48,7 @@ def test_every_layout_follows_fp64_and_orthogonalises_each_matrix_once(ranks, si
     ranks(size, follows_fp64)
 
 
+@over_sockets()
 def collectives(path):
     run = muon.Run(path).train([0])
     with record_collectives() as calls:
@@ -56,10 +57,9 @@ def collectives(path):
 
 
 def test_it_adds_two_collectives_a_batch_one_for_copies_and_none_for_whole_tensors(ranks):
-    added = {
-        path: ranks(2, collectives, path)[0][1:] for path in ("tensors", "all-reduce", "zero-1")
-    }  # after the norm
-    assert added == {"tensors": [], "all-reduce": ["all_gather"] * 3, "zero-1": ["all_to_all"] * 6}
+    found = {path: ranks(2, collectives, path)[0] for path in ("tensors", "all-reduce", "zero-1")}
+    norm = ["all_gather"]  # of shards
+    assert found == {"tensors": norm, "all-reduce": ["all_gather"] * 3, "zero-1": norm + ["all_to_all"] * 6}
 
 
 def on_the_simulated_device(chosen):

@@ -177,9 +177,10 @@ class GradBuffers:
         store = store_behind(self)
         if backward_id() != NO_BACKWARD:
             raise StateError("discard() was called during backward. Call it before or after.")
-        frozen = set(map(id, store.members.frozen.values()))
-        trained = [p for p in distinct_tensors(parameters) if id(p) not in frozen]
-        store.discard(sorted(store.members.find(p).number for p in trained))
+        frozen, given = set(map(id, store.members.frozen.values())), distinct_tensors(parameters)
+        store.discard(sorted(store.members.find(p).number for p in given if id(p) not in frozen))
+        for table in store.tables_among(given):
+            table.parameter.grad = None
 
     @untraced
     def local_grad(self, parameter: Tensor) -> Tensor:

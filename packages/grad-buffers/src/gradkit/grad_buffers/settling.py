@@ -1,11 +1,16 @@
 """Settling: bringing the ranks in step after their backward passes, and completing the reduction."""
 
 import weakref
+from itertools import compress, count
 from typing import NoReturn
+
+import torch
+from torch import Tensor
 
 from gradkit.core import OutOfStepError, StateError
 from gradkit.core.internal import profiled
 from gradkit.grad_buffers.grad.attachment import MainGrads
+from gradkit.grad_buffers.grad.contents import AllNorms
 from gradkit.grad_buffers.grad.grads import Grads
 from gradkit.grad_buffers.interop.ddp import BeforeForward
 from gradkit.grad_buffers.layout.bucket import Bucket
@@ -24,6 +29,8 @@ class Settling:
         self._reduction, self._progress = grads.contents.reduction, grads.contents.progress
         self._reduction.listener, grads.reader.settle = weakref.proxy(self), weakly(self.settle)
         self.others_are_stepping = False  # they met this rank's `finish()` from inside their step
+        self.are_unaltered = False  # as in `Settled`, at the last meeting
+        self.known_norm: Tensor | None = None  # of all gradients, if every rank had it then
         self._has_news = self._had_backward = False  # since the last `finish()`, whatever was read between
 
     def before_round(self) -> None:
@@ -45,6 +52,7 @@ class Settling:
     def settle(self, purpose: Purpose, read: object = None) -> None:
         """Brings the ranks in step, and for a purpose that finishes, completes the reduction."""
         progress, reduction = self._progress, self._reduction
+        self.are_unaltered, self.known_norm = False, None
         was_finished = progress.phase is Phase.FINISHED
         self._had_backward |= progress.passes > 0
         lost = self._main_grads.lost_writes() if purpose.finishes else []
@@ -58,6 +66,7 @@ class Settling:
                 reduction.send_owed()
         else:
             self._grads.decide()
+        norms = self._norms_for_step() if purpose is Purpose.STEPPING else None
         try:
             with profiled("reduce"):
                 shapes = self._module_buffers.shapes()
@@ -66,6 +75,13 @@ class Settling:
                     self._refuse_lost_write(lost[0])
                 if settled.facts_differ:
                     self._refuse_difference(purpose, read, shapes)
+                self.are_unaltered = settled.are_unaltered
+                if (
+                    norms is not None
+                    and settled.have_norms
+                    and norms.numbers == list(compress(count(), settled.used))
+                ):
+                    self.known_norm = torch.linalg.vector_norm(norms.values)
                 self._grads.learn(settled.used, are_reduced=True)
                 if purpose.finishes:
                     return self._complete(settled, purpose)
@@ -84,9 +100,20 @@ class Settling:
         if self._progress.phase is Phase.SENT:
             self._reduction.clear_residuals_if(True)  # or discarded gradients would feed the next step
         self._grads.drop_all()
+        self._reduction.sparse.drop_all()
         self._progress.note_settled()
         self._module_buffers.after_settling(has_news=False, had_backward=False)
         self.others_are_stepping = self._has_news = self._had_backward = False
+
+    def _norms_for_step(self) -> AllNorms | None:
+        """Those that the script has taken, as for its clip. It notes what to tell the other ranks."""
+        contents, progress = self._contents, self._progress
+        if contents.factors and contents.factors.common(contents.used_numbers()) is None:
+            progress.is_altered = True  # since those are about to be applied
+        norms = contents.all_norms
+        can_overflow = self._reduction.settings.dtype is torch.float64
+        progress.has_norms = norms is not None and norms.p == 2 and not (can_overflow or progress.is_altered)
+        return norms
 
     def _complete(self, settled: Settled, purpose: Purpose) -> None:
         progress, reduction, contents = self._progress, self._reduction, self._contents
@@ -95,7 +122,8 @@ class Settling:
             reduction.shared.reopen()
         has_news, had_backward = reduction.complete(settled.late) or self._has_news, self._had_backward
         self._has_news = self._had_backward = False
-        reduction.sparse.average()
+        if settled.late_tables:
+            reduction.sparse.average()
         contents.fill_holes()
         reduction.clear_residuals_of_overflow()
         for bucket in reduction.shared.buckets:

@@ -8,27 +8,33 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradkit.core import ArgumentError, StateError
-from gradkit.core.internal import Gradient, GradientStore, Team, Values, store_of, stores_of
+from gradkit.core.internal import REPLICATED, Gradient, GradientStore, Team, Values, store_of, stores_of
 from gradkit.grad_buffers.grad import shortcuts
 from gradkit.grad_buffers.grad.attachment import Attachment, MainGrads
 from gradkit.grad_buffers.grad.backward import Backward
 from gradkit.grad_buffers.grad.factors import Factor
 from gradkit.grad_buffers.grad.grads import Grads
 from gradkit.grad_buffers.interop.ddp import BeforeForward, ddps_in, give_back
+from gradkit.grad_buffers.layout.keeping import KeepingBucket
 from gradkit.grad_buffers.layout.members import Member, Members
 from gradkit.grad_buffers.layout.placement import Spread
 from gradkit.grad_buffers.layout.settings import Settings
+from gradkit.grad_buffers.layout.weak import weakly
 from gradkit.grad_buffers.reduce.agreement import Purpose
 from gradkit.grad_buffers.reduce.norms import AroundReduction
 from gradkit.grad_buffers.reduce.progress import Phase
 from gradkit.grad_buffers.reduce.reduction import Reduction
+from gradkit.grad_buffers.reduce.sparse import Table
 from gradkit.grad_buffers.settling import Settling
 from gradkit.grad_buffers.weights.broadcasts import broadcast_weights
 from gradkit.grad_buffers.weights.module_buffers import ModuleBuffers
 from gradkit.grad_buffers.weights.sharded import ShardedWeights
 from gradkit.kernels.internal import untraced
+
+_by_table = WeakIdKeyDictionary()  # weakly, the buffers that average each sparse table
 
 
 class Place(NamedTuple):
@@ -52,6 +58,8 @@ class Buffers(GradientStore):
         self._owner, self.members, self.device = weakref.ref(owner), members, members.device
         self.reducing_team, self.averages = settings.reducing_team, settings.average
         self.names_axes = bool(settings.replicate + settings.shard)  # False if told to reduce over none
+        _by_table.update(dict.fromkeys(members.sparse.values(), weakref.ref(self)))
+        self.is_sharded = settings.sharded
         self.has_residuals = settings.wire.error_feedback
         self.reduction = reduction = Reduction(members, settings)
         self.buckets, self.progress = reduction.buckets, reduction.progress
@@ -67,6 +75,12 @@ class Buffers(GradientStore):
         self._settling = Settling(self._grads, self._main_grads, self.module_buffers, self.before_forward)
         views = self._main_grads.views
         self._attachments = [Attachment(m.parameter, self, owner, views.get(m.number)) for m in members]
+        self._is_guarded = any(isinstance(bucket, KeepingBucket) for bucket in self.buckets)
+        if self._is_guarded:
+            self._main_grads.guard(weakly(self.lay_out))
+            for bucket in self.buckets:
+                cast(KeepingBucket, bucket).free_result()
+        self.has_plain_layouts = all(member.layout == REPLICATED for member in members)
 
     def __del__(self) -> None:
         """It goes with its last parameter, and a script may keep a gradient for longer."""
@@ -88,6 +102,23 @@ class Buffers(GradientStore):
         """For each member, whether it has a gradient."""
         return self.progress.used
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether each gradient lies in its `Place`."""
+        return self._contents.is_flat
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def lay_out(self) -> None:
+        """Makes that so, for good."""
+        if self.closed:
+            raise StateError("This `main_grad` belonged to buffers that have closed.")
+        if self._is_guarded:
+            for bucket in self.buckets:
+                bucket.lay_out()
+            self._main_grads.unguard()
+            self._is_guarded = False
+
     # For GradBuffers
 
     def no_sync(self) -> AbstractContextManager[None]:
@@ -98,6 +129,7 @@ class Buffers(GradientStore):
     @torch.no_grad()
     def finish(self, only_for: Member | None = None) -> None:
         self.reduction.check_mode()
+        self.lay_out()
         if only_for is None or self.progress.phase is not Phase.FINISHED:
             self._grads.notice()
         else:  # a loop over all parameters must take linear time
@@ -182,7 +214,7 @@ class Buffers(GradientStore):
 
     def gradient(self, parameter: Tensor) -> Gradient:
         member = self.members.by_id[id(parameter)]
-        shard = member.shard if self.progress.used[member.number] else None
+        shard = member.values if self.progress.used[member.number] else None
         # The class's own constructor is Python code, and would be most of this method's time.
         return tuple.__new__(Gradient, (parameter, shard, member.shard_layout, member.start))
 
@@ -208,6 +240,38 @@ class Buffers(GradientStore):
         team = settings.shard_team if settings.sharded else None
         spread = self.buckets[m.bucket].plan.spread(m.position)
         return Place(name, gradient, m.shard.numel(), m.bucket, m.order, team, m.whole, m.number, spread)
+
+    def stored(self) -> list[Tensor | None]:
+        """By member, this rank's part of the finished gradient, or None."""
+        stored: list[Any] = self._contents.stored()
+        used = self.progress.used
+        return (
+            stored
+            if all(used)
+            else [each if is_used else None for each, is_used in zip(stored, used, strict=True)]
+        )
+
+    def widen(self) -> None:
+        """Before anything writes to what is `stored`."""
+        for bucket in self.buckets:
+            bucket.widen()
+
+    @property
+    def are_unaltered(self) -> bool:
+        """As a step begins: whether the results are what the reduction left, on all ranks."""
+        return self._settling.are_unaltered
+
+    @property
+    def known_norm(self) -> Tensor | None:
+        """Then too: the fp64 L2 norm of all those, if every rank has it. It lacks the script's factor."""
+        return self._settling.known_norm
+
+    def gather_values(self, team: Team, values: Tensor) -> Tensor:
+        """During a step. Ranks of one node have a quicker way than their process group."""
+        return self.reduction.agreement.gather_values(team, values)
+
+    def tables_among(self, parameters: Iterable[Tensor]) -> list[Table]:
+        return self.reduction.sparse.among(parameters)
 
     def modules(self) -> list[nn.Module]:
         """The outermost ones that they were given."""
@@ -236,6 +300,8 @@ class Buffers(GradientStore):
                 "This rank alone finished the buffers and then changed `.grad`, while the others had begun "
                 "their step. Make the same calls on every rank."
             )
+        else:
+            self._contents.after_finishing(has_news=False)
         if lost:
             raise StateError(
                 f"The `main_grad` of {self.members[lost[0]].name} was assigned after finish(), a "
@@ -249,9 +315,9 @@ class Buffers(GradientStore):
         """
         contents, factor = self._contents, cast(Factor, 1.0)
         if contents.factors:
-            groups = contents.factors.grouped(filter(self.progress.used.__getitem__, numbers))
-            if takes_factor and len(groups) == 1:
-                factor = groups[0][0]
+            common = contents.factors.common(filter(self.progress.used.__getitem__, numbers))
+            if takes_factor and common is not None:
+                factor = common
                 contents.factors.remove(numbers)
             else:
                 contents.apply_factors(numbers)
@@ -331,6 +397,11 @@ class Buffers(GradientStore):
 
 def buffers_of(parameter: Tensor) -> Buffers | None:
     return cast("Buffers | None", store_of(parameter))
+
+
+def buffers_of_table(parameter: Tensor) -> Buffers | None:
+    buffers: Buffers | None = _by_table[parameter]() if parameter in _by_table else None
+    return None if buffers is None or buffers.closed else buffers
 
 
 def buffers_among(parameters: Iterable[Tensor]) -> list[Buffers]:

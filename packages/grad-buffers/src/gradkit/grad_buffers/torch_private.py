@@ -221,6 +221,12 @@ def _has_shortcut(name: str) -> bool:
 
 
 OPERATIONS = {shortcut: _operations(*filter(_has_shortcut, names)) for shortcut, names in _NAMES.items()}
+# What torch's clips call on a list of gradients.
+FOREACH_FUNCTIONS = {
+    name: function
+    for name in ("norm", "mul_", "clamp_min_", "clamp_max_")
+    if (function := find(f"torch._foreach_{name}")) is not None
+}
 # How DDP's reducer moves a gradient into its buckets, and back.
 DDPS_COPIES = frozenset(_operations("mul.out", "div.out", "copy_.default", "_foreach_copy_.default"))
 _UNDECLARED_VIEWS = frozenset(_operations("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"))
@@ -311,6 +317,21 @@ def shares_memory(tensor: Tensor) -> bool:
     return bool(_storage_users(storage._cdata) > _ALONE[False][2])
 
 
+# Once this is loaded, a compiled backward may return memory that its next run frees.
+CUDA_GRAPH_TREES = "torch._inductor.cudagraph_trees"
+
+
+def can_count_users() -> bool:
+    return has("torch._C._storage_address", otherwise="copies the gradients of one process into its buffers")
+
+
+def own_their_memory(tensors: Sequence[Tensor]) -> Iterator[bool]:
+    """For each, whether nothing else refers to its storage."""
+    counts = map(_storage_users, map(_storage_address, tensors))
+    # Python's object for a storage counts too, once anything has asked for it.
+    return (count == 1 or not shares_memory(tensor) for tensor, count in zip(tensors, counts, strict=True))
+
+
 def _kind_of_grad(parameter: Tensor) -> bool | None:
     """Whether it is a view, or None if it is no plain tensor."""
     grad = raw_grad(parameter)
@@ -318,6 +339,7 @@ def _kind_of_grad(parameter: Tensor) -> bool | None:
 
 
 _storage_users = find("torch._C._storage_Use_Count")
+_storage_address = find("torch._C._storage_address")
 _ALONE: dict[bool, tuple[int, int, int]] = {}
 if _storage_users and find("torch.Tensor._base") and find("torch.UntypedStorage._cdata"):
     with torch.inference_mode(False):

@@ -15,6 +15,7 @@ from gradkit.core.internal import (
     Participants,
     Pipeline,
     PlainGradients,
+    Team,
     V,
     Values,
     check_each,
@@ -131,7 +132,10 @@ def _device(gradients: Sequence[Values]) -> torch.device | None:
 
 
 def merge_across_ranks(
-    local: Sequence[Sums], participants: Participants, extras: Sequence[Tensor] = ()
+    local: Sequence[Sums],
+    participants: Participants,
+    extras: Sequence[Tensor] = (),
+    gather: Callable[[Team, Tensor], Tensor] = gather_values,
 ) -> tuple[list[Sums], list[list[Tensor]]]:
     """The global sums, from one collective for each team of the participants.
 
@@ -141,7 +145,7 @@ def merge_across_ranks(
     merged, gathered = list(local), [list[Tensor]() for _ in extras]
     for team in participants.teams:
         sent = [*(sums.values.flatten() for sums in merged), *extras]
-        arrived = gather_values(team, torch.cat(sent) if len(sent) > 1 else sent[0])
+        arrived = gather(team, torch.cat(sent) if len(sent) > 1 else sent[0])
         columns = arrived.split(list(map(len, sent)), dim=1)
         for by_team, rows in zip(gathered, columns[len(merged) :], strict=True):
             by_team.append(rows)

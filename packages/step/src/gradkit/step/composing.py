@@ -91,6 +91,7 @@ def compose(
             options = {**_path(mesh, zero_stage, buffer_options), **buffer_options}
             with unfrozen_if_all_are_frozen(composed):
                 buffers = ModelBuffers.of(model, composed, mesh, options, undo)
+            engine.binding.forget_plan()  # which would not notice buffers that only average its tables
         engine.plan()  # finds the buffers, and refuses a pairing that cannot work
         composed = hand_over(optimizer, composed)
         undo.pop_all()

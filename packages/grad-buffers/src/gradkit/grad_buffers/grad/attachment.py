@@ -1,15 +1,17 @@
 """What the buffers put on a parameter, such as `main_grad`, and keeping it off the parameter's copies."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from gradkit.core.internal import GradientStore, attach_layout, set_store, write_count
+from gradkit.core.internal import GradientStore, attach_layout, leaves_of, set_store, write_count
 from gradkit.grad_buffers.layout.bucket import Bucket
 from gradkit.grad_buffers.layout.members import Members
 from gradkit.grad_buffers.torch_private import pickled_attributes
+
+_LAY_OUT = "_gradkit_lay_out"
 
 
 class Attachment:
@@ -51,6 +53,19 @@ class Attachment:
         memo[id(self._main_grad)] = None
 
 
+class _WithoutMemory(Tensor):
+    """The class of a `main_grad` whose bucket is not laid out. Any use has that done first."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for leaf in leaves_of((args, kwargs)):
+            if type(leaf) is cls:
+                vars(leaf)[_LAY_OUT]()
+        return func(*args, **(kwargs or {}))
+
+
 class MainGrads:
     """Views of the results, whose writes are counted apart from the buffers' own.
 
@@ -67,6 +82,16 @@ class MainGrads:
                 self.views[member.number] = view
         self._seen = self.writes()
         self.writable: Sequence[bool] | None = None  # by member, from `finish()` until the last step
+
+    def guard(self, lay_out: Callable[[], None]) -> None:
+        """Until `unguard`, which `lay_out` must call."""
+        for view in self.views.values():
+            vars(view)[_LAY_OUT], view.__class__ = lay_out, _WithoutMemory
+
+    def unguard(self) -> None:
+        for view in self.views.values():
+            view.__class__ = Tensor
+            del vars(view)[_LAY_OUT]
 
     def writes(self) -> list[int]:
         return [write_count(result) for result in self._results if not result.is_inference()]

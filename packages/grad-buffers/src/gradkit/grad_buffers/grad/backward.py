@@ -82,6 +82,7 @@ class Backward:
         stand_ins, expected = self.grads.stand_ins, self.grads.expected
         number, index, position = member.number, member.bucket, member.position
         awaited, held = self.intake.awaited[index], self.reduction.buckets[index].held
+        is_large = self.intake.is_large(member)
 
         def on_gradient(parameter: Tensor) -> None:
             """The short way, for a gradient that only has to wait in its bucket. `_take` does the rest."""
@@ -100,6 +101,8 @@ class Backward:
             awaited.remove(position)
             if backward.intake.streams is not None:
                 backward.intake.follow_stream()
+            if is_large:
+                backward.intake.take_at_once(member)
             if not awaited:
                 backward.intake.note_full(index)
 
@@ -112,6 +115,8 @@ class Backward:
                 self.grads.notice_for([] if member is None else [member.number])
         elif member is None:
             self._enter(None)
+            with torch.no_grad():
+                self.reduction.sparse.after_gradient(parameter)
         # If the script's hooks have yet to see it, it leaves at the end of the pass.
         elif self._enter(member.number) and self._take_grad(member) and member.number != self._hooked_late:
             self.intake.note_arrival(member)
@@ -127,7 +132,7 @@ class Backward:
         if grads.expected[number] is not None:  # a hook has dropped or replaced the sum so far
             grads.drop([number], spares=number)
         if gradient is not None:
-            self.intake.hold(member, member.local_gradient(gradient))
+            self.intake.hold(member, member.local_gradient(gradient), number != self._hooked_late)
             grads.put_stand_in(number)
         return gradient is not None
 
@@ -269,8 +274,7 @@ class Backward:
                 last, others = table.pop(handle.id), dict(table)
                 table.clear()
                 table.update({_BEFORE_SCRIPTS: first, **others, handle.id: last})
-            is_plain = not (member.number in self._hooked or self.intake.is_large(member))
-            self._are_plain[member.number] = is_plain
+            self._are_plain[member.number] = member.number not in self._hooked
         self._hook_count = sum(map(len, tables))
         return moved
 

@@ -6,9 +6,13 @@ reduced part is the same everywhere, so only the local one travels. One that the
 between the ranks, so it is *folded* into the local part first.
 """
 
+import functools
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
+from itertools import compress, count
 from math import prod
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -19,7 +23,9 @@ from gradkit.grad_buffers.grad.factors import Factor, Factors, is_one, times
 from gradkit.grad_buffers.layout.bucket import Bucket
 from gradkit.grad_buffers.reduce.progress import Phase
 from gradkit.grad_buffers.reduce.reduction import Reduction
-from gradkit.kernels.internal import is_capturing
+from gradkit.kernels.internal import Views, is_capturing
+
+_VALUES = attrgetter("values")
 
 
 class Seen(IntEnum):
@@ -28,6 +34,19 @@ class Seen(IntEnum):
     NOTHING = 0
     LOCAL = 1  # which includes the buffers' `scale`
     REDUCED = 2  # and whatever the sums over ranks make of it
+
+
+@dataclass
+class AllNorms:
+    """Of each member that has a gradient, without the waiting factors."""
+
+    p: float
+    numbers: list[int]
+    values: Tensor
+
+    @functools.cached_property
+    def each(self) -> dict[int, Tensor]:
+        return dict(zip(self.numbers, self.values.unbind(), strict=True))
 
 
 class GradContents:
@@ -52,6 +71,8 @@ class GradContents:
         # What has been fetched from the other shards. Of a written member, this is the gradient itself.
         self.gathered: dict[int, Tensor] = {}
         self.norms: dict[float, dict[int, Tensor]] = {}  # by order, without the waiting factors
+        self.all_norms: AllNorms | None = None
+        self._shards = Views(member.shard for member in self.members)
 
     # Where a member's parts are
 
@@ -62,8 +83,34 @@ class GradContents:
         return self.bucket(number).unsent(self.members[number])
 
     def result(self, number: int) -> tuple[Tensor, Factor]:
-        self.bucket(number).wait()
-        return self.members[number].shard, self.factors.get(number, 1.0)
+        return self.bucket(number).values_of(self.members[number]), self.factors.get(number, 1.0)
+
+    @property
+    def is_flat(self) -> bool:
+        return all(bucket.is_flat for bucket in self.reduction.buckets)
+
+    def stored(self) -> list[Tensor]:
+        """Each member's part of the result, to be read. It may be narrow, and is stale if it is unused."""
+        return self._shards if self.is_flat else list(map(_VALUES, self.members))
+
+    def used_numbers(self) -> list[int]:
+        return list(compress(count(), self.progress.used))
+
+    def are_results(self, numbers: Iterable[int]) -> bool:
+        """Whether these have gradients, and every one is just its result times its factor, as is usual."""
+        progress = self.progress
+        if (
+            self.in_backward
+            or self.in_step
+            or self._zeroed
+            or not all(map(progress.used.__getitem__, numbers))
+        ):
+            return False
+        if self.is_alone:
+            return True
+        if self.has_local_pass or self.added or (self.is_sharded and self.written):
+            return False
+        return progress.reduced == progress.used and not any(b.has_unsent for b in self.reduction.buckets)
 
     def whole(self, number: int, with_reduced: bool = False) -> tuple[Tensor, Factor]:
         """The gradient is their product. What is sharded must have been gathered."""
@@ -74,7 +121,7 @@ class GradContents:
         if unsent is None:
             member = self.members[number]
             return member.view_in(member.shard.new_zeros(member.shape.numel()), 0), 1.0
-        return unsent, self.factors.get(number, 1.0) if self.is_alone else scale
+        return unsent.to(self.settings.dtype), self.factors.get(number, 1.0) if self.is_alone else scale
 
     def is_reduced(self, number: int) -> bool:
         progress = self.progress
@@ -101,6 +148,8 @@ class GradContents:
         """Whether any of these, or of all, has a gradient that no step has applied."""
         used = self.progress.used
         numbers = range(len(used)) if numbers is None else numbers
+        if not (self.spent or self._zeroed):
+            return any(map(used.__getitem__, numbers))
         return any(used[n] and n not in self.spent and n not in self._zeroed for n in numbers)
 
     @property
@@ -126,8 +175,10 @@ class GradContents:
         self.progress.used[number] = True
         member, is_reduced = self.members[number], self.shows_reduced(number)
         if self.is_alone or (is_reduced and not self._has_local(number)):
+            self.bucket(number).widen()
             target = self.unsent(number) if self.is_alone else member.shard
             if target is None:
+                self.factors.pop(number, None)  # of the zeros that it has shown
                 return self._replace_local(number, values, self.settings.scale)
             if values is not target:
                 target.copy_(member.own_part_of(values))
@@ -175,7 +226,7 @@ class GradContents:
     def drop(self, numbers: Collection[int]) -> None:
         if not numbers:
             return
-        progress, count, self.has_holes = self.progress, len(self.members), True
+        progress, count, self.has_holes, self.all_norms = self.progress, len(self.members), True, None
         is_all = len(set(numbers)) == count  # a script may list one twice
         if not (self.is_all_spent or self.is_alone):
             live = [number for number in numbers if self.is_reduced(number) and number not in self.spent]
@@ -217,6 +268,9 @@ class GradContents:
     def note_change(self, numbers: Iterable[int]) -> None:
         """To their results, which ends what was known of those."""
         for number in numbers:
+            if self.is_sharded and self.all_norms is not None:  # the others' would cost a collective
+                self.norms[self.all_norms.p] = self.all_norms.each
+            self.all_norms, self.progress.is_altered = None, True
             self.bucket(number).note_write()
             if number not in self.written:
                 self.gathered.pop(number, None)
@@ -225,11 +279,13 @@ class GradContents:
 
     def note_written(self, numbers: Iterable[int]) -> None:
         """A tied or partial one is not folded: it is shared out before its next sum, whatever was written."""
-        self.written.update(number for number in numbers if not self.members[number].shared_sums)
+        if self.members.by_shared_sum:
+            numbers = [number for number in numbers if not self.members[number].shared_sums]
+        self.written.update(numbers)
 
     def note_clip(self, numbers: Iterable[int], factor: Factor | None) -> None:
         """What an int8 wire still owes of a spike must not come back unclipped."""
-        if isinstance(factor, Tensor) and factor is not self._last_clip:
+        if isinstance(factor, Tensor) and factor is not self._last_clip and self.settings.wire.error_feedback:
             self.reduction.scale_residuals(factor.nan_to_num(0).clamp_(0, 1))
         elif factor is None:
             self.reduction.clear_residuals_if(True)
@@ -239,6 +295,7 @@ class GradContents:
     def forget_fetched(self) -> None:
         self.gathered = {n: values for n, values in self.gathered.items() if n in self.written}
         self.norms.clear()
+        self.all_norms = None
 
     def forget_local(self) -> None:
         """No member has a local part any more."""
@@ -249,6 +306,7 @@ class GradContents:
 
     def before_arrivals(self, numbers: Sequence[int] | None) -> None:
         """Of gradients for these members, or for any."""
+        self.all_norms = None
         self.progress.reopen()
         self.reduction.capture.before_gradient()
         self.reduction.shared.reopen()
@@ -268,7 +326,7 @@ class GradContents:
         """Once all has arrived, leaves zeros in the results for the members that have no gradient."""
         self.progress.reduced, self.has_holes = list(self.progress.used), False
         for bucket in self.reduction.buckets:
-            bucket.complete()
+            bucket.complete(self.progress.used)
         if self.settings.wire.error_feedback:
             for member, is_used in zip(self.members, self.progress.used, strict=True):
                 if not is_used:
@@ -286,7 +344,7 @@ class GradContents:
         """The results are handed out, so they must be up to date."""
         self.check_not_replayed()
         self.apply_factors()
-        self.is_exposed = True
+        self.is_exposed, self.progress.is_altered, self.all_norms = True, True, None
         if self.has_pending():
             self.seen = Seen.REDUCED
         if self.is_sharded:
@@ -322,6 +380,7 @@ class GradContents:
 
     def _replace_local(self, number: int, values: Tensor, unit: float) -> None:
         values = values / (unit or 1.0)  # a copy, since they may lie where the sums go
+        self.all_norms = None
         self.progress.reopen()
         self.bucket(number).forget(self.members[number])
         self.bucket(number).hold(self.members[number], values)
@@ -359,7 +418,7 @@ class GradContents:
     def _end_batch(self) -> None:
         self.progress.reopen()
         self.reduction.capture.end_batch()
-        self.in_step = self.is_exposed = False
+        self.in_step = self.is_exposed = self.progress.is_altered = False
         self.seen = Seen.NOTHING
         self.factors.end_step()
         if self.progress.phase is not Phase.SENDING:

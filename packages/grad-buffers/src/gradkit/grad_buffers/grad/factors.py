@@ -1,6 +1,8 @@
 """Factors that wait: a script's scaling costs no pass over the gradients if the update applies it."""
 
 from collections.abc import Iterable
+from itertools import repeat
+from operator import is_
 
 import torch
 from torch import Tensor
@@ -33,6 +35,8 @@ class Factors(dict[int, Factor]):
         return copy
 
     def multiply(self, numbers: Iterable[int], factor: Factor) -> None:
+        if not self:
+            return self.update(dict.fromkeys(numbers, factor))
         for number in numbers:
             self[number] = self._product(self[number], factor) if number in self else factor
 
@@ -40,6 +44,13 @@ class Factors(dict[int, Factor]):
         if self:
             for number in self.keys() & numbers:
                 del self[number]
+
+    def common(self, numbers: Iterable[int]) -> Factor | None:
+        """The factor of these members, if they have the same."""
+        factors = list(map(self.get, numbers, repeat(1.0)))
+        if all(map(is_, factors, repeat(factors[0] if factors else None))):
+            return factors[0] if factors else 1.0
+        return factors[0] if len(set(map(_identity, factors))) == 1 else None
 
     def grouped(self, numbers: Iterable[int]) -> list[tuple[Factor, list[int]]]:
         """The members by their factor, which is 1 for those that have none."""

@@ -48,6 +48,7 @@ class Grads:
         self._has_dtensors = any(map(is_dtensor, self.members.parameters))
         self.stand_ins = list(map(self._new_stand_in, self.members))
         self._locals = list(map(local_tensor, self.stand_ins))  # a DTensor's is inside it
+        self._numbers = dict(zip(map(id, self._locals), self._all, strict=True))
         self.expected: list[Tensor | None] = [None] * len(self.members)
         self._references = self._count_references()  # while nobody else has one
         self._undecided: list[int] = []
@@ -75,6 +76,14 @@ class Grads:
             is_changed = any(raw_grad(self.members[n].parameter) is not self.expected[n] for n in numbers)
         if is_changed and not self._is_copying:
             self.notice()
+
+    def numbers_of(self, stand_ins: Sequence[StandIn]) -> list[int] | None:
+        """Of their members, if each is the `.grad` of one right now. It runs no Python for each."""
+        numbers = list(map(self._numbers.get, map(id, stand_ins)))
+        if None in numbers or 4 * len(numbers) < len(self._all):  # a few are not worth a look at all
+            return None
+        self.backward.recover()
+        return None if self.changed() else cast("list[int]", numbers)
 
     def changed(self) -> list[int]:
         read = raw_grad if self._undecided else _GRAD
@@ -309,8 +318,10 @@ class Grads:
         self._reduction.send_owed()
         for number, fetch in self.reader.copies_of(kept).items():
             cast(StandIn, self._locals[number]).keep(fetch)
+            del self._numbers[id(self._locals[number])]
             self.stand_ins[number] = self._new_stand_in(self.members[number])
             self._locals[number] = local_tensor(self.stand_ins[number])
+            self._numbers[id(self._locals[number])] = number
 
     def _kept_among(self, numbers: Collection[int]) -> list[int]:
         counts = self._count_references()

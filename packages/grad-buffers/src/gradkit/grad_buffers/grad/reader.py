@@ -11,13 +11,13 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core import StateError
-from gradkit.core.internal import gather_values
-from gradkit.grad_buffers.grad.contents import GradContents, Seen
-from gradkit.grad_buffers.grad.factors import Factor, times
+from gradkit.grad_buffers.grad.contents import AllNorms, GradContents, Seen
+from gradkit.grad_buffers.grad.factors import Factor, is_one, times
 from gradkit.grad_buffers.layout.members import Member
 from gradkit.grad_buffers.reduce.agreement import Purpose
 from gradkit.grad_buffers.reduce.progress import Phase
 from gradkit.grad_buffers.reduce.reduction import Reduction
+from gradkit.kernels.internal import PreparedPowerSums
 
 
 class GradReader:
@@ -26,6 +26,7 @@ class GradReader:
     def __init__(self, contents: GradContents) -> None:
         self.contents, self._reduction, self._progress = contents, contents.reduction, contents.progress
         self._compared: tuple[Factor, bool] = 1.0, True
+        self._power_sums = PreparedPowerSums()
 
     def read(self, numbers: Sequence[int]) -> list[Tensor]:
         """Whole, in the buffers' dtype. Each may be the buffers' own memory: `put` it after any write."""
@@ -37,18 +38,12 @@ class GradReader:
         """Of each whole gradient, in fp64."""
         contents = self.contents
         self.before_reading(numbers)
-        known = self._norms_of_shards(list(filter(contents.is_only_shards, numbers)), p)
+        norms = self._picked_from_all(numbers, p)
+        if norms is not None and (factor := contents.factors.common(numbers)) is not None:
+            return norms if is_one(factor) else times(norms, factor).abs()
         factors = [contents.factors.get(number, 1.0) for number in numbers]
-        if rest := [at for at, number in enumerate(numbers) if number not in known]:
-            self._gather([numbers[at] for at in rest])
-            groups = []
-            for at in rest:
-                values, factors[at] = contents.whole(numbers[at])
-                groups.append([values])
-            norms = kernels.norm_from_power_sums(kernels.power_sums(groups, p), p)
-        if known:
-            others = iter(norms.unbind() if rest else ())
-            norms = torch.stack([known[number] if number in known else next(others) for number in numbers])
+        if norms is None:
+            norms = self._one_by_one(numbers, p, factors)
         if all(factor is factors[0] for factor in factors):
             return times(norms, factors[0]).abs()
         return torch.stack([norm * factor for norm, factor in zip(norms, factors, strict=True)]).abs()
@@ -70,8 +65,9 @@ class GradReader:
         if numbers and (self._progress.owes or lacks_sums) and not contents.in_backward:
             self.settle(Purpose.FINISHING, None)
         are_all_reduced = contents.is_alone and not contents.in_backward
-        reduced = [number for number in numbers if contents.is_reduced(number) or are_all_reduced]
-        if any(number not in contents.spent for number in numbers):
+        are_all_reduced = are_all_reduced or contents.are_results(numbers)
+        reduced = numbers if are_all_reduced else list(filter(contents.is_reduced, numbers))
+        if not all(map(contents.spent.__contains__, numbers)):
             contents.seen = max(contents.seen, Seen.REDUCED if reduced else Seen.LOCAL)
         if not contents.is_sharded:
             self.note_look(reduced)
@@ -111,6 +107,53 @@ class GradReader:
                 gathering.wait()
                 contents.gathered[number] = whole
 
+    def _picked_from_all(self, numbers: Sequence[int], p: float) -> Tensor | None:
+        """Without the factors. Measuring all at once takes next to no Python, and the step needs them too."""
+        contents = self.contents
+        if contents.is_exposed or contents.members.by_shared_sum or not contents.are_results(numbers):
+            return None
+        known = contents.all_norms
+        if known is None or known.p != p:
+            # A loop that writes and measures one after the other must take linear time.
+            if contents.norms.get(p) or (len(numbers) == 1 and self._progress.is_altered):
+                return None
+            used = contents.used_numbers()
+            known = contents.all_norms = AllNorms(p, used, self._measured(used, p))
+        return known.values if numbers == known.numbers else torch.stack([known.each[n] for n in numbers])
+
+    def _measured(self, numbers: list[int], p: float) -> Tensor:
+        """The norms of these results."""
+        contents, reduction = self.contents, self._reduction
+        if contents.is_sharded:
+            self.settle(Purpose.READING, (p, numbers))
+        for bucket in reduction.buckets:
+            bucket.wait()
+            if contents.is_alone and (bucket.held or not bucket.has_all):  # as after a `zero_()`
+                bucket.complete(self._progress.used)
+        stored = contents.stored()
+        sums = self._power_sums(stored if len(numbers) == len(stored) else [stored[n] for n in numbers], p)
+        if contents.is_sharded:
+            sums = kernels.merge_power_sums(
+                reduction.agreement.gather_values(contents.settings.shard_team, sums), p
+            )
+        return kernels.norm_from_power_sums(sums, p)
+
+    def _one_by_one(self, numbers: Sequence[int], p: float, factors: list[Factor]) -> Tensor:
+        """It leaves in `factors` what each norm lacks."""
+        contents = self.contents
+        known = self._norms_of_shards(list(filter(contents.is_only_shards, numbers)), p)
+        if rest := [at for at, number in enumerate(numbers) if number not in known]:
+            self._gather([numbers[at] for at in rest])
+            groups = []
+            for at in rest:
+                values, factors[at] = contents.whole(numbers[at])
+                groups.append([values])
+            norms = kernels.norm_from_power_sums(kernels.power_sums(groups, p), p)
+        if known:
+            others = iter(norms.unbind() if rest else ())
+            norms = torch.stack([known[number] if number in known else next(others) for number in numbers])
+        return norms
+
     def _norms_of_shards(self, numbers: Sequence[int], p: float) -> dict[int, Tensor]:
         """One collective finds them all, since scripts ask for one after the other."""
         contents = self.contents
@@ -118,10 +161,7 @@ class GradReader:
         if any(number not in known for number in numbers):
             everyone = filter(contents.is_only_shards, range(len(contents.members)))
             missing = [n for n in (numbers if contents.is_exposed else everyone) if n not in known]
-            self.settle(Purpose.READING, (p, missing))
-            sums = kernels.power_sums([[contents.result(number)[0]] for number in missing], p)
-            merged = kernels.merge_power_sums(gather_values(contents.settings.shard_team, sums), p)
-            known.update(zip(missing, kernels.norm_from_power_sums(merged, p).unbind(), strict=True))
+            known.update(zip(missing, self._measured(missing, p).unbind(), strict=True))
             if not contents.is_exposed:
                 contents.norms[p] = known  # settling may have joined a round, which forgets them
         return {number: known[number] for number in numbers}

@@ -7,6 +7,7 @@ cannot serve those arguments returns NotImplemented.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -68,18 +69,11 @@ def _scale(reader: GradReader, numbers: Sequence[int], factor: Factor, is_clip: 
     if contents.spent and not is_clip:  # a clip may only be logging the norm
         for number in numbers:
             contents.spent.pop(number, None)
-    if wholes := _needing_wholes(reader, numbers, factor):
-        for number, values in zip(wholes, reader.read(wholes), strict=True):
-            contents.put(number, times(values, factor))
-        numbers = sorted(set(numbers).difference(wholes))
-    reduced = [number for number in numbers if contents.is_alone or contents.shows_reduced(number)]
-    unsent = [values for values in map(contents.unsent, numbers) if values is not None]
-    if unsent and not contents.is_alone:
-        kernels.scale_(unsent, factor)
+    reduced = numbers if contents.are_results(numbers) else _scale_all_but_results(reader, numbers, factor)
     contents.factors.multiply(reduced, factor)
     if contents.in_step or (contents.in_backward and contents.is_alone):
         return contents.apply_factors(reduced)
-    live = [number for number in reduced if number not in contents.spent]
+    live = list(filterfalse(contents.spent.__contains__, reduced))
     reader.note_look(live)
     if contents.gathered:
         for number in reduced:
@@ -92,6 +86,21 @@ def _scale(reader: GradReader, numbers: Sequence[int], factor: Factor, is_clip: 
         contents.note_clip(live, factor)
     elif contents.reduction.buckets[0].contributions.are_measured:
         contents.unscaling.multiply(live, factor)
+
+
+def _scale_all_but_results(reader: GradReader, numbers: Sequence[int], factor: Factor) -> list[int]:
+    """Returns those whose results still lack the factor."""
+    contents = reader.contents
+    if contents.is_alone:
+        return list(numbers)
+    if wholes := _needing_wholes(reader, numbers, factor):
+        for number, values in zip(wholes, reader.read(wholes), strict=True):
+            contents.put(number, times(values, factor))
+        numbers = sorted(set(numbers).difference(wholes))
+    reduced = list(filter(contents.shows_reduced, numbers))
+    if unsent := [values for values in map(contents.unsent, numbers) if values is not None]:
+        kernels.scale_(unsent, factor)
+    return reduced
 
 
 def _needing_wholes(reader: GradReader, numbers: Sequence[int], factor: Factor) -> list[int]:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from gradkit.grad_buffers.grad.grads import Grads
 
 aten = torch.ops.aten
+_PLAIN_ARGUMENTS = frozenset({Tensor, float, int, torch.dtype, type(None)})
 
 
 class StandIn(WithoutFunctionOverrides):
@@ -82,6 +83,8 @@ class StandIn(WithoutFunctionOverrides):
         kwargs = kwargs or {}
         if func is aten.add_.Tensor and _has_arrived(args, kwargs):  # the first gradient of most passes
             return args[0]
+        if (result := _on_current_list(func, args, kwargs)) is not NotImplemented:
+            return result
         tensors = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Tensor)]
         if any(map(is_dtensor, tensors)):
             return NotImplemented  # it comes back as operations on the local tensors
@@ -248,6 +251,23 @@ def _has_arrived(args: Sequence[Any], kwargs: dict[str, Any], is_in_place: bool 
         return False
     with torch.inference_mode(False), torch.no_grad():
         return grads.backward.arrives(root._number, term, is_in_place)
+
+
+def _on_current_list(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`_by_shortcut` for what a clip passes: many `.grad`s of the same buffers, and plain arguments."""
+    if func not in SHORTCUTS or func in ZEROING or type(args[0]) is not list or backward_id() != NO_BACKWARD:
+        return NotImplemented
+    (first, *_), *others = args
+    if type(first) is not StandIn or not _PLAIN_ARGUMENTS.issuperset(map(type, [*others, *kwargs.values()])):
+        return NotImplemented
+    with torch.inference_mode(False), torch.no_grad():
+        if (grads := first._root._owner()) is None or (numbers := grads.numbers_of(args[0])) is None:
+            return NotImplemented
+        grads.before_use(numbers)
+        found = SHORTCUTS[func](grads.reader, numbers, first, *others, **kwargs)
+        if found is None:
+            grads.after_write(numbers)
+    return list(found) if type(found) is tuple else found
 
 
 def _by_shortcut(func: Any, args: Sequence[Any], kwargs: dict[str, Any], count: int) -> Any:

@@ -17,7 +17,7 @@ from gradkit.core.internal import CastWire, Cut, Layout, Pending, Pool, profiled
 from gradkit.grad_buffers.layout.members import Member, Members
 from gradkit.grad_buffers.layout.placement import BucketPlan, default_bucket_bytes, plan_buckets
 from gradkit.grad_buffers.layout.settings import Settings
-from gradkit.kernels.internal import PreparedAccumulate, PreparedPack, Views, packs_with_squares
+from gradkit.kernels.internal import PreparedAccumulate, PreparedOne, PreparedPack, Views, packs_with_squares
 
 _LAYOUT = attrgetter("layout")
 
@@ -31,6 +31,7 @@ class Bucket:
     """
 
     layout: Layout  # of the result
+    is_flat = True  # whether `result` has its memory
 
     def __init__(self, plan: BucketPlan, members: Sequence[Member], settings: Settings, pool: Pool) -> None:
         self.plan, self.members, self._settings, self._pool = plan, members, settings, pool
@@ -46,15 +47,23 @@ class Bucket:
         self._squares: tuple[Tensor, int] | None = None  # of the result, with its write count then
         ranks = settings.reducing_team.size if settings.average else 1
         self.contributions = Contributions(settings.scale / ranks, self.result.device)
+        # With no ranks to reduce over, nothing after the accumulation would apply it.
+        self._scale = 1.0 if settings.communicates else settings.scale
         self._accumulated: set[int] = set()
         self._accumulator: tuple[Tensor, list[Tensor]] | None = None  # flat, and a view for each member
         self._borrowed: Tensor | None = None
+        self._one_by_one: dict[int, PreparedOne] = {}
         self._launches = {overwrite: PreparedAccumulate() for overwrite in (True, False)}
         self._packs = PreparedPack(), PreparedPack(), PreparedPack()
 
     @property
     def has_unsent(self) -> bool:
         return bool(self.held or self._accumulated)
+
+    @property
+    def has_all(self) -> bool:
+        """Whether it has accumulated a gradient of every member."""
+        return len(self._accumulated) == len(self.members)
 
     @property
     def has_values(self) -> bool:
@@ -85,10 +94,32 @@ class Bucket:
             self.accumulate()
         return self._take_accumulator()[1][member.position] if member.position in self._accumulated else None
 
-    def hold(self, member: Member, gradient: Tensor) -> None:
+    def hold(self, member: Member, gradient: Tensor, is_ours: bool = False) -> None:
+        """`is_ours` says that autograd has made it a `.grad`, so that its maker is done with it."""
         if member.position in self.held:
             self.accumulate()
         self.held[member.position] = gradient
+
+    def accumulate_one(self, member: Member) -> None:
+        """A held gradient."""
+        position, flat = member.position, self._take_accumulator()[0]
+        if self._add_one(member, flat, member.offset, self._scale, position not in self._accumulated):
+            self._accumulated.add(position)
+        else:
+            self.accumulate()
+
+    def values_of(self, member: Member) -> Tensor:
+        """Its part of the result, which may be written."""
+        self.wait()
+        if member.position in self.held and not self._settings.communicates:
+            self.accumulate()
+        return member.shard
+
+    def widen(self) -> None:
+        """From now on, all its gradients are stored in the buffers' dtype."""
+
+    def lay_out(self) -> None:
+        """From now on, they all lie in `result`."""
 
     def accumulate(self) -> None:
         """Adds the held gradients to the accumulator, and lets them go."""
@@ -121,7 +152,7 @@ class Bucket:
             wire.pack(payload, flat, scale, self.residuals.at("send", wire, flat) if feeds_back else None)
         self._drop_unsent()
 
-    def complete(self) -> None:
+    def complete(self, used: Sequence[bool]) -> None:
         """Leaves zeros in the result for the members that have no gradient."""
         if not self._settings.communicates:  # then the accumulator is the result
             self.accumulate()
@@ -188,11 +219,16 @@ class Bucket:
                 self.members[position].local_gradient(gradient)
             raise
 
+    def _add_one(self, member: Member, whole: Tensor, offset: int, scale: float, overwrite: bool) -> bool:
+        position = member.position
+        if position not in self._one_by_one:
+            self._one_by_one[position] = PreparedOne(member.strides, member.shape.numel())
+        if is_added := self._one_by_one[position](whole, offset, self.held[position], scale, overwrite):
+            del self.held[position]
+        return is_added
+
     def _add_held(self) -> None:
-        views = self._take_accumulator()[1]
-        # With no ranks to reduce over, nothing later would apply them.
-        scale = 1.0 if self._settings.communicates else self._settings.scale
-        held = self.held
+        views, scale, held = self._take_accumulator()[1], self._scale, self.held
         if set(map(_LAYOUT, held.values())) != {torch.strided}:
             for position in [p for p, each in held.items() if each.layout is not torch.strided]:
                 is_first = position not in self._accumulated
@@ -310,17 +346,18 @@ class Contributions:
             self.squares, self.rounds = [], Counter()
 
 
-def make_buckets(members: Members, settings: Settings, pool: Pool) -> list[Bucket]:
+def make_buckets(members: Members, settings: Settings, pool: Pool, kind: type[Bucket]) -> list[Bucket]:
     """Also tells each member its place."""
     ranks, footprints = settings.bucket_team.size, [member.footprint for member in members]
     nbytes = settings.bucket_bytes or default_bucket_bytes(members.device.type, ranks)
     plans = plan_buckets(footprints, ranks, int(nbytes) // settings.dtype.itemsize, settings.wire.block)
-    buckets = [Bucket(plan, [members[number] for number in plan.members], settings, pool) for plan in plans]
+    buckets = [kind(plan, [members[number] for number in plan.members], settings, pool) for plan in plans]
     layouts: dict[Layout, Layout] = {}  # equal ones are one object, which is quicker to compare
     for index, bucket in enumerate(buckets):
         for position, member in enumerate(bucket.members):
             member.bucket, member.position, member.offset = index, position, bucket.plan.offsets[position]
             member.shard, owned = bucket.shard_in(bucket.result, member), bucket.owned(member)
+            member.values = member.shard
             member.start = None if len(owned) == member.shape.numel() else owned.start
             member.shard_layout = layouts.setdefault(member.layout, _layout_of_shard(member.layout, settings))
         bucket.layout = members[max(bucket.plan.members)].shard_layout

@@ -57,6 +57,7 @@ class Member:
     position: int  # among the bucket's members
     offset: int  # among the bucket's elements
     shard: Tensor  # this rank's part of the result, with `shard_layout` and `start` as in a `Gradient`
+    values: Tensor  # that, or the gradient that a bucket keeps in its place
     shard_layout: Layout
     start: int | None
 
@@ -227,6 +228,11 @@ class Members(list[Member]):
         member = self.by_id.get(id(parameter))
         if member is None or member.reference() is not parameter:
             frozen = next((name for name, other in self.frozen.items() if other is parameter), None)
+            if id(parameter) in self.sparse:
+                raise ArgumentError(
+                    f"The gradient of {frozen or 'this table'} stays sparse, outside the buffers. Use its "
+                    "`.grad`, or build the table with sparse=False."
+                )
             which = f"{frozen} is frozen, and" if frozen else "This parameter"
             raise ArgumentError(f"{which} has no gradient in these buffers. Pass one that they train.")
         return member

@@ -1,17 +1,21 @@
 """How the ranks learn what the others did in a step: their rounds, late buckets and used parameters."""
 
+import functools
 import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, auto
-from itertools import compress, islice
-from typing import Any, NamedTuple
+from itertools import chain, compress, islice
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
 
 from gradkit.core import OutOfStepError, StateError
 from gradkit.core.internal import (
     CPU,
-    Pending,
+    LONGEST_MESSAGE,
+    Neighbours,
     StoreTree,
     Team,
     any_of,
@@ -19,7 +23,9 @@ from gradkit.core.internal import (
     background_exchange,
     fingerprint,
     gather_integers,
+    gather_values,
     open_channel,
+    ranks_by_node,
     warn_caller,
 )
 from gradkit.grad_buffers.layout.bucket import Bucket
@@ -69,7 +75,10 @@ class Settled(NamedTuple):
     late: list[bool]  # by bucket
     used: list[bool]  # by member. Unless it finishes, only the reduced ones.
     stepping: bool
+    late_tables: bool
     facts_differ: bool = False
+    are_unaltered: bool = False  # the results are what the reduction left, on all ranks
+    have_norms: bool = False  # and all ranks have measured them
 
 
 class Agreement:
@@ -87,7 +96,14 @@ class Agreement:
         """
         late = [bucket.has_unsent for bucket in self._buckets]
         used = self._progress.used if purpose.finishes else self._progress.reduced
-        return Settled(late, list(used), purpose is Purpose.STEPPING)
+        is_stepping, progress = purpose is Purpose.STEPPING, self._progress
+        are_unaltered = is_stepping and not progress.is_altered
+        have_norms = are_unaltered and progress.has_norms
+        return Settled(late, list(used), is_stepping, progress.owes_tables, False, are_unaltered, have_norms)
+
+    def gather_values(self, team: Team, values: Tensor) -> Tensor:
+        """Of ranks that have just settled."""
+        return gather_values(team, values)
 
     def are_equal(self, value: object) -> bool:
         """Whether ranks that have just settled all give the same."""
@@ -126,12 +142,24 @@ class HostAgreement(Agreement):
         self._hosts = background_exchange(team, self._channel.name)
         if self._channel.backend != "fake":
             self.usage = Usage(team, self._hosts.store)
-        self._announcements: deque[Pending[Any]] = deque()
+        self._announcements: deque[_Exchange] = deque()
         self._lengths = list(map(len, self._message(Purpose.FINISHING, None, False, False)))
+        self._team, self._neighbours = team, None
+        is_short = sum(self._lengths) <= LONGEST_MESSAGE
+        if self.usage is not None and is_short and len(ranks_by_node(team, settings.hosts)) == 1:
+            self._neighbours = Neighbours.connect(team, functools.partial(gather_integers, team))
 
     def settle(self, purpose: Purpose, facts: object, join_round: Callable[[], None]) -> Settled:
         merged = self._meet(purpose, facts, join_round)
-        (looked, owes), purposes, late, used, all_facts, passes, launches = merged
+        (
+            (looked, owes, late_tables, altered, lacks_norms),
+            purposes,
+            late,
+            used,
+            all_facts,
+            passes,
+            launches,
+        ) = merged
         while self._announcements:
             self._announcements.pop().wait()
         if self.usage is not None:
@@ -141,7 +169,7 @@ class HostAgreement(Agreement):
         came_for = list(compress(_PURPOSES, purposes))
         _check_purposes(came_for)
         if purpose is Purpose.DISCARDING:
-            return Settled(late, used, False)
+            return Settled(late, used, False, late_tables)
         if looked and (_differ(passes) or (owes and self._sends_in_backward)):
             raise OutOfStepError(
                 "A rank used `.grad` while others had gradients still to send, because the ranks did not run "
@@ -150,7 +178,27 @@ class HostAgreement(Agreement):
             )
         if purpose.finishes:
             self._order.check(ranks_differ=_differ(launches))
-        return Settled(late, used, Purpose.STEPPING in came_for, _differ(all_facts))
+        are_unaltered = came_for == [Purpose.STEPPING] and not altered
+        have_norms = are_unaltered and not (lacks_norms or any(late))
+        return Settled(
+            late,
+            used,
+            Purpose.STEPPING in came_for,
+            late_tables,
+            _differ(all_facts),
+            are_unaltered,
+            have_norms,
+        )
+
+    def gather_values(self, team: Team, values: Tensor) -> Tensor:
+        if (
+            self._neighbours is not None
+            and team.ranks == self._team.ranks
+            and values.is_cpu
+            and values.numel()
+        ):
+            return self._neighbours.gather_values(values)
+        return gather_values(team, values)
 
     def are_equal(self, value: object) -> bool:
         return not _differ(self._in_background(_flags_of(fingerprint(value))).wait())
@@ -164,6 +212,8 @@ class HostAgreement(Agreement):
 
     def close(self) -> None:
         self._channel.release()
+        self._announcements.clear()
+        self._neighbours = None
 
     def _message(self, purpose: Purpose, facts: object, looked: bool, owes: bool) -> list[Sequence[bool]]:
         """What the hosts tell each other. A flag arrives set if any rank set it."""
@@ -173,7 +223,7 @@ class HostAgreement(Agreement):
             used[number] = False
         return [
             [progress.phase is Phase.SENT, False],  # the step has a first round; a further one is announced
-            [looked, owes],
+            [looked, owes, progress.owes_tables, progress.is_altered, not progress.has_norms],
             [each is purpose for each in _PURPOSES],
             [bucket.has_unsent for bucket in self._buckets],
             used,
@@ -186,7 +236,7 @@ class HostAgreement(Agreement):
         """Exchanges messages, and joins rounds, until no rank announces another."""
         looked, owes = self._progress.has_looked, self._progress.owes
         while True:
-            sent = [flag for part in self._message(purpose, facts, looked, owes) for flag in part]
+            sent = list(chain.from_iterable(self._message(purpose, facts, looked, owes)))
             merged = iter(self._await(self._in_background(sent), purpose, join_round))
             (began, another_round), *parts = [list(islice(merged, length)) for length in self._lengths]
             if began and self._progress.phase is not Phase.SENT:
@@ -195,9 +245,7 @@ class HostAgreement(Agreement):
                 return parts
             join_round()
 
-    def _await(
-        self, exchange: Pending[list[bool]], purpose: Purpose, join_round: Callable[[], None]
-    ) -> list[bool]:
+    def _await(self, exchange: "_Exchange", purpose: Purpose, join_round: Callable[[], None]) -> list[bool]:
         """The others may not get here before they have this rank's share of a backward that it never ran."""
         warn_at = time.monotonic() + LONE_READ_SECONDS if purpose in _TRIED_ALONE else None
         action, way_out = _TRIED_ALONE.get(purpose, ("", ""))
@@ -221,9 +269,31 @@ class HostAgreement(Agreement):
                 raise
             raise StateError(f"Not all ranks came to {action}. {way_out} ({error})") from error
 
-    def _in_background(self, flags: list[bool]) -> Pending[list[bool]]:
+    def _in_background(self, flags: Sequence[bool]) -> "_Exchange":
+        if self._neighbours is not None:
+            return _AmongNeighbours(self._neighbours, flags)
         hosts = self._hosts
         return self._channel.submit(lambda: hosts.any_rank(flags))
+
+
+class _Exchange(Protocol):
+    """Gives each flag set if any rank set it."""
+
+    def ends_within(self, seconds: float) -> bool: ...
+
+    def wait(self) -> list[bool]: ...
+
+
+class _AmongNeighbours:
+    def __init__(self, neighbours: Neighbours, flags: Sequence[bool]) -> None:
+        self._flags, self._meeting = flags, neighbours.post(bytes(flags))
+
+    def ends_within(self, seconds: float) -> bool:
+        return self._meeting.ends_within(seconds)
+
+    def wait(self) -> list[bool]:
+        messages = self._meeting.wait()
+        return list(self._flags if len(set(messages)) == 1 else map(bool, any_of(messages)))
 
 
 class Usage:
@@ -278,10 +348,11 @@ class Usage:
         return f"{self._name}/{self._settlements}/{post}"
 
 
-def _flags_of(number: int, bits: int = 48) -> list[bool]:
+@functools.lru_cache(maxsize=64)
+def _flags_of(number: int, bits: int = 48) -> tuple[bool, ...]:
     """Its lowest bits and their complement. Merged with another number's, some place is set in both."""
     lowest = [bool(number >> place & 1) for place in range(bits)]
-    return [*lowest, *(not bit for bit in lowest)]
+    return (*lowest, *(not bit for bit in lowest))
 
 
 def _differ(merged: Sequence[bool]) -> bool:

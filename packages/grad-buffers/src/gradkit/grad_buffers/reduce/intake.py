@@ -12,7 +12,7 @@ from gradkit.grad_buffers.reduce.reduction import Reduction
 from gradkit.grad_buffers.torch_private import backward_reaches
 
 # On a CPU, a gradient this large is worth a launch of its own, while it is still in the cache.
-STILL_IN_CACHE_ELEMENTS = 1 << 19
+STILL_IN_CACHE_ELEMENTS = 1 << 16
 # How far ahead of its turn a full bucket may be, and still wait for it as autograd made it.
 EARLY_BUCKETS = 2
 
@@ -44,8 +44,8 @@ class Intake:
             awaited.clear()  # in place, since the hooks have it
             awaited |= positions - absent if absent else positions
 
-    def hold(self, member: Member, gradient: Tensor) -> None:
-        self._buckets[member.bucket].hold(member, gradient)
+    def hold(self, member: Member, gradient: Tensor, is_ours: bool = False) -> None:
+        self._buckets[member.bucket].hold(member, gradient, is_ours)
         self._progress.used[member.number] = True
 
     def note_arrival(self, member: Member) -> None:
@@ -55,12 +55,17 @@ class Intake:
         if bucket.contributions.are_measured and not (position in awaited or position in absent):
             self._spoil_if_sent(member)
         absent.discard(position)
+        if self.is_large(member) and position in bucket.held:
+            self.take_at_once(member)
         if position in awaited:
             awaited.remove(position)
             if not awaited:
                 self.note_full(index)
-        if self.is_large(member) and self._progress.phase is not Phase.SENDING:
-            bucket.accumulate()
+
+    def take_at_once(self, member: Member) -> None:
+        """A held gradient. One that is about to be sent waits for its bucket, which measured no slower."""
+        if self._progress.phase is not Phase.SENDING:
+            self._buckets[member.bucket].accumulate_one(member)
 
     def note_full(self, index: int) -> None:
         """The bucket leaves, or waits for its turn as autograd made it, or else is accumulated."""
@@ -88,8 +93,13 @@ class Intake:
         return self.reachable is None and not any(self._absent)
 
     def is_large(self, member: Member) -> bool:
+        """Small ones among large ones count too: while they are held, malloc cannot reuse the rest."""
+        plan = self._buckets[member.bucket].plan
         is_cached = member.device.type == "cpu" and not self._settings.shards_accumulator
-        return is_cached and member.shape.numel() >= STILL_IN_CACHE_ELEMENTS
+        return (
+            is_cached
+            and max(member.shape.numel(), plan.numel // len(plan.members)) >= STILL_IN_CACHE_ELEMENTS
+        )
 
     def follow_stream(self) -> None:
         """Autograd makes each gradient on the stream of its forward, and one launch takes several."""

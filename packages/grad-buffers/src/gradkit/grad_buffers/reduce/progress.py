@@ -25,6 +25,9 @@ class Progress:
         self.reduced = [False] * members  # and who has some of it in the results
         self.spent: dict[int, tuple[int, ...]] = {}  # by member, the ids of the optimizers that applied it
         self.owes = False  # whether a backward that syncs has left gradients to be sent in `finish()`
+        self.owes_tables = False  # whether a sparse gradient is still this rank's own
+        self.is_altered = False  # whether anything but a reduction may have written to this batch's results
+        self.has_norms = False  # whether the script has measured all of them as they are
         # The rest is since the ranks last settled.
         self.rounds = 0
         self.passes = 0  # this rank's own that synced
@@ -40,7 +43,7 @@ class Progress:
         self._edits.clear()
         self.note_edit("fold", folded)
         self.phase, self.next_bucket, self.end_bucket = Phase.SENDING, 0, buckets
-        self.rounds += 1
+        self.rounds, self.has_norms = self.rounds + 1, False
 
     def note_edit(self, kind: str, numbers: Iterable[int]) -> None:
         """For a change to reduced gradients that is right only if every rank makes it."""

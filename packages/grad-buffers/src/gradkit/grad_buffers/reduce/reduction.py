@@ -16,6 +16,7 @@ from gradkit import kernels
 from gradkit.core import OutOfStepError, Residuals, Transport
 from gradkit.core.internal import Pending, Pool, Team, clear_residuals_if, streams_of
 from gradkit.grad_buffers.layout.bucket import Bucket, make_buckets, wait_for
+from gradkit.grad_buffers.layout.keeping import KeepingBucket, can_keep
 from gradkit.grad_buffers.layout.members import Member, Members
 from gradkit.grad_buffers.layout.settings import Settings
 from gradkit.grad_buffers.layout.startup import all_or_none, check_ranks_agree
@@ -59,7 +60,9 @@ class Reduction:
         self.pool = Pool(self._device)
         with all_or_none(settings.reducing_team, members.by_shared_sum):
             check_ranks_agree(members, settings)
-            self.buckets = buckets = make_buckets(members, settings, self.pool)
+            self.buckets = buckets = make_buckets(
+                members, settings, self.pool, KeepingBucket if can_keep(members, settings) else Bucket
+            )
         self.progress = progress = Progress(len(members))
         self.capture, self.norms = Capture(self._device), BucketNorms(members, buckets, progress, settings)
         self.transport = transport(settings.bucket_team, narrow=True)
@@ -76,7 +79,7 @@ class Reduction:
         self._may_be_last = True  # of the current round
         self._may_have_overflowed = False
         self._connect()
-        self.sparse = SparseTables(list(members.sparse.values()), settings.reducing_team, self._device)
+        self.sparse = SparseTables(list(members.sparse.values()), settings, self._device)
 
     def try_static_graph(self) -> None:
         """For a script that has made DDP's promise. All ranks must call it, before the first backward."""
@@ -113,6 +116,7 @@ class Reduction:
             if self.settings.sends_in_backward:
                 self.post_usage()
             self.sparse.average()
+            progress.owes_tables = False
             self.listener.after_round()
 
     def send_owed(self) -> None:
@@ -134,6 +138,7 @@ class Reduction:
         if purpose is not Purpose.DISCARDING:
             self.agreement.check_usable()
         self.end_round()
+        progress.owes_tables = self.sparse.are_owed
         # With nothing reduced so far, a round is all but certain, and need not wait for the exchange.
         is_expected = purpose.finishes and progress.phase is not Phase.SENT and not any(progress.reduced)
         if self.settings.communicates and is_expected:
@@ -223,10 +228,11 @@ class Reduction:
         try:
             while self.progress.phase is Phase.SENDING and self.progress.next_bucket < len(self.buckets):
                 self.send_next()
-            # A host gives up on a peer that never comes. A device's stream must wait before memory is freed.
             job = self.buckets[-1].reduction if self.buckets else None
-            if job and (streams_of(self._device) or job.ends_within(CLOSING_PATIENCE_SECONDS)):
+            if job and streams_of(self._device):  # which must wait before memory is freed
                 job.wait()
+            elif job:  # a host gives up on a peer that has closed, or never comes
+                job.ends_within(CLOSING_PATIENCE_SECONDS)
         finally:
             for transport in (self.transport, self.replicas.transport, *self.shared.transports.values()):
                 transport.close()
@@ -272,6 +278,8 @@ class Reduction:
         bucket.count_round()
         bucket.zero_dropped()
         self.replicas.reopen(bucket)
+        if not (settings.sharded or bucket.has_result) and self.transport.sums_in_place(bucket.result):
+            bucket.wait()  # for a reduction that was dropped on its way
         bucket.reduction = self.transport.send(
             bucket.pack if feeds_back else functools.partial(bucket.pack, feeds_back=False),
             bucket.plan.bounds,

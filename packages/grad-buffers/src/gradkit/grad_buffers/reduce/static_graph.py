@@ -47,6 +47,7 @@ class StaticGraph(Agreement):
 
     def settle(self, purpose: Purpose, facts: object, join_round: Callable[[], None]) -> Settled:
         settled, progress = super().settle(purpose, facts, join_round), self._progress
+        settled = settled._replace(are_unaltered=False, have_norms=False)  # which the promise does not cover
         history = purpose.name, progress.rounds, self._discards
         if purpose is Purpose.DISCARDING:
             self._compare({self._reducing: history})
@@ -54,7 +55,7 @@ class StaticGraph(Agreement):
         used, has_gradients = settled.used, any(settled.used)  # a norm just after zero() finds none
         is_new = has_gradients and (progress.passes > 0 or self._used is None)
         is_kept = not (is_new and self._pins_used) or self._used in (None, used)
-        ours = history, facts, progress.edits(), bytes(settled.late), bytes(used)
+        ours = history, facts, progress.edits(), bytes(settled.late), settled.late_tables, bytes(used)
         sharers = self._sharers if purpose.finishes else ()
         self._compare({self._reducing: ours} | dict.fromkeys(sharers, has_gradients), is_kept)
         if not is_kept:

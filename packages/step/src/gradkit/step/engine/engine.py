@@ -166,6 +166,11 @@ class Engine:
             return None
         plan = self.plan()
         pending = [buffers.has_pending(numbers) for buffers, numbers in plan.numbers.items()]
+        for table in plan.tables:
+            if set_to_none:
+                table.drop_spent()
+            else:
+                table.note_zeroed()
         # With none, what stages were told is for a backward that is still to come.
         self.stages.discard(any(pending) or any(gradient_of(p).local is not None for p in plan.unbuffered))
         if instead is None:
@@ -206,8 +211,12 @@ class Engine:
         plan.backward_watch.check()
         if plan.unbuffered and self.callbacks.check_unbuffered:
             self.callbacks.check_unbuffered(plan.shards)
+        for table in plan.tables:
+            table.before_step()
         for buffers, numbers in plan.numbers.items():
             buffers.begin_step(self, numbers)
+            if not self.stages.may_defer_factor:  # a stage may reach `.grad` or `main_grad` unasked
+                buffers.lay_out()
         gradients = plan.gradients()
         for buffers in plan.buffers:
             buffers.weights.adopt()
@@ -227,8 +236,12 @@ class Engine:
         self._consumed = [
             (p, g.dtype) for p in plan.unbuffered if (g := p.grad) is not None and not g.is_sparse
         ]
+        tables = {id(table.parameter): table for table in plan.tables}
         for parameter in plan.unbuffered:
-            discard_gradient(parameter)
+            if id(parameter) in tables:
+                tables[id(parameter)].spend()
+            else:
+                discard_gradient(parameter)
 
     def _drop_gradients(self, plan: Plan, set_to_none: bool) -> None:
         for buffers, numbers in plan.numbers.items():

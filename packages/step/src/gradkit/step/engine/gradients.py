@@ -235,6 +235,9 @@ class Gradients:
 
     def _expose_gradients(self) -> None:
         self._report_grad_norm()
+        for buffers in self._plan.buffers:
+            buffers.widen()
+        self._gradients = self._plan.relisted(self._gradients)
         self._apply_factor()
         self._are_exposed = True
 
@@ -283,7 +286,7 @@ class Gradients:
 
         # The key must repeat on all ranks or on none, so it does not look at this rank's members.
         key = (checked_order(norm_type), id(groups), id(of))
-        self._requests.expect_norms(key, key[0], measured, keep=(groups, of))
+        self._requests.expect_norms(key, key[0], measured, keep=(groups, of), of_gradients=of is None)
         return key
 
     def _scaled_norms(
@@ -338,9 +341,16 @@ class StepGradients(Gradients):
     def take_scripts_factor(self, may_defer: bool) -> None:
         """One by which the script has scaled all the gradients waits for the update, as a stage's does."""
         plan = self._plan
-        takes_factor = may_defer and len(plan.buffers) == 1 and not plan.unbuffered
+        only = plan.only_buffers(self._gradients) if may_defer else None
         for buffers, numbers in plan.numbers.items():
-            self.scale(buffers.open_to_step(numbers, takes_factor))
+            self.scale(buffers.open_to_step(numbers, takes_factor=only is not None))
+        if only is None or not only.are_unaltered:
+            self._gradients = plan.relisted(self._gradients)  # applying a factor may have moved them
+        elif self._topology.is_only(only):
+            has_all = len(plan.numbers[only]) == len(only.members)
+            self._requests.note_unaltered(
+                not only.is_sharded, (2.0, _ALL), only.known_norm if has_all else None
+            )
 
     def unscale(self, scale: Tensor | None, overflows: Tensor | None) -> None:
         if scale is not None:

@@ -18,7 +18,7 @@ from torch.autograd.graph import increment_version
 
 from gradkit.core import DtypeError
 from gradkit.core.internal import Gradient, RecurringGradients, local_tensors, profiled, stores_of
-from gradkit.grad_buffers.internal import Buffers
+from gradkit.grad_buffers.internal import Buffers, buffers_of_table
 from gradkit.kernels.internal import Views
 from gradkit.step.engine.capture import BackwardWatch
 from gradkit.step.engine.direct_writes import DirectWrites
@@ -85,7 +85,11 @@ class Plan:
         self.shards = shards_in(groups)
         self.group_numbers = [number for number, group in enumerate(groups) for _ in group.shards]
         self.parameters = [shard.parameter for shard in self.shards]
-        self.buffers = buffers_among(self.shards)
+        self._unbuffered_indices = [index for index, shard in enumerate(self.shards) if shard.buffers is None]
+        self.unbuffered = [self.parameters[index] for index in self._unbuffered_indices]
+        of_tables = dict.fromkeys(filter(None, map(buffers_of_table, self.unbuffered)))
+        self.tables = [table for buffers in of_tables for table in buffers.tables_among(self.unbuffered)]
+        self.buffers = list(dict.fromkeys([*buffers_among(self.shards), *of_tables]))
         # By their buffers, the parameters' numbers in those.
         self.numbers = {
             buffers: sorted(s.place.number for s in self.shards if s.place and s.buffers is buffers)
@@ -95,8 +99,6 @@ class Plan:
         self.topology: Topology | None = None
         self._has_random_offsets = False
         self._sizes = [len(group.shards) for group in groups]
-        self._unbuffered_indices = [index for index, shard in enumerate(self.shards) if shard.buffers is None]
-        self.unbuffered = [self.parameters[index] for index in self._unbuffered_indices]
         self._passed_over = stores_of(self.unbuffered)  # by a rule that runs alone
         self.backward_watch = BackwardWatch(self.unbuffered)
         self._buffered: list[Any] = RecurringGradients(
@@ -104,6 +106,11 @@ class Plan:
         )
         self._buffered_dtypes = {shard.parameter.dtype for shard in self.shards if shard.buffers}
         self._views = [gradient and gradient.local for gradient in self._buffered]
+        self._layouts = [gradient and gradient.layout for gradient in self._buffered]
+        self._starts = [shard.start for shard in self.shards]
+        self._sources: list[Any] = [
+            (shard.buffers, shard.place and shard.place.number) for shard in self.shards
+        ]
         self._batches = self._make_batches()
         by_bucket = {(s.buffers, s.place.bucket): s.place.gradient.local for s in self.shards if s.place}
         self.direct_writes = DirectWrites(
@@ -130,13 +137,29 @@ class Plan:
         unbuffered = complete_gradients(self.unbuffered) if self.unbuffered else []
         if not self.buffers:
             return unbuffered
-        if all(all(buffers.used) for buffers in self.buffers):
+        if all(buffers.is_flat and all(buffers.used) for buffers in self.buffers):
             gradients = list(self._buffered) if unbuffered else self._buffered
         else:
-            gradients = [shard.buffers and shard.buffers.gradient(shard.parameter) for shard in self.shards]
+            stored = {buffers: buffers.stored() for buffers in self.buffers}
+            own = [buffers and stored[buffers][number] for buffers, number in self._sources]
+            rows = zip(self.parameters, own, self._layouts, self._starts, strict=True)
+            gradients = list(map(tuple.__new__, repeat(Gradient), rows))
         for index, gradient in zip(self._unbuffered_indices, unbuffered, strict=True):
             gradients[index] = gradient
         return gradients
+
+    def relisted(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]:
+        """The same, from where their buffers have them now."""
+        if gradients is self._buffered:
+            return gradients
+        pairs = zip(self.shards, gradients, strict=True)
+        return [shard.buffers.gradient(shard.parameter) if shard.buffers else own for shard, own in pairs]
+
+    def only_buffers(self, gradients: Sequence[Gradient]) -> Buffers | None:
+        """Those that hold all the gradients. Any other parameter must be frozen, as it is on all ranks."""
+        if len(self.buffers) != 1 or any(map(attrgetter("requires_grad"), self.unbuffered)):
+            return None
+        return self.buffers[0] if all(gradients[i].local is None for i in self._unbuffered_indices) else None
 
     def locals_of(self, gradients: Sequence[Gradient]) -> list[Tensor | None]:
         return self._views if gradients is self._buffered else list(map(_LOCAL, gradients))

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError
-from gradkit.core.internal import Team, Values, gather_values
+from gradkit.core.internal import Participants, Team, Values, gather_values
 from gradkit.norms.internal import Sums, local_power_sums, merge_across_ranks
 from gradkit.step.engine.topology import Topology
 
 Groups = Callable[[], Sequence[Sequence[Values]]]
+
+_THIS_RANK = Participants((), None)
 
 
 class Requests:
@@ -25,15 +27,26 @@ class Requests:
         self._wanted_measured: Sequence[Sums] = ()
         self._measured: list[Tensor] = []
         self._kept_alive: list[object] = []  # whatever is known by its id
+        self._are_whole = False  # whether every rank has all the values of the wanted norms, bit for bit
 
     @property
     def has_norms(self) -> bool:
         return bool(self._norms)
 
-    def expect_norms(self, key: Hashable, p: float, groups: Groups, keep: object = None) -> None:
+    def expect_norms(
+        self, key: Hashable, p: float, groups: Groups, keep: object = None, of_gradients: bool = True
+    ) -> None:
+        self._are_whole &= of_gradients
         if key not in self._norms:
             self._wanted_norms.setdefault(key, (p, groups))
             self._kept_alive.append(keep)
+
+    def note_unaltered(self, are_whole: bool, key: Hashable, norm: Tensor | None) -> None:
+        """All gradients are as a reduction left them. `norm` is that under `key`, if all ranks have it."""
+        self._are_whole = are_whole
+        if norm is not None:
+            self._norms[key] = norm[None]
+            del self._wanted_norms[key]
 
     def expect_sum(self, value: Tensor) -> None:
         if id(value) not in self._rows:
@@ -74,17 +87,25 @@ class Requests:
     def forget_norms(self) -> None:
         """The gradients may have been written."""
         self._norms.clear()
+        self._are_whole = False
         for buffers in self._topology.buffers:
             buffers.forget_squares()
 
     def _answer(self) -> None:
         topology, participants = self._topology, self._topology.participants
+        if self._are_whole and not (self._wanted_sums or self._wanted_measured):
+            participants = _THIS_RANK
         local = [
             Sums(local_power_sums(groups(), p, participants, topology.device, topology.buffers), p)
             for p, groups in self._wanted_norms.values()
         ]
         summands = [self._wide(value).flatten() for value in self._wanted_sums.values()]
-        merged, rows = merge_across_ranks([*local, *self._wanted_measured], participants, summands)
+        merged, rows = merge_across_ranks(
+            [*local, *self._wanted_measured],
+            participants,
+            summands,
+            topology.gather_values,
+        )
         norms = [sums.norms() for sums in merged]
         self._norms.update(zip(self._wanted_norms, norms, strict=False))
         self._measured += norms[len(local) :]

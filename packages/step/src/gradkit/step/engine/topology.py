@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from gradkit.core import ArgumentError, Mesh
 from gradkit.core.internal import (
     DATA_AXIS,
@@ -13,6 +15,7 @@ from gradkit.core.internal import (
     Pipeline,
     Team,
     as_mesh,
+    gather_values,
     layouts_of,
     local_tensor,
     team_along,
@@ -45,6 +48,17 @@ class Topology:
     def averaged(self) -> bool | None:
         modes = {each.averages for each in self.buffers if each.reducing_team.size > 1}
         return modes.pop() if len(modes) == 1 else None
+
+    def is_only(self, buffers: Buffers) -> bool:
+        """Whether the step involves just the ranks that these reduce over, which all have whole weights."""
+        teams = self.participants.teams
+        has_others = any(team != buffers.reducing_team for team in teams) or self.participants.pipeline
+        return buffers.has_plain_layouts and not has_others
+
+    def gather_values(self, team: Team, values: Tensor) -> Tensor:
+        if len(self.buffers) == 1 and self.is_only(self.buffers[0]):
+            return self.buffers[0].gather_values(team, values)
+        return gather_values(team, values)
 
     def data_parallel(self, over: Axes | MeshLike | None) -> Team:
         """The ranks of `over`, or else those that see different data."""

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from gradkit.core import ArgumentError, StateError
-from gradkit.core.internal import MeshLike, Team, layout_of, local_tensor, named_parameters, store_of
+from gradkit.core.internal import (
+    REPLICATED,
+    MeshLike,
+    Team,
+    layout_of,
+    local_tensor,
+    named_parameters,
+    store_of,
+)
 from gradkit.grad_buffers import GradBuffers
 from gradkit.grad_buffers.internal import (
     Chosen,
@@ -36,7 +44,7 @@ class ModelBuffers(GradBuffers):
         outside: Mapping[str, Tensor],
     ) -> None:
         self._model, self._mesh, self._options = weakref.ref(model), mesh, options
-        named, tables = {**inside, **outside}, _sparse_tables(model, optimizer)
+        named, tables = {**inside, **outside}, _sparse_tables(model, optimizer, options)
         self._tables = [parameter for parameter in named.values() if id(parameter) in tables]
         self._wanted = Chosen(named, self._tables, list(outside.values()))
         self._further: list[ModelBuffers] = []
@@ -181,12 +189,19 @@ def _outside(named: Mapping[str, Tensor], optimizer: ComposedOptimizer) -> dict[
     }
 
 
-def _sparse_tables(model: nn.Module, optimizer: ComposedOptimizer) -> set[int]:
-    """The ids of those that SparseAdam trains, or a later optimizer. Any other takes a dense gradient."""
+def _sparse_tables(model: nn.Module, optimizer: ComposedOptimizer, options: Mapping[str, Any]) -> set[int]:
+    """The ids of those whose optimizer updates rows, or is yet to come. Any other takes a dense gradient."""
     tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
     is_sparse = {id(table.weight): table.sparse and table.weight.requires_grad for table in tables}
+    # A weight that is tied to another kind of layer has a dense gradient anyway.
+    others = (module for module in model.modules() if not getattr(module, "sparse", False))
+    tied = {id(parameter) for module in others for parameter in module.parameters(recurse=False)}
     for rule, shards, _ in optimizer.gradkit_engine.groups_of_state():
-        is_sparse.update((id(shard.parameter), rule.needs_sparse) for shard in shards)
+        for parameter in (shard.parameter for shard in shards):
+            is_plain = id(parameter) not in tied and layout_of(parameter) == REPLICATED
+            may_stay = rule.updates_rows and is_plain and options.get("overlap", True)
+            stays = rule.needs_sparse or (may_stay and is_sparse.get(id(parameter), False))
+            is_sparse[id(parameter)] = stays and parameter.requires_grad
     return {key for key, flag in is_sparse.items() if flag}
 
 

@@ -117,6 +117,7 @@ class Rule(ABC):
     piecewise = True  # may update a batch at a time, since no parameter's update depends on another's
     joint_update: JointUpdate | None = None  # if so, called once for all groups that have the same one
     takes_sparse = needs_sparse = False  # gradients
+    updates_rows = False  # whether it is known to leave alone the rows that a sparse gradient lacks
     has_masters = True  # for 16-bit weights
     has_modes = False  # train() and eval(), which may change the weights
     unsaved_options: tuple[str, ...] = ()  # which belong to a run, so that a loader keeps its own

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor, warn_caller, world_rank
 from gradkit.kernels.internal import FLOATS_AND_COMPLEX
+from gradkit.step.rules.foreign.rows import make_momenta_dense
 from gradkit.step.rules.foreign.rule import extras_of
 from gradkit.step.rules.rule import (
     EXTRAS_OPTION,
@@ -60,6 +61,7 @@ class ComposedState:
     def consolidate(
         self, optimizer: Optimizer, groups: Sequence[Group], stages: "Stateful", to: int | None
     ) -> None:
+        make_momenta_dense(groups, optimizer.state)
         whole = consolidated_state(groups, optimizer.param_groups, optimizer.state, stages.state_dict(), to)
         self.whole, self.consolidated_for = whole, (to,)
 
@@ -67,6 +69,7 @@ class ComposedState:
         self, optimizer: Optimizer, groups: Sequence[Group], stages: "Stateful", as_shard: bool
     ) -> dict[str, Any]:
         param_groups, state = optimizer.param_groups, optimizer.state
+        make_momenta_dense(groups, state)
         export = None if as_shard else wanted_export()
         whole = None if as_shard or export else self.whole
         if export:

@@ -24,6 +24,7 @@ from gradkit.step.rules.foreign.methods import (
     shared_entries,
     start_missing_state,
 )
+from gradkit.step.rules.foreign.rows import fitted_to_rows
 from gradkit.step.rules.foreign.trial import toy_states
 from gradkit.step.rules.rule import SHARED_OPTION, Group, Options, Part
 from gradkit.step.shards.description import State, rule_entries
@@ -36,6 +37,7 @@ ELEMENTWISE = frozenset(
     | {optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD}
 )
 TORCHS_OWN = ELEMENTWISE | {optim.Adafactor, optim.Muon, optim.SparseAdam}
+UPDATING_ROWS = frozenset({optim.Adagrad, optim.SGD, optim.SparseAdam})
 
 # A stored name, for all of the state dict of one that keeps state in an optimizer inside it.
 _WHOLE = "gradkit_whole"
@@ -113,7 +115,13 @@ class Instance:
         """Inside, it has these groups, with the weights that this rank updates and the parts' gradients."""
         shards = [shard for part in parts for shard in part.shards]
         grads = {shard: grad for part in parts for shard, grad in part.grads.items()}
-        with self._stand_ins.lend(shards, grads, state) as tensors, self._showing(parts, tensors, state):
+        rows: dict[Shard, Tensor] = {}
+        if self.is_torchs and type(self.optimizer) in UPDATING_ROWS:
+            grads, rows = fitted_to_rows(parts, state)
+        with (
+            self._stand_ins.lend(shards, grads, rows, state) as tensors,
+            self._showing(parts, tensors, state),
+        ):
             yield
 
     def extras(self, parts: Sequence[Part], state: MutableMapping[Any, State]) -> dict[str, Any]:

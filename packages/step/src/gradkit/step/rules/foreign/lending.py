@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradkit.core.internal import is_dtensor, local_tensor
-from gradkit.kernels.internal import check_dense
+from gradkit.kernels.internal import check_dense, formats
 from gradkit.step.shards.description import MASTER, State, master_entries
 from gradkit.step.shards.shard import Shard, is_plain, precise_weight, round_to_weights
 from gradkit.step.torch_private import swapped
@@ -27,12 +27,19 @@ class StandIns:
 
     @contextmanager
     def lend(
-        self, shards: Sequence[Shard], grads: Mapping[Shard, Tensor], state: MutableMapping[Any, State]
+        self,
+        shards: Sequence[Shard],
+        grads: Mapping[Shard, Tensor],
+        rows: Mapping[Shard, Tensor],
+        state: MutableMapping[Any, State],
     ) -> Iterator[dict[Shard, Tensor]]:
-        """Yields the tensor for each shard. Afterwards the weights hold what was written to those."""
+        """Yields the tensor for each shard. Afterwards the weights hold what was written to those.
+
+        Where `rows` says which of a master will change, the rest costs no time.
+        """
         weights, given, lent = {}, {}, {}
         for shard in shards:
-            if (weight := _weight_to_update(shard, shard in grads, state)) is not None:
+            if (weight := _weight_to_update(shard, shard in grads, rows.get(shard), state)) is not None:
                 weights[shard] = weight
                 given[shard] = self._fitted(shard, grads[shard], weight) if shard in grads else None
         with ExitStack() as undo:
@@ -52,6 +59,8 @@ class StandIns:
                     tensor.grad = given[shard]
                 lent[shard] = tensor
             yield lent
+        for shard, changed in rows.items():
+            shard.weight.detach()[changed] = weights.pop(shard)[changed].to(shard.weight.dtype)
         round_to_weights(weights)
 
     def release(self) -> None:
@@ -113,7 +122,9 @@ def users_attributes(parameter: Tensor) -> dict[str, Any]:
     return {k: v for k, v in attributes if k != "main_grad" and not k.startswith(("_gradkit", "__"))}
 
 
-def _weight_to_update(shard: Shard, has_gradient: bool, state: MutableMapping[Any, State]) -> Tensor | None:
+def _weight_to_update(
+    shard: Shard, has_gradient: bool, rows: Tensor | None, state: MutableMapping[Any, State]
+) -> Tensor | None:
     """None for a weight of another rank, and for a 16-bit one that is not worth a master yet."""
     if shard.is_elsewhere:
         return None
@@ -124,8 +135,11 @@ def _weight_to_update(shard: Shard, has_gradient: bool, state: MutableMapping[An
     if not shard.needs_master:
         return shard.weight.detach()
     own = state[shard.parameter]
-    shard.entry_in(own, MASTER, master_entries(shard.parameter.dtype)[MASTER])
-    return precise_weight(shard, own)
+    master = shard.entry_in(own, MASTER, master_entries(shard.parameter.dtype)[MASTER])
+    if rows is None:
+        return precise_weight(shard, own)
+    master[rows] = formats.load_master(shard.weight.detach()[rows], master[rows])
+    return master
 
 
 @contextmanager

@@ -8,7 +8,13 @@ from torch import optim
 
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor
-from gradkit.step.rules.foreign.instance import ELEMENTWISE, TORCHS_OWN, Instance, is_before_first_step
+from gradkit.step.rules.foreign.instance import (
+    ELEMENTWISE,
+    TORCHS_OWN,
+    UPDATING_ROWS,
+    Instance,
+    is_before_first_step,
+)
 from gradkit.step.rules.foreign.trial import check_under_zero, probe
 from gradkit.step.rules.rule import FactorAndSkip, Group, Options, Part, Rule, Update, Work, options_of
 from gradkit.step.shards.description import Description, Entry, Extent, State, master_entries, rule_entries
@@ -44,6 +50,7 @@ class ForeignRule(Rule):
         self.has_masters, self.has_modes = has_masters, instance is not None and instance.has_modes
         self.is_declared_elementwise = bool(elementwise or getattr(optimizer, "elementwise", False))
         self.needs_sparse = isinstance(optimizer, optim.SparseAdam)
+        self.updates_rows = kind in UPDATING_ROWS
         self.needs_whole = not (self.is_declared_elementwise or kind in ELEMENTWISE)
         # Any but torch's own may count its calls, or take statistics across parameters.
         if instance is not None and not instance.is_torchs:
