@@ -16,7 +16,7 @@ from gradkit.tools import shapes
 from gradkit.tools.bench import suites
 from gradkit.tools.bench.peers import chunked
 from gradkit.tools.bench.peers.training import TrainingJob
-from gradkit.tools.bench.workloads import step, training
+from gradkit.tools.bench.workloads import step, table, training
 from testing.command import bench_on_rank, gradkit, is_timed, slow
 
 LONG = os.environ.get("GRADKIT_LONG") == "1"
@@ -29,7 +29,7 @@ def test_every_row_of_the_step_names_its_wire_and_precision(ranks, tmp_path):
     peers = [peer for peer in step.PEERS if "deepspeed" not in peer]
     assert {"zero2", "flat", "fsdp2", "ddp"} <= set(peers)  # released
     suite = functools.partial(suites.step_suite, ["tiny"], [3], peers)
-    table = ranks(2, bench_on_rank, suite, tmp_path / "out")[0]
+    printed = ranks(2, bench_on_rank, suite, tmp_path / "out")[0]
     results = json.loads((tmp_path / "out").read_text())["results"]
     assert {result["contender"]: result["wire"] for result in results} == {
         "gradkit, ZeRO-1": "bf16",
@@ -42,7 +42,7 @@ def test_every_row_of_the_step_names_its_wire_and_precision(ranks, tmp_path):
         "FSDP2, bf16 reduction": "bf16",
         "DDP wholly in bf16": "bf16",
     }
-    assert all(result["precision"] in table for result in results)
+    assert all(result["precision"] in printed for result in results)
 
 
 def errors_on_ragged_layers():
@@ -64,11 +64,36 @@ def test_the_stages_that_watch_a_run_are_checked_and_timed(ranks, tmp_path):
     assert all(stage in names for stage in ("SkipNonFinite", "SkipSpikes", "NoiseScale", "CheckReplicas"))
 
 
+def training_with_a_small_table(path):
+    with mock.patch.object(table, "ROWS", 1000):
+        return bench_on_rank(functools.partial(suites.training_suite, [16], 2, 2, 8, []), path)
+
+
+@pytest.mark.slow
 def test_training_is_checked_and_reported(ranks, tmp_path):
-    ranks(2, bench_on_rank, functools.partial(suites.training_suite, [16], 2, 2, 8, []), tmp_path / "out")
+    printed = ranks(2, training_with_a_small_table, tmp_path / "out")[0]
     results = json.loads((tmp_path / "out").read_text())["results"]
-    assert len(results) == 1 + len(training.PEERS)
-    assert {result["workload"] for result in results} == {"width 16: 0.0M parameters, 2 x 8 tokens a rank"}
+    pairs, others = results[: -1 - len(training.PEERS)], results[-1 - len(training.PEERS) :]
+    assert {result["workload"] for result in others} == {"width 16: 0.0M parameters, 2 x 8 tokens a rank"}
+    assert [result["contender"] for result in pairs] == ["gradkit", "the script alone"] * 12
+    first_table = printed[: printed.index("width 16: 0.0M")].splitlines()
+    for ours, peer in zip(pairs[::2], pairs[1::2], strict=True):
+        (row,) = (line for line in first_table if line.startswith(ours["workload"]))
+        assert row.split()[-1] == f"{peer['ratio']:.2f}x"
+
+
+def times_the_line_without_an_update(build):
+    with kernels.use_backend(WrongAdamW("no update")):
+        workload = build(options={})
+    return is_timed(workload, "gradkit")
+
+
+def test_a_16_bit_script_that_is_not_updated_is_not_timed(ranks):
+    job = TrainingJob(16, 1, 2, 8, CPU, torch.bfloat16, microbatches=2)
+    assert (
+        ranks(2, times_the_line_without_an_update, functools.partial(training.added_line, "", job))
+        == [False] * 2
+    )
 
 
 class WrongAdamW(kernels.ReferenceBackend):

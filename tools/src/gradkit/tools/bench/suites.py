@@ -116,7 +116,9 @@ def training_suite(
     widths: Sequence[int], layers: int, batch: int, context: int, peers: Sequence[str], device: torch.device
 ) -> list[Task]:
     from gradkit.tools.bench.peers.training import HEADS, TrainingJob
-    from gradkit.tools.bench.workloads.training import PEERS, added_line, lines_for, training_step
+    from gradkit.tools.bench.workloads import table
+    from gradkit.tools.bench.workloads.one_line import lines_for
+    from gradkit.tools.bench.workloads.training import PEERS, added_line, training_step
 
     chosen(PEERS, peers)
     jobs = [TrainingJob(width, layers, batch, context, device) for width in widths]
@@ -128,13 +130,17 @@ def training_suite(
     models = {f"fp32, width {job.width}": job for job in jobs}
     narrow = replace(jobs[0], dtype=torch.bfloat16, microbatches=4)
     models[f"bf16, width {narrow.width}, 4 microbatches"] = narrow
-    rows = [
-        (f"{name}: {model}", job, options)
-        for model, job in models.items()
+    scripts = {model: partial(added_line, job=job) for model, job in models.items()}
+    if device.type == "cpu":
+        for name in table.OPTIMIZERS:
+            scripts[f"sparse table, {name}"] = partial(table.table, rows=table.ROWS, optimizer=name)
+    rows = {
+        f"{name}: {model}": partial(build, options=options)
+        for model, build in scripts.items()
         for name, options in lines_for(dist.get_world_size()).items()
-    ]
+    }
     return [
-        *(Task(row[0], partial(added_line, *row), "A script with compose()") for row in rows),
+        *(Task(label, partial(build, label), "A script with compose()") for label, build in rows.items()),
         *(Task(f"width {job.width}", partial(training_step, job, peers or list(PEERS))) for job in jobs),
     ]
 

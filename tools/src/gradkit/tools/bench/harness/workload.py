@@ -69,12 +69,3 @@ def relative_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float
 def worst(*errors: float) -> float:
     """Unlike Python's `max`, it keeps a NaN."""
     return float(torch.tensor(errors, dtype=torch.float64).max())
-
-
-def memory_yardstick(nbytes: int, device: torch.device) -> Run:
-    """An in-place multiply on a CPU, and a copy on a GPU: the fastest way to read and write that much."""
-    values = torch.ones(max(1, nbytes // 8), device=device)
-    if device.type == "cpu":
-        return lambda: values.mul_(-1.0)
-    copy = torch.empty_like(values)
-    return lambda: copy.copy_(values)

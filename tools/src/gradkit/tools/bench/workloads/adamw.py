@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.step import FusedAdamW
+from gradkit.tools.bench.harness.memory_limit import Traffic
 from gradkit.tools.bench.harness.workload import OURS, Run, Workload, relative_error, worst
 from gradkit.tools.bench.peers.chunked import CHUNK, chunks
 from gradkit.tools.bench.torch_private import foreach_add_, foreach_copy_, fused_adamw_
@@ -155,5 +156,5 @@ def adamw(case: Case) -> Workload:
         contenders[CHUNKED] = job.chunked()
     if case.compile:
         contenders[COMPILED] = torch.compile(job.traceable, dynamic=False)
-    nbytes = 24 + (2 * size if job.narrow else size)
-    return case.workload(f"AdamW on {case.dtype_name}", contenders, job.error_of, TOLERANCE, nbytes)
+    traffic = Traffic([size], updated=[4, 4, 4], written=[size] if job.narrow else [])
+    return case.workload(f"AdamW on {case.dtype_name}", contenders, job.error_of, TOLERANCE, traffic)

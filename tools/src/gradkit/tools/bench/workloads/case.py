@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradkit.tools.bench.harness.workload import Run, Workload, memory_yardstick, relative_error, worst
+from gradkit.tools.bench.harness.memory_limit import Traffic, memory_yardstick
+from gradkit.tools.bench.harness.workload import Run, Workload, relative_error, worst
 
 PEER_TOLERANCE = 1e-5  # where no norm is taken
 CHUNKED, COMPILED = "chunked torch", "torch.compile"
@@ -51,20 +52,19 @@ class Case:
         contenders: dict[str, Run],
         error_of: Callable[[Run], float],
         tolerance: float,
-        bytes_per_element: float,
+        traffic: Traffic,
         peer_tolerance: float = PEER_TOLERANCE,
     ) -> Workload:
         if self.compile and "eager torch" in contenders and COMPILED not in contenders:
             contenders = {**contenders, COMPILED: torch.compile(contenders["eager torch"], dynamic=False)}
-        nbytes = int(self.numel * bytes_per_element)
         return Workload(
             f"{name}, {self.label}",
             contenders,
             lambda contender: error_of(contenders[contender]),
             tolerance,
             peer_tolerance=peer_tolerance,
-            nbytes=nbytes,
-            yardstick=memory_yardstick(nbytes, self.device),
+            nbytes=int(self.numel * traffic.total),
+            yardstick=memory_yardstick(self.numel, traffic, self.device),
         )
 
 

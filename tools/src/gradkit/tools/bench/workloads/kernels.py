@@ -10,6 +10,7 @@ from torch import Tensor
 from gradkit import kernels
 from gradkit.clip import clip_grad_norm_
 from gradkit.tools import kernel_table
+from gradkit.tools.bench.harness.memory_limit import Traffic
 from gradkit.tools.bench.harness.workload import OURS, Run, Workload, relative_error, worst
 from gradkit.tools.bench.peers.chunked import Widener
 from gradkit.tools.bench.torch_private import foreach_add_, foreach_copy_, foreach_mul_, foreach_norm
@@ -44,8 +45,8 @@ def accumulate(case: Case) -> Workload:
         changes = [total.double().sub_(old) for total, old in zip(sums, before, strict=True)]
         return relative_error(changes, [grad.double().mul_(0.25) for grad in grads])
 
-    name, nbytes = f"accumulate {case.dtype_name} into fp32", 8 + case.dtype.itemsize
-    return case.workload(name, contenders, on_fresh(sums + grads, error_of), 1e-6, nbytes)
+    name, traffic = f"accumulate {case.dtype_name} into fp32", Traffic([case.dtype.itemsize], updated=[4])
+    return case.workload(name, contenders, on_fresh(sums + grads, error_of), 1e-6, traffic)
 
 
 def add_cast(case: Case) -> Workload:
@@ -69,7 +70,7 @@ def add_cast(case: Case) -> Workload:
         contenders,
         on_fresh(payloads + sums + grads, error_in(payloads, exact)),
         torch.finfo(case.dtype).eps / 2,
-        4 + 2 * case.dtype.itemsize,
+        Traffic([4, case.dtype.itemsize], written=[case.dtype.itemsize]),
     )
 
 
@@ -81,7 +82,7 @@ def scale(case: Case) -> Workload:
         "_foreach": lambda: foreach_mul_(values, factor),
     }
     error_of = error_in(values, lambda: [value.double().mul_(factor) for value in values])
-    return case.workload("scale fp32", contenders, on_fresh(values, error_of), 1e-6, 8)
+    return case.workload("scale fp32", contenders, on_fresh(values, error_of), 1e-6, Traffic(updated=[4]))
 
 
 def sum_of_squares(case: Case) -> Workload:
@@ -100,7 +101,7 @@ def sum_of_squares(case: Case) -> Workload:
         contenders,
         on_fresh(values, lambda run: relative_error([torch.as_tensor(run())], [_exact_squares(values)])),
         4e-7 if kernels.backend_for(case.device).name == "triton" else 1e-9,  # it sums tiles in fp32
-        4,
+        Traffic([4]),
         case.norm_tolerance,
     )
 
@@ -109,7 +110,7 @@ def _exact_squares(values: Sequence[Tensor]) -> Tensor:
     return torch.stack([value.double().square_().sum() for value in values]).sum()
 
 
-def _clip(case: Case, name: str, share_of_norm: float, bytes_per_element: int) -> Workload:
+def _clip(case: Case, name: str, share_of_norm: float, traffic: Traffic) -> Workload:
     grads = case.random()
     parameters = [grad.new_zeros(()).expand_as(grad) for grad in grads]
     for parameter, grad in zip(parameters, grads, strict=True):
@@ -138,19 +139,17 @@ def _clip(case: Case, name: str, share_of_norm: float, bytes_per_element: int) -
         contenders["torch, dot and a branch"] = with_branch
     if case.compile:
         contenders[COMPILED] = torch.compile(contenders["torch, foreach"], dynamic=False)
-    workload = case.workload(
-        name, contenders, on_fresh(grads, error_of), 1e-6, bytes_per_element, case.norm_tolerance
-    )
+    workload = case.workload(name, contenders, on_fresh(grads, error_of), 1e-6, traffic, case.norm_tolerance)
     workload.before = lambda: foreach_copy_(grads, originals)
     return workload
 
 
 def clip(case: Case) -> Workload:
-    return _clip(case, "clip_grad_norm_ that clips", 0.25, 12)
+    return _clip(case, "clip_grad_norm_ that clips", 0.25, Traffic([4], updated=[4]))
 
 
 def clip_under_threshold(case: Case) -> Workload:
-    return _clip(case, "clip_grad_norm_ under the threshold", 2.0, 4)
+    return _clip(case, "clip_grad_norm_ under the threshold", 2.0, Traffic([4]))
 
 
 def _flat(case: Case, dtype: torch.dtype = torch.float32, rows: int = 1) -> Tensor:
@@ -184,9 +183,9 @@ def sum_rows(case: Case) -> Workload:
         )
 
     name = f"sum {ROWS} {case.dtype_name} rows into fp32, with its norm"
-    nbytes = 4 + ROWS * case.dtype.itemsize
+    traffic = Traffic([case.dtype.itemsize] * ROWS, written=[4])
     return case.workload(
-        name, contenders, on_fresh([total, rows], error_of), 1e-6, nbytes, case.norm_tolerance
+        name, contenders, on_fresh([total, rows], error_of), 1e-6, traffic, case.norm_tolerance
     )
 
 
@@ -198,7 +197,11 @@ def pack(case: Case) -> Workload:
     }
     error_of, tolerance = _error_of_copy(payload, values), torch.finfo(case.dtype).eps / 2
     return case.workload(
-        f"pack fp32 as {case.dtype_name}", contenders, error_of, tolerance, 4 + case.dtype.itemsize
+        f"pack fp32 as {case.dtype_name}",
+        contenders,
+        error_of,
+        tolerance,
+        Traffic([4], written=[case.dtype.itemsize]),
     )
 
 
@@ -210,7 +213,11 @@ def unpack(case: Case) -> Workload:
     }
     error_of = _error_of_copy(values, payload)
     return case.workload(
-        f"unpack {case.dtype_name} to fp32", contenders, error_of, 0.0, 4 + case.dtype.itemsize
+        f"unpack {case.dtype_name} to fp32",
+        contenders,
+        error_of,
+        0.0,
+        Traffic([case.dtype.itemsize], written=[4]),
     )
 
 
@@ -233,7 +240,7 @@ def pack_int8(case: Case) -> Workload:
         contenders,
         on_fresh([values], error_of),
         INT8_ERROR,
-        12 + INT8_BYTES,
+        Traffic([4], updated=[4], written=[INT8_BYTES]),
     )
 
 
@@ -249,7 +256,9 @@ def unpack_int8(case: Case) -> Workload:
     send()
     contenders: dict[str, Run] = {OURS: lambda: kernels.sum_int8_(values, payload[None], overwrite=True)}
     error_of = on_fresh([sent, values], error_in([values], send))
-    return case.workload("unpack int8 to fp32", contenders, error_of, INT8_ERROR, 4 + INT8_BYTES)
+    return case.workload(
+        "unpack int8 to fp32", contenders, error_of, INT8_ERROR, Traffic([INT8_BYTES], written=[4])
+    )
 
 
 def _error_of_copy(output: Tensor, source: Tensor) -> Callable[[Run], float]:

@@ -3,23 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gradkit.tools.bench.harness.peak_memory import PeakMemory
-from gradkit.tools.bench.harness.workload import ACTIVITY, OURS, Numerics, Run, Workload, worst
+from gradkit.tools.bench.harness.workload import ACTIVITY, OURS, Numerics, Workload, worst
 from gradkit.tools.bench.peers import training as contenders
 from gradkit.tools.bench.peers.trainer import CHECKED_STEPS, Contender, Trainer, chosen, whole
 from gradkit.tools.bench.peers.training import TrainingJob
+from gradkit.tools.bench.workloads.one_line import Options, Script, with_and_without
 
 # A ReLU whose input rounds to the other side of 0 in fp32 moves a tensor's gradient by some thousandths,
 # and in bf16 by some hundredths.
 TOLERANCES = {torch.float32: 0.02, torch.bfloat16: 0.15}
-
-WITHOUT = "the script alone"
 
 _FP32 = Numerics("fp32", "all fp32")
 _ZERO1 = partial(contenders.gradkit, shard="dp")
@@ -59,34 +57,19 @@ def training_step(job: TrainingJob, peers: Sequence[str]) -> Workload:
     return workload
 
 
-def lines_for(ranks: int) -> dict[str, dict[str, Any] | None]:
-    """The options of `compose` in each row of the first table. None is a script for one process."""
-    distributed = {f"{ranks} ranks, defaults": {}, f"{ranks} ranks, ZeRO-1": {"zero_stage": 1}}
-    return {"one process": None, **(distributed if ranks > 1 else {})}
-
-
-def added_line(label: str, job: TrainingJob, options: dict[str, Any] | None) -> Workload:
-    """One script with `compose` and without. Beside a script for one process, the other ranks idle."""
-    is_distributed, names = options is not None, (OURS, WITHOUT)
-    errors = dict.fromkeys(names, 0.0)
-    idle: dict[str, Run] = dict.fromkeys(names, lambda: None)
-    workload = Workload(label, idle, errors.__getitem__, TOLERANCES[job.dtype], TOLERANCES[job.dtype])
-    if options is None:
-        options = {"mesh": dist.new_group([0])}
-        if dist.get_rank():
-            return workload
-    exact = _on_one_process(job, dist.get_world_size() if is_distributed else 1)
-    for name, line in zip(names, (options, None), strict=True):
-        ACTIVITY.info("setting up %s", name)
-        # Libraries and compiled code are not its memory.
-        contenders.script(replace(job, layers=1), is_distributed, line).step()
-        memory = PeakMemory(job.device)
-        trainer = contenders.script(job, is_distributed, line)
-        errors[name] = _error_of_steps(trainer, exact)
-        workload.contenders[name] = trainer.step
-        if (peak := memory.peak_of_warm(trainer.step)) is not None:
-            workload.bytes_per_parameter[name] = peak / job.hyperparameters.numel
-    return workload
+def added_line(label: str, job: TrainingJob, options: Options | None) -> Workload:
+    return with_and_without(
+        label,
+        options,
+        Script(
+            partial(contenders.script, job),
+            partial(contenders.script, replace(job, layers=1)),
+            lambda ranks: partial(_error_of_steps, exact=_on_one_process(job, ranks)),
+            TOLERANCES[job.dtype],
+            job.hyperparameters.numel,
+            job.device,
+        ),
+    )
 
 
 def _on_one_process(job: TrainingJob, ranks: int) -> _Exact:

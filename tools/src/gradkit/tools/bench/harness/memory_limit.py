@@ -1,0 +1,43 @@
+"""The least time in which a device moves a kernel's bytes."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from gradkit import kernels
+from gradkit.tools.bench.harness.workload import Run
+
+_TRIALS = 3
+
+
+class Traffic(NamedTuple):
+    """The bytes of an element in each tensor that a kernel visits. Each kind costs a CPU a different time."""
+
+    read: Sequence[float] = ()
+    updated: Sequence[float] = ()  # read, and written back to the same place
+    written: Sequence[float] = ()
+
+    @property
+    def total(self) -> float:
+        return sum(self.read) + 2 * sum(self.updated) + sum(self.written)
+
+
+def memory_yardstick(elements: int, traffic: Traffic, device: torch.device) -> Run:
+    """On a CPU, the fastest of several loops with that very traffic. On a GPU, a copy of as many bytes."""
+    if device.type != "cpu":
+        values = torch.ones(max(1, int(elements * traffic.total) // 8), device=device)
+        copy = torch.empty_like(values)
+        return lambda: copy.copy_(values)
+    with kernels.use_backend("cpu") as backend:
+        ways_to_move = cast(Any, backend).ways_to_move
+    ways: list[Run] = ways_to_move(elements, *([round(size) for size in kind] for kind in traffic))
+    times = [list(map(_seconds, ways)) for _ in range(_TRIALS)]
+    return min(zip(ways, map(min, *times), strict=True), key=lambda pair: pair[1])[0]
+
+
+def _seconds(run: Run) -> float:
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
