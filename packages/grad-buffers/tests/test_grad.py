@@ -267,3 +267,13 @@ def test_a_factor_on_zeros_does_not_reach_what_is_written_next(size):
     assert clip_grad_norm_(model, 1e9, "inf") == 3
     model[1].grad.zero_().mul_(0.5).fill_(4)
     assert_near(buffers.full_grad(model[1]), 4)
+
+
+def test_a_clip_after_finish_shows_in_main_grad():
+    model = weights(4)
+    buffers = GradBuffers(model)
+    give(model, [3])
+    buffers.finish()
+    clip_grad_norm_(model, 2.0)
+    assert_near(model[0].main_grad.add_(1), 2)
+    assert_near(model[0].grad, 2)

@@ -97,3 +97,13 @@ def test_the_scripts_norms_do_not_outlive_a_change():
             optimizer.step()
             assert math.isclose(optimizer.report["grad_norm"], expected, rel_tol=1e-6)
             optimizer.zero_grad()
+
+
+def test_the_norms_that_a_script_gets_are_its_own():
+    model = weights(4, 4, dtype=torch.float64)
+    GradBuffers(model, dtype=torch.float64)
+    give(model, [3, 4])
+    for norm in torch._foreach_norm([weight.grad for weight in model]):
+        norm.square_()
+    model[0].grad.norm().zero_()
+    assert clip_grad_norm_(model, 1e9) == 10

@@ -16,7 +16,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 from gradkit import clip
 from gradkit.core import ArgumentError
-from gradkit.step import ClipNorm, compose, load_checkpoint, save_checkpoint
+from gradkit.step import ClipNorm, NoiseScale, compose, load_checkpoint, save_checkpoint
 from testing.checkpoints import rank
 from testing.collectives import over_sockets, record_collectives
 from testing.tables import ROWS, Recommender, backward, follows_one_process, lookups, reference_step
@@ -158,6 +158,31 @@ def test_torchs_clips_take_rows_with_one_index_as_one(foreach):
     assert type(torch.load(file)) is type(copy.deepcopy(model.table.weight.grad)) is torch.Tensor
     with pytest.raises(ArgumentError, match="stays sparse"):
         compose_result.buffers.full_grad(model.table.weight)
+
+
+def test_tables_that_are_added_up_share_no_values():
+    tables = nn.ModuleList(nn.Embedding(4, 2, sparse=True) for _ in range(2))
+    optimizer, scaler = compose(tables, optim.SGD(tables.parameters(), 1.0)), torch.amp.GradScaler("cpu")
+    before, row = [table.weight[1].clone() for table in tables], torch.tensor([1])
+    scaler.scale(((tables[0](row) + tables[1](row)) * torch.tensor([1.0, 2.0])).sum()).backward()
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    for table, old in zip(tables, before, strict=True):
+        torch.testing.assert_close(old - table.weight[1], torch.tensor([1.0, 2.0]))
+
+
+def noise_scales():
+    found = []
+    for model in (Recommender(), Recommender(sparse=False)):
+        optimizer = compose(model, optim.SGD(model.parameters(), 0.1), stages=[NoiseScale(4)])
+        backward(model, 0, rank())
+        optimizer.step()
+        found.append(optimizer.report["noise_scale"])
+    torch.testing.assert_close(*found)
+
+
+def test_the_noise_scale_counts_a_table(ranks):
+    ranks(2, noise_scales)
 
 
 def test_a_tied_table_and_one_of_adamw_are_dense():

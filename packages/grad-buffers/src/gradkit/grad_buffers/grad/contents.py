@@ -153,6 +153,11 @@ class GradContents:
         return any(used[n] and n not in self.spent and n not in self._zeroed for n in numbers)
 
     @property
+    def is_handed_out(self) -> bool:
+        """Whether the script has been given this batch's results. A graph exposes them without that."""
+        return self.is_exposed and self.progress.is_altered
+
+    @property
     def is_all_spent(self) -> bool:
         return len(self.spent) == len(self.members)
 

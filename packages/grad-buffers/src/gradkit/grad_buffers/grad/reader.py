@@ -35,7 +35,7 @@ class GradReader:
         return [times(*self.contents.whole(number)) for number in numbers]
 
     def norms(self, numbers: Sequence[int], p: float) -> Tensor:
-        """Of each whole gradient, in fp64."""
+        """Of each whole gradient, in fp64. They may be the kept ones, and so are only to be read."""
         contents = self.contents
         self.before_reading(numbers)
         norms = self._picked_from_all(numbers, p)

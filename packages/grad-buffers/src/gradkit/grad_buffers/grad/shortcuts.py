@@ -27,7 +27,7 @@ def _norms(reader: GradReader, numbers: list[int], grad: Tensor, ord: Any = 2, d
         return NotImplemented
     # In 16 bits, the norms would round a clip's factor by as much as 0.4%.
     dtype = dtype or torch.promote_types(grad.dtype, torch.float32)
-    return reader.norms(numbers, float(ord)).to(dtype).unbind()
+    return reader.norms(numbers, float(ord)).to(dtype, copy=True).unbind()
 
 
 def _norm(
@@ -86,6 +86,8 @@ def _scale(reader: GradReader, numbers: Sequence[int], factor: Factor, is_clip: 
         contents.note_clip(live, factor)
     elif contents.reduction.buckets[0].contributions.are_measured:
         contents.unscaling.multiply(live, factor)
+    if contents.is_handed_out:  # `main_grad` must show it
+        contents.apply_factors(reduced)
 
 
 def _scale_all_but_results(reader: GradReader, numbers: Sequence[int], factor: Factor) -> list[int]:

@@ -26,6 +26,7 @@ from gradkit.core.internal import (
     gather_values,
     open_channel,
     ranks_by_node,
+    streams_of,
     warn_caller,
 )
 from gradkit.grad_buffers.layout.bucket import Bucket
@@ -145,6 +146,7 @@ class HostAgreement(Agreement):
         self._announcements: deque[_Exchange] = deque()
         self._lengths = list(map(len, self._message(Purpose.FINISHING, None, False, False)))
         self._team, self._neighbours = team, None
+        self._is_on_host = all(streams_of(bucket.result.device) is None for bucket in buckets)
         is_short = sum(self._lengths) <= LONGEST_MESSAGE
         if self.usage is not None and is_short and len(ranks_by_node(team, settings.hosts)) == 1:
             self._neighbours = Neighbours.connect(team, functools.partial(gather_integers, team))
@@ -191,12 +193,8 @@ class HostAgreement(Agreement):
         )
 
     def gather_values(self, team: Team, values: Tensor) -> Tensor:
-        if (
-            self._neighbours is not None
-            and team.ranks == self._team.ranks
-            and values.is_cpu
-            and values.numel()
-        ):
+        is_ours = self._is_on_host and values.is_cpu and team.ranks == self._team.ranks
+        if self._neighbours is not None and is_ours and values.numel():
             return self._neighbours.gather_values(values)
         return gather_values(team, values)
 

@@ -23,6 +23,7 @@ class Table:
         # Without overlap, `.grad` stays this rank's own until the step, and must not pass for the mean.
         self._may_clip_own = settings.sends_in_backward or self._is_alone
         self._needs_own_sum = parameter.element_size() < 4 or self._gain != 1
+        self._is_first = False  # of the gradient that autograd is handing over
         self._averaged: weakref.ref[Tensor] | None = None
         self._spent: weakref.ref[Tensor] | None = None
         self._earlier: list[Tensor] | None = None  # the sum so far, if any, while autograd hands over more
@@ -39,7 +40,7 @@ class Table:
 
     def before_gradient(self) -> None:
         self.drop_spent()
-        self._averaged = None
+        self._averaged, self._is_first = None, self.parameter.grad is None
         if self._needs_own_sum:
             self._earlier = [] if self.parameter.grad is None else [self.values()]
             self.parameter.grad = None
@@ -50,6 +51,8 @@ class Table:
             terms = earlier if grad is None else [*earlier, self.values() * self._gain]
             if terms:  # torch adds a sparse tensor to a dense one, and not the other way round
                 self._store(functools.reduce(torch.add, sorted(terms, key=lambda term: term.is_sparse)))
+        elif self._is_first and grad is not None and not grad.requires_grad:
+            self.parameter.grad = grad.clone()  # autograd gives tables that are added up the same values
         if self._may_clip_own:
             self._let_clip()
 

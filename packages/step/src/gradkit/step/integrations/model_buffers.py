@@ -196,10 +196,12 @@ def _sparse_tables(model: nn.Module, optimizer: ComposedOptimizer, options: Mapp
     # A weight that is tied to another kind of layer has a dense gradient anyway.
     others = (module for module in model.modules() if not getattr(module, "sparse", False))
     tied = {id(parameter) for module in others for parameter in module.parameters(recurse=False)}
+    # Only buckets can be reduced as late as a read of `.grad`, or measured on their way for a stage.
+    needs_buckets = not options.get("overlap", True) or optimizer.gradkit_engine.stages.measures_contributions
     for rule, shards, _ in optimizer.gradkit_engine.groups_of_state():
         for parameter in (shard.parameter for shard in shards):
             is_plain = id(parameter) not in tied and layout_of(parameter) == REPLICATED
-            may_stay = rule.updates_rows and is_plain and options.get("overlap", True)
+            may_stay = rule.updates_rows and is_plain and not needs_buckets
             stays = rule.needs_sparse or (may_stay and is_sparse.get(id(parameter), False))
             is_sparse[id(parameter)] = stays and parameter.requires_grad
     return {key for key, flag in is_sparse.items() if flag}

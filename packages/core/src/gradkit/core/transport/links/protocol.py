@@ -64,7 +64,7 @@ class Link(ABC):
 
     @abstractmethod
     def share(self, payload: Tensor) -> Tensor:
-        """Sends all of it to every rank. Row `r` of the result starts with the payload of rank `r`."""
+        """Sends all of it to every rank. Returns the payloads of all, as rows in rank order."""
 
     @abstractmethod
     def prepare_gather(self, payload: Tensor, bounds: Bounds) -> Callable[[], None]:

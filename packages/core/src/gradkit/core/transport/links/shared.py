@@ -67,7 +67,9 @@ class SharedLink(PeerLink):
 
     def share(self, payload: Tensor) -> Tensor:
         signals = self._show(payload, len(payload), lambda memory: memory[: len(payload)].copy_(payload), 0)
-        return super().share(payload) if signals is None else self._areas(signals, range(self.size))
+        if signals is None:
+            return super().share(payload)
+        return self._areas(signals, range(self.size))[:, : len(payload)]
 
     def prepare_gather(self, payload: Tensor, bounds: Bounds) -> Callable[[], None]:
         through_sockets, own = super().prepare_gather(payload, bounds), row_of(payload, bounds, self.rank)
