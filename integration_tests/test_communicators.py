@@ -7,6 +7,7 @@ from gradkit.core import Mesh, set_layout
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ComposedOptimizer
 from testing.buffers import give, weights
+from testing.collectives import in_two_hops
 from testing.device import simulated_device
 
 # The mesh, the buffers' arguments, how many communicators they need, and the collectives on those.
@@ -30,6 +31,7 @@ SET_UPS = [
 ]
 
 
+@in_two_hops()
 def connections():
     kept = []  # so that no communicator is handed on
     for shape, options, count, operations in SET_UPS:

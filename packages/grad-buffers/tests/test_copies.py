@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 from gradkit import kernels
-from gradkit.core import StateError
+from gradkit.core import StateError, Transport
 from gradkit.core.transport.memory import Outbox
 from gradkit.grad_buffers import GradBuffers
 from gradkit.grad_buffers.internal import store_behind
@@ -150,6 +150,16 @@ def all_reduces_in_place():
     for _ in range(2):  # a second round adds to the first
         give(model, [by_rank(1, 3), 2, 4])
     assert_gradients(buffers, model, [2, 2, 4], 0)
+    # One rank may overwrite where another adds to zeros.
+    transport, out = Transport(None, "cpu", algorithm="native"), torch.zeros(128)
+
+    def pack(payload, wire, factor):
+        wire.pack(payload, torch.ones(128), factor, None)
+
+    transport.send(
+        pack, range(0, 129, 64), out, scatter=False, scale=0.5, overwrite=by_rank(True, False)
+    ).wait()
+    assert_near(out, 1, 0)
 
 
 def test_the_back_ends_own_all_reduce_needs_no_payload(ranks):

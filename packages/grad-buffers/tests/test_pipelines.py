@@ -18,7 +18,7 @@ from gradkit.core.tensors.gradients import store_of
 from gradkit.grad_buffers import GradBuffers, attach_schedule
 from gradkit.step import ClipNorm, ComposedOptimizer
 from testing.buffers import PATHS, assert_gradients, assert_near, mesh_of
-from testing.collectives import record_collectives
+from testing.collectives import in_two_hops, over_sockets, record_collectives
 
 MICROBATCHES, WIDTH, WORDS = 4, 6, 11
 SINGLE = ("GPipe", "1F1B")
@@ -125,6 +125,8 @@ class Job:
         return sum(len(each._store.buckets) for each in self.buffers) * (2 if path == "all-reduce" else 1)
 
 
+@over_sockets()
+@in_two_hops()
 def every_schedule():
     for number, name in enumerate(SCHEDULES):
         for turn, path in enumerate(PATHS):
@@ -180,6 +182,8 @@ def test_training_with_a_clip_and_an_evaluation(ranks):
     ranks(4, training)
 
 
+@over_sockets()
+@in_two_hops()
 def other_set_ups():
     for name in ("1F1B", "Interleaved1F1B", "InterleavedZeroBubble"):
         for options in ({"ddp": True}, {"ddp": True, "shared": True}, {"overlap": False}):
@@ -219,6 +223,8 @@ def test_an_unattached_schedule_gives_the_same_answer(ranks):
     ranks(4, without_the_call)
 
 
+@over_sockets()
+@in_two_hops()
 def several_steps():
     for name in ("1F1B", "InterleavedZeroBubble"):
         for path, options in (*((path, {}) for path in PATHS), ("all-reduce", {"overlap": False})):

@@ -76,6 +76,22 @@ def test_what_one_rank_does_to_its_gradients_reaches_every_norm(ranks):
     assert first == second
 
 
+def one_rank_writes_before_two_steps():
+    model = weights(300, 500)
+    GradBuffers(model)
+    first, second = (ComposedOptimizer([weight], stages=[SkipNonFinite()]) for weight in model)
+    give(model, [1, 1])
+    if rank():
+        model[1].grad[0] = math.inf
+    first.step()
+    second.step()
+    return bool(first.report["skipped"]), bool(second.report["skipped"])
+
+
+def test_that_holds_after_another_optimizers_step_too(ranks):
+    assert ranks(2, one_rank_writes_before_two_steps) == [(False, True)] * 2
+
+
 def test_the_scripts_norms_do_not_outlive_a_change():
     changes = {
         4: lambda: give(model, [1, 1]),

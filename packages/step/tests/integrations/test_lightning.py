@@ -23,7 +23,7 @@ from gradkit.core import GradkitError  # noqa: E402
 from gradkit.norms import grad_norm  # noqa: E402
 from gradkit.step import ComposedOptimizer, SkipNonFinite, TokenMean, compose  # noqa: E402
 from gradkit.step.lightning import ComposedStrategy  # noqa: E402
-from testing.collectives import record_collectives  # noqa: E402
+from testing.collectives import over_sockets, record_collectives  # noqa: E402
 from testing.fp16 import OVERFLOWING_SCALE  # noqa: E402
 from testing.stores import with_nccl_alone  # noqa: E402
 
@@ -176,6 +176,7 @@ def test_a_resumed_run_equals_an_undisturbed_one(ranks, tmp_path):
     ranks(1, resumes_alone, tmp_path / "32-true/epoch=0.ckpt")
 
 
+@over_sockets()
 def traffic_and_state():
     class Counting(Regression):
         def backward(self, loss):

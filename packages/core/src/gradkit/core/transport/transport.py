@@ -246,18 +246,21 @@ class Transport:
         """
         check_mode(out)  # or the payload would be fake, and pass the kernels' checks with fake gradients
         self._check()
-        if overwrite and scale and not scatter and self.sums_in_place(out):
-            whole = Message(out.view(torch.uint8), bounds, self.wire, residuals)
-            with profiled("pack"):
-                pack(whole.payload, self.wire, scale)
-            return self._start("reduce", lambda: self._all_reduce(whole, Target(out)), [out])
+        pack_scale, target = self._pack_scale, self._target(out, scale, squares, overwrite)
+        if scale and not scatter and self.sums_in_place(out):
+            # Ranks may differ in `overwrite`, so both ways send the same values, and neither gives squares.
+            pack_scale, target = scale, Target(out, 1.0, overwrite, squares=False)
+            if overwrite:
+                whole = Message(out.view(torch.uint8), bounds, self.wire, residuals)
+                with profiled("pack"):
+                    pack(whole.payload, self.wire, pack_scale)
+                return self._start("reduce", lambda: self._all_reduce(whole, target), [out])
         outbox, nbytes = self._algorithm.link.outbox, payload_bytes(self.wire, bounds[-1])
         with profiled("reduce"):
             memory = outbox.take(nbytes)
         message = Message(memory[:nbytes], bounds, self.wire, residuals)
-        target = self._target(out, scale, squares, overwrite)
         with profiled("pack"):
-            pack(message.payload, self.wire, self._pack_scale)
+            pack(message.payload, self.wire, pack_scale)
         reduce = self._algorithm.reduce_scatter if scatter else self._all_reduce
         pending = self._start("reduce", lambda: reduce(message, target), [message.payload, out])
         outbox.sent(memory, pending)

@@ -423,7 +423,9 @@ class GradContents:
     def _end_batch(self) -> None:
         self.progress.reopen()
         self.reduction.capture.end_batch()
-        self.in_step = self.is_exposed = self.progress.is_altered = False
+        self.in_step = self.is_exposed = False
+        # Another optimizer may have yet to step.
+        self.progress.is_altered = self.progress.is_altered and not self.is_all_spent and self.has_pending()
         self.seen = Seen.NOTHING
         self.factors.end_step()
         if self.progress.phase is not Phase.SENDING:

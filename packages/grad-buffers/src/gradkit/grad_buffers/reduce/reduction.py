@@ -280,6 +280,8 @@ class Reduction:
         self.replicas.reopen(bucket)
         if not (settings.sharded or bucket.has_result) and self.transport.sums_in_place(bucket.result):
             bucket.wait()  # for a reduction that was dropped on its way
+        # Ranks that each take the norm of the whole must take it in the same way.
+        wants_squares = self._may_be_last or not settings.sharded
         bucket.reduction = self.transport.send(
             bucket.pack if feeds_back else functools.partial(bucket.pack, feeds_back=False),
             bucket.plan.bounds,
@@ -288,7 +290,7 @@ class Reduction:
             scale=settings.scale / (settings.bucket_team.size if settings.average else 1),
             overwrite=not bucket.has_result,
             residuals=bucket.residuals if feeds_back else None,
-            squares=self._may_be_last and not (self.replicas.exist or bucket.members[0].shared_sums),
+            squares=wants_squares and not (self.replicas.exist or bucket.members[0].shared_sums),
         )
         bucket.has_result = True
 

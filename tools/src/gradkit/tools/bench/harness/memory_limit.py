@@ -1,5 +1,7 @@
 """The least time in which a device moves a kernel's bytes."""
 
+import functools
+import importlib.util
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -25,11 +27,24 @@ class Traffic(NamedTuple):
 
 
 def memory_yardstick(elements: int, traffic: Traffic, device: torch.device) -> Run:
-    """On a CPU, the fastest of several loops with that very traffic. On a GPU, a copy of as many bytes."""
-    if device.type != "cpu":
-        values = torch.ones(max(1, int(elements * traffic.total) // 8), device=device)
-        copy = torch.empty_like(values)
-        return lambda: copy.copy_(values)
+    """On a CPU, the fastest of several loops with that very traffic. On a GPU, a copy of as many bytes.
+
+    It is made in its first run, which is a warm-up, so a workload that is only checked costs nothing.
+    """
+    make = functools.cache(
+        functools.partial(_fastest_loop if device.type == "cpu" else _copy, elements, traffic, device)
+    )
+    return lambda: make()()
+
+
+def _copy(elements: int, traffic: Traffic, device: torch.device) -> Run:
+    values = torch.ones(max(1, int(elements * traffic.total) // 8), device=device)
+    return functools.partial(torch.empty_like(values).copy_, values)
+
+
+def _fastest_loop(elements: int, traffic: Traffic, device: torch.device) -> Run:
+    if importlib.util.find_spec("numba") is None:
+        return _copy(elements, traffic, device)
     with kernels.use_backend("cpu") as backend:
         ways_to_move = cast(Any, backend).ways_to_move
     ways: list[Run] = ways_to_move(elements, *([round(size) for size in kind] for kind in traffic))
