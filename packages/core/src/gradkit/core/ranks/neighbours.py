@@ -58,7 +58,7 @@ class Neighbours:
 
     def __init__(self, team: Team, outgoing: list[int], incoming: list[int], descriptors: ExitStack) -> None:
         others = [rank for place, rank in enumerate(team.ranks) if place != team.index]
-        self._place, self._outgoing = team.index, outgoing
+        self.ranks, self._place, self._outgoing = team.ranks, team.index, outgoing
         self._senders = list(map(_Sender, others, incoming))
         self.timeout = (team.timeout or timedelta(minutes=30)).total_seconds()
         self._open: deque[Meeting] = deque()

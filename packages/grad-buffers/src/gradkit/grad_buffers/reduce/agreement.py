@@ -87,8 +87,12 @@ class Agreement:
 
     usage: "Usage | None" = None  # without it, what this rank has used stands for all
 
-    def __init__(self, buckets: Sequence[Bucket], progress: Progress) -> None:
-        self._buckets, self._progress = buckets, progress
+    def __init__(
+        self, buckets: Sequence[Bucket], progress: Progress, neighbours: Neighbours | None = None
+    ) -> None:
+        """`neighbours` are the reducing ranks, if those share a node."""
+        self._buckets, self._progress, self.neighbours = buckets, progress, neighbours
+        self._is_on_host = all(streams_of(bucket.result.device) is None for bucket in buckets)
 
     def settle(self, purpose: Purpose, facts: object, join_round: Callable[[], None]) -> Settled:
         """Brings the ranks to the same place. It has this one join the rounds that only others have begun.
@@ -104,6 +108,15 @@ class Agreement:
 
     def gather_values(self, team: Team, values: Tensor) -> Tensor:
         """Of ranks that have just settled."""
+        neighbours = self.neighbours
+        if (
+            neighbours
+            and self._is_on_host
+            and values.is_cpu
+            and values.numel()
+            and team.ranks == neighbours.ranks
+        ):
+            return neighbours.gather_values(values)
         return gather_values(team, values)
 
     def are_equal(self, value: object) -> bool:
@@ -125,6 +138,7 @@ class Agreement:
 
     def close(self) -> None:
         """Needs no other rank."""
+        self.neighbours = None
 
 
 class HostAgreement(Agreement):
@@ -137,7 +151,7 @@ class HostAgreement(Agreement):
     def __init__(
         self, buckets: Sequence[Bucket], progress: Progress, settings: Settings, order: LaunchOrder
     ) -> None:
-        super().__init__(buckets, progress)
+        super().__init__(buckets, progress, neighbours_among(settings))
         team, self._order, self._sends_in_backward = settings.reducing_team, order, settings.sends_in_backward
         self._channel = open_channel(team, CPU, owner=self)
         self._hosts = background_exchange(team, self._channel.name)
@@ -145,11 +159,7 @@ class HostAgreement(Agreement):
             self.usage = Usage(team, self._hosts.store)
         self._announcements: deque[_Exchange] = deque()
         self._lengths = list(map(len, self._message(Purpose.FINISHING, None, False, False)))
-        self._team, self._neighbours = team, None
-        self._is_on_host = all(streams_of(bucket.result.device) is None for bucket in buckets)
-        is_short = sum(self._lengths) <= LONGEST_MESSAGE
-        if self.usage is not None and is_short and len(ranks_by_node(team, settings.hosts)) == 1:
-            self._neighbours = Neighbours.connect(team, functools.partial(gather_integers, team))
+        self._fits_pipes = sum(self._lengths) <= LONGEST_MESSAGE
 
     def settle(self, purpose: Purpose, facts: object, join_round: Callable[[], None]) -> Settled:
         merged = self._meet(purpose, facts, join_round)
@@ -192,12 +202,6 @@ class HostAgreement(Agreement):
             have_norms,
         )
 
-    def gather_values(self, team: Team, values: Tensor) -> Tensor:
-        is_ours = self._is_on_host and values.is_cpu and team.ranks == self._team.ranks
-        if self._neighbours is not None and is_ours and values.numel():
-            return self._neighbours.gather_values(values)
-        return gather_values(team, values)
-
     def are_equal(self, value: object) -> bool:
         return not _differ(self._in_background(_flags_of(fingerprint(value))).wait())
 
@@ -209,9 +213,9 @@ class HostAgreement(Agreement):
         self._announcements.append(self._in_background([True] * sum(self._lengths)))
 
     def close(self) -> None:
+        super().close()
         self._channel.release()
         self._announcements.clear()
-        self._neighbours = None
 
     def _message(self, purpose: Purpose, facts: object, looked: bool, owes: bool) -> list[Sequence[bool]]:
         """What the hosts tell each other. A flag arrives set if any rank set it."""
@@ -268,8 +272,8 @@ class HostAgreement(Agreement):
             raise StateError(f"Not all ranks came to {action}. {way_out} ({error})") from error
 
     def _in_background(self, flags: Sequence[bool]) -> "_Exchange":
-        if self._neighbours is not None:
-            return _AmongNeighbours(self._neighbours, flags)
+        if self.neighbours is not None and self._fits_pipes:
+            return _AmongNeighbours(self.neighbours, flags)
         hosts = self._hosts
         return self._channel.submit(lambda: hosts.any_rank(flags))
 
@@ -344,6 +348,14 @@ class Usage:
 
     def _key(self, post: int) -> str:
         return f"{self._name}/{self._settlements}/{post}"
+
+
+def neighbours_among(settings: Settings) -> Neighbours | None:
+    """All the reducing ranks must call it."""
+    team = settings.reducing_team
+    if team.size == 1 or team.backend(CPU) == "fake" or len(ranks_by_node(team, settings.hosts)) > 1:
+        return None
+    return Neighbours.connect(team, functools.partial(gather_integers, team))
 
 
 @functools.lru_cache(maxsize=64)

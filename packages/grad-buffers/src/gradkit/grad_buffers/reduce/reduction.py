@@ -20,7 +20,7 @@ from gradkit.grad_buffers.layout.keeping import KeepingBucket, can_keep
 from gradkit.grad_buffers.layout.members import Member, Members
 from gradkit.grad_buffers.layout.settings import Settings
 from gradkit.grad_buffers.layout.startup import all_or_none, check_ranks_agree
-from gradkit.grad_buffers.reduce.agreement import Agreement, HostAgreement, Purpose, Settled
+from gradkit.grad_buffers.reduce.agreement import Agreement, HostAgreement, Purpose, Settled, neighbours_among
 from gradkit.grad_buffers.reduce.capture import Capture
 from gradkit.grad_buffers.reduce.launch_order import LaunchOrder
 from gradkit.grad_buffers.reduce.norms import BucketNorms
@@ -72,7 +72,9 @@ class Reduction:
         self.order = LaunchOrder(members, settings, self.transport.channels | across.channels)
         self.agreement = Agreement(buckets, progress)
         if settings.static_graph:
-            self.agreement = StaticGraph(buckets, progress, members, settings.reducing_team)
+            self.agreement = StaticGraph(
+                buckets, progress, members, settings.reducing_team, neighbours_among(settings)
+            )
         elif settings.communicates:
             self.agreement = HostAgreement(buckets, progress, settings, self.order)
         self._trial: StaticTrial | None = None
@@ -244,9 +246,11 @@ class Reduction:
             self._trial, self.order.may_warn = None, True
         if is_static:
             self.order.matters = False
+            team, neighbours = self.settings.reducing_team, self.agreement.neighbours
             self.agreement.close()
-            team = self.settings.reducing_team
-            self.agreement = StaticGraph(self.buckets, self.progress, self.members, team, pins_used=False)
+            self.agreement = StaticGraph(
+                self.buckets, self.progress, self.members, team, neighbours, pins_used=False
+            )
 
     def _connect(self) -> None:
         """Rehearses each kind of collective on zeros, at each real size.

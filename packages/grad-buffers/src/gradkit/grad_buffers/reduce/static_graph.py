@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 
 from gradkit.core import StateError
-from gradkit.core.internal import Team, assert_on_device, fingerprint, gather_values, streams_of
+from gradkit.core.internal import Neighbours, Team, assert_on_device, fingerprint, streams_of
 from gradkit.grad_buffers.layout.bucket import Bucket
 from gradkit.grad_buffers.layout.members import Members
 from gradkit.grad_buffers.reduce.agreement import Agreement, Purpose, Settled
@@ -35,9 +35,10 @@ class StaticGraph(Agreement):
         progress: Progress,
         members: Members,
         team: Team,
+        neighbours: Neighbours | None,
         pins_used: bool = True,
     ) -> None:
-        super().__init__(buckets, progress)
+        super().__init__(buckets, progress, neighbours)
         self._names, self._device = [member.name for member in members], members.device
         self._reducing, self._pins_used = team, pins_used
         self._sharers = [shared.team for shared in members.by_shared_sum]
@@ -72,7 +73,9 @@ class StaticGraph(Agreement):
     def are_equal(self, value: object) -> bool:
         """The host waits for its device, which only unusual uses of `.grad` ask for."""
         code = fingerprint(value)
-        return bool((gather_values(self._reducing, torch.tensor(code, device=self._device)) == code).all())
+        return bool(
+            (self.gather_values(self._reducing, torch.tensor(code, device=self._device)) == code).all()
+        )
 
     def among_sharers(self, occasion: Hashable, team: Team, flags: list[bool]) -> list[bool]:
         key = occasion, team, *flags
@@ -93,7 +96,7 @@ class StaticGraph(Agreement):
         agrees = torch.full((), is_kept, device=self._device)
         for team, facts in facts_by_team.items():  # each passes on what it has heard
             code = fingerprint(facts)
-            agrees = (gather_values(team, torch.where(agrees, code, -1)) == code).all()
+            agrees = (self.gather_values(team, torch.where(agrees, code, -1)) == code).all()
         if not is_kept:
             self._is_broken = True
         elif self._used is not None and streams_of(self._device) is not None:
