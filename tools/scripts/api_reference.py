@@ -22,7 +22,7 @@ _STAGES = "ClipAdaptive|ClipNorm|LossScale|ReportNorms|SkipNonFinite|TokenMean"
 # Members that look public, but that only gradkit itself or a framework calls.
 INTERNAL = re.compile(
     r"Mesh\.(__init__|team|known)"
-    r"|Transport\.(channel|channels|prepare_gather|reclaim|send)"
+    r"|Transport\.(channel|channels|prepare_gather|reclaim|send|sums_in_place)"
     r"|Residuals\.(at|tensors)"
     r"|(Gradients|ShardView)\.__init__"
     rf"|({_STAGES})\.(prepare|after_step|discard|nothing_to_discard|state_dict|load_state_dict)"

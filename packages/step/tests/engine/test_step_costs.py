@@ -19,12 +19,13 @@ from gradkit.step import (
     SkipNonFinite,
     TokenMean,
 )
-from testing.collectives import record_collectives
+from testing.collectives import over_sockets, record_collectives
 from testing.fake_world import fake_world
 from testing.layouts import by_rank
 from testing.steps import ones, step_along
 
 
+@over_sockets()
 def tokens_flag_and_norms_share_one_collective():
     for order in itertools.permutations(range(4)):
         buffers, tokens = GradBuffers(model := ones(), shard="dp"), TokenMean()
