@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from gradkit import kernels
 from gradkit.core import Mesh
+from gradkit.core.transport.memory import BUCKETS_IN_FLIGHT
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, SkipNonFinite
 from gradkit.step.engine import plan
@@ -25,13 +26,14 @@ from testing.ranks import RankFailure
 
 LONG = os.environ.get("GRADKIT_LONG") == "1"
 GROUP_TIMEOUT = 4
+BUCKET_BYTES = 10_000
 WIRES = (None, torch.bfloat16, torch.float16, torch.int8)
 
 
 def build(mesh=None, **settings):
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(48, 48) for _ in range(4))).bfloat16()
-    buffers = GradBuffers(model, mesh, bucket_bytes=10_000, **settings)
+    buffers = GradBuffers(model, mesh, bucket_bytes=BUCKET_BYTES, **settings)
     return model, buffers, ComposedOptimizer(model.parameters(), stages=[SkipNonFinite(), ClipNorm(0.5)])
 
 
@@ -127,8 +129,11 @@ def train_through_poison(wire, settings, steps):
         assert bool(optimizer.report["skipped"]) == poisoned == torch.equal(weights(model), before), step
         del poison
         if step in (steps // 4, steps - 1):
-            memory.append(live_bytes())
-    assert memory[1] <= memory[0]
+            memory.append((live_bytes(without=torch.uint8), live_bytes()))
+    (early, all_early), (late, all_late) = memory
+    assert late <= early, memory
+    # Payloads are bytes. How many a rank keeps depends on how far its peers lag behind.
+    assert all_late <= all_early + BUCKETS_IN_FLIGHT * BUCKET_BYTES, memory
     return weights(model)
 
 

@@ -14,10 +14,11 @@ def freeze_heap() -> None:
     gc.freeze()
 
 
-def live_bytes() -> int:
+def live_bytes(without: torch.dtype | None = None) -> int:
     """The bytes under all dense tensors since `freeze_heap`, with overlapping storages counted once."""
     gc.collect()
     tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
+    tensors = [tensor for tensor in tensors if tensor.dtype != without]
     storages = [t.untyped_storage() for t in tensors if t.layout is torch.strided and not t.is_meta]
     total = reach = 0
     for start, nbytes in sorted((storage.data_ptr(), storage.nbytes()) for storage in storages):
