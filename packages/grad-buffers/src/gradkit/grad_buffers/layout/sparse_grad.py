@@ -32,9 +32,13 @@ class SparseGrad(Tensor):
 take_foreach_way(SparseGrad)
 
 
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
 def merged(grad: Tensor) -> Tensor:
     """With one entry for each index, in fp32 or wider, since adding them up in 16 bits would round."""
-    return grad.detach().to(torch.promote_types(grad.dtype, torch.float32)).coalesce()
+    return grad.detach().to(wide_dtype(grad.dtype)).coalesce()
 
 
 def _norm(grad: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradkit.core import Transport
 from gradkit.grad_buffers.layout.settings import Settings
-from gradkit.grad_buffers.layout.sparse_grad import SparseGrad, merged
+from gradkit.grad_buffers.layout.sparse_grad import SparseGrad, merged, wide_dtype
 from gradkit.kernels.internal import never_traced
 
 _NONE, _DENSE = -1, -2  # in place of a count of rows
@@ -62,7 +62,7 @@ class Table:
         assert grad is not None
         if kept is not None and _is_rounded(grad, kept):
             return kept
-        return merged(grad) if grad.is_sparse else grad.detach().to(_wide(grad.dtype))
+        return merged(grad) if grad.is_sparse else grad.detach().to(wide_dtype(grad.dtype))
 
     def set_mean(self, mean: Tensor) -> None:
         self._averaged = weakref.ref(self._store(mean))
@@ -152,7 +152,7 @@ class SparseTables:
 
     def _sparse_mean(self, table: Tensor, own: Tensor | None, counts: list[int]) -> Tensor:
         if own is None:
-            own = table.detach()[:0].to(_wide(table.dtype)).to_sparse(1)
+            own = table.detach()[:0].to(wide_dtype(table.dtype)).to_sparse(1)
         # A row travels behind the bits of its index, so that one collective carries both.
         index_width, width = 8 // own.element_size(), table.shape[1:].numel()
         parts = own.indices().flatten().view(own.dtype).view(-1, index_width), own.values().reshape(-1, width)
@@ -169,7 +169,7 @@ class SparseTables:
 
     def _dense_mean(self, table: Tensor, own: Tensor | None) -> Tensor:
         assert self._transport is not None
-        mean = torch.zeros(table.shape, dtype=_wide(table.dtype), device=table.device)
+        mean = torch.zeros(table.shape, dtype=wide_dtype(table.dtype), device=table.device)
         if own is not None:
             mean += own
         self._transport.all_reduce(mean.view(-1), scale=1 / self._team.size, squares=False).wait()
@@ -207,7 +207,3 @@ def _is_rounded(grad: Tensor, precise: Tensor) -> bool:
         return False
     shown = grad.detach()
     return shown.indices().equal(precise.indices()) and shown.values().equal(precise.values().to(grad.dtype))
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)

@@ -20,11 +20,10 @@ def fitted_to_rows(
     grads, rows = dict[Shard, Tensor](), dict[Shard, Tensor]()
     for options, _, given in parts:
         grads.update(given)
+        needs_dense = options.get("weight_decay") or options.get("fused")  # torch refuses sparse ones then
         for shard in (shard for shard in given if shard.buffers is None):
             grad, own = given[shard], state.get(shard.parameter, {})
-            if grad.is_sparse and (
-                options.get("weight_decay") or options.get("fused")
-            ):  # which torch refuses
+            if grad.is_sparse and needs_dense:
                 grad = grads[shard] = grad.to_dense()
             if (momentum := own.get(_MOMENTUM)) is not None and momentum.is_sparse != grad.is_sparse:
                 momentum = own[_MOMENTUM] = momentum.to_sparse(1) if grad.is_sparse else momentum.to_dense()
