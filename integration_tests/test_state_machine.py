@@ -80,6 +80,8 @@ def on_the_simulated_device(seed, set_up, folder):
 )
 def test_random_sequences_have_no_race_on_the_simulated_device(ranks, tmp_path, size, seed):
     set_up = set_up_of(seed, size)
+    if seed % 3 == 2:  # or few seeds would have both the option and a rule that takes it
+        set_up |= {"offload_state": "on", "rules": "fused, amsgrad"}
     assert ranks(size, on_the_simulated_device, seed, set_up, tmp_path, timeout=600)[0] == "consolidate"
 
 

@@ -1,6 +1,7 @@
 """Which stream touched which bytes, and whether it could meet another there."""
 
 import bisect
+import ctypes
 import weakref
 from collections import Counter, defaultdict
 
@@ -13,6 +14,7 @@ class Allocation:
     def __init__(self, stop, home, owner):
         self.stop, self.home, self.owner = stop, home, owner
         self.recorded = set()  # the streams that `record_stream` makes it wait for
+        self.is_pinned = False  # then it is the host's, and streams only copy to and from it
         self.accesses = {}  # by stream, bytes and whether it wrote: the time of the latest, and its place
 
 
@@ -22,7 +24,16 @@ class Memory:
         self._finalizers, self._freed = [], []
         self._reusable = defaultdict(list)  # by home stream, the accesses to what it may allocate next
         self.live, self.peak = Counter(), Counter()  # bytes, by the module that allocated them
-        self.peak_total = 0
+        self.peak_total = self.pinned_bytes = 0
+
+    def add_pinned(self, slab):
+        start = ctypes.addressof(ctypes.c_char.from_buffer(slab))
+        self._forget_freed()
+        bisect.insort(self._starts, start)
+        self._allocations[start] = Allocation(start + len(slab), None, "")
+        self._allocations[start].is_pinned = True
+        self.pinned_bytes += len(slab)
+        self._finalizers.append(weakref.finalize(slab, self._unpin, start))
 
     def allocation_of(self, tensor, is_new=False):
         """By address, since a storage can be a slice of another."""
@@ -48,13 +59,15 @@ class Memory:
 
     def access(self, tensor, writes, where):
         stream, accesses = self._timeline.current, self.allocation_of(tensor).accesses
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        start = tensor.data_ptr()
-        stop = start + (last + 1) * tensor.element_size()
+        start, stop = _span(tensor)
         for (other, begin, end, wrote), (time, there) in accesses.items():
             if (writes or wrote) and begin < stop and start < end and stream.clock[other] < time:
                 self._timeline.fault(f"A race between two streams, with {there}")
         accesses[stream, start, stop, writes] = stream.clock[stream], where
+
+    def access_on_host(self, tensor, writes):
+        """Of pinned memory, which the host touches at once."""
+        self._check_idle(self.allocation_of(tensor), *_span(tensor), writes, "The host touches")
 
     def close(self):
         for finalizer in self._finalizers:
@@ -68,7 +81,23 @@ class Memory:
             if stream is not allocation.home and stream not in allocation.recorded:
                 self._reusable[allocation.home].append((stream, time, there))
 
+    def _unpin(self, start):
+        allocation = self._allocations[start]
+        self.pinned_bytes -= allocation.stop - start
+        self._freed.append(start)
+        self._check_idle(allocation, start, allocation.stop, True, "The host frees")
+
+    def _check_idle(self, allocation, start, stop, writes, what):
+        for (stream, begin, end, wrote), (time, there) in allocation.accesses.items():
+            if (writes or wrote) and begin < stop and start < end and self._timeline.over[stream] < time:
+                self._timeline.fault(f"{what} pinned memory while a stream may copy it in {there}")
+
     def _forget_freed(self):
         while self._freed:
             self._starts.remove(start := self._freed.pop())
             del self._allocations[start]
+
+
+def _span(tensor):
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()

@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -20,6 +21,7 @@ from gradkit.core import streams
 from gradkit.core.ranks import team
 from gradkit.core.transport.channel import all_channels
 from gradkit.core.transport.lanes import lane_for
+from gradkit.step.shards import hosting
 from testing.collectives import OPERATORS
 from testing.device.faults import DeviceFault, place
 from testing.device.memory import Memory
@@ -33,8 +35,20 @@ _ONLY_ALLOCATING = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_em
 _NOT_READING = {aten.new_zeros, aten.new_full, aten.new_ones, aten.zeros_like, aten.full_like, aten.ones_like}
 
 
+class Transfer(NamedTuple):
+    """A copy between pinned memory and the device."""
+
+    is_upward: bool
+    nbytes: int
+    stream: object
+    clock: dict  # the work that it waits for, with itself
+
+
 class Simulation(TorchDispatchMode):
-    """Every tensor counts as the device's. The world has NCCL alone, so hosts meet through the store."""
+    """Every tensor counts as the device's, but for offloaded state.
+
+    The world has NCCL alone, so hosts meet through the store.
+    """
 
     def __init__(self, keeps_up):
         super().__init__()
@@ -44,6 +58,7 @@ class Simulation(TorchDispatchMode):
         self.streams = SimulatedStreams(self.timeline, self.memory)
         self.synchronize = self.timeline.synchronize
         self.groups_made = []  # their names
+        self.transfers = []
 
     @contextmanager
     def never_waiting(self):
@@ -101,15 +116,26 @@ class Simulation(TorchDispatchMode):
                 results,
                 *(named.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write),
             ]
-        for tensor in () if func.overloadpacket in _NOT_READING else given:
-            self.memory.access(tensor, False, where)
-        for tensor in filter(_has_memory, tree_leaves(written)):
-            self.memory.access(tensor, True, where)
+        pinned = [each for each in given if self.memory.allocation_of(each).is_pinned]
+        is_transfer = func is aten.copy_.default and named.get("non_blocking") and len(pinned) == 1
+        if is_transfer:
+            self.transfers.append(
+                Transfer(pinned[0] is args[1], pinned[0].nbytes, stream, stream.clock.copy())
+            )
+        read = [] if func.overloadpacket in _NOT_READING else given
+        for tensors, writes in ((read, False), (filter(_has_memory, tree_leaves(written)), True)):
+            for tensor in tensors:
+                if is_transfer or not any(tensor is each for each in pinned):
+                    self.memory.access(tensor, writes, where)
+                else:
+                    self.memory.access_on_host(tensor, writes)
         if func.overloadpacket in _WAITING:
             self.timeline.host_waits(stream.clock)
 
     def _read_on_host(self, tensor):
         """What an event has shown to be over is a copy that has reached the host."""
+        if self.memory.allocation_of(tensor).is_pinned:
+            return self.memory.access_on_host(tensor, False)
         accesses, timeline = self.memory.allocation_of(tensor).accesses.items(), self.timeline
         if timeline.keeps_up or all(time <= timeline.over[key[0]] for key, (time, _) in accesses if key[3]):
             return
@@ -143,6 +169,7 @@ def simulated_device(*, keeps_up=False):
     By default the host runs ahead without limit, so that no event is over until the host has waited for it.
     """
     device, backend, create_group = Simulation(keeps_up), team.Team.backend, team.create_group
+    slab_class = hosting.Slab
 
     # gradkit names the host by the one object `CPU`, and a tensor's own device is always another object.
     def streams_of(which):
@@ -155,6 +182,10 @@ def simulated_device(*, keeps_up=False):
         device.groups_made.append(name)
         return create_group(ranks, "gloo", name, timeout)
 
+    def watched_slab(*arguments):
+        device.memory.add_pinned(slab := slab_class(*arguments))
+        return slab
+
     def is_cpu(tensor):
         is_ours = sys._getframe(1).f_globals["__name__"].startswith("gradkit.")  # torch is not misled
         return tensor.device.type == "cpu" and not (is_ours and device.is_on_device())
@@ -165,6 +196,7 @@ def simulated_device(*, keeps_up=False):
             mock.patch.object(team.Team, "backend", backend_of),
             mock.patch.object(team.Team, "carries_cpu_tensors", False),
             mock.patch.object(team, "create_group", on_gloo),
+            mock.patch.object(hosting, "Slab", watched_slab),
             mock.patch.object(Tensor, "is_cpu", property(is_cpu)),
             mock.patch.object(Tensor, "tolist", device.reading(Tensor.tolist)),
             kernels.use_backend("reference"),

@@ -24,7 +24,7 @@ class Stream:
 
 class Event:
     def __init__(self, timeline, stream):
-        self._timeline, self.clock = timeline, stream.clock.copy()
+        self._timeline, self.stream, self.clock = timeline, stream, stream.clock.copy()
 
     def query(self):
         timeline = self._timeline

@@ -13,6 +13,7 @@ from testing.machine import actions
 from testing.machine.machine import Machine
 from testing.machine.oracle import Oracle
 from testing.machine.set_ups import AXES, set_up_of
+from testing.offload import streaming_on_the_cpu
 from testing.ranks import RankFailure
 
 LENGTH = 50
@@ -42,6 +43,7 @@ def run_on_rank(seed, set_up, folder, script=None, oracle_class=Oracle, sends_bl
     batches = mock.patch.object(plan, "CPU_BATCH_ELEMENTS", AXES["batch_elements"][set_up["batch_elements"]])
     with (
         batches,
+        streaming_on_the_cpu(),
         AXES["sizes"][set_up["sizes"]](),
         open(folder / f"history-{dist.get_rank()}", "w") as journal,
     ):

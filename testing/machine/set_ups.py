@@ -101,6 +101,7 @@ AXES = {
         "adaptive": Clip(lambda: [ClipAdaptive(AutoClip(30))], lambda oracle: oracle.clip_to_quantile(0.3)),
     },
     "loss_scale": {"off": False, "on": True},
+    "offload_state": {"off": False, "on": True},  # of the groups that can
     "formats": {
         "fp32": Formats({}),
         "int16, bf16": _formats(torch.int16, torch.bfloat16, 2e-2),

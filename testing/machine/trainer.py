@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ComposedOptimizer, FusedAdamW, LossScale
+from gradkit.step import ComposedOptimizer, FusedAdamW, LossScale, Muon
 from testing.buffers import every_path
 from testing.machine.set_ups import AXES, BLOCKS, LOSS_SCALE, ON_REQUEST
 from testing.optimizers import skip_beside_any_clip
@@ -115,6 +115,7 @@ class Trainer:
             "optimizer_class": rule.ours,
             **rule.options,
             **(self["formats"].options if rule.ours is FusedAdamW else {}),
+            **({"offload_state": True} if self["offload_state"] and rule.ours in (FusedAdamW, Muon) else {}),
         }
 
     def build_optimizer(self):

@@ -82,6 +82,7 @@ def owns_its_state_dict(m):
 def _another_layout(m):
     """Returns a set-up, and which of the frozen weights its buffers leave out."""
     layout = {axis: m.random.choice(choices(axis, m.ranks)) for axis in LAYOUT}
+    layout["offload_state"] = "off" if m.trainer["offload_state"] else "on"  # state must load either way
     left_out = m.some(sorted(m.trainer.frozen))
     m.note(layout, "leaving out", left_out)
     return {**m.trainer.set_up, **layout}, set(left_out)

@@ -15,7 +15,7 @@ from gradkit.grad_buffers.internal import store_behind
 from gradkit.step.composing import check_zero_stage, compose
 from gradkit.step.engine.gradients import Gradients
 from gradkit.step.engine.sequence import Stage, StageSequence, asks_before_writing
-from gradkit.step.integrations.taking_over import own_formats, redirect, successor_of
+from gradkit.step.integrations.taking_over import redirect, state_options, successor_of
 from gradkit.step.integrations.wrappers import fsdp_modules
 from gradkit.step.optimizers.composed import ComposedOptimizer
 
@@ -54,8 +54,9 @@ class Adapter:
         buffer_options: Mapping[str, Any] | None,
         master_dtype: torch.dtype | None,
         moment_dtype: torch.dtype,
+        offload_state: bool,
     ) -> None:
-        self._formats = own_formats(master_dtype, moment_dtype)
+        self._of_state = state_options(master_dtype, moment_dtype, offload_state)
         self._stages, self._options = _checked(stages), dict(buffer_options or {})
         check_zero_stage(zero_stage)
         if unknown := sorted(self._options.keys() - set(BUFFER_OPTIONS)):
@@ -101,7 +102,7 @@ class Adapter:
                 optimizer,
                 zero_stage=self._zero_stage,
                 stages=[*self._stages, FrameworkClip(self._stages)],
-                **{**as_ddp, **self._options, **self._formats},
+                **{**as_ddp, **self._options, **self._of_state},
             )
             self._buffers = self._buffers or composed.buffers
             composed.zero_grad()

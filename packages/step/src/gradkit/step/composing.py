@@ -17,7 +17,7 @@ from gradkit.step.engine.sequence import Stage
 from gradkit.step.engine.topology import has_one_data_axis
 from gradkit.step.integrations.accelerated import Accelerated
 from gradkit.step.integrations.model_buffers import ModelBuffers, unfrozen_if_all_are_frozen
-from gradkit.step.integrations.taking_over import composed_like, hand_over, own_formats
+from gradkit.step.integrations.taking_over import composed_like, hand_over, state_options
 from gradkit.step.integrations.wrappers import Wrappers
 from gradkit.step.optimizers.composed import ComposedOptimizer
 
@@ -35,6 +35,7 @@ def compose(
     pipeline: Pipeline | None = None,
     master_dtype: torch.dtype | None = torch.float32,
     moment_dtype: torch.dtype = torch.float32,
+    offload_state: bool = False,
     **buffer_options: Any,
 ) -> ComposedOptimizer:
     """Returns the optimizer to step from now on, with the groups, settings and state of the one given.
@@ -51,6 +52,7 @@ def compose(
         mesh, pipeline: Likewise. The buffers reduce over the mesh's "dp", unless `replicate` or `shard` says.
         master_dtype, moment_dtype: As for `FusedAdamW`. With `master_dtype=None`, any other optimizer gets
             16-bit weights as they are.
+        offload_state: As for `ComposedOptimizer`: the state lives in host memory.
         buffer_options: For `GradBuffers`, such as `wire=torch.bfloat16`.
 
     >>> from gradkit.step import ClipNorm
@@ -75,7 +77,7 @@ def compose(
     names = {id(parameter): name for name, parameter in named_parameters(model).items()}
     wrappers.check(optimizer, names.keys(), [*(["zero_stage"] if zero_stage else []), *buffer_options])
 
-    composed = composed_like(optimizer, own_formats(master_dtype, moment_dtype))
+    composed = composed_like(optimizer, state_options(master_dtype, moment_dtype, offload_state))
     engine, buffers = composed.gradkit_engine, None
     with contextlib.ExitStack() as undo:
         undo.callback(engine.set_stages, composed.stages, engine.mesh, engine.pipeline)

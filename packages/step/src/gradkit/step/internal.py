@@ -4,3 +4,4 @@ from gradkit.step.checkpoint.save import check_can_save
 from gradkit.step.engine.sequence import Stage
 from gradkit.step.rules.adamw import AdamW
 from gradkit.step.shards.description import bytes_per_element
+from gradkit.step.shards.ring import staging_bytes

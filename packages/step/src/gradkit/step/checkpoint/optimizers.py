@@ -16,6 +16,7 @@ from gradkit.step.checkpoint.contents import Contents
 from gradkit.step.checkpoint.models import ModelState, labelled, listed
 from gradkit.step.checkpoint.parameter_state import ParameterState
 from gradkit.step.checkpoint.reader import Reader, comparable
+from gradkit.step.engine.offload import settle
 from gradkit.step.optimizers.composed import ComposedOptimizer
 from gradkit.step.rules.choice import rule_of
 from gradkit.step.rules.rule import Group, options_of
@@ -45,7 +46,7 @@ class OptimizerState:
                 f"{type(optimizer).__name__} does not keep its state as torch's optimizers do. Pass the "
                 "optimizer that it wraps, or optimizer=None and its state_dict() in `extra`."
             )
-        groups = _groups_of(optimizer, self._record)
+        self._described = groups = _groups_of(optimizer, self._record)
         self._rules = [group.rule for group in groups]
         self._groups = [
             [ParameterState(group, options, shard, scope, models) for shard in group.shards]
@@ -97,6 +98,8 @@ class OptimizerState:
         for each in self._all:
             if own := each.read(reader):
                 self.optimizer.state[each.parameter] = own
+        if self._record:
+            settle(self._described, self.optimizer.param_groups, self.optimizer.state)
 
     def convert_weights(self, reader: Reader, weights: Mapping[str, Tensor]) -> None:
         for each in self._all:

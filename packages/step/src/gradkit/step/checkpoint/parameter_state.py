@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradkit.core import CheckpointError
 from gradkit.core.internal import (
+    CPU,
     copy_overlap,
     dtensor_over,
     is_dtensor,
@@ -26,6 +27,7 @@ from gradkit.step.checkpoint.reader import Reader
 from gradkit.step.rules.rule import Group, Options
 from gradkit.step.shards import int8_moments
 from gradkit.step.shards.description import MASTER, MASTERS, STAGE_PREFIX, Description, Extent, State
+from gradkit.step.shards.host_tensor import settled
 from gradkit.step.shards.region import Region, Run, local_shape, placed_region, region_of
 from gradkit.step.shards.shard import Shard, is_plain
 from gradkit.step.state.loading import Saved, entries_to_load, restored, whole_master
@@ -68,10 +70,11 @@ class ParameterState:
                     _check_elements(shard, name, value)
                 record["elementwise"].append(name)
                 is_computed = entry.dtype is not None and not str(name).startswith(STAGE_PREFIX)
-                contents.add_tensor(keys, local_tensor(value), self._region, holders, is_computed)
+                contents.add_tensor(keys, settled(local_tensor(value)), self._region, holders, is_computed)
             elif entry.extent is Extent.BLOCK:
                 record.setdefault("blockwise", []).append(name)
-                contents.add_tensor(keys, value, int8_moments.region_of_vector(self._region), holders)
+                region = int8_moments.region_of_vector(self._region)
+                contents.add_tensor(keys, settled(value), region, holders)
             elif not is_plain(value):
                 record["values"][name] = value
                 is_private &= type(value) in _SCALARS
@@ -106,7 +109,8 @@ class ParameterState:
         keys = [key for key in keys if any(map(reader.is_own, reader.versions(key)))]
         if not keys or self._saved_dtype(reader, self.weight_key) == weight.dtype:
             return
-        saved, master = (_read_like(reader, key, region, weight) for key in (self.weight_key, keys[0]))
+        device = CPU if self._shard.is_offloaded and not weight.is_meta else weight.device
+        saved, master = (_read_like(reader, k, region, weight, device) for k in (self.weight_key, keys[0]))
         if not weight.is_meta:
             is_whole = master.is_floating_point() or master.is_complex()
             weight.copy_(formats.load_master(saved, master if is_whole else whole_master(saved, master)))
@@ -147,10 +151,10 @@ class ParameterState:
                 reader.read_into(sources[name], region, out)
 
         def blocks(name: str) -> Tensor | None:
-            return _read_vector(reader, scales[name], region, shard.weight.device) if name in scales else None
+            return _read_vector(reader, scales[name], region, shard.state_device) if name in scales else None
 
         def weight() -> Tensor:
-            return _read_like(reader, self.weight_key, region, shard.weight.detach())
+            return _read_like(reader, self.weight_key, region, shard.weight.detach(), shard.state_device)
 
         # What differed between the ranks is read only by those that saved it.
         differed = [reader.version(f"{key}/{name}").ranks for name in record["tensors"]]
@@ -175,9 +179,9 @@ def _placement_of(shard: Shard, value: Tensor) -> list[int | None] | str:
     return "local" if is_dtensor(shard.parameter) else "whole"
 
 
-def _read_like(reader: Reader, key: str, region: Region, like: Tensor) -> Tensor:
+def _read_like(reader: Reader, key: str, region: Region, like: Tensor, device: torch.device) -> Tensor:
     """In the dtype that it was saved in."""
-    values = torch.empty_like(like, dtype=dtype_named(reader.version(key, region).dtype))
+    values = torch.empty_like(like, dtype=dtype_named(reader.version(key, region).dtype), device=device)
     return reader.read_into(key, region, values)
 
 

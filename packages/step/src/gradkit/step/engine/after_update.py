@@ -1,8 +1,9 @@
 """Showing the stages that have `after_update` each batch, between its update and its gather."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,9 +14,11 @@ from gradkit.core.internal import (
 )
 from gradkit.step.engine.plan import DEVICE_BATCH_ELEMENTS
 from gradkit.step.engine.views import Declared, ShardView, StageAccess, Viewer
-from gradkit.step.rules.rule import FactorAndSkip
-from gradkit.step.shards.description import wide
+from gradkit.step.rules.rule import FactorAndSkip, Work
+from gradkit.step.shards.description import Description, State, wide
 from gradkit.step.shards.shard import Shard, precise_weight, write_back
+
+_Views = Callable[[Declared, StageAccess], list[ShardView]]
 
 
 class AfterUpdate(NamedTuple):
@@ -25,51 +28,103 @@ class AfterUpdate(NamedTuple):
     declared: Declared
     needs_old_weights: bool
     sees_unused: bool
+    is_elementwise: bool
 
 
-@contextmanager
-def calling_after(
-    hooks: Sequence[AfterUpdate],
-    viewer: Viewer,
-    gradients: Sequence[Gradient],
-    pending: FactorAndSkip,
-    batch: list[int],
-) -> Iterator[None]:
-    """Surrounds the update of the shards at the indices `batch`."""
-    shards, state = viewer.plan.shards, viewer.state
+class AfterUpdates:
+    """The hooks of one step."""
 
-    def is_seen(index: int, hook: AfterUpdate) -> bool:
-        parameter = shards[index].parameter  # one that was always frozen gets no state
-        if gradients[index].local is not None:
+    def __init__(
+        self,
+        hooks: Sequence[AfterUpdate],
+        viewer: Viewer,
+        gradients: Sequence[Gradient],
+        pending: FactorAndSkip,
+    ) -> None:
+        self._hooks, self._viewer, self._gradients, self._pending = hooks, viewer, gradients, pending
+        self.takes_pieces = all(hook.is_elementwise for hook in hooks)
+
+    @contextmanager
+    def __call__(self, batch: list[int]) -> Iterator[None]:
+        """Surrounds the update of the shards at these indices."""
+        shards, state, gradients = self._viewer.plan.shards, self._viewer.state, self._gradients
+        seen = [[index for index in batch if self._is_seen(index, hook)] for hook in self._hooks]
+        for hook, own in zip(self._hooks, seen, strict=True):
+            for key, entry in hook.declared.values():
+                if entry.starts_as_weight:
+                    for index in own:
+                        shards[index].entry_in(state[shards[index].parameter], key, entry)
+        indices = sorted(set[int]().union(*seen))
+        old_weights = self._old_weights((shards[index] for index in indices), state)
+        if not self._viewer.plan.on_device:  # torch's optimizers may overwrite one, as SGD does for Nesterov
+            gradients = list(gradients)
+            for index in indices:
+                if (local := gradients[index].local) is not None:
+                    gradients[index] = gradients[index]._replace(local=local.clone())
+        yield
+        for chunk in _in_chunks(indices, shards):
+            chosen = ([index for index in own if index in chunk] for own in seen)
+            views = [partial(self._viewer.views, own, gradients) for own in chosen]
+            self._call(views, old_weights, state)
+
+    def entries_seen(self, shard: Shard) -> Description | None:
+        index = self._indices[id(shard.parameter)]
+        hooks = [hook for hook in self._hooks if self._is_seen(index, hook)]
+        return dict(entry for hook in hooks for entry in hook.declared.values()) if hooks else None
+
+    @contextmanager
+    def around(self, work: Work) -> Iterator[None]:
+        """Surrounds the update of a load of offloaded state."""
+        state = {shard.parameter: own for shard, own in zip(work.shards, work.states, strict=True)}
+        for shard in work.shards:  # only one on the CPU can still lack an entry
+            for key, entry in (self.entries_seen(shard) or {}).items():
+                shard.entry_in(state[shard.parameter], key, entry)
+        old_weights = self._old_weights(work.shards, state)
+        yield
+
+        def views(hook: AfterUpdate, declared: Declared, access: StageAccess) -> list[ShardView]:
+            found = []
+            for shard, _, grad, own in zip(*work, strict=True):
+                if self._is_seen(index := self._indices[id(shard.parameter)], hook):
+                    gradient = self._gradients[index]._replace(local=grad)
+                    options = self._viewer.options_of(index)
+                    found.append(ShardView(shard, gradient, options, own, declared, access))
+            return found
+
+        self._call([partial(views, hook) for hook in self._hooks], old_weights, state)
+
+    @cached_property
+    def _indices(self) -> dict[int, int]:
+        return {id(parameter): index for index, parameter in enumerate(self._viewer.plan.parameters)}
+
+    def _is_seen(self, index: int, hook: AfterUpdate) -> bool:
+        if self._gradients[index].local is not None:
             return True
-        return hook.sees_unused and (parameter.requires_grad or bool(state.get(parameter)))
+        parameter = self._viewer.plan.parameters[index]  # one that was always frozen gets no state
+        return hook.sees_unused and (parameter.requires_grad or bool(self._viewer.state.get(parameter)))
 
-    seen = [[index for index in batch if is_seen(index, hook)] for hook in hooks]
-    for hook, own in zip(hooks, seen, strict=True):
-        for key, entry in hook.declared.values():
-            if entry.starts_as_weight:
-                for index in own:
-                    shards[index].entry_in(state[shards[index].parameter], key, entry)
-    indices, old_weights = sorted(set[int]().union(*seen)), {}
-    if any(hook.needs_old_weights for hook in hooks):
-        for index in indices:
-            old = precise_weight(shards[index], state[shards[index].parameter])
-            old_weights[shards[index]] = old.to(wide(old.dtype), copy=True)
-    if not viewer.plan.on_device:  # torch's optimizers may overwrite a gradient, as SGD does for Nesterov
-        gradients = list(gradients)
-        for index in indices:
-            if (local := gradients[index].local) is not None:
-                gradients[index] = gradients[index]._replace(local=local.clone())
-    yield
-    for chunk in _in_chunks(indices, shards):
-        access = StageAccess(can_undo=_may_be_set(pending.skip), after_update=True, factor=pending.factor)
+    def _old_weights(self, shards: Iterable[Shard], state: Mapping[Any, State]) -> dict[Shard, Tensor]:
+        old_weights = {}
+        if any(hook.needs_old_weights for hook in self._hooks):
+            for shard in shards:
+                old = precise_weight(shard, state[shard.parameter])
+                old_weights[shard] = old.to(wide(old.dtype), copy=True)
+        return old_weights
+
+    def _call(
+        self, views: Sequence[_Views], old_weights: dict[Shard, Tensor], state: Mapping[Any, State]
+    ) -> None:
+        """Each hook once, on its views."""
+        factor, skip = self._pending.factor, self._pending.skip
+        access = StageAccess(can_undo=_may_be_set(skip), after_update=True, factor=factor)
         access.old_weights = old_weights
         try:
-            for hook, own in zip(hooks, seen, strict=True):
-                hook.hook(viewer.views([i for i in own if i in chunk], gradients, hook.declared, access))
+            for hook, views_of in zip(self._hooks, views, strict=True):
+                hook.hook(views_of(hook.declared, access))
                 access.end_stage()
         finally:
-            access.undo_if(pending.skip)
+            access.undo_if(skip)
+            access.put_back()
             write_back(access.weights, state)
 
 

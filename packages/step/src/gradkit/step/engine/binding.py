@@ -9,10 +9,20 @@ from torch.optim import Optimizer
 from gradkit.core import ArgumentError, StateError
 from gradkit.core.internal import any_rank, is_dtensor, layout_of
 from gradkit.grad_buffers.internal import Buffers, Place, aliased_parameters
+from gradkit.step.engine.offload import settle
 from gradkit.step.engine.plan import Plan
 from gradkit.step.engine.sequence import StageSequence
 from gradkit.step.rules.foreign.rule import check_sharding, instances_of
-from gradkit.step.rules.rule import EXTRAS_OPTION, STAGES_OPTION, Group, Options, Rule, members_of, shards_in
+from gradkit.step.rules.rule import (
+    EXTRAS_OPTION,
+    STAGES_OPTION,
+    Group,
+    Options,
+    Rule,
+    check_offload,
+    members_of,
+    shards_in,
+)
 from gradkit.step.shards.shard import Shard, buffers_among, shards_of
 from gradkit.step.state.loading import restored, saved_in_memory
 from gradkit.step.state.presenting import as_stored
@@ -35,6 +45,7 @@ class Binding:
             groups.append(Group(rule, shards_of(options, number, rule.has_masters), self.stages.entries))
             check_apart(groups[-1:])
             rule.check(options, options["params"])
+            check_offload(rule, options)
             self._check_whole(groups[-1])
         check_sharding(groups, [*self.rules, *rules], param_groups)
         for buffers in buffers_among(shards := shards_in(groups)):
@@ -59,7 +70,8 @@ class Binding:
         groups = self._groups()
         for rule, shards, _ in groups:
             shards[:] = [
-                Shard(s.parameter, s.name, rule.has_masters, left.get(id(s.parameter))) for s in shards
+                Shard(s.parameter, s.name, rule.has_masters, left.get(id(s.parameter)), offloads=s.offloads)
+                for s in shards
             ]
         return groups
 
@@ -67,7 +79,8 @@ class Binding:
         groups, stages = self._groups(), self.stages
         shards, param_groups, state = shards_in(groups), self._optimizer.param_groups, self._optimizer.state
         check_apart(groups)
-        for group in groups:
+        for group, options in zip(groups, param_groups, strict=True):
+            check_offload(group.rule, options)
             self._check_whole(group)
         self._check_state_fits(shards)
         instances = instances_of(self.rules)
@@ -83,6 +96,7 @@ class Binding:
                 saved = saved_in_memory(shard, as_stored(whole), (), is_cut=False)
                 shares[shard.parameter] = restored(group, shard, options, saved)
         state.update(shares)
+        settle(groups, param_groups, state)
         self._extents, self._places = {}, {}
         self._remember(shards)
         for options in param_groups:  # torch's flat state dicts bring back only keys that are here

@@ -71,6 +71,8 @@ def _reasons_in(groups: Sequence[Group], param_groups: Sequence[Options]) -> Ite
         for shard in shards:
             if local_tensor(shard.parameter).is_cpu and shard.parameter.requires_grad:
                 yield f"A replay would not update {shard.name}, which is on the CPU. Move it to the GPU."
+        if any(shard.is_offloaded for shard in shards):
+            yield "The host could not tell when a replay has written offloaded state. Drop offload_state."
         if not rule.can_be_replayed(options):
             yield (
                 f"A replay would not run {rule.name}'s Python. Use FusedAdamW, or give its groups "

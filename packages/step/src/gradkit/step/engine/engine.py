@@ -16,6 +16,7 @@ from gradkit.step.engine.binding import Binding
 from gradkit.step.engine.capture import GraphGuard
 from gradkit.step.engine.gradients import StepGradients
 from gradkit.step.engine.models import Models
+from gradkit.step.engine.offload import settle
 from gradkit.step.engine.plan import Plan
 from gradkit.step.engine.sequence import Stage, StageSequence
 from gradkit.step.engine.topology import Topology
@@ -56,6 +57,7 @@ class Engine:
         self.chooser, self.saving, self.callbacks = Chooser(), ComposedState(), Callbacks()
         self.models, self.graph_guard = Models(), GraphGuard()
         self.arguments: Options = {}  # for the optimizer's class
+        self.offloads = False  # the state of groups that do not say
         self.are_weights_replaced = False
         self.handed_out: weakref.ref[Any] | None = None  # the optimizer once more, as `compose` returns it
         self.kept: Instance | None = None  # the optimizer that `compose` was given, unless it is torch's own
@@ -203,6 +205,7 @@ class Engine:
         """All that was derived from the old state is stale."""
         self._mode = ""
         self.binding.forget_plan()
+        settle(plan.groups, self.optimizer.param_groups, self.optimizer.state)
         self.graph_guard.retire_graphs()
         for buffers in plan.buffers:
             buffers.clear_residuals_if(True)

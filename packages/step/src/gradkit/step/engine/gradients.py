@@ -1,6 +1,5 @@
 """The gradients of one step, from the end of the reduction through the stages to the update."""
 
-import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -21,7 +20,7 @@ from gradkit.core.internal import (
 )
 from gradkit.kernels.internal import never_traced, refuse_capture
 from gradkit.norms.internal import DOUBLE, agreed_names, check_declared, checked_order, sending_order
-from gradkit.step.engine.after_update import AfterUpdate, calling_after
+from gradkit.step.engine.after_update import AfterUpdate, AfterUpdates
 from gradkit.step.engine.requests import Requests, sums_around_reduction
 from gradkit.step.engine.topology import Topology
 from gradkit.step.engine.views import Declared, ShardView, StageAccess, Viewer
@@ -402,6 +401,7 @@ class StepGradients(Gradients):
         """Runs the plan, with the stages' `after_update` hooks on each batch."""
         skip, (plan, param_groups, state) = self._skip, self._viewer
         self._access.undo_if(skip)
+        self._access.put_back()
         if not plan.on_device:  # then the host has to look at the flag, and the factor costs a pass
             if skip is not None:
                 refuse_capture("A replay could not skip this optimizer's update. Use FusedAdamW.")
@@ -410,14 +410,13 @@ class StepGradients(Gradients):
                 return
             self.run(Gradients._expose_gradients, {}, may_write_unasked=False)
         pending = FactorAndSkip(self._factor, skip if plan.on_device else None)
-        watch = (
-            functools.partial(calling_after, hooks, self._viewer, self._gradients, pending) if hooks else None
-        )
+        watch = AfterUpdates(hooks, self._viewer, self._gradients, pending) if hooks else None
         plan.update(param_groups, state, plan.locals_of(self._gradients), pending, watch)
 
     def take_back(self) -> None:
         """Undoes what stages wrote to their state, after an error."""
         self._access.undo_if(self._scalar(True, torch.bool))
+        self._access.put_back()
 
 
 class _BackwardHooks:

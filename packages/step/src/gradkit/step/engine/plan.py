@@ -5,12 +5,12 @@ state and options are looked up at each step, and the prepared kernels notice wh
 each tensor in each step, so it loops with `map`, which runs no Python.
 """
 
-from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Container, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_, is_not, itemgetter
 from types import NoneType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -22,10 +22,12 @@ from gradkit.grad_buffers.internal import Buffers, buffers_of_table
 from gradkit.kernels.internal import Views
 from gradkit.step.engine.capture import BackwardWatch
 from gradkit.step.engine.direct_writes import DirectWrites
+from gradkit.step.engine.offload import Offload, OffloadedGroup, Streaming
 from gradkit.step.engine.topology import Topology
 from gradkit.step.engine.unbuffered import complete_gradients
 from gradkit.step.rules.rule import FactorAndSkip, Group, JointUpdate, Options, Part, Work, shards_in
-from gradkit.step.shards.description import State, formats_of
+from gradkit.step.rules.streaming import PieceWatch
+from gradkit.step.shards.description import OFFLOAD_STATE, State, formats_of
 from gradkit.step.shards.replicas import assign_random_offsets
 from gradkit.step.shards.shard import Shard, buffers_among
 
@@ -34,10 +36,17 @@ from gradkit.step.shards.shard import Shard, buffers_among
 CPU_BATCH_ELEMENTS = 1 << 20
 DEVICE_BATCH_ELEMENTS = 1 << 25
 
-Watch = Callable[[list[int]], AbstractContextManager[object]]  # surrounds the update of these shards
-
 _WHOLE_FORMATS = formats_of({})
 _PARAMS, _LOCAL, _LAYOUT = itemgetter("params"), attrgetter("local"), attrgetter("layout")
+
+
+class Watch(PieceWatch, Protocol):
+    """The stages that have `after_update`."""
+
+    takes_pieces: bool
+
+    def __call__(self, indices: list[int], /) -> AbstractContextManager[object]:
+        """A context that surrounds the update of these shards."""
 
 
 class _BatchGroup:
@@ -46,6 +55,8 @@ class _BatchGroup:
     def __init__(self, number: int, group: Group, shards: Mapping[int, Shard]) -> None:
         self.number, self.update, self.indices = number, group.rule.prepare(group.shards), list(shards)
         self._shards = list(shards.values())
+        offloads = bool(group.shards) and group.shards[0].offloads
+        self.offloaded = OffloadedGroup(number, group, self._shards) if offloads else None
         self._sources = [shard.source for shard in self._shards]
         if all(shard.team for shard in self._shards):
             self._sources = Views(self._sources)
@@ -112,6 +123,8 @@ class Plan:
             (shard.buffers, shard.place and shard.place.number) for shard in self.shards
         ]
         self._batches = self._make_batches()
+        self._offloads = [group.shards[0].offloads if group.shards else None for group in groups]
+        self._offload = Offload() if any(self._offloads) else None
         by_bucket = {(s.buffers, s.place.bucket): s.place.gradient.local for s in self.shards if s.place}
         self.direct_writes = DirectWrites(
             [each for each in by_bucket.values() if each is not None], self.unbuffered, self.buffers
@@ -127,6 +140,10 @@ class Plan:
             and all(map(is_, chain.from_iterable(listed), self.parameters))
             and not any(buffers.closed for buffers in self.buffers)
             and stores_of(self.unbuffered) == self._passed_over
+            and all(
+                offloads in (None, options.get(OFFLOAD_STATE, False))
+                for offloads, options in zip(self._offloads, param_groups, strict=True)
+            )
         )
 
     def dtypes(self) -> set[torch.dtype]:
@@ -182,21 +199,45 @@ class Plan:
             for batch in self._batches
         ]
         failures: list[Exception] = []
-        for (groups, buckets), works in zip(self._batches, work, strict=True):
-            try:
-                if not failures:
-                    with watch([i for group in groups for i in group.indices]) if watch else nullcontext():
-                        self._update_batch(groups, works, param_groups, state, pending)
-            except Exception as error:  # the gathers go on, or ranks would hang or keep different weights
-                failures.append(error)
-            for buffers, bucket in buckets:
-                buffers.weights.gather(bucket)
+        with ExitStack() as stack:
+            streaming = None
+            if self._offload is not None:
+                try:
+                    streaming = stack.enter_context(self._streaming(work, param_groups, state, watch))
+                except Exception as error:
+                    failures.append(error)
+            for (groups, buckets), works in zip(self._batches, work, strict=True):
+                try:
+                    if not failures:
+                        with watch(_watched(groups, streaming)) if watch else nullcontext():
+                            self._update_batch(groups, works, param_groups, state, pending, streaming)
+                except Exception as error:  # the gathers go on, or ranks would hang or keep different weights
+                    failures.append(error)
+                for buffers, bucket in buckets:
+                    buffers.weights.gather(bucket)
         for buffers in self.buffers:
             buffers.weights.end_step()
         updated = compress(self.parameters, map(is_not, gradients, repeat(None)))
         increment_version(self.parameters if gradients is self._views else list(updated))
         if failures:
             raise failures.pop()  # in a variable, it would form a cycle with its traceback
+
+    def _streaming(
+        self,
+        work: Sequence[Sequence[Work]],
+        param_groups: Sequence[Options],
+        state: MutableMapping[Any, State],
+        watch: Watch | None,
+    ) -> AbstractContextManager[Streaming]:
+        assert self._offload is not None
+        offloaded = {
+            group.offloaded: own
+            for batch, works in zip(self._batches, work, strict=True)
+            for group, own in zip(batch.groups, works, strict=True)
+            if group.offloaded is not None
+        }
+        by_pieces = watch if watch and watch.takes_pieces else None
+        return self._offload.streaming(offloaded, param_groups, state, by_pieces)
 
     def _update_batch(
         self,
@@ -205,11 +246,15 @@ class Plan:
         param_groups: Sequence[Options],
         state: MutableMapping[Any, State],
         pending: FactorAndSkip,
+        streaming: Streaming | None,
     ) -> None:
         joint: dict[JointUpdate, list[Part]] = {}
         for group, work in zip(groups, works, strict=True):
             (rule, shards, _), options = self.groups[group.number], param_groups[group.number]
-            if rule.joint_update is None:
+            if streaming and group.offloaded and group.offloaded in streaming.groups:
+                with profiled("update"):
+                    streaming.update(group.offloaded, options, work, pending)
+            elif rule.joint_update is None:
                 with profiled("update"):
                     group.update(options, work, pending)
             elif pending.skip is None:
@@ -256,6 +301,12 @@ class Plan:
             for batch, here in members.values():
                 batch.groups.append(_BatchGroup(number, self.groups[number], here))
         return [*batches, last] if last.groups else batches
+
+
+def _watched(groups: Sequence[_BatchGroup], streaming: Streaming | None) -> list[int]:
+    """The shards that stages see after their batch, and not while their state is on the device."""
+    shown = streaming.groups if streaming and streaming.watch else ()
+    return [index for group in groups if group.offloaded not in shown for index in group.indices]
 
 
 def _batched(buffers: Buffers, own: Container[object]) -> Iterator[list[tuple[Buffers, int]]]:

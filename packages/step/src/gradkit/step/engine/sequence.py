@@ -36,6 +36,7 @@ Stage = Callable[[Gradients], object] | _AfterUpdate
 - `bind_weights(weights)`, run when an optimizer takes the stage;
 - `element_state`, a dict from names to dtypes, and `starts_as_weight`, some of those names;
 - `whole_matrices`, `needs_old_weights`, `sees_unused` or `needs_norms_around_reduction`, set to True;
+- `elementwise = True`, with which `after_update` gets offloaded state in pieces, as it passes the device;
 - `clips = True` or `unscales = True`, which place the reported norm between the two kinds;
 - `needs_true_norm = True`, which refuses any other place for the stage, and a clip before the step;
 - `hides_inf = True` or `looks_for_inf = True`, which refuse the first kind before the second.
@@ -107,6 +108,7 @@ class StageSequence:
                 declared,
                 getattr(stage, "needs_old_weights", False),
                 getattr(stage, "sees_unused", False),
+                getattr(stage, "elementwise", False),
             )
             for stage, declared, label, _ in self._having("after_update")
         ]

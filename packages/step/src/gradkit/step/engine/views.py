@@ -14,6 +14,7 @@ from gradkit.core.internal import Gradient, attach_layout, local_tensor, write_c
 from gradkit.step.engine.plan import Plan
 from gradkit.step.rules.rule import Options
 from gradkit.step.shards.description import CODES, SCALES, Entry, State, coded_moments, rule_entries, wide
+from gradkit.step.shards.host_tensor import fetched, store
 from gradkit.step.shards.int8_moments import decoded
 from gradkit.step.shards.shard import Shard, precise_weight
 
@@ -31,6 +32,17 @@ class StageAccess:
         self.old_weights: dict[Shard, Tensor] = {}
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._shown: list[tuple[str, Tensor, int]] = []
+        self._fetched: dict[int, tuple[Tensor, Tensor]] = {}  # offloaded state, and its copy on the device
+
+    def on_device(self, state: Tensor, device: torch.device) -> Tensor:
+        """Offloaded state that a stage may write. It stays on the device until `put_back`."""
+        if id(state) not in self._fetched:
+            self._fetched[id(state)] = state, fetched(state, device)
+        return self._fetched[id(state)][1]
+
+    def put_back(self) -> None:
+        for state, copy in self._fetched.values():
+            store(state, copy)
 
     def to_write(self, tensor: Tensor) -> Tensor:
         if self._can_undo and id(tensor) not in self._copies:
@@ -150,6 +162,9 @@ class ShardView:
         """The entries that the stage declares in `element_state`. They start at zero, and are writable."""
         state = {} if self._shard.is_elsewhere else self._state
         entries = {name: self._shard.entry_in(state, *entry) for name, entry in self._declared.items()}
+        if self._shard.offloads:
+            device = self._shard.weight.device
+            entries = {name: self._access.on_device(values, device) for name, values in entries.items()}
         return _StageState({name: self._access.to_write(values) for name, values in entries.items()})
 
     @property
@@ -160,6 +175,9 @@ class ShardView:
         """
         entries = rule_entries(self._state).items()
         local = {k: local_tensor(v) if isinstance(v, Tensor) else v for k, v in entries}
+        if self._shard.offloads:
+            device = self._shard.weight.device
+            local = {k: fetched(v, device) if isinstance(v, Tensor) else v for k, v in local.items()}
         for name in coded_moments(list(local)):
             local[name] = decoded(local.pop(name + CODES), local.pop(name + SCALES))
         return MappingProxyType(local)
@@ -187,12 +205,15 @@ class Viewer(NamedTuple):
     param_groups: Sequence[Options]
     state: MutableMapping[Any, State]
 
+    def options_of(self, index: int) -> Options:
+        return self.param_groups[self.plan.group_numbers[index]]
+
     def views(
         self, indices: Iterable[int], gradients: Sequence[Gradient], declared: Declared, access: StageAccess
     ) -> list[ShardView]:
         views = []
         for index in indices:
-            shard, options = self.plan.shards[index], self.param_groups[self.plan.group_numbers[index]]
+            shard, options = self.plan.shards[index], self.options_of(index)
             views.append(
                 ShardView(shard, gradients[index], options, self.state[shard.parameter], declared, access)
             )

@@ -16,7 +16,14 @@ from gradkit.step.optimizers.muon import Muon
 from gradkit.step.rules.choice import OptimizerFactory, Prebuilt, accepted_by, own_rule
 from gradkit.step.rules.foreign.methods import as_itself, cover, has_own_zero_grad
 from gradkit.step.rules.foreign.rule import instances_of
-from gradkit.step.shards.description import MASTER_DTYPE, MASTERS, MOMENT_DTYPE, NARROW, check_formats
+from gradkit.step.shards.description import (
+    MASTER_DTYPE,
+    MASTERS,
+    MOMENT_DTYPE,
+    NARROW,
+    OFFLOAD_STATE,
+    check_formats,
+)
 from gradkit.step.state.shard_tensor import refusal_to_write
 from gradkit.step.torch_private import (
     has_patched_step,
@@ -32,10 +39,13 @@ _FORWARDED = ("add_param_group", "train", "eval", "zero_grad", "state_dict", "lo
 _REPLACEMENTS: dict[type, OptimizerFactory] = {torch.optim.AdamW: FusedAdamW, torch.optim.Muon: Muon}
 
 
-def own_formats(master_dtype: torch.dtype | None, moment_dtype: torch.dtype) -> dict[str, Any]:
+def state_options(
+    master_dtype: torch.dtype | None, moment_dtype: torch.dtype, offload_state: bool
+) -> dict[str, Any]:
     """Those that differ from the defaults."""
     check_formats(formats := {MASTER_DTYPE: master_dtype, MOMENT_DTYPE: moment_dtype})
-    return {name: dtype for name, dtype in formats.items() if dtype != torch.float32}
+    options: dict[str, Any] = {name: dtype for name, dtype in formats.items() if dtype != torch.float32}
+    return options if offload_state is False else {**options, OFFLOAD_STATE: offload_state}
 
 
 def successor_of(optimizer: Optimizer) -> Optimizer:
@@ -47,7 +57,7 @@ def successor_of(optimizer: Optimizer) -> Optimizer:
 def composed_like(optimizer: Optimizer, own_options: Mapping[str, Any]) -> ComposedOptimizer:
     """The same rule on copies of the groups. `optimizer` stays as it is until `hand_over`."""
     if isinstance(built := successor_of(optimizer), ComposedOptimizer):
-        arguments = built.gradkit_engine.arguments
+        arguments = {**built.gradkit_engine.arguments, OFFLOAD_STATE: built.gradkit_engine.offloads}
         if unmet := [k for k, v in own_options.items() if arguments.get(k, torch.float32) != v]:
             raise ArgumentError(f"This ComposedOptimizer is built already. Build it with that {unmet[0]}.")
         return built

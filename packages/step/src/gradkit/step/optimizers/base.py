@@ -14,9 +14,10 @@ from gradkit.kernels.internal import never_traced
 from gradkit.step.engine.binding import check_apart
 from gradkit.step.engine.capture import GraphGuard
 from gradkit.step.engine.engine import run_closure
+from gradkit.step.engine.offload import settle
 from gradkit.step.engine.plan import Plan
 from gradkit.step.engine.unbuffered import complete_gradients
-from gradkit.step.rules.rule import FactorAndSkip, Group, Rule
+from gradkit.step.rules.rule import FactorAndSkip, Group, Rule, check_offload
 from gradkit.step.shards.shard import check_devices, shards_of
 from gradkit.step.state.dicts import load_state_dict, present
 from gradkit.step.state.placeholders import Placeholders
@@ -111,6 +112,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         try:
             check_devices(param_group)
             self._rule_class().check(param_group, param_group["params"])
+            check_offload(self._rule_class(), param_group)
         except ArgumentError:
             self.param_groups.pop()
             raise
@@ -144,6 +146,7 @@ class RuleOptimizer(torch.optim.Optimizer):
                 for number, group in enumerate(self.param_groups)
             ]
             check_apart(groups)
+            settle(groups, self.param_groups, self.state)
             self._plan = Plan(groups)
         return self._plan
 

@@ -18,6 +18,7 @@ from gradkit.step.optimizers.base import optimizer_step, with_gradients
 from gradkit.step.optimizers.schedulers import OwnClassGroup, defaults_for_schedulers
 from gradkit.step.rules.choice import OptimizerFactory, Request, request_for
 from gradkit.step.rules.foreign.rule import load_extras
+from gradkit.step.shards.description import OFFLOAD_STATE
 from gradkit.step.state.dicts import with_extras
 from gradkit.step.torch_private import (
     UnderGradScaler,
@@ -36,13 +37,15 @@ class ComposedOptimizer(UnderGradScaler, torch.optim.Optimizer):
 
     Args:
         params: As for any torch optimizer, or a module. A group may have its own `optimizer_class`,
-            `elementwise`, `master_dtype` and `moment_dtype`, and takes only those of `defaults` that its
-            class has.
+            `elementwise`, `offload_state`, `master_dtype` and `moment_dtype`, and takes only those of
+            `defaults` that its class has.
         optimizer_class: A torch optimizer that needs no closure, or a function that makes one from
             `(params, **options)`. One instance serves all its groups, and its attributes are found here too.
         stages: Callables `stage(grads)`, run in order.
         mesh, pipeline: As for `gradkit.norms.total_norm`.
         elementwise: Declares that the optimizer treats each element on its own, so that it may run on shards.
+        offload_state: Keeps masters, moments and the stages' state in pinned host memory, and streams them
+            through the GPU in each step. It is for AdamW and Muon, and changes nothing on a CPU.
         defaults: For `optimizer_class`. If that has no `master_dtype`, then `master_dtype=None` gives it
             16-bit weights as they are, with no masters.
 
@@ -71,11 +74,13 @@ class ComposedOptimizer(UnderGradScaler, torch.optim.Optimizer):
         mesh: MeshLike | None = None,
         pipeline: Pipeline | None = None,
         elementwise: bool = False,
+        offload_state: bool = False,
         **defaults: Any,
     ) -> None:
         self.gradkit_engine = engine = Engine(self, stages, mesh, pipeline)
         self.report: dict[str, Tensor] = {}
         self._factory, self._elementwise, engine.arguments = optimizer_class, elementwise, defaults
+        engine.offloads = offload_state
         self._requests: list[Request] | None = []  # the first groups, which get their rules together
         if isinstance(params, torch.nn.Module):
             engine.models.add(params)
@@ -96,7 +101,7 @@ class ComposedOptimizer(UnderGradScaler, torch.optim.Optimizer):
         return self.gradkit_engine.stages.stages
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """As in torch. The group may name its own `optimizer_class`, `elementwise` and `master_dtype`."""
+        """As in torch. The group may have the same options of its own as those given first."""
         if not isinstance(param_group, dict):
             raise ArgumentError(f"A parameter group is a dict, not {type(param_group).__name__}.")
         # torch keeps the caller's dict. A class must stay out of ours, so that `weights_only` can load it.
@@ -104,6 +109,8 @@ class ComposedOptimizer(UnderGradScaler, torch.optim.Optimizer):
         kind = dict if factory is self._factory else OwnClassGroup
         group = kind(param_group) if param_group.keys() & _STEPS_OWN else param_group
         engine, count = self.gradkit_engine, len(self.param_groups)
+        if engine.offloads is not False:
+            group.setdefault(OFFLOAD_STATE, engine.offloads)
         request = request_for(group, self._factory, engine.arguments, self._elementwise)
         shown, self.defaults = self.defaults, {}
         try:

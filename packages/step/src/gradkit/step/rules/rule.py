@@ -4,17 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from itertools import compress, repeat
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError
-from gradkit.core.internal import leaves_of, local_tensors
+from gradkit.core.internal import leaves_of, local_tensor, local_tensors
 from gradkit.kernels.internal import StepScalars
 from gradkit.step.shards.description import (
     CODES,
     FORMAT_OPTIONS,
+    OFFLOAD_STATE,
     SCALES,
     Description,
     Entry,
@@ -104,7 +105,37 @@ class Part(NamedTuple):
     grads: Mapping[Shard, Tensor]
 
 
+class Load(NamedTuple):
+    """A part of some work, whose offloaded state is on the device for now. Shards in it may be pieces."""
+
+    work: Work
+    beside: list[Tensor]  # cut as the weights are
+    kept: dict[object, Any]  # for prepared calls. The same load gets it again in the next step
+
+
+class Stream(Protocol):
+    def __call__(
+        self,
+        key: object,
+        work: Work,
+        update: Callable[[Load], object],
+        *,
+        beside: Sequence[Tensor] | None = None,
+        without: Collection[str] = (),
+        is_last: bool = True,
+    ) -> None:
+        """Calls `update` on one load of the work after another.
+
+        Args:
+            key: Tells this pass from the step's others.
+            beside: Further tensors that lie as the weights do.
+            without: The entries that this pass does not need.
+            is_last: Whether the weights are done after it.
+        """
+
+
 Update = Callable[[Options, Work, FactorAndSkip], None]
+StreamedUpdate = Callable[[Options, Work, FactorAndSkip, Stream], None]
 JointUpdate = Callable[[Sequence[Part], MutableMapping[Any, State]], None]
 
 
@@ -180,7 +211,7 @@ class KernelRule(Rule):
     """
 
     on_device = True
-    unsaved_options: tuple[str, ...] = FORMAT_OPTIONS
+    unsaved_options: tuple[str, ...] = (*FORMAT_OPTIONS, OFFLOAD_STATE)
     mean: str  # the name of its signed moment
     counts_steps = True  # if not, only narrow formats count them, for their random bits
 
@@ -198,6 +229,19 @@ class KernelRule(Rule):
 
     def check(self, options: Options, parameters: Sequence[Tensor]) -> None:
         check_formats(options, {parameter.dtype for parameter in parameters})
+
+    def prepare_streamed(self, shards: Sequence[Shard]) -> StreamedUpdate:
+        """As `prepare`, for offloaded state. Only a rule that is not elementwise needs its own."""
+
+        def update(options: Options, work: Work, pending: FactorAndSkip, stream: Stream) -> None:
+            def update_load(load: Load) -> None:
+                if self not in load.kept:
+                    load.kept[self] = self.prepare(shards)
+                load.kept[self](options, load.work, pending)
+
+            stream(None, work, update_load)
+
+        return update
 
     def check_states(self, options: Options, work: Work) -> None:
         """Refuses state that was made in other formats than the group has now."""
@@ -237,6 +281,21 @@ class Group(NamedTuple):
         return declared | {
             name: self.rule.describe_found(options, dtype, name, state[name], shaped) for name in found
         }
+
+
+def check_offload(rule: Rule, options: Options) -> None:
+    """It refuses on a CPU too, so that a script does not fail first when it meets a GPU."""
+    if not isinstance(offloads := options.get(OFFLOAD_STATE, False), bool):
+        raise ArgumentError(f"offload_state must be True or False, not {offloads!r}.")
+    if not offloads:
+        return
+    if not isinstance(rule, KernelRule):
+        raise ArgumentError(
+            f"offload_state streams the state of gradkit's own rules, and {rule.name} steps by itself on "
+            "whole tensors. Train with AdamW or Muon, or give this group offload_state=False."
+        )
+    for kind in {local_tensor(p).device.type for p in options["params"]} - {"cpu", "cuda", "meta"}:
+        raise ArgumentError(f"offload_state pins memory for CUDA and ROCm, and not for {kind}. Drop it.")
 
 
 def options_of(group: dict[str, Any]) -> Options:

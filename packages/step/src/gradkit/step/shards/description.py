@@ -18,6 +18,7 @@ STAGE_PREFIX = "stage."  # of the entries that stages keep
 
 NARROW = frozenset({torch.bfloat16, torch.float16, torch.complex32})
 MASTER_DTYPE, MOMENT_DTYPE = FORMAT_OPTIONS = "master_dtype", "moment_dtype"
+OFFLOAD_STATE = "offload_state"  # an option of a group, which has it only where it was given
 
 # What follows a moment's name in the two entries of its 8-bit form. They are part of the stored formats.
 CODES, SCALES = ".codes", ".scales"

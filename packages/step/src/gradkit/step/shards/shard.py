@@ -8,10 +8,12 @@ from torch import Tensor
 
 from gradkit import kernels
 from gradkit.core.internal import (
+    CPU,
     is_dtensor,
     layout_of,
     local_tensor,
     memory_order,
+    streams_of,
     view_in_order,
     wrapped_like,
 )
@@ -25,7 +27,8 @@ from gradkit.kernels.internal import (
     refuse_capture,
     split_master_,
 )
-from gradkit.step.shards.description import MASTER, MASTERS, NARROW, Entry, Extent, State, wide
+from gradkit.step.shards.description import MASTER, MASTERS, NARROW, OFFLOAD_STATE, Entry, Extent, State, wide
+from gradkit.step.shards.host_tensor import HostTensor, fetched, store
 
 _AFTER_THE_UPDATE = 1 << 31  # so that a stage's writes do not round with the bits of the next update
 _FEW_ELEMENTS = 1 << 14  # for which four of torch's operations take less time than a kernel's checks
@@ -45,12 +48,13 @@ class Shard:
         has_master: bool = True,
         was_at: Place | None = None,
         finds_buffers: bool = True,
+        offloads: bool = False,
     ) -> None:
         """With `was_at`, it is the shard that closed buffers gave this rank, and only to be saved."""
         self.parameter = parameter
         self.buffers = buffers_of(parameter) if finds_buffers and not was_at else None
         self.place = place = self.buffers.place_of(parameter) if self.buffers else was_at
-        self._has_master = has_master
+        self._has_master, self.offloads = has_master, offloads
         self.name = (place and place.name) or name
         self.start = place.gradient.start if place else None  # None: the shard is the whole local weight
         self.team = place.team if place else None  # the ranks among which ZeRO shares it out
@@ -71,6 +75,16 @@ class Shard:
     def weight(self) -> Tensor:
         """The model's own memory."""
         return local_tensor(self.source)
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether its state is away from its weight. Its group's option changes nothing on a CPU."""
+        return self.offloads and streams_of(local_tensor(self.parameter).device) is not None
+
+    @property
+    def state_device(self) -> torch.device:
+        """Where it keeps entries with values for elements or blocks."""
+        return CPU if self.is_offloaded else self.weight.device
 
     @property
     def needs_master(self) -> bool:
@@ -106,15 +120,15 @@ class Shard:
         if name not in state:
             weight = self.weight.detach()
             refuse_capture("Each replay would reset the new state. Run one step first.")
-            dtype = entry.dtype or wide(weight.dtype)
+            dtype, device = entry.dtype or wide(weight.dtype), self.state_device
             if entry.extent is Extent.ELEMENT:
                 state[name] = self.as_state(
-                    weight.to(dtype, copy=True)
+                    weight.to(device, dtype, copy=True)
                     if entry.starts_as_weight
-                    else torch.zeros_like(weight, dtype=dtype)
+                    else torch.zeros_like(weight, dtype=dtype, device=device)
                 )
             elif entry.extent is Extent.BLOCK:
-                state[name] = weight.new_zeros(block_count(weight.numel()), dtype=dtype)
+                state[name] = weight.new_zeros(block_count(weight.numel()), dtype=dtype, device=device)
             else:
                 state[name] = torch.zeros((), dtype=dtype, device=weight.device if entry.on_device else "cpu")
         return local_tensor(state[name])
@@ -141,6 +155,19 @@ class Shard:
         return kept
 
 
+class Piece(Shard):
+    """A flat run of a shard's memory, from its element `first`, while its state is on the device."""
+
+    def __init__(self, whole: Shard, weight: Tensor, first: int) -> None:
+        vars(self).update(vars(whole))
+        self._weight, self.start = weight, (whole.start or 0) + first
+        self.random_offset = (whole.random_offset + first) % 2**32
+
+    @property
+    def source(self) -> Tensor:
+        return self._weight
+
+
 def check_devices(group: dict[str, Any]) -> None:
     for device in {local_tensor(parameter).device for parameter in group["params"]}:
         check_device(device)
@@ -158,8 +185,9 @@ def shards_of(
         (known or {}).get(id(parameter)) or f"parameter {index} of group {number}"
         for index, parameter in enumerate(group["params"])
     ]
+    offloads = bool(group.get(OFFLOAD_STATE))
     return [
-        Shard(parameter, names[at], has_masters, finds_buffers=finds_buffers)
+        Shard(parameter, names[at], has_masters, finds_buffers=finds_buffers, offloads=offloads)
         for at, parameter in enumerate(group["params"])
     ]
 
@@ -180,7 +208,8 @@ def is_plain(value: object) -> bool:
     if not isinstance(value, Tensor):
         return False
     local = local_tensor(value)
-    return holds_own_elements(type(local)) and local.layout is torch.strided and not local.is_quantized
+    has_values = holds_own_elements(type(local)) or type(local) is HostTensor
+    return has_values and local.layout is torch.strided and not local.is_quantized
 
 
 def real_view(tensor: Tensor) -> Tensor:
@@ -192,12 +221,14 @@ def _form(tensor: Tensor) -> object:
 
 
 def precise_weight(shard: Shard, state: State) -> Tensor:
-    """What the next update starts from. Where that is stored whole, this is its memory, and else a copy."""
+    """What the next update starts from. It is the memory of a whole master on the device, or else a copy."""
     weight = shard.weight.detach()
     if not shard.needs_master:
         return weight
     if (master := _master_in(state)) is None:
         return weight.to(wide(weight.dtype))
+    if shard.offloads:
+        master = fetched(master, weight.device)
     if MASTER in state and (weight.numel() < _FEW_ELEMENTS or weight.is_complex()):
         return master.copy_(formats.load_master(weight, master))
     value = master if MASTER in state else torch.empty_like(weight, dtype=torch.float32)
@@ -212,12 +243,21 @@ def write_back(values: Mapping[Shard, Tensor], state: Mapping[Any, State]) -> No
         own = state[shard.parameter]
         if MASTER in own or not shard.needs_master or value.is_complex():
             whole[shard] = value
+            if shard.offloads and shard.needs_master and MASTER in own:
+                store(local_tensor(own[MASTER]), value)
         else:
-            step = local_tensor(own["step"]).to(value) if "step" in own else value.new_zeros(())
-            split_master_(
-                value, shard.weight.detach(), _master_in(own), step, shard.random_offset + _AFTER_THE_UPDATE
-            )
+            _split(shard, value, own)
     round_to_weights(whole)
+
+
+def _split(shard: Shard, value: Tensor, state: State) -> None:
+    step = local_tensor(state["step"]).to(value) if "step" in state else value.new_zeros(())
+    remainder = stored = _master_in(state)
+    if stored is not None and (type(stored) is HostTensor or stored.device != value.device):
+        remainder = torch.empty_like(value, dtype=stored.dtype)
+    split_master_(value, shard.weight.detach(), remainder, step, shard.random_offset + _AFTER_THE_UPDATE)
+    if stored is not None and remainder is not None:
+        store(stored, remainder)
 
 
 def _master_in(state: State) -> Tensor | None:

@@ -37,6 +37,7 @@ class WeightEMA:
     element_state = MappingProxyType({"average": None})
     starts_as_weight = ("average",)
     sees_unused = True  # an average goes on towards a weight that stands still
+    elementwise = True
 
     def __init__(self, decay: float) -> None:
         if not (isinstance(decay, int | float) and 0 <= decay <= 1):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradkit.core import ArgumentError
-from gradkit.core.internal import is_dtensor, local_tensor, wrapped_like
+from gradkit.core.internal import Box, copy_overlap, is_dtensor, local_tensor, wrapped_like
 from gradkit.kernels.internal import formats
 from gradkit.step.rules.rule import Group, Options
 from gradkit.step.shards import int8_moments
@@ -27,6 +27,7 @@ from gradkit.step.shards.description import (
     coded_moments,
     master_entries,
 )
+from gradkit.step.shards.region import region_of
 from gradkit.step.shards.shard import Shard, is_plain
 from gradkit.step.torch_private import chunk_of, copied_to
 
@@ -61,9 +62,7 @@ def saved_in_memory(shard: Shard, values: State, arithmetic: Collection[torch.dt
         if name in codes_of:
             value = int8_moments.for_each_element(codes_of[name], value)
         if is_dtensor(parameter) and not (is_cut or is_dtensor(value) or value.shape == local_shape):
-            from torch.distributed.tensor import distribute_tensor
-
-            value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+            value = _local_slice(shard, value)
         out.copy_(local_tensor(value) if is_cut else shard.cut_from(local_tensor(value)))
 
     def blocks(name: str) -> Tensor | None:
@@ -73,16 +72,17 @@ def saved_in_memory(shard: Shard, values: State, arithmetic: Collection[torch.dt
         if (codes.shape, codes.stride()) != (weight.shape, weight.stride()):
             return None
         vector = local_tensor(values[name]).reshape(-1)
-        return weight.new_empty(len(vector), dtype=torch.float32).copy_(vector)
+        return weight.new_empty(len(vector), dtype=torch.float32, device=shard.state_device).copy_(vector)
+
+    def weight() -> Tensor:
+        return shard.weight.detach().to(shard.state_device)
 
     # A DTensor's state may be one too, or local, or full.
     shapes = [shard.weight.shape] if is_cut and shard.start is not None else [parameter.shape, local_shape]
     shaped = {name for name, value in values.items() if is_plain(value) and value.shape in shapes}
     shaped |= codes_of.keys()
     is_same = is_cut or shard.start is None or shard.is_elsewhere
-    return Saved(
-        values, shaped, fill, blocks, lambda: shard.weight.detach(), parameter.dtype, arithmetic, is_same
-    )
+    return Saved(values, shaped, fill, blocks, weight, parameter.dtype, arithmetic, is_same)
 
 
 def entries_to_load(group: Group, shard: Shard, options: Options, saved: Saved) -> dict[str, Entry]:
@@ -118,9 +118,11 @@ def restored(
             device = shard.weight.device if entry.on_device else None
             state[name] = copied_to(value if dtype is None else torch.as_tensor(value).to(dtype), device)
         elif replaced and _is_in_use(value, replaced.get(name), dtype, shard):
-            state[name] = local_tensor(value)
+            state[name] = local_tensor(replaced[name])
         else:
-            state[name] = torch.empty_like(shard.weight, dtype=dtype or value.dtype, requires_grad=False)
+            state[name] = torch.empty_like(
+                shard.weight, dtype=dtype or value.dtype, device=shard.state_device, requires_grad=False
+            )
             saved.fill(name, state[name])
     _convert_moments(state, declared, arithmetic)
     _convert_master(state, declared, shard.parameter.dtype, saved)
@@ -132,6 +134,19 @@ def whole_master(weight: Tensor, remainder: Tensor) -> Tensor:
     """An fp32 master that rounds to the weight. At a tie, that may take one step of fp32 towards it."""
     master = formats.joined(weight, remainder)
     return torch.where(master.to(weight.dtype) == weight, master, master.nextafter(weight.float()))
+
+
+def _local_slice(shard: Shard, whole: Tensor) -> Tensor:
+    """This rank's elements of a tensor that is shaped like all of a DTensor."""
+    parameter: Any = shard.parameter
+    if not shard.is_offloaded:
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    local = whole.new_empty(local_tensor(parameter).shape)  # torch's way would take it to the device
+    for box in region_of(shard.name, parameter).boxes(local):
+        copy_overlap(box, Box((0,) * whole.dim(), whole))
+    return local
 
 
 def _placed_like(parameter: Tensor, value: Any) -> Any:
@@ -192,9 +207,10 @@ def _is_in_use(value: Tensor, own: Any, dtype: torch.dtype | None, shard: Shard)
     if not is_plain(own):
         return False
     value, own = local_tensor(value), local_tensor(own)
-    forms = {(each.shape, each.stride(), each.device) for each in (value, own, shard.weight)}
+    forms = {(each.shape, each.stride()) for each in (value, own, shard.weight)}
     has_dtype = value.dtype == own.dtype and dtype in (None, own.dtype)
-    return len(forms) == 1 and has_dtype and value.data_ptr() == own.data_ptr()
+    is_there = value.device == own.device == shard.state_device
+    return len(forms) == 1 and has_dtype and is_there and value.data_ptr() == own.data_ptr()
 
 
 def _convert_moments(state: State, declared: Description, arithmetic: torch.dtype) -> None:

@@ -15,6 +15,7 @@ from gradkit.core import CheckpointError
 from gradkit.core.internal import Box, is_dtensor
 from gradkit.step.rules.rule import Group, Options, members_of, shards_in
 from gradkit.step.shards.description import Extent, State
+from gradkit.step.shards.host_tensor import HostTensor, settled
 from gradkit.step.shards.int8_moments import has_rows_of_blocks
 from gradkit.step.shards.region import Region
 from gradkit.step.shards.shard import Shard
@@ -27,6 +28,7 @@ COPIES = frozenset(
     | {Tensor.pin_memory, Tensor.to, torch.clone, torch.empty_like, torch.zeros_like}
 )
 
+_LOCAL = Tensor, HostTensor  # the classes of state that say nothing of where it belongs
 _OWN_SHARD = (
     "belongs to each rank's own shard, which torch.distributed.checkpoint would take for copies. Build the "
     "buffers with split='tensors', or use gradkit.step.save_checkpoint."
@@ -118,7 +120,7 @@ class ShardTensor(Wrapper):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self.tag.may_be_pickled:
             refusal_to_write()
-        plain = self.local.detach()
+        plain = settled(self.local).detach()
         if self.tag.extent:
             setattr(plain, EXTENT, self.tag.extent)
         return plain.__reduce_ex__(protocol)
@@ -210,7 +212,7 @@ def tag_shards(
         tag = Tag(shard.name, region, shard.extent, has_rows, refusal, may_be_pickled)
         state[number] = dict(own)
         for name, value in own.items():
-            if type(value) is Tensor and (is_opaque or extents[name] in (Extent.ELEMENT, Extent.BLOCK)):
+            if type(value) in _LOCAL and (is_opaque or extents[name] in (Extent.ELEMENT, Extent.BLOCK)):
                 state[number][name] = ShardTensor(value, tag)
 
 
@@ -220,7 +222,7 @@ def tag_slices(state: dict[int, State], groups: Sequence[Group]) -> None:
         if number in state and shard.team is None and (slice := _plain_slice(shard)):
             own = state[number] = dict(state[number])
             for name, value in own.items():
-                if type(value) is Tensor and value.dim():
+                if type(value) in _LOCAL and value.dim():
                     own[name] = ShardTensor(value, Tag(shard.name, Region.whole(value.shape, slice)))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -18,12 +18,26 @@ from gradkit.step.rules.muon.exchange import Directions, Exchange
 from gradkit.step.rules.muon.holdings import check_cuts, everyones_holdings, teams_of
 from gradkit.step.rules.muon.newton_schulz import Coefficients, arithmetic, fastest_dtype, orthogonalise_
 from gradkit.step.rules.muon.options import MATMUL_DTYPE, RATE_FACTORS, Cutting, checked_options
-from gradkit.step.rules.rule import STEP, FactorAndSkip, KernelRule, Options, Update, Work
-from gradkit.step.shards.description import CODES, FORMAT_OPTIONS, MASTERS, SCALES
+from gradkit.step.rules.rule import (
+    STEP,
+    FactorAndSkip,
+    KernelRule,
+    Load,
+    Options,
+    Stream,
+    StreamedUpdate,
+    Update,
+    Work,
+)
+from gradkit.step.shards.description import CODES, MASTERS, SCALES
 from gradkit.step.shards.replicas import in_agreed_order
 from gradkit.step.shards.shard import Shard
 
 _MOMENTUM = "momentum_buffer"
+_OF_MOMENTUM = _MOMENTUM, _MOMENTUM + CODES, _MOMENTUM + SCALES
+
+_Columns = dict[str, list[Tensor]]  # each entry of some shards' state
+_Pass = Callable[[PreparedMuon, Work, _Columns, list[Tensor]], None]  # the last are their directions
 
 
 class MuonRule(KernelRule):
@@ -31,7 +45,7 @@ class MuonRule(KernelRule):
     mean = _MOMENTUM
     counts_steps = False
     piecewise = False
-    unsaved_options = (*FORMAT_OPTIONS, MATMUL_DTYPE)
+    unsaved_options = (*KernelRule.unsaved_options, MATMUL_DTYPE)
 
     def __init__(self) -> None:
         # They outlive a plan, since building them takes all ranks.
@@ -57,7 +71,18 @@ class MuonRule(KernelRule):
     def prepare(self, shards: Sequence[Shard]) -> Update:
         return functools.partial(self._update, in_agreed_order(shards))
 
-    def _update(self, shards: Sequence[Shard], options: Options, work: Work, pending: FactorAndSkip) -> None:
+    def prepare_streamed(self, shards: Sequence[Shard]) -> StreamedUpdate:
+        """Both passes are elementwise. Momenta travel for the first, and masters for the second."""
+        return functools.partial(self._update, in_agreed_order(shards))
+
+    def _update(
+        self,
+        shards: Sequence[Shard],
+        options: Options,
+        work: Work,
+        pending: FactorAndSkip,
+        stream: Stream | None = None,
+    ) -> None:
         cutting, steps = checked_options(options)
         self.check_states(options, work)
         used = {shard: at for at, shard in enumerate(work.shards)}
@@ -73,7 +98,7 @@ class MuonRule(KernelRule):
             self.calls.clear()
             self._exchanges, self._built_for = [], None  # frees the old memory first
             self._exchanges, self._built_for = list(_exchanges(shards, options, cutting)), wanted
-        passes = _Passes(self, options, steps, work, list(map(used.get, shards)), pending)
+        passes = _Passes(self, options, steps, work, list(map(used.get, shards)), pending, stream)
         for exchange in self._exchanges:
             exchange.run(passes.push, passes.orthogonalise, passes.descend)
 
@@ -101,17 +126,13 @@ class _Passes(NamedTuple):
     work: Work
     positions: Sequence[int | None]  # in `work`, of each parameter that has a gradient
     pending: FactorAndSkip
+    stream: Stream | None  # if the state is offloaded
 
     def push(self, directions: Directions) -> None:
         for index, direction in directions.items():
             if self.positions[index] is None:
                 direction.zero_()
-        for call, work, state, own in self._by_kind(directions):
-            momenta, scales = state.get(_MOMENTUM) or state[_MOMENTUM + CODES], state.get(_MOMENTUM + SCALES)
-            random_offsets = [shard.random_offset for shard in work.shards]
-            tensors = Momenta(work.grads, momenta, scales, own, state.get(STEP), random_offsets)
-            momentum, scalars = float(self.options["momentum"]), self.pending.on(own[0].device)
-            call.push_momenta(tensors, momentum, self.options["nesterov"], scalars)
+        self._run(self._push, directions, without=MASTERS.values(), is_last=False)
 
     def orthogonalise(self, stack: Tensor) -> None:
         with nullcontext() if stack.is_meta else torch.autocast(stack.device.type, enabled=False):
@@ -119,26 +140,45 @@ class _Passes(NamedTuple):
             stack.mul_(RATE_FACTORS[self.options["adjust_lr_fn"]](*stack.shape[1:]))
 
     def descend(self, directions: Directions) -> None:
-        for call, work, state, own in self._by_kind(directions):
-            masters = next((state[name] for name in MASTERS.values() if name in state), None)
-            random_offsets = [shard.random_offset for shard in work.shards]
-            tensors = Descent(work.weights, masters, own, state.get(STEP), random_offsets)
-            lr, scalars = self.options["lr"], self.pending.on(own[0].device)
-            lr = lr.to(own[0].device) if isinstance(lr, Tensor) and not lr.is_cpu else lr
-            call.descend(tensors, lr, float(self.options["weight_decay"]), scalars.skip)
-            if steps := tensors.steps:
-                kernels.cast_scale_accumulate_(steps, [steps[0].new_ones(())] * len(steps), scalars.advance)
+        self._run(self._descend, directions, without=_OF_MOMENTUM, is_last=True)
 
-    def _by_kind(
-        self, directions: Directions
-    ) -> Iterator[tuple[PreparedMuon, Work, dict[str, list[Tensor]], list[Tensor]]]:
-        """For the shards that can share a launch: that, their work, their state, and their directions."""
+    def _push(self, call: PreparedMuon, work: Work, state: _Columns, own: list[Tensor]) -> None:
+        momenta, scales = state.get(_MOMENTUM) or state[_MOMENTUM + CODES], state.get(_MOMENTUM + SCALES)
+        random_offsets = [shard.random_offset for shard in work.shards]
+        tensors = Momenta(work.grads, momenta, scales, own, state.get(STEP), random_offsets)
+        momentum, scalars = float(self.options["momentum"]), self.pending.on(own[0].device)
+        call.push_momenta(tensors, momentum, self.options["nesterov"], scalars)
+
+    def _descend(self, call: PreparedMuon, work: Work, state: _Columns, own: list[Tensor]) -> None:
+        masters = next((state[name] for name in MASTERS.values() if name in state), None)
+        random_offsets = [shard.random_offset for shard in work.shards]
+        tensors = Descent(work.weights, masters, own, state.get(STEP), random_offsets)
+        lr, scalars = self.options["lr"], self.pending.on(own[0].device)
+        lr = lr.to(own[0].device) if isinstance(lr, Tensor) and not lr.is_cpu else lr
+        call.descend(tensors, lr, float(self.options["weight_decay"]), scalars.skip)
+        if steps := tensors.steps:
+            kernels.cast_scale_accumulate_(steps, [steps[0].new_ones(())] * len(steps), scalars.advance)
+
+    def _run(self, one_pass: _Pass, directions: Directions, without: Collection[str], is_last: bool) -> None:
+        """Runs a pass on the shards that can share a launch. It does not need the entries `without`."""
+
+        def on_load(load: Load) -> None:
+            if PreparedMuon not in load.kept:
+                load.kept[PreparedMuon] = PreparedMuon()
+            one_pass(load.kept[PreparedMuon], load.work, self._columns(load.work), load.beside)
+
         work, kinds = self.work, dict[object, dict[int, Tensor]]()
         for index, direction in directions.items():
             if (at := self.positions[index]) is not None:
                 kinds.setdefault((work.weights[at].dtype, work.grads[at].dtype), {})[at] = direction
         for kind, own in kinds.items():
-            alike = Work._make([column[at] for at in own] for column in work)
-            declared = self.rule.declare(self.options, alike.weights[0].dtype)
-            state = {name: alike.column(name, entry) for name, entry in declared.items()}
-            yield self.rule.calls[id(directions), kind], alike, state, list(own.values())
+            alike, key = Work._make([column[at] for at in own] for column in work), (id(directions), kind)
+            beside = list(own.values())
+            if self.stream is None:
+                one_pass(self.rule.calls[key], alike, self._columns(alike), beside)
+            else:
+                self.stream((key, is_last), alike, on_load, beside=beside, without=without, is_last=is_last)
+
+    def _columns(self, work: Work) -> _Columns:
+        declared = self.rule.declare(self.options, work.weights[0].dtype)
+        return {name: work.column(name, entry) for name, entry in declared.items()}

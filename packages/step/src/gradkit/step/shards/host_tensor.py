@@ -1,0 +1,132 @@
+"""Offloaded state, as the rest of the step and a script see it.
+
+A step returns while its copies are still on their way. So whatever touches the values on the host waits for
+those first, however long ago it got hold of the tensor.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradkit.core.internal import streams_of
+from gradkit.step.shards.pinned import Slab
+from gradkit.step.torch_private import without_memory
+
+# They read no values. `__get__` is any property, and a view that these return is a `HostTensor` again.
+_NOT_WAITING = frozenset(
+    {"__get__", "__len__", "detach", "dim", "element_size", "is_complex", "is_contiguous"}
+    | {"is_floating_point", "is_pinned", "numel", "size", "storage_offset", "stride"}
+)
+
+
+class Location(NamedTuple):
+    values: Tensor  # plain, so nothing waits for them
+    slab: Slab
+    offset: int  # in the slab, of the entry that they are, or are a view of
+    address: int  # likewise
+    nbytes: int  # likewise
+
+    @property
+    def is_whole_entry(self) -> bool:
+        """False too once a script has moved the values, as by `share_memory_()` or by setting `.data`."""
+        return (self.values.data_ptr(), self.values.nbytes) == (self.address, self.nbytes)
+
+
+# Not an attribute, since torch's stagers would copy that into a checkpoint.
+_locations = WeakIdKeyDictionary()
+
+
+class HostTensor(Tensor):
+    """It computes as the CPU tensor that it stands for. Copies and pickles of it are plain tensors."""
+
+    def __new__(cls, location: Location) -> "HostTensor":
+        self = without_memory(cls, location.values)
+        _locations[self] = location
+        return self
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        given: list[tuple[HostTensor, Location]] = []
+        args = _map(args, _unwrap, given)
+        kwargs = {key: _map(value, _unwrap, given) for key, value in (kwargs or {}).items()}
+        if getattr(func, "__name__", "").partition(".")[0] not in _NOT_WAITING:
+            for _, location in given:
+                location.slab.wait()
+        return _map(func(*args, **kwargs), _wrap, given)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """For what asks no `__torch_function__`, as a DTensor's operations on its local tensor may not."""
+        return cls.__torch_function__(func, types, args, kwargs)
+
+
+def location_of(tensor: Tensor) -> Location | None:
+    return _locations[tensor] if isinstance(tensor, HostTensor) else None
+
+
+def settled(tensor: Tensor) -> Tensor:
+    """A plain tensor on the same memory, which the host may use until the next step."""
+    if (location := location_of(tensor)) is None:
+        return tensor
+    location.slab.wait()
+    return location.values
+
+
+def fetched(tensor: Tensor, device: torch.device) -> Tensor:
+    """The values on the device: the tensor itself if it is there, and else a copy."""
+    if (location := location_of(tensor)) is None:
+        return tensor.to(device)
+    copy = torch.empty_like(location.values, device=device)
+    _copy_in_turn(copy, location.values, location.slab, device)
+    return copy
+
+
+def store(tensor: Tensor, values: Tensor) -> None:
+    """Writes back what `fetched` gave."""
+    if (location := location_of(tensor)) is not None:
+        _copy_in_turn(location.values, values, location.slab, values.device)
+    elif values is not tensor:
+        tensor.copy_(values)
+
+
+def _copy_in_turn(target: Tensor, source: Tensor, slab: Slab, device: torch.device) -> None:
+    """On the current stream, behind the slab's other copies. The host does not wait."""
+    if (streams := streams_of(device)) is None:  # the model has been moved to the CPU since
+        slab.wait()
+        target.copy_(source)
+        return
+    stream = streams.current()
+    if slab.last_copy is not None:
+        stream.wait_event(slab.last_copy)
+    target.copy_(source, non_blocking=True)
+    slab.last_copy = stream.record_event()
+
+
+def _map(value: Any, change: Callable[[Any, Any], Any], given: object) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_map(each, change, given) for each in value)
+    return change(value, given) if isinstance(value, Tensor) else value
+
+
+def _unwrap(tensor: Tensor, given: list[tuple[Tensor, Location]]) -> Tensor:
+    if (location := location_of(tensor)) is None:
+        return tensor
+    given.append((tensor, location))
+    return location.values
+
+
+def _wrap(result: Tensor, given: list[tuple[Tensor, Location]]) -> Tensor:
+    if type(result) is Tensor and result.layout is torch.strided:
+        for tensor, location in given:
+            if result is location.values:
+                return tensor
+            if result.untyped_storage() is location.values.untyped_storage():
+                return HostTensor(location._replace(values=result))
+    return result
