@@ -13,6 +13,7 @@ from gpu_checks.checks import (
     hooks,
     kernels,
     muon,
+    offload,
     step,
     streams,
     timings,
@@ -50,6 +51,7 @@ CHECKS: dict[str, tuple[Callable[[int], list[Check]], tuple[int, ...]]] = {
     "fsdp": (fsdp.checks, (2, 4)),
     "step": (step.checks, (1, 2, 4)),
     "muon": (muon.checks, (2, 4)),
+    "offload": (offload.checks, (1, 2)),
     "capture": (capture.checks, (1, 2)),
     "checkpoints": (checkpoints.checks, (2, 4)),
     "time-kernels": (timings.of_kernels, (1,)),
@@ -62,6 +64,7 @@ PARTS = [*CHECKS, "tests", "doctor", "train", "time-ranks"]
 _WHOLE_BY_DEFAULT = ("kernels", "time-kernels", "time-step")
 _BY_DEFAULT = {
     ("step", 1): ["no buffers", "all-reduce, bf16 wire, bf16 weights"],
+    ("offload", 1): ["no buffers, AdamW, int8 state"],
     ("capture", 1): ["all-reduce"],
     ("streams", 2): ["direct, bf16 wire"],
     ("hooks", 2): ["bf16_hook, gradient_as_bucket_view"],

@@ -89,7 +89,7 @@ class Training:
             grads[0].fill_(torch.nan)
         return [None if at in unused else grad for at, grad in enumerate(grads)]
 
-    def step(self, grads):
+    def backward(self, grads):
         if isinstance(self.model[0], DTensor):
             for weight, grad in zip(self.model, grads, strict=True):
                 if grad is not None:
@@ -98,6 +98,9 @@ class Training:
                     )
         else:
             self.model(grads).backward()
+
+    def step(self, grads):
+        self.backward(grads)
         self.optimizer.step()
 
     def train(self, steps, within=contextlib.nullcontext, **faults):

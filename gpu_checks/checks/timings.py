@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from gpu_checks.checks import offload
 from gpu_checks.trial import Check, Trial
 from gradkit.tools.bench.harness.timing import measure_apart
 from gradkit.tools.bench.harness.workload import OURS, Workload
@@ -70,6 +71,7 @@ def of_the_step(ranks: int) -> list[Check]:
         ),
         Check(f"backward-and-step in bf16, {MODEL}", partial(bf16_step, MODEL)),
         Check(f"each format of AdamW's state, {MODEL}", partial(lean_state, MODEL)),
+        *(Check(f"offloaded {name} state", partial(offload.overlap, name)) for name in offload.FORMATS),
     ]
 
 

@@ -13,6 +13,7 @@ from gradkit.step.adapter import Adapter, clip_next_step, has_stages
 from gradkit.step.engine.sequence import Stage
 from gradkit.step.integrations.wrappers import fsdp_modules
 from gradkit.step.optimizers.composed import ComposedOptimizer
+from gradkit.step.shards.description import OFFLOAD_STATE
 from gradkit.step.stages.clipping import ClipNorm, ClipValue
 
 try:
@@ -133,6 +134,13 @@ class ComposedStrategy(DDPStrategy):
         if self._adapter.is_sharded:  # Lightning's own call would put the whole state on every rank
             return _composed(optimizer).consolidate_state_dict(to=0) or {}
         return optimizer.state_dict()
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        if not any(group.get(OFFLOAD_STATE) for group in groups):
+            return super().load_optimizer_state_dict(checkpoint)  # which moves all state to the device
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            optimizer.load_state_dict(saved)
 
     def teardown(self) -> None:
         module = self.lightning_module

@@ -98,8 +98,7 @@ class OptimizerState:
         for each in self._all:
             if own := each.read(reader):
                 self.optimizer.state[each.parameter] = own
-        if self._record:
-            settle(self._described, self.optimizer.param_groups, self.optimizer.state)
+        settle(self._described, self.optimizer.param_groups, self.optimizer.state)
 
     def convert_weights(self, reader: Reader, weights: Mapping[str, Tensor]) -> None:
         for each in self._all:

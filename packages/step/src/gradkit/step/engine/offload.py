@@ -85,7 +85,13 @@ class Offload:
         watch: PieceWatch | None,
     ) -> Iterator[Streaming]:
         """Surrounds a step's updates. All state gets its place first, in the order that it will travel."""
-        groups = {group: own for group, own in work.items() if any(s.is_offloaded for s in group.shards)}
+        groups = {}
+        for group, own in work.items():
+            for shard in group.shards:
+                if shard.is_offloaded:
+                    groups[group] = own
+                else:  # the model may have been on a GPU before
+                    _bring_back(shard, state.get(shard.parameter, {}))
         wanted = [
             each
             for group, own in groups.items()
@@ -105,12 +111,12 @@ def settle(groups: Sequence[Group], param_groups: Sequence[Options], state: Mapp
     """Puts the state that there is where its group now wants it: in pinned memory, or beside its weight."""
     wanted = []
     for group, options, shard in members_of(groups, param_groups):
-        if not (own := state.get(shard.parameter)):
+        if not (isinstance(group.rule, KernelRule) and (own := state.get(shard.parameter))):
             continue
         if shard.is_offloaded:
             described = group.describe(shard, options, {}, ())
             wanted.append(Wanted(shard, own, {name: described[name] for name in described if name in own}))
-        else:
+        elif not shard.offloads:
             _bring_back(shard, own)
     for device, here in _by_device(wanted).items():
         host(here, device)

@@ -151,7 +151,7 @@ class Rule(ABC):
     updates_rows = False  # whether it is known to leave alone the rows that a sparse gradient lacks
     has_masters = True  # for 16-bit weights
     has_modes = False  # train() and eval(), which may change the weights
-    unsaved_options: tuple[str, ...] = ()  # which belong to a run, so that a loader keeps its own
+    unsaved_options: tuple[str, ...] = (OFFLOAD_STATE,)  # which belong to a run, so a loader keeps its own
 
     @abstractmethod
     def prepare(self, shards: Sequence[Shard]) -> Update:

@@ -42,7 +42,7 @@ class _Run(NamedTuple):
     beside: Tensor | None
     state: State
     staged: dict[str, Location]  # the entries that travel
-    counts: Sequence[str]  # the entries, such as the step count, that the update must find as they were
+    counts: Sequence[str] = ()  # the entries, such as the step count, of which it gets copies
     then: Callable[[], object] | None = None
 
     @property
@@ -89,7 +89,7 @@ class Streamer:
                 if (location := location_of(local_tensor(state[name]))) is not None
             }
             ring = self._rings[weight.device] if shard in self._described else None
-            by_ring.setdefault(ring, []).append(_Run(shard, weight, grad, other, state, staged, ()))
+            by_ring.setdefault(ring, []).append(_Run(shard, weight, grad, other, state, staged))
         for ring, runs in by_ring.items():
             for number, load in enumerate(self._loads(runs, ring.slot_bytes) if ring else [runs]):
                 self._run((key, ring, number), load, ring, update, watch)
@@ -183,21 +183,25 @@ def _pieces(whole: _Run, described: Description, room: int) -> Iterator[_Run]:
         piece, skipped = values[first:stop], first * values.itemsize
         return Location(piece, slab, offset + skipped, address + skipped, piece.nbytes)
 
-    # These are views, unless a tensor has gaps or lies in another order than its state.
-    in_order = whole.weight.detach().permute(order)
-    weight = in_order.reshape(-1)
-    grad, beside = (None if t is None else t.permute(order).reshape(-1) for t in (whole.grad, whole.beside))
-    assert whole.beside is None or whole.beside.permute(order).is_contiguous()
-    bytes_a_grain = sum(cut(name, 0, _GRAIN).nbytes for name in whole.staged)
+    # The flat ones are views, unless a tensor has gaps or lies in another order than its state.
+    in_order = [
+        t if t is None else t.detach().permute(order) for t in (whole.weight, whole.beside, whole.grad)
+    ]
+    flats = [each if each is None else each.reshape(-1) for each in in_order]
+
+    def write_copies_back() -> None:
+        for tensor, flat in zip(in_order[:2], flats, strict=False):
+            if tensor is not None and flat is not None and flat.data_ptr() != tensor.data_ptr():
+                tensor.copy_(flat.view(tensor.shape))
+
+    numel, bytes_a_grain = whole.weight.numel(), sum(cut(name, 0, _GRAIN).nbytes for name in whole.staged)
     length = (room - ALIGNMENT * len(counts)) // bytes_a_grain * _GRAIN
-    for first in range(0, len(weight), length):
-        stop = min(first + length, len(weight))
+    for first in range(0, numel, length):
+        stop = min(first + length, numel)
         parts = {name: cut(name, first, stop) for name in hosted}
         staged = {name: parts.pop(name) for name in whole.staged}
         state = whole.state | {name: HostTensor(location) for name, location in parts.items()}
-        own = [None if each is None else each[first:stop] for each in (grad, beside)]
-        piece = Piece(whole.shard, weight[first:stop], first)
-        run = _Run(piece, piece.weight, own[0], own[1], state, staged, counts if stop < len(weight) else ())
-        if stop == len(weight) and weight.data_ptr() != in_order.data_ptr():
-            run = run._replace(then=lambda: in_order.copy_(weight.view(in_order.shape)))
-        yield run
+        weight, beside, grad = (flat if flat is None else flat[first:stop] for flat in flats)
+        assert weight is not None
+        run = _Run(Piece(whole.shard, weight, first), weight, grad, beside, state, staged)
+        yield run._replace(counts=counts) if stop < numel else run._replace(then=write_copies_back)

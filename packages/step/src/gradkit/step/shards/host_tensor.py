@@ -13,7 +13,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradkit.core.internal import streams_of
 from gradkit.step.shards.pinned import Slab
-from gradkit.step.torch_private import without_memory
 
 # They read no values. `__get__` is any property, and a view that these return is a `HostTensor` again.
 _NOT_WAITING = frozenset(
@@ -35,7 +34,7 @@ class Location(NamedTuple):
         return (self.values.data_ptr(), self.values.nbytes) == (self.address, self.nbytes)
 
 
-# Not an attribute, since torch's stagers would copy that into a checkpoint.
+# These are no attributes, since torch's stagers would copy those into a checkpoint.
 _locations = WeakIdKeyDictionary()
 
 
@@ -43,7 +42,8 @@ class HostTensor(Tensor):
     """It computes as the CPU tensor that it stands for. Copies and pickles of it are plain tensors."""
 
     def __new__(cls, location: Location) -> "HostTensor":
-        self = without_memory(cls, location.values)
+        # It has the memory too, since torch's stagers save nothing of a tensor that has none.
+        self = location.values.as_subclass(cls)
         _locations[self] = location
         return self
 

@@ -69,7 +69,10 @@ def _misplaced(wanted: Wanted) -> list[tuple[str, Tensor]]:
 
 
 def _checked(shard: Shard, name: str, value: Tensor, shape: Sequence[int]) -> Tensor:
-    if not is_plain(value) or (local := local_tensor(value)).shape != shape:
+    """The local tensor. Its form is read past a `HostTensor`, through which each attribute is slow."""
+    local = local_tensor(value)
+    location = location_of(local)
+    if not (location or is_plain(local)) or (location.values if location else local).shape != shape:
         raise StateError(
             f"The optimizer's {name} of {shard.name} is not a dense tensor of the shape {tuple(shape)}. "
             "Resize or drop the state of a resized weight."
