@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradkit.core import StateError
-from gradkit.step import WeightEMA, async_save_checkpoint, load_checkpoint, save_checkpoint
+from gradkit.step import ComposedOptimizer, WeightEMA, async_save_checkpoint, load_checkpoint, save_checkpoint
 from gradkit.step.internal import staging_bytes
 from gradkit.step.shards.pinned import Slab
 from gradkit.tools.bench.torch_private import keep_gpu_busy
@@ -61,6 +61,26 @@ def test_stages_get_the_bits_of_resident_state_and_the_host_does_not_wait(elemen
                 training.train([2], never_waiting, is_poisoned=True).train([3], never_waiting, unused=[0])
         assert {value.is_pinned() for value in entries_of(training.optimizer)} == {offloads}
         found.append(training.outcome())
+    assert_identical(*found)
+
+
+def test_weights_may_lie_on_the_cpu_too_or_move_there():
+    found = []
+    for offloads in (False, True):
+        torch.manual_seed(0)
+        weights = [
+            torch.randn(50, 60).to(device, torch.bfloat16).requires_grad_() for device in ("cuda", "cpu")
+        ]
+        optimizer = ComposedOptimizer(weights, stages=[WeightEMA(0.5)], offload_state=offloads, lr=0.1)
+        for device in ("cuda", "cpu", "cuda"):
+            weights[0].data, own = weights[0].data.to(device), optimizer.state[weights[0]]
+            own.update({name: value.to(device) for name, value in own.items()})  # as Lightning does
+            for weight in weights:
+                weight.grad = torch.randn(50, 60).to(weight)
+            with small_slots():
+                optimizer.step()
+            assert own["master"].is_pinned() == (offloads and device == "cuda")
+        found.append([weights, optimizer.consolidate_state_dict()["state"]])
     assert_identical(*found)
 
 

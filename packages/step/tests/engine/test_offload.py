@@ -18,6 +18,7 @@ from gradkit.core import ArgumentError, StateError
 from gradkit.step import (
     ComposedOptimizer,
     FusedAdamW,
+    Muon,
     ReportNorms,
     WeightEMA,
     async_save_checkpoint,
@@ -166,6 +167,43 @@ def test_a_weight_with_gaps_and_a_gradient_in_another_order_are_cut_too():
                     weight.grad = torch.randn(weight.shape[::-1]).to(weight.dtype).t()
                 optimizer.step()
             found.append([weights, reloaded(optimizer.state_dict()["state"])])
+    assert_identical(*found)
+
+
+def test_complex_weights_and_a_change_of_memory_format_are_cut_too():
+    found = []
+    for offloads in (False, True):
+        with streaming_on_the_cpu():
+            torch.manual_seed(0)
+            weights = [
+                nn.Parameter(torch.randn(9, 16, 5, 7, dtype=dtype)) for dtype in (torch.cfloat, BF16, BF16)
+            ]
+            own = [{}, LEAN, {"optimizer_class": Muon}]
+            groups = [{"params": [weight], **options} for weight, options in zip(weights, own, strict=True)]
+            optimizer = ComposedOptimizer(groups, offload_state=offloads, lr=0.1)
+            for memory_format in (torch.contiguous_format, torch.channels_last):
+                for weight in weights:
+                    weight.data = weight.data.to(memory_format=memory_format)
+                    weight.grad = torch.randn_like(weight)
+                optimizer.step()
+            found.append([weights, reloaded(optimizer.state_dict()["state"])])
+    assert_identical(*found)
+
+
+def test_a_stage_that_raises_on_a_piece_leaves_no_weight_half_updated():
+    class Failing:
+        elementwise = True
+
+        def after_update(self, shards):
+            raise KeyError
+
+    found = []
+    for offloads in (False, True):
+        with streaming_on_the_cpu():
+            training = Training(offloads, shapes=FEW, stages=[Failing()])
+            with pytest.raises(KeyError):
+                training.train([0])
+            found.append(training.outcome())
     assert_identical(*found)
 
 

@@ -43,6 +43,7 @@ class AfterUpdates:
     ) -> None:
         self._hooks, self._viewer, self._gradients, self._pending = hooks, viewer, gradients, pending
         self.takes_pieces = all(hook.is_elementwise for hook in hooks)
+        self._failures: list[Exception] = []
 
     @contextmanager
     def __call__(self, batch: list[int]) -> Iterator[None]:
@@ -62,6 +63,8 @@ class AfterUpdates:
                 if (local := gradients[index].local) is not None:
                     gradients[index] = gradients[index]._replace(local=local.clone())
         yield
+        if self._failures:
+            raise self._failures.pop()
         for chunk in _in_chunks(indices, shards):
             chosen = ([index for index in own if index in chunk] for own in seen)
             views = [partial(self._viewer.views, own, gradients) for own in chosen]
@@ -91,7 +94,11 @@ class AfterUpdates:
                     found.append(ShardView(shard, gradient, options, own, declared, access))
             return found
 
-        self._call([partial(views, hook) for hook in self._hooks], old_weights, state)
+        try:
+            if not self._failures:
+                self._call([partial(views, hook) for hook in self._hooks], old_weights, state)
+        except Exception as error:  # it waits for the batch's end, or a weight would stay half updated
+            self._failures.append(error)
 
     @cached_property
     def _indices(self) -> dict[int, int]:

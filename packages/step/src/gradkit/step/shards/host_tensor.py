@@ -4,12 +4,12 @@ A step returns while its copies are still on their way. So whatever touches the 
 those first, however long ago it got hold of the tensor.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from gradkit.core.internal import streams_of
 from gradkit.step.shards.pinned import Slab
@@ -34,8 +34,8 @@ class Location(NamedTuple):
         return (self.values.data_ptr(), self.values.nbytes) == (self.address, self.nbytes)
 
 
-# These are no attributes, since torch's stagers would copy those into a checkpoint.
-_locations = WeakIdKeyDictionary()
+# By the id of each `HostTensor`. torch's stagers would copy an attribute into a checkpoint.
+_locations: dict[int, Location] = {}
 
 
 class HostTensor(Tensor):
@@ -44,7 +44,8 @@ class HostTensor(Tensor):
     def __new__(cls, location: Location) -> "HostTensor":
         # It has the memory too, since torch's stagers save nothing of a tensor that has none.
         self = location.values.as_subclass(cls)
-        _locations[self] = location
+        _locations[id(self)] = location
+        weakref.finalize(self, _locations.pop, id(self)).atexit = False
         return self
 
     @classmethod
@@ -68,7 +69,7 @@ class HostTensor(Tensor):
 
 
 def location_of(tensor: Tensor) -> Location | None:
-    return _locations[tensor] if isinstance(tensor, HostTensor) else None
+    return _locations[id(tensor)] if type(tensor) is HostTensor else None
 
 
 def settled(tensor: Tensor) -> Tensor:
