@@ -78,6 +78,14 @@ def test_two_reentrant_segments_may_share_a_parameter(ranks):
     ranks(2, two_reentrant_segments, timeout=60)
 
 
+def test_a_sparse_gradient_of_single_elements_reaches_its_own_parameter():
+    vectors = [nn.Parameter(torch.ones(3)) for _ in range(4)]
+    buffers = GradBuffers(vectors)
+    for size, vector in enumerate(vectors, 1):
+        (torch.gather(vector, 0, torch.tensor([1, 1, 2]), sparse_grad=True).sum() * size).backward()
+    assert [buffers.full_grad(vector).tolist() for vector in vectors] == [[0, 2 * n, n] for n in range(1, 5)]
+
+
 def sparse_and_added():
     rank = dist.get_rank()
     for path in every_path().values():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gradkit.kernels.backend import Backend
+from gradkit.kernels.compact import Compact
 from gradkit.kernels.devices import check_device
 from gradkit.kernels.errors import ArgumentError
 from gradkit.kernels.torch_private import is_fake, makes_stand_ins, untraced
@@ -57,12 +58,17 @@ def backend_for(device: torch.device | str) -> Backend:
     return _chosen
 
 
-def backend_of(tensor: torch.Tensor) -> Backend:
+def backend_of(tensor: torch.Tensor, *others: torch.Tensor) -> Backend:
+    """`others` are the operands beside it that may be compact, which a user's back end is never given."""
     # A fake tensor names a real device but has no memory for a compiled kernel to touch.
     if is_fake(tensor):
         return _load("reference")
     check_mode(tensor)
-    return _default(_CPU) if _chosen is None and tensor.is_cpu else backend_for(tensor.device)
+    if _chosen is None:
+        return _default(_CPU if tensor.is_cpu else tensor.device)
+    if any(isinstance(each, Compact) for each in (tensor, *others)) and _chosen not in loaded.values():
+        return _default(tensor.device)
+    return backend_for(tensor.device)
 
 
 def built_in_kernel(name: str, tensor: torch.Tensor) -> Any:

@@ -6,12 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
+from gradkit.kernels.nested import leaves_of
 from gradkit.kernels.private_names import find, has
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Subclass = TypeVar("Subclass", bound=Tensor)
 
 _CAN_MARK_CODE = has(
     "torch._C._dynamo.eval_frame.set_code_exec_strategy",
@@ -137,3 +140,54 @@ def _form_of(value: object) -> object:
         return None
     flags = value.requires_grad, value.is_inference(), value.is_conj(), value.is_neg(), is_transformed(value)
     return type(value), value.dtype, value.device, value.shape, value.stride(), flags
+
+
+# For tensors that answer each operation themselves. The buffers, which alone make those, `require` the names.
+
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+# A parameter's is the one that tells torch not to call it.
+NO_OVERRIDES = vars(nn.Parameter)["__torch_function__"]
+
+
+class WithoutFunctionOverrides(Tensor):
+    __torch_function__ = NO_OVERRIDES
+
+
+def without_memory(
+    kind: type[Subclass], form: Tensor, device: torch.device, dtype: torch.dtype | None = None
+) -> Subclass:
+    """Laid out as `form`. Native code that asks for its address gets an error, and not a null pointer."""
+    make: Any = Tensor._make_wrapper_subclass
+    layout = form.shape, form.stride(), form.storage_offset()
+    tensor: Subclass = make(kind, *layout, dtype=dtype or form.dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def decomposed(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Under inference mode, operations such as `reshape` arrive whole. Others give NotImplemented."""
+    return operation.decompose(*args, **kwargs) if torch.is_inference_mode_enabled() else NotImplemented
+
+
+def is_view_operation(operation: Any) -> bool:
+    is_view = operation.is_view or operation.overloadpacket.__name__ in _UNDECLARED_VIEWS
+    return bool(is_view or torch.Tag.inplace_view in operation.tags)
+
+
+def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    if operation.namespace == "c10d":  # whose schemas do not say
+        return leaves_of(args[0]) if operation.overloadpacket.__name__.endswith("_") else []
+    arguments = operation._schema.arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    return leaves_of([given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write])
+
+
+def wait_if_collective(operation: Any, result: Any) -> None:
+    """It would go on using a temporary tensor after the call."""
+    if "c10d" not in operation.namespace:
+        return
+    for each in leaves_of(result):
+        if isinstance(each, torch.ScriptObject):
+            dist.Work.unbox(each).wait()
+        elif isinstance(each, Tensor) and operation.namespace == "_c10d_functional":
+            torch.ops._c10d_functional.wait_tensor(each)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradkit.kernels.backend import Scalar, compute_dtype
 from gradkit.kernels.calls.column import Column
+from gradkit.kernels.compact import Compact, memory_of
 from gradkit.kernels.devices import check_device, refuse_capture
 from gradkit.kernels.errors import ArgumentError, DtypeError
 from gradkit.kernels.selection import check_mode, check_served
@@ -68,6 +69,7 @@ def has_memory(column: Column) -> bool:
 
 
 def has_storage(tensor: Tensor) -> bool:
+    tensor = memory_of(tensor)
     return tensor.data_ptr() != tensor.storage_offset() * tensor.element_size()
 
 
@@ -141,7 +143,7 @@ def check_scalar_memory(name: str, value: Tensor, tensors: Column) -> None:
 
 
 def _check_type(name: str, kind: type) -> None:
-    if not issubclass(kind, Tensor) or not holds_own_elements(kind):
+    if not issubclass(kind, Tensor) or not (holds_own_elements(kind) or issubclass(kind, Compact)):
         raise DtypeError(
             f"{name} holds a {kind.__name__}, but kernels take plain tensors. "
             "For a DTensor, pass its to_local()."

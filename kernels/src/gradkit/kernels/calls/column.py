@@ -9,15 +9,18 @@ from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import compress, repeat
-from operator import add, attrgetter, mul
+from operator import add, attrgetter, itemgetter, mul
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from gradkit.kernels.calls.overlap import are_apart, span_of
+from gradkit.kernels.compact import COMPACT, Compact, format_of, memory_of
 from gradkit.kernels.torch_private import is_fake
 
 _CPU, _IS_CPU, _DTYPE = torch.device("cpu"), attrgetter("is_cpu"), attrgetter("dtype")
+_ADDRESSES = attrgetter("addresses")
 
 
 class Column(list[Tensor]):
@@ -30,11 +33,19 @@ class Column(list[Tensor]):
         self.devices = [_CPU] * len(self) if on_cpu else [tensor.device for tensor in self]
         self.fakeness = {False} if self and not maybe_fake else set(map(is_fake, self))
         self.is_known_writable = False
+        self.formats: set[object] = cast("set[object]", self.dtypes)
+        if any(issubclass(kind, Compact) for kind in set(map(type, self))):
+            return self._read_compact()
         try:
             self.addresses = list(map(_address if maybe_fake else Tensor.data_ptr, self))
             self.contiguous = all(map(Tensor.is_contiguous, self))
         except RuntimeError:  # from a sparse tensor, which the checks go on to name
             self.addresses, self.contiguous = [0] * len(self), False
+
+    def _read_compact(self) -> None:
+        self.formats, self.contiguous = set(map(format_of, self)), all(map(is_plain, self))
+        self.addresses = [memory_of(tensor).data_ptr() for tensor in self]
+        self._compact_addresses = list(map(getattr, self, repeat("addresses"), repeat(None)))
 
     @classmethod
     def of(cls, tensors: Sequence[Tensor]) -> "Column":
@@ -54,7 +65,7 @@ class Column(list[Tensor]):
     @cached_property
     def extents(self) -> list[int]:
         """The bytes of each, if all have one dtype and no gaps."""
-        return list(map(mul, self.lengths, repeat(self[0].element_size())))
+        return list(map(mul, self.lengths, repeat(memory_of(self[0]).element_size())))
 
     @cached_property
     def is_apart(self) -> bool:
@@ -68,7 +79,7 @@ class Column(list[Tensor]):
 
     @property
     def spans(self) -> list[int]:
-        return self.extents if self.contiguous and len(self.dtypes) == 1 else list(map(span_of, self))
+        return self.extents if self.contiguous and len(self.formats) == 1 else list(map(span_of, self))
 
     @cached_property
     def length_words(self) -> bytes:
@@ -78,6 +89,20 @@ class Column(list[Tensor]):
     @cached_property
     def address_words(self) -> bytes:
         return struct.pack(f"{len(self)}n", *self.addresses)  # several times as fast as an array
+
+    @cached_property
+    def exponent_words(self) -> bytes:
+        """Of compact tensors, as `address_words`."""
+        return struct.pack(f"{len(self)}n", *map(itemgetter(1), self._compact_addresses))
+
+    def at_addresses_of(self, tensors: Sequence[Tensor]) -> "Column | None":
+        """What was read here, for tensors of the same forms. Compact ones must also be in the same place."""
+        if COMPACT in self.formats:
+            return (
+                self.holding(tensors) if list(map(_ADDRESSES, tensors)) == self._compact_addresses else None
+            )
+        addresses = list(map(Tensor.data_ptr, tensors))
+        return self.holding(tensors, None if addresses == self.addresses else addresses)
 
     def holding(self, tensors: Iterable[Tensor], addresses: list[int] | None = None) -> "Column":
         """What was read here, for other tensors that differ in nothing but their `addresses`."""
@@ -97,6 +122,13 @@ class OneEach(list[Sequence[Tensor]]):
     def __init__(self, column: Column) -> None:
         super().__init__(zip(column))
         self.column = column
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a kernel can take it as it lies."""
+    if isinstance(tensor, Compact) and tensor.addresses is None:
+        return False
+    return tensor.is_contiguous() and not tensor.is_neg()
 
 
 def _address(tensor: Tensor) -> int:

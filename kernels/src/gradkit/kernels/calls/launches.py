@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from gradkit.kernels.calls.column import Column
+from gradkit.kernels.calls.column import Column, is_plain
 from gradkit.kernels.calls.overlap import Shared, are_apart, in_memory_order, overlap, sharing_memory, span_of
+from gradkit.kernels.compact import Compact, format_of, memory_of
 from gradkit.kernels.errors import ArgumentError
 from gradkit.kernels.torch_private import is_fake
 
@@ -57,12 +58,12 @@ def is_one_launch(columns: Sequence[Column]) -> bool:
     lead = columns[0]
     if not any(lead.lengths) or is_fake(lead[0]) or len(lead.distinct_devices) > 1:
         return False
-    if any(len(column.dtypes) > 1 or any(map(Tensor.is_neg, column)) for column in columns):
+    if any(len(column.formats) > 1 or any(map(Tensor.is_neg, column)) for column in columns):
         return False
     if all(column.contiguous for column in columns):
         return True
-    entries = (entry for entry in zip(*columns, strict=True) if not all(map(_is_plain, entry)))
-    return all(all(map(_is_plain, in_memory_order(entry))) for entry in entries)
+    entries = (entry for entry in zip(*columns, strict=True) if not all(map(is_plain, entry)))
+    return all(all(map(is_plain, in_memory_order(entry))) for entry in entries)
 
 
 def real_view(tensor: Tensor) -> Tensor:
@@ -83,23 +84,26 @@ def slices(tensor: Tensor, limit: int = SLICE_ELEMENTS) -> Iterator[Tensor]:
             yield from slices(piece, limit)
 
 
+def plain_copy(tensor: Tensor) -> Tensor:
+    """The tensor itself, if it is contiguous and stores its values as they are."""
+    if isinstance(tensor, Compact):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.resolve_neg().contiguous()
+
+
 def _uniform(columns: Sequence[Column]) -> bool:
     for column in columns:
-        if not column.contiguous or len(column.dtypes) > 1 or any(map(Tensor.is_neg, column)):
+        if not column.contiguous or len(column.formats) > 1 or any(map(Tensor.is_neg, column)):
             return False
     return len(columns[0].distinct_devices) == 1
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.is_neg()
 
 
 def _launch_by_kind(columns: Columns, written: int, entries: Sequence[int]) -> Iterator[Launch]:
     kinds: dict[object, list[tuple[int, Sequence[Tensor]]]] = {}
     for index, entry in zip(entries, zip(*columns, strict=True), strict=True):
-        tensors = entry if all(map(_is_plain, entry)) else in_memory_order(entry)
-        if all(map(_is_plain, tensors)):
-            kind = (tensors[0].device, *(tensor.dtype for tensor in tensors))
+        tensors = entry if all(map(is_plain, entry)) else in_memory_order(entry)
+        if all(map(is_plain, tensors)):
+            kind = (tensors[0].device, *map(format_of, tensors))
             kinds.setdefault(kind, []).append((index, tensors))
         else:
             yield from _launch_on_copies(tensors, written, index)
@@ -110,7 +114,7 @@ def _launch_by_kind(columns: Columns, written: int, entries: Sequence[int]) -> I
 
 def _launch_on_copies(tensors: Sequence[Tensor], written: int, index: int) -> Iterator[Launch]:
     for pieces in zip(*map(slices, tensors), strict=True):
-        copies = [piece.resolve_neg().contiguous() for piece in pieces]
+        copies = list(map(plain_copy, pieces))
         yield Launch([[copy] for copy in copies], [index])
         for piece, copy in zip(pieces[:written], copies, strict=False):
             if copy is not piece:
@@ -128,13 +132,19 @@ def _launch_alone(tensors: Sequence[Tensor], written: int, index: int) -> Iterat
 
 def _check_outputs_apart(outputs: Sequence[Tensor]) -> None:
     for first, second, shared in sharing_memory(dict(enumerate(outputs))):
-        if shared is Shared.RUN or outputs[first].data_ptr() == outputs[second].data_ptr():
+        if shared is Shared.RUN or _start_alike(outputs[first], outputs[second]):
             raise ArgumentError("Two tensors that one update writes share memory. Give each its own.")
 
 
+def _start_alike(first: Tensor, second: Tensor) -> bool:
+    return memory_of(first).data_ptr() == memory_of(second).data_ptr()
+
+
 def _partly_overlap(first: Tensor, second: Tensor) -> bool:
-    same_start = first.data_ptr() == second.data_ptr()
-    same_view = same_start and first.stride() == second.stride() and first.dtype == second.dtype
+    same_view = _start_alike(first, second) and (first.stride(), first.dtype) == (
+        second.stride(),
+        second.dtype,
+    )
     return not same_view and overlap(first, second)
 
 
@@ -145,8 +155,8 @@ def _writes_collide(columns: Sequence[Column], written: int) -> bool:
         return False
     for column in columns:
         starts += column.addresses
-        if column.contiguous and len(column.dtypes) == 1:
-            extents = map(mul, columns[0].lengths, repeat(column[0].element_size()))
+        if column.contiguous and len(column.formats) == 1:
+            extents = map(mul, columns[0].lengths, repeat(memory_of(column[0]).element_size()))
         else:
             extents = map(span_of, column)
         ends += map(add, column.addresses, extents)

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
+from gradkit.kernels.compact import memory_of
 from gradkit.kernels.torch_private import is_fake
 
 Key = TypeVar("Key", int, str)
@@ -18,7 +19,7 @@ Key = TypeVar("Key", int, str)
 
 def span_of(tensor: Tensor) -> int:
     """The bytes from its first element to its last."""
-    if tensor.is_contiguous():
+    if (tensor := memory_of(tensor)).is_contiguous():
         return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
@@ -40,7 +41,7 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     """Whether the ranges of two tensors meet."""
     if first.is_meta or is_fake(first) or not (first.numel() and second.numel()):
         return False
-    start, other_start = first.data_ptr(), second.data_ptr()
+    start, other_start = memory_of(first).data_ptr(), memory_of(second).data_ptr()
     return start < other_start + span_of(second) and other_start < start + span_of(first)
 
 
@@ -62,7 +63,8 @@ def sharing_memory(tensors: Mapping[Key, Tensor]) -> Iterator[tuple[Key, Key, Sh
 
     Tensors with no memory are in none.
     """
-    places = [(_place_of(tensor), key) for key, tensor in tensors.items() if _has_elements(tensor)]
+    stored = {key: memory_of(tensor) for key, tensor in tensors.items()}
+    places = [(_place_of(tensor), key) for key, tensor in stored.items() if _has_elements(tensor)]
     earlier: list[tuple[_Place, Key]] = []
     for place, key in sorted(places):
         earlier = [(at, k) for at, k in earlier if at.device == place.device and at.filled_to > place.start]

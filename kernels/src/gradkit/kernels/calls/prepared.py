@@ -85,15 +85,17 @@ class Prepared:
                 continue
             if len(columns) < len(lists) - self._read or not has_same_form(tensors):
                 return None
-            addresses = list(map(Tensor.data_ptr, tensors))
-            moved = addresses != known.addresses
-            columns.append(column := known.holding(tensors, addresses if moved else None))
-            if moved and not (has_memory(column) and self._is_apart(column)):
+            if (column := known.at_addresses_of(tensors)) is None:
                 return None
+            if column.addresses is not known.addresses and not (
+                has_memory(column) and self._is_apart(column)
+            ):
+                return None
+            columns.append(column)
         return self._bound(columns)
 
     def _bound(self, columns: list[Column]) -> Bound:
-        if self._plain or uses_only_addresses(backend_of(columns[0][0])):
+        if self._plain or uses_only_addresses(backend_of(columns[0][0], columns[-1][0])):
             return columns, [Launch(columns, range(len(columns[0])))]
         return columns, launches(columns, len(columns) - self._read)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
+from gradkit.kernels.compact import Compact, memory_of
 from gradkit.kernels.torch_private import form_check
 
 
@@ -16,7 +17,7 @@ class Views(list[Tensor]):
         super().__init__(tensors)
         self._token = object()
         self._one_a_storage = list(
-            {id(view.untyped_storage()): view for view in self if view.numel()}.values()
+            {id(view.untyped_storage()): view for view in map(memory_of, self) if view.numel()}.values()
         )
 
     def stamp(self) -> object:
@@ -28,6 +29,7 @@ class Unchanged:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._stamp = tensors.stamp() if isinstance(tensors, Views) else None
+        tensors = _in_memory(tensors)
         self._addresses = _addresses_of(tensors)
         # While a storage lives, whatever has its address is a view of it. A vector has no other view of its
         # shape and dtype, so its address is enough. A matrix has its transpose, and address 0 says nothing.
@@ -43,10 +45,15 @@ class Unchanged:
     def __call__(self, tensors: Sequence[Tensor]) -> bool:
         if self._stamp is not None and isinstance(tensors, Views):
             return tensors.stamp() == self._stamp
+        tensors = _in_memory(tensors)
         is_in_place = (
             self._addresses is not None and _addresses_of(tensors) == self._addresses and not self._freed
         )
         return is_in_place and self._has_same_form([tensors[at] for at in self._others])
+
+
+def _in_memory(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return list(map(memory_of, tensors)) if tensors and isinstance(tensors[0], Compact) else tensors
 
 
 def _addresses_of(tensors: Sequence[Tensor]) -> bytes | None:

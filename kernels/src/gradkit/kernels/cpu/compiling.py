@@ -16,13 +16,23 @@ from typing import Any
 import numba
 import torch
 
+from gradkit.kernels.compact import COMPACT
 from gradkit.kernels.cpu.casts import ELEMENT_TYPES
-from gradkit.kernels.cpu.intrinsics import OPTIONS, data_of, fence, helper, pointer_reader, take_number
+from gradkit.kernels.cpu.intrinsics import (
+    COMPACT_POINTER,
+    OPTIONS,
+    data_of,
+    fence,
+    helper,
+    pointer_reader,
+    take_number,
+)
 from gradkit.kernels.cpu.processor import NAME
 from gradkit.kernels.cpu.spans import SPAN_ELEMENTS, Loop, Span
 
-Dtypes = tuple[torch.dtype | None, ...]
+Dtypes = tuple[torch.dtype | str | None, ...]
 
+_POINTED_TO: dict[Any, Any] = {**ELEMENT_TYPES, COMPACT: COMPACT_POINTER, None: None}
 _compiled: dict[object, Loop] = {}
 
 # A child that is forked in the middle of a compilation would wait for Numba's lock for ever.
@@ -64,7 +74,7 @@ def _run_spans(table: Any, entries: int, arguments: tuple[Any, ...]) -> None:
 
 
 def _compile(loop: Loop, dtypes: Dtypes, signature: tuple[Any, ...]) -> Loop:
-    reader = pointer_reader([None if dtype is None else ELEMENT_TYPES[dtype] for dtype in dtypes])
+    reader = pointer_reader([_POINTED_TO[dtype] for dtype in dtypes])
     scope = {**globals(), "_loop": _as_helper(loop), "_read_pointers": reader}
     function = FunctionType(_run_spans.__code__, scope)
     # Numba names cache files after the function. A name for each variant keeps ranks that compile at once

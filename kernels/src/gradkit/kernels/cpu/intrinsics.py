@@ -14,6 +14,8 @@ Emitter = tuple[Any, Callable[..., Any]]
 intrinsic: Callable[[Callable[..., Emitter]], Callable[..., Any]] = extending.intrinsic
 
 CACHE_LINE = 64
+# To the fp16 codes of a compact tensor, and to its exponents.
+COMPACT_POINTER = types.Tuple([types.CPointer(types.int16), types.CPointer(types.uint8)])
 OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}  # no test for zero before each division
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -73,24 +75,25 @@ def pointer_reader(elements: list[Any]) -> Callable[..., Any]:
     """`read(table, first, stride)`: a tuple of pointers to these element types, from `table[first::stride]`.
 
     An element type of None takes no place in the table, and gives None. One of int64 gives the word itself.
+    `COMPACT_POINTER` takes two.
     """
-    special = {None: types.none, types.int64: types.int64}
+    special = {None: types.none, types.int64: types.int64, COMPACT_POINTER: COMPACT_POINTER}
     kinds = [special[each] if each in special else types.CPointer(each) for each in elements]
     result = types.Tuple(kinds)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         table, position, stride = args
-        pointers = []
-        for kind in kinds:
+
+        def take(kind: Any) -> Any:
+            nonlocal position
             if kind == types.none:
-                pointers.append(context.get_dummy_value())
-            else:
-                word = builder.load(builder.gep(table, [position]))
-                pointers.append(
-                    word if kind == types.int64 else builder.inttoptr(word, context.get_value_type(kind))
-                )
-                position = builder.add(position, stride)
-        return context.make_tuple(builder, result, pointers)
+                return context.get_dummy_value()
+            if isinstance(kind, types.BaseTuple):
+                return context.make_tuple(builder, kind, list(map(take, kind)))
+            word, position = builder.load(builder.gep(table, [position])), builder.add(position, stride)
+            return word if kind == types.int64 else builder.inttoptr(word, context.get_value_type(kind))
+
+        return take(result)
 
     def read(_: Any, table: Any, first: Any, stride: Any) -> Emitter:
         return result(table, types.int64, types.int64), emit

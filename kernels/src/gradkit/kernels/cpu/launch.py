@@ -17,6 +17,7 @@ from torch import Tensor
 
 from gradkit.kernels.backend import Scalar, compute_dtype
 from gradkit.kernels.calls.column import Column
+from gradkit.kernels.compact import COMPACT, format_of, memory_of
 from gradkit.kernels.cpu.compiling import Dtypes, compiled
 from gradkit.kernels.cpu.spans import Loop
 
@@ -56,8 +57,14 @@ def run(
     `integers`, if there are any.
     """
     columns = (first := Column.of(lead), *[Column.of(column) if column else None for column in others])
-    words = [bytes(8), first.length_words, *[column.address_words for column in columns if column]]
-    dtypes = [column[0].dtype if column else None for column in columns]
+    words = [bytes(8), first.length_words]
+    for column in filter(None, columns):
+        words += (
+            (column.address_words, column.exponent_words)
+            if COMPACT in column.formats
+            else [column.address_words]
+        )
+    dtypes = [format_of(column[0]) if column else None for column in columns]
     if integers:
         words.append(array("q", integers).tobytes())
         dtypes.append(torch.int64)
@@ -96,7 +103,7 @@ def _help(kernel: Loop, call: tuple[Any, ...], columns: object) -> None:
 
 
 def outgrows_cache(outputs: Sequence[Tensor]) -> bool:
-    return sum(Column.of(outputs).lengths) * outputs[0].element_size() >= STREAMING_BYTES
+    return sum(Column.of(outputs).lengths) * memory_of(outputs[0]).element_size() >= STREAMING_BYTES
 
 
 def read_scalar(scalar: Scalar) -> float:

@@ -7,9 +7,10 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from gradkit.kernels.compact import BLOCK_BITS
 from gradkit.kernels.cpu import intrinsics
 from gradkit.kernels.cpu.casts import narrow, rounds_to, widen
-from gradkit.kernels.cpu.intrinsics import CACHE_LINE, Emitter, instruction, intrinsic
+from gradkit.kernels.cpu.intrinsics import CACHE_LINE, COMPACT_POINTER, Emitter, instruction, intrinsic
 from gradkit.kernels.cpu.processor import FETCHING
 from gradkit.kernels.cpu.vectors import FLOATS, LANES, WORDS, Rest, Vector
 
@@ -23,6 +24,16 @@ def load(_: Any, pointer: Any, at: Any) -> Emitter:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return widen(context, builder, _read(builder, pointer, at, *args), pointer.dtype)
 
+    def emit_compact(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (codes, exponents), kind = cgutils.unpack_tuple(builder, args[0]), pointer[0]
+        index = args[1] if isinstance(at, types.Integer) else builder.extract_value(args[1], 0)
+        exponent = builder.load(builder.gep(exponents, [builder.lshr(index, index.type(BLOCK_BITS))]))
+        power = builder.bitcast(builder.shl(builder.zext(exponent, _WORD), _WORD(23)), ir.FloatType())
+        values = widen(context, builder, _read(builder, kind, at, codes, args[1]), kind.dtype)
+        return builder.fmul(values, context.cast(builder, power, types.float32, signature.return_type))
+
+    if pointer == COMPACT_POINTER:
+        return _loaded_type(pointer[0], at)(pointer, at), emit_compact
     return _loaded_type(pointer, at)(pointer, at), emit
 
 

@@ -15,13 +15,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
+from gradkit.kernels.compact import COMPACT
 from gradkit.kernels.errors import StateError
 
 # Triton decides when a kernel is declared, so a later change of TRITON_INTERPRET does not count.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # bf16 is handled as its bits, because the interpreter's casts to and from it are wrong.
-DTYPES = {
+DTYPES: dict[object, tl.dtype] = {
     torch.bfloat16: tl.uint16,
     torch.float16: tl.float16,
     torch.float32: tl.float32,
@@ -29,6 +30,7 @@ DTYPES = {
     torch.int16: tl.int16,
     torch.int8: tl.int8,
     torch.uint8: tl.uint8,
+    COMPACT: tl.uint32,  # only a mark, which nothing else uses
 }
 
 # For each kernel, device and choice of constants: the build, and the constants in their declared order.

@@ -1,7 +1,8 @@
 """The table through which one launch reaches many tensors.
 
 For n entries it is one int64 vector: each entry's first tile, each entry's length, then n addresses for each
-column, then whatever else the launcher appends.
+column, then whatever else the launcher appends. The addresses of compact columns' exponents stand before
+all that, counting backwards, so that they move no other word.
 """
 
 import functools
@@ -15,6 +16,8 @@ import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.calls.column import Column
+from gradkit.kernels.compact import COMPACT, format_of
+from gradkit.kernels.triton import tiles
 from gradkit.kernels.triton.launch import DTYPES, device_function
 from gradkit.kernels.triton.tiles import Operand, operand_at, pointer_to
 
@@ -31,9 +34,12 @@ class Table:
         self.first_tiles, first_tile_words = _tiling(lead.length_words, tile)
         self.tiles = self.first_tiles[-1]
         words, dtypes = [first_tile_words, lead.length_words], []
-        for column in map(Column.of, (lead, *columns[1:])):
+        self._before = b""
+        for number, column in enumerate(map(Column.of, (lead, *columns[1:]))):
             words.append(column.address_words)
-            dtypes.append(DTYPES[column[0].dtype])
+            dtypes.append(DTYPES[format_of(column[0])])
+            if COMPACT in column.formats:
+                self._before = column.exponent_words + self._before.rjust(8 * number * self.entries, b"\0")
         self._content, self.dtypes = b"".join(words), tuple(dtypes)  # a kernel gets them for `operands_of`
 
     def append(self, words: Sequence[int]) -> int:
@@ -43,7 +49,10 @@ class Table:
 
     def upload(self) -> Tensor:
         """The table on the device, for kernels on the current stream."""
-        content = self._content
+        words = self._uploaded(self._before + self._content)
+        return words[len(self._before) // 8 :] if self._before else words
+
+    def _uploaded(self, content: bytes) -> Tensor:
         if self.device.type != "cuda":
             return _on_host(content)
         with torch.cuda.device(self.device.index):
@@ -116,5 +125,6 @@ def operands_of(tile: Tile, DTYPES: tl.constexpr) -> tl.tuple:
     """Where the tile starts in each of the first columns."""
     operands: tl.tuple = ()
     for column in tl.static_range(len(DTYPES)):
-        operands += (operand_at(word_of(tile, column), DTYPES[column], tile.start),)
+        exponents = word_of(tile, -3 - column) if DTYPES[column] == tiles.COMPACT else tile.start * 0
+        operands += (operand_at(word_of(tile, column), DTYPES[column], tile.start, exponents),)
     return [Operand(*each) for each in operands]  # Triton 3.6 loses the names of fields in a sum of tuples

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from gradkit.kernels.triton.launch import compile_time_function, device_function
+from gradkit.kernels import compact
+from gradkit.kernels.triton.launch import DTYPES, compile_time_function, device_function
 
 # A kernel gets the registers of its hungrier path. Taking a whole tile at once, the masked path would need up
 # to twice those of the fast one, and so halve the programs in flight. So it takes a tile in pieces.
@@ -17,12 +18,16 @@ PIECES = tl.constexpr(4)
 # Adding this to a small fp32 value rounds it to the nearest even integer, and leaves that in the low bits.
 ROUNDER = tl.constexpr(1.5 * 2**23)
 
+COMPACT = tl.constexpr(DTYPES[compact.COMPACT])
+_BLOCK, _TOP, _LEAST_EXPONENT = map(tl.constexpr, (compact.BLOCK, compact.TOP, compact.LEAST_EXPONENT))
+
 
 class Operand(NamedTuple):
     """Where values lie. It is no pointer, since a hint that one is aligned would reach both paths."""
 
     address: tl.tensor
     zero: tl.tensor  # which only carries their dtype
+    exponents: tl.tensor  # the address of those, if the values are compact
 
 
 class Position(NamedTuple):
@@ -86,13 +91,28 @@ def pointer_to(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @device_function
-def operand_at(address: tl.tensor, DTYPE: tl.constexpr, index: tl.tensor = 0) -> Operand:
-    return Operand(address + index * (DTYPE.primitive_bitwidth // 8), tl.full((), 0, DTYPE))
+def operand_at(
+    address: tl.tensor, DTYPE: tl.constexpr, index: tl.tensor = 0, exponents: tl.tensor = 0
+) -> Operand:
+    first = address * 0 + exponents + index // _BLOCK
+    return Operand(address + index * (bits_in(DTYPE) // 8), tl.full((), 0, DTYPE), first)
+
+
+@compile_time_function
+def bits_in(dtype: tl.dtype) -> int:
+    """Of one stored element."""
+    return 16 if dtype == COMPACT.value else int(dtype.primitive_bitwidth)
 
 
 @device_function
 def load(source: Operand, at: Position, WIDE: tl.constexpr) -> tl.tensor:
-    return widen(load_stored(source, at), WIDE)
+    if source.zero.dtype == COMPACT:
+        codes = load_stored(operand_at(source.address, tl.float16), at)
+        pointers, exist = _exponents_at(source, at)
+        values = _times_power_of_two(codes.to(tl.float32), tl.load(pointers, exist, other=0).to(tl.int32))
+    else:
+        values = load_stored(source, at)
+    return widen(values, WIDE)
 
 
 @device_function
@@ -108,6 +128,15 @@ def load_stored(source: Operand, at: Position) -> tl.tensor:
 @device_function
 def store(target: Operand, at: Position, values: tl.tensor) -> tl.tensor:
     """Rounds the values, unless they have the dtype of the memory. Returns them as stored."""
+    if target.zero.dtype == COMPACT:
+        stored = _store_compact(target, at, values.to(tl.float32))
+    else:
+        stored = _store_plain(target, at, values)
+    return stored
+
+
+@device_function
+def _store_plain(target: Operand, at: Position, values: tl.tensor) -> tl.tensor:
     stored = values if values.dtype == target.zero.dtype else narrow(values, target.zero.dtype)
     pointer = target.address.to(tl.pointer_type(stored.dtype))
     if at.FAST:
@@ -115,6 +144,34 @@ def store(target: Operand, at: Position, values: tl.tensor) -> tl.tensor:
     else:
         tl.store(pointer + at.offsets, stored, at.offsets < at.length)
     return stored
+
+
+@device_function
+def _store_compact(target: Operand, at: Position, values: tl.tensor) -> tl.tensor:
+    # Each exponent plus one, which for an inf or a NaN wraps to zero.
+    raised = values.to(tl.int32, bitcast=True) + (1 << 23) & 0xFF << 23
+    largest = tl.max(tl.reshape(raised, (values.numel // _BLOCK, _BLOCK)), 1) >> 23
+    exponents = tl.maximum(largest - 1 - _TOP, _LEAST_EXPONENT)
+    pointers, exist = _exponents_at(target, at)
+    tl.debug_barrier()  # several threads may read each exponent, and one of them writes it
+    tl.store(pointers, exponents.to(tl.uint8), exist)
+    scaled = _times_power_of_two(values, 254 - exponents)
+    codes = _store_plain(operand_at(target.address, tl.float16), at, scaled)
+    return _times_power_of_two(codes.to(tl.float32), exponents)
+
+
+@device_function
+def _exponents_at(operand: Operand, at: Position) -> tuple[tl.tensor, ...]:
+    """The place must hold whole blocks, in order."""
+    blocks = at.first // _BLOCK + tl.arange(0, at.offsets.numel // _BLOCK)
+    return pointer_to(operand.exponents, tl.uint8) + blocks, at.FAST | (blocks * _BLOCK < at.length)
+
+
+@device_function
+def _times_power_of_two(values: tl.tensor, exponents: tl.tensor) -> tl.tensor:
+    """There is an exponent for each block."""
+    powers = (exponents << 23).to(tl.float32, bitcast=True)
+    return tl.reshape(tl.reshape(values, (exponents.numel, _BLOCK)) * powers[:, None], values.shape)
 
 
 @compile_time_function

@@ -63,7 +63,6 @@ from gradkit.core.tensors.naming import (
     names_blamed_parameters,
     unwrapped_key,
 )
-from gradkit.core.tensors.nested import leaves_of, map_leaves
 from gradkit.core.tensors.partial_sums import sum_copies
 from gradkit.core.tensors.participants import Participants, Pipeline
 from gradkit.core.torch_private import (
@@ -90,3 +89,4 @@ from gradkit.core.transport.transport import Hosts, ranks_by_node
 from gradkit.core.transport.wires import WireLike, as_wire, identity_of
 from gradkit.core.transport.wires.cast import CastWire
 from gradkit.core.transport.wires.protocol import payload_bytes
+from gradkit.kernels.internal import leaves_of, map_leaves

@@ -72,6 +72,8 @@ class GradBuffers:
             leaves them alone, at set-up too. None is True, but under a DDP its own flag counts.
         static_graph: Promises that every rank runs the same backward passes, and that every step uses the
             same parameters. The hosts then exchange nothing in a step, and a broken promise is an error.
+        compact_sums: Keep the accumulator and the result in two bytes an element: fp16, with a power of two
+            for each 64 neighbours. They still read and write as fp32.
 
     >>> model = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
     >>> buffers = GradBuffers(model)
@@ -102,6 +104,7 @@ class GradBuffers:
         hosts: Hosts | None = None,
         broadcast_buffers: bool | None = None,
         static_graph: bool = False,
+        compact_sums: bool = False,
     ) -> None:
         check_buffers_can_work()
         mesh = as_mesh(mesh)
@@ -135,6 +138,7 @@ class GradBuffers:
                 hosts=hosts,
                 broadcast_buffers=broadcast_buffers,
                 static_graph=bool(static_graph),
+                compact_sums=bool(compact_sums),
             )
             members = Members(root, chosen, settings)
         self._store: Buffers | None = Buffers(members, settings, self)

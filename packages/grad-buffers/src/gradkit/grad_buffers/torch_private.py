@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from gradkit.core import StateError
-from gradkit.core.internal import COUNTS_LAUNCHES, StandsForGradient, all_groups, leaves_of
-from gradkit.kernels.internal import find, has, never_traced, require, untraced
+from gradkit.core.internal import COUNTS_LAUNCHES, all_groups
+from gradkit.kernels.internal import NO_OVERRIDES, find, has, never_traced, require, untraced
 
 T = TypeVar("T", bound=Tensor)
 
@@ -229,26 +229,11 @@ FOREACH_FUNCTIONS = {
 }
 # How DDP's reducer moves a gradient into its buckets, and back.
 DDPS_COPIES = frozenset(_operations("mul.out", "div.out", "copy_.default", "_foreach_copy_.default"))
-_UNDECLARED_VIEWS = frozenset(_operations("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"))
-# A parameter's is the one that tells torch not to call it.
-_NO_OVERRIDES = vars(nn.Parameter)["__torch_function__"]
-
-
-class WithoutFunctionOverrides(StandsForGradient):
-    __torch_function__ = _NO_OVERRIDES
 
 
 def plain_functions_of(kind: type) -> dict[str, Any]:
     """What a subclass of `kind` needs so that torch's functions treat it as they do `kind`."""
-    return {"__torch_function__": _NO_OVERRIDES} if kind is Tensor else {}
-
-
-def without_memory(kind: type[T], form: Tensor, device: torch.device) -> T:
-    """Laid out as `form`. Native code that asks for its address gets an error, and not a null pointer."""
-    make: Any = Tensor._make_wrapper_subclass
-    tensor: T = make(kind, form.shape, form.stride(), form.storage_offset(), dtype=form.dtype, device=device)
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-    return tensor
+    return {"__torch_function__": NO_OVERRIDES} if kind is Tensor else {}
 
 
 def take_foreach_way(kind: type[Tensor]) -> None:
@@ -256,35 +241,6 @@ def take_foreach_way(kind: type[Tensor]) -> None:
     kinds = "torch.utils._foreach_utils._foreach_supported_types"
     if has(kinds, otherwise="gets gradients from torch's clips one at a time, which is slower"):
         find(kinds).append(kind)
-
-
-def decomposed(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Under inference mode, operations such as `reshape` arrive whole. Others give NotImplemented."""
-    return operation.decompose(*args, **kwargs) if torch.is_inference_mode_enabled() else NotImplemented
-
-
-def is_view_operation(operation: Any) -> bool:
-    is_view = operation.is_view or operation.overloadpacket in _UNDECLARED_VIEWS
-    return bool(is_view or torch.Tag.inplace_view in operation.tags)
-
-
-def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    if operation.namespace == "c10d":  # whose schemas do not say
-        return leaves_of(args[0]) if operation.overloadpacket.__name__.endswith("_") else []
-    arguments = operation._schema.arguments
-    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
-    return leaves_of([given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write])
-
-
-def wait_if_collective(operation: Any, result: Any) -> None:
-    """It would go on using a temporary tensor after the call."""
-    if "c10d" not in operation.namespace:
-        return
-    for each in leaves_of(result):
-        if isinstance(each, torch.ScriptObject):
-            dist.Work.unbox(each).wait()
-        elif isinstance(each, Tensor) and operation.namespace == "_c10d_functional":
-            torch.ops._c10d_functional.wait_tensor(each)
 
 
 def _holders(parameter: Tensor) -> tuple[int, int, int]:

@@ -126,7 +126,9 @@ class PreparedAdamW:
                 built_in_kernel("lean_adamw", lean.weights[0])(lean, settings, scalars.factor, scalars.skip)
             else:
                 batch = AdamWTensors(**named)
-                backend_of(batch.weights[0]).adamw(batch, settings, scalars.factor, scalars.skip)
+                backend_of(batch.weights[0], batch.grads[0]).adamw(
+                    batch, settings, scalars.factor, scalars.skip
+                )
         for (counted,), _ in counts:
             backend_of(counted[0]).accumulate(counted, self._ones_beside(counted), scalars.advance, False)
 

@@ -42,7 +42,7 @@ class PreparedAccumulate:
 
     def __call__(self, dst: Sequence[Tensor], src: Sequence[Tensor], scale: Scalar, overwrite: bool) -> None:
         for (targets, sources), _ in self._prepared.bind({"dst": dst, "src": src})[1]:
-            backend_of(targets[0]).accumulate(targets, sources, scale, overwrite)
+            backend_of(targets[0], sources[0]).accumulate(targets, sources, scale, overwrite)
 
 
 @untraced
@@ -54,7 +54,7 @@ def add_cast_(dst: Tensors, first: Tensors, second: Tensors, scale: Scalar = 1.0
     columns = checked_columns({"dst": dst, "first": first, "second": second}, written=1)
     scale = checked_scalar("scale", scale, columns[0])
     for (targets, firsts, seconds), _ in launches(columns, written=1):
-        backend_of(targets[0]).add_cast(targets, firsts, seconds, scale)
+        backend_of(targets[0], firsts[0], seconds[0]).add_cast(targets, firsts, seconds, scale)
 
 
 @untraced

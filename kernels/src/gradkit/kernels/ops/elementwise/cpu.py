@@ -9,6 +9,8 @@ from torch import Tensor
 
 from gradkit.kernels.backend import TINY, Scalar, compute_dtype
 from gradkit.kernels.calls.column import Column
+from gradkit.kernels.compact import Compact, format_of
+from gradkit.kernels.cpu.compact import over_blocks
 from gradkit.kernels.cpu.launch import Bound, bound, operand, outgrows_cache, read_scalar, run
 from gradkit.kernels.cpu.memory import load, store
 from gradkit.kernels.cpu.processor import FETCHING
@@ -20,22 +22,26 @@ _TURN = 256
 
 
 def accumulate(dst: Sequence[Tensor], src: Sequence[Tensor], scale: Scalar, overwrite: bool) -> None:
-    if overwrite:
-        run(_cast, dst, [src], operand(scale, dst[0], src[0]), outgrows_cache(dst))
-    else:
-        run(_accumulate, dst, [src], operand(scale, dst[0], src[0]))
+    loop, *options = _accumulation(dst, overwrite)
+    run(loop, dst, [src], operand(scale, dst[0], src[0]), *options)
 
 
 def bind_accumulate(whole: Tensor, src: Tensor, scale: float, overwrite: bool) -> Bound:
     """`accumulate` of one tensor like `src` into a part of one like `whole`, at any addresses."""
-    dtypes, factor = (whole.dtype, src.dtype), operand(scale, whole, src)
-    if overwrite:
-        return bound(_cast, dtypes, src.numel(), factor, outgrows_cache([whole]))
-    return bound(_accumulate, dtypes, src.numel(), factor)
+    loop, *options = _accumulation([whole], overwrite)
+    return bound(loop, (format_of(whole), src.dtype), src.numel(), operand(scale, whole, src), *options)
+
+
+def _accumulation(dst: Sequence[Tensor], overwrite: bool) -> tuple[Any, ...]:
+    """The loop, and whether it writes past the cache, if it asks."""
+    if isinstance(dst[0], Compact):
+        return (_cast_compact, outgrows_cache(dst)) if overwrite else (_accumulate_compact, False)
+    return (_cast, outgrows_cache(dst)) if overwrite else (_accumulate,)
 
 
 def add_cast(dst: Sequence[Tensor], first: Sequence[Tensor], second: Sequence[Tensor], scale: Scalar) -> None:
-    run(_add_cast, dst, [first, second], operand(scale, dst[0], first[0], second[0]), outgrows_cache(dst))
+    loop = _add_cast_compact if isinstance(dst[0], Compact) else _add_cast
+    run(loop, dst, [first, second], operand(scale, dst[0], first[0], second[0]), outgrows_cache(dst))
 
 
 def pack_with_squares(dst: Sequence[Tensor], sources: Sequence[Sequence[Tensor]], scale: float) -> Tensor:
@@ -53,7 +59,11 @@ def pack_with_squares(dst: Sequence[Tensor], sources: Sequence[Sequence[Tensor]]
 def scale(tensors: Sequence[Tensor], factor: Scalar) -> None:
     factor = read_scalar(factor)
     first = TINY if abs(factor) < TINY and compute_dtype(tensors[0]) == torch.float32 else 1.0
-    if (rest := operand(factor / first, tensors[0])) != 1 or first != 1:
+    if (rest := operand(factor / first, tensors[0])) == 1 and first == 1:
+        return
+    if isinstance(tensors[0], Compact):
+        run(_scale_compact, tensors, [], type(rest)(first), rest, False)
+    else:
         run(_scale, tensors, [], type(rest)(first), rest)
 
 
@@ -97,3 +107,23 @@ def _pack(at: Position, dst: Any, first: Any, second: Any, scale: float, streami
 @over_span(FETCHING.scaling_streams)
 def _scale(at: Position, tensor: Any, first: float, rest: float) -> None:
     store(tensor, at, load(tensor, at) * first * rest, False)
+
+
+@over_blocks()
+def _accumulate_compact(at: Position, dst: Any, src: Any, scale: float) -> Any:
+    return load(dst, at) + load(src, at) * scale
+
+
+@over_blocks()
+def _cast_compact(at: Position, dst: Any, src: Any, scale: float) -> Any:
+    return load(src, at) * scale
+
+
+@over_blocks()
+def _add_cast_compact(at: Position, dst: Any, first: Any, second: Any, scale: float) -> Any:
+    return (lanes_like(scale, load(first, at)) + load(second, at)) * scale
+
+
+@over_blocks()
+def _scale_compact(at: Position, tensor: Any, first: float, rest: float) -> Any:
+    return load(tensor, at) * first * rest

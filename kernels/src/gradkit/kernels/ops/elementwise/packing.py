@@ -11,6 +11,7 @@ from torch import Tensor
 from gradkit.kernels.calls.checks import FLOATS, checked_columns, has_memory, has_storage
 from gradkit.kernels.calls.column import Column
 from gradkit.kernels.calls.launches import is_one_launch, launches
+from gradkit.kernels.compact import addresses_of, format_of, memory_of
 from gradkit.kernels.selection import backend_of, uses_only_addresses
 from gradkit.kernels.torch_private import form_check
 
@@ -53,9 +54,9 @@ class PreparedPack:
         addresses = list(map(add, self._offsets, repeat(flat.data_ptr())))
         columns = [self._known[0].holding([flat] * len(addresses), addresses)]
         for tensors, known, has_same_form in zip(sources, self._known[1:], self._have_same_form, strict=True):
-            if not has_same_form(tensors):
+            if not has_same_form(tensors) or (column := known.at_addresses_of(tensors)) is None:
                 return None
-            columns.append(known.holding(tensors, list(map(Tensor.data_ptr, tensors))))
+            columns.append(column)
         return columns if all(map(has_memory, columns[1:])) else None
 
 
@@ -72,7 +73,7 @@ class PreparedOne:
     def __call__(self, whole: Tensor, offset: int, source: Tensor, scale: float, overwrite: bool) -> bool:
         """Returns False, and does nothing, for a source or a back end that needs the longer way."""
         backend: Any = backend_of(whole)
-        key = id(backend), whole.dtype, scale, overwrite
+        key = id(backend), format_of(whole), scale, overwrite
         has_same_form, run_at = self._known.get(key, (None, None))
         if has_same_form is None or not has_same_form([source]):
             if not (
@@ -83,12 +84,12 @@ class PreparedOne:
                 return False
             run_at = backend.bind_accumulate(whole, source, scale, overwrite)
             self._known[key] = form_check([source]), run_at
-        size = whole.element_size()
-        start, address = whole.data_ptr() + offset * size, source.data_ptr()
+        part, address = addresses_of(whole, offset), source.data_ptr()
+        start, size = part[0], memory_of(whole).element_size()
         is_apart = address >= start + self._numel * size or address + source.nbytes <= start
         if not (is_apart and has_storage(source) and has_storage(whole)):
             return False
-        run_at((start, address), (whole, source))
+        run_at((*part, address), (whole, source))
         return True
 
     def _fits(self, source: Tensor, whole: Tensor) -> bool:
@@ -97,13 +98,13 @@ class PreparedOne:
         return is_alike and source.dtype in FLOATS and source.device == whole.device
 
 
-def packs_with_squares(flat: Tensor) -> bool:
+def packs_with_squares(flat: Tensor, source: Tensor) -> bool:
     """Whether `PreparedPack` takes `squares` there. A CPU's does, which saves reading the payload back."""
-    return flat.element_size() < 8 and hasattr(backend_of(flat), "pack_with_squares")
+    return flat.element_size() < 8 and hasattr(backend_of(flat, source), "pack_with_squares")
 
 
 def _launch(columns: Sequence[Sequence[Tensor]], scale: float, squares: list[Tensor] | None) -> None:
-    backend: Any = backend_of(columns[0][0])
+    backend: Any = backend_of(columns[0][0], columns[1][0])
     if squares is not None:
         return squares.append(backend.pack_with_squares(columns[0], columns[1:], scale))
     if len(columns) == 2:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import TINY, Scalar, compute_dtype
+from gradkit.kernels.reference.compact import loaded, store
 from gradkit.kernels.reference.slices import as_dtype, flat_slices, for_storing
 
 
@@ -14,10 +15,11 @@ class ElementwiseReference:
     def accumulate(
         self, dst: Sequence[Tensor], src: Sequence[Tensor], scale: Scalar, overwrite: bool
     ) -> None:
+        """torch's operations on compact tensors end here, so the other kernels need not know of those."""
         wide = compute_dtype(dst[0], src[0])
         for target, source in flat_slices(dst, src):
-            value = source.to(wide) * as_dtype(scale, wide)
-            target.copy_(for_storing(value if overwrite else target.to(wide) + value, target))
+            value = loaded(source).to(wide) * as_dtype(scale, wide)
+            store(target, for_storing(value if overwrite else loaded(target).to(wide) + value, target))
 
     @torch.no_grad()
     def add_cast(

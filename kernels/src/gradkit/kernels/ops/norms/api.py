@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.calls.checks import FLOATS, FLOATS_AND_COMPLEX, check_all_fake_or_none, tensor_list
-from gradkit.kernels.calls.launches import real_view, slices
+from gradkit.kernels.calls.column import is_plain
+from gradkit.kernels.calls.launches import plain_copy, real_view, slices
 from gradkit.kernels.calls.overlap import in_memory_order
+from gradkit.kernels.compact import Compact, format_of
 from gradkit.kernels.errors import ArgumentError
 from gradkit.kernels.ops.norms.pairs import merge_power_sums, merge_ragged_power_sums
 from gradkit.kernels.selection import backend_of
@@ -43,23 +45,23 @@ def power_sums(groups: Sequence[Sequence[Tensor]], p: float) -> Tensor:
     if len(columns) > 1:
         check_all_fake_or_none({f"groups[{i}]": column[0] for i, column in enumerate(columns) if column})
 
-    by_dtype: dict[torch.dtype, dict[int, list[Tensor]]] = {}
+    by_format: dict[object, dict[int, list[Tensor]]] = {}
     layers = []
     for index, column in enumerate(columns):
         ready: list[Tensor] = column if all(column.lengths) else list(filter(Tensor.numel, column))
-        dtypes = column.dtypes
-        if not (dtypes <= FLOATS and column.contiguous):
+        formats = column.formats
+        if not (column.dtypes <= FLOATS and column.contiguous):
             ready, to_copy = _split_off_copied(ready, p)
-            dtypes = {tensor.dtype for tensor in ready}
+            formats = set(map(format_of, ready))
             if to_copy:
                 sums = [backend_of(copy).power_sums([[copy]], p) for copy in _real_copies(to_copy)]
                 layers.append(([index], merge_power_sums(torch.stack(sums), p)))
         # Sorted, because the order of a set, and so of the sum, may differ between ranks.
-        for dtype in sorted(dtypes, key=str):
-            alike = ready if len(dtypes) == 1 else [tensor for tensor in ready if tensor.dtype == dtype]
+        for kind in sorted(formats, key=str):
+            alike = ready if len(formats) == 1 else [tensor for tensor in ready if format_of(tensor) == kind]
             if alike:
-                by_dtype.setdefault(dtype, {})[index] = alike
-    for members in by_dtype.values():
+                by_format.setdefault(kind, {})[index] = alike
+    for members in by_format.values():
         launch = list(members.values())
         layers.append((list(members), backend_of(launch[0][0]).power_sums(launch, p)))
     return _merge_layers(layers, len(columns), p, device)
@@ -71,14 +73,17 @@ def _split_off_copied(tensors: list[Tensor], p: float) -> tuple[list[Tensor], li
     to_copy: list[Tensor] = []
     for tensor in map(real_view, tensors) if p == 2 else tensors:
         view = tensor if tensor.is_contiguous() else in_memory_order([tensor])[0]
-        (ready if view.is_contiguous() and not view.is_complex() else to_copy).append(view)
+        is_ready = (
+            is_plain(view) if isinstance(view, Compact) else view.is_contiguous() and not view.is_complex()
+        )
+        (ready if is_ready else to_copy).append(view)
     return ready, to_copy
 
 
 def _real_copies(tensors: list[Tensor]) -> Iterator[Tensor]:
     for tensor in tensors:
         for piece in slices(tensor.detach()):
-            yield (piece.to(torch.complex128).abs() if piece.is_complex() else piece).contiguous()
+            yield plain_copy(piece.to(torch.complex128).abs() if piece.is_complex() else piece)
 
 
 def _merge_layers(

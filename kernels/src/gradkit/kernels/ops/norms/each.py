@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,11 +41,10 @@ class PreparedPowerSums:
             return [known.holding(compress(tensors, chosen)) for chosen, known in self._launches]
         if not self._has_same_form(tensors):
             return None
-        columns = []
-        for chosen, known in self._launches:
-            alike = list(compress(tensors, chosen))
-            columns.append(known.holding(alike, list(map(Tensor.data_ptr, alike))))
-        return columns if all(map(has_memory, columns)) else None
+        columns: list[Any] = [
+            known.at_addresses_of(list(compress(tensors, chosen))) for chosen, known in self._launches
+        ]
+        return columns if all(column and has_memory(column) for column in columns) else None
 
     def _prepare(self, tensors: Sequence[Tensor]) -> None:
         self._launches, launches, order = [], [], list[int]()

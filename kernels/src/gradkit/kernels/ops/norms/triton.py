@@ -77,7 +77,7 @@ def _measure(
         result = _nan_unless(is_finite(largest), tl.sum((bits != 0).to(tl.int32), 0).to(tl.float64))
     else:
         # The same runs on both paths, so that a norm does not depend on where its tensor lies.
-        result = sum_of_powers(values, 1 if ORDER == "1" else 2, 128 // DTYPE.primitive_bitwidth)
+        result = sum_of_powers(values, 1 if ORDER == "1" else 2, 128 // tiles.bits_in(DTYPE))
     tl.store(part, result)
 
 

@@ -8,6 +8,7 @@ from torch.autograd.graph import increment_version
 
 from gradkit.kernels.backend import int8_bytes
 from gradkit.kernels.calls.checks import FLOATS, check_all_fake_or_none, check_tensor
+from gradkit.kernels.calls.column import is_plain
 from gradkit.kernels.calls.overlap import overlap
 from gradkit.kernels.errors import ArgumentError, DtypeError
 from gradkit.kernels.selection import backend_of, check_mode
@@ -162,12 +163,7 @@ def _check_vector(
     check_mode(tensor)
     if type(tensor) is not type(lead):
         check_all_fake_or_none({name: tensor, "another argument": lead})
-    if (
-        tensor.shape != (length,)
-        or not tensor.is_contiguous()
-        or tensor.is_neg()
-        or tensor.device != lead.device
-    ):
+    if tensor.shape != (length,) or not is_plain(tensor) or tensor.device != lead.device:
         raise ArgumentError(
             f"{name} must be a contiguous vector of {length} elements on {lead.device}, but has shape "
             f"{tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}."

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES
+from gradkit.kernels.compact import Compact
 from gradkit.kernels.cpu import vectors
+from gradkit.kernels.cpu.compact import over_blocks
 from gradkit.kernels.cpu.intrinsics import floats_at, helper, scratch_of, shifted
 from gradkit.kernels.cpu.launch import operand, outgrows_cache, run
 from gradkit.kernels.cpu.memory import fetch_ahead, load, recall, stash, store
@@ -17,7 +19,7 @@ from gradkit.kernels.cpu.spans import SPAN_ELEMENTS, Span, keeping_sums, named_a
 from gradkit.kernels.cpu.vectors import LANES, Position, Rest, Whole, lanes_like
 
 Offsets = tuple[int, int, int]  # the first row to add, the number of rows, and their stride
-Writing = tuple[bool, bool]  # whether to overwrite, and whether to do so past the cache
+
 
 # Shifts, since Python's rules for dividing negative numbers would cost as much as the unpacking.
 _FRAME_BITS, _BLOCK_BITS = int(math.log2(INT8_FRAME)), int(math.log2(INT8_BLOCK))
@@ -26,24 +28,51 @@ _LEVELS = np.float32(127)
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
-def _summing(add: Callable[..., Any]) -> Callable[..., Tensor | None]:
-    """The kernel that has `add` store the sum of the rows at every place, and returns the sum of squares."""
-    loop, add_at = keeping_sums(over_span()(add)), helper(add)
+def _summing(total: Callable[..., Any]) -> Callable[..., Tensor | None]:
+    """The kernel that stores the rows' `total` at every place, and returns the sum of squares."""
+    total_at = helper(total)
 
-    @over_span()
-    @named_after(add)
-    def loop_without_squares(at: Position, *operands: Any) -> None:
-        add_at(at, *operands)
+    def new_value(
+        at: Position, dst: Any, first: Any, rows: Any, offsets: Offsets, scale: float, overwrite: bool
+    ) -> Any:
+        value = total_at(at, first, rows, offsets, scale) * scale
+        return value if overwrite else load(dst, at) + value
+
+    value_at = helper(new_value)
+
+    def write(at: Position, *operands: Any) -> Any:
+        return store(operands[0], at, value_at(at, *operands[:-1]), operands[-1])
+
+    write_at = helper(write)
+
+    def only_write(at: Position, *operands: Any) -> None:
+        write_at(at, *operands)
+
+    # By whether `dst` is compact, and whether the squares are wanted.
+    loops = {
+        (False, True): keeping_sums(over_span()(write)),
+        (False, False): over_span()(only_write),
+        (True, True): keeping_sums(over_blocks(squares=True)(new_value)),
+        (True, False): over_blocks()(new_value),
+    }
+    for loop in loops.values():
+        named_after(total)(loop)
 
     def launch(
         dst: Tensor, rows: Tensor, own: Tensor | None, scale: float, overwrite: bool, *, squares: bool = True
     ) -> Tensor | None:
         first, offsets = rows if own is None else own, (int(own is None), rows.shape[0], rows.stride(0))
-        arguments = (offsets, operand(scale, dst, rows), (bool(overwrite), outgrows_cache([dst])))
+        arguments = (
+            offsets,
+            operand(scale, dst, rows),
+            bool(overwrite),
+            bool(overwrite) and outgrows_cache([dst]),
+        )
         # A lone row gets a loop of its own, with no test for more.
         columns = [[first], [rows] if offsets[0] < offsets[1] else None]
+        loop = loops[isinstance(dst, Compact), bool(squares)]
         if not squares:
-            run(loop_without_squares, [dst], columns, *arguments)
+            run(loop, [dst], columns, *arguments)
             return None
         parts = np.empty(-(-dst.numel() // SPAN_ELEMENTS))
         run(loop, [dst], columns, *arguments, parts)
@@ -54,9 +83,7 @@ def _summing(add: Callable[..., Any]) -> Callable[..., Tensor | None]:
 
 
 @_summing
-def sum_rows(
-    at: Position, dst: Any, first: Any, rows: Any, offsets: Offsets, scale: float, writing: Writing
-) -> Any:
+def sum_rows(at: Position, first: Any, rows: Any, offsets: Offsets, scale: float) -> Any:
     total = lanes_like(scale, load(first, at))
     if rows is not None:
         second, row_count, stride = offsets
@@ -64,24 +91,16 @@ def sum_rows(
         total = total + load(shifted(rows, second * stride), at)
         for row in range(second + 1, row_count):
             total = total + load(shifted(rows, row * stride), at)
-    return _write_sum(dst, at, total * scale, writing)
+    return total
 
 
 @_summing
-def sum_int8(
-    at: Position, dst: Any, first: Any, rows: Any, offsets: Offsets, scale: float, writing: Writing
-) -> Any:
+def sum_int8(at: Position, first: Any, rows: Any, offsets: Offsets, scale: float) -> Any:
     total = lanes_like(scale, _unpacked(first, at.start))
     if rows is not None:
         for row in range(offsets[0], offsets[1]):
             total = total + _unpacked(shifted(rows, row * offsets[2]), at.start)
-    return _write_sum(dst, at, total * scale, writing)
-
-
-@helper
-def _write_sum(dst: Any, at: Position, total: Any, writing: Writing) -> Any:
-    overwrite, streaming = writing
-    return store(dst, at, total if overwrite else load(dst, at) + total, overwrite and streaming)
+    return total
 
 
 @helper

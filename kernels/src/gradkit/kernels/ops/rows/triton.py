@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES, compute_dtype
+from gradkit.kernels.compact import addresses_of, format_of
 from gradkit.kernels.triton import tiles
 from gradkit.kernels.triton.launch import DTYPES, device_function, kernel, launch, register_budget, warps_for
 from gradkit.kernels.triton.scalars import float_bits
@@ -26,7 +27,7 @@ def _bytes_in(count: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if tl.uint8 == DTYPE:
         size = (count + (_FRAME - 1)) // _FRAME * _FRAME_BYTES
     else:
-        size = count * (DTYPE.primitive_bitwidth // 8)
+        size = count * (tiles.bits_in(DTYPE) // 8)
     return size
 
 
@@ -84,6 +85,7 @@ def _store_squares(parts: tl.tensor, values: tl.tensor, RUN: tl.constexpr) -> No
 def sum_rows_kernel(
     parts: tl.int64,
     dst: tl.int64,
+    exponents: tl.int64,
     length: tl.int64,
     first: tl.int64,
     others: tl.int64,
@@ -98,34 +100,30 @@ def sum_rows_kernel(
 ) -> None:
     scale = scale_bits.to(tl.float64, bitcast=True).to(tiles.wide_for(DST, ROWS))
     start, count = tiles.tile_of_vector(length, TILE)
-    dst += _bytes_in(start, DST)
+    target = operand_at(dst, DST, start, exponents)
     first += _bytes_in(start, ROWS)
     others += _bytes_in(start, ROWS)
     left = other_count.to(tl.int32)
     SQUARED: tl.constexpr = tiles.wide_for(DST)
-    if is_fast(dst | first | others | stride, count, TILE):
+    if is_fast(target.address | first | others | stride, count, TILE):
         rows = first, others, stride, left
-        stored = _sum(
-            Position(_offsets(TILE), count, True), operand_at(dst, DST), rows, scale, ROWS, OVERWRITE
-        )
+        stored = _sum(Position(_offsets(TILE), count, True), target, rows, scale, ROWS, OVERWRITE)
         if SQUARES:
-            BITS: tl.constexpr = min(DST.primitive_bitwidth, ROWS.primitive_bitwidth)
+            BITS: tl.constexpr = min(tiles.bits_in(DST), ROWS.primitive_bitwidth)
             _store_squares(parts, tiles.widen(stored, SQUARED), 128 // BITS)
     else:
-        frame, rest = dst, count
+        rest = count
         while rest > 0:
             rows = first, others, stride, left
-            _sum(
-                Position(_offsets(_FRAME), rest, False), operand_at(frame, DST), rows, scale, ROWS, OVERWRITE
-            )
-            frame += _bytes_in(_FRAME, DST)
+            frame = operand_at(target.address, DST, count - rest, target.exponents)
+            _sum(Position(_offsets(_FRAME), rest, False), frame, rows, scale, ROWS, OVERWRITE)
             first += _bytes_in(_FRAME, ROWS)
             others += _bytes_in(_FRAME, ROWS)
             rest -= _FRAME
         if SQUARES:
             # A sum for each frame would widen every fourth value, so the whole tile is read back.
             tl.debug_barrier()  # other threads may have written it
-            written = load(operand_at(dst, DST), Position(tl.arange(0, TILE), count, False), SQUARED)
+            written = load(target, Position(tl.arange(0, TILE), count, False), SQUARED)
             _store_squares(parts, written, 1)
 
 
@@ -133,6 +131,11 @@ def sum_rows_kernel(
 def total_kernel(total: tl.int64, parts: tl.int64, count: tl.int64, TILE: tl.constexpr) -> None:
     found = sum_of_parts(tiles.pointer_to(parts, tl.float64), count.to(tl.int32), TILE)
     tl.store(tiles.pointer_to(total, tl.float64), found)
+
+
+def _addresses(vector: Tensor) -> tuple[int, ...]:
+    """Of its elements, and of its exponents or else 0."""
+    return (*addresses_of(vector), 0)[:2]
 
 
 def sum_rows(
@@ -148,11 +151,11 @@ def sum_rows(
         sum_rows_kernel,
         dst.device,
         programs,
-        *(parts, dst, dst.numel(), first, others if len(others) else first),
+        *(parts, *_addresses(dst), dst.numel(), first, others if len(others) else first),
         others.stride(0) * others.element_size() if len(others) > 1 else 0,  # if unused, it must not misalign
         len(others),
         float_bits(scale),
-        DST=DTYPES[dst.dtype],
+        DST=DTYPES[format_of(dst)],
         ROWS=DTYPES[rows.dtype],
         OVERWRITE=bool(overwrite),
         SQUARES=squares,
@@ -169,10 +172,10 @@ def sum_rows(
 
 @device_function
 def _pack(
-    at: Position, addresses: tl.tuple, scale: tl.tensor, VALUES: tl.constexpr, RESIDUAL: tl.constexpr
+    at: Position, values: Operand, addresses: tl.tuple, scale: tl.tensor, RESIDUAL: tl.constexpr
 ) -> None:
-    payload, values, residual = addresses
-    exact = load(operand_at(values, VALUES), at, tl.float32) * scale
+    payload, residual = addresses
+    exact = load(values, at, tl.float32) * scale
     if RESIDUAL:
         exact += load(operand_at(residual, tl.float32), at, tl.float32)
     if not at.FAST:
@@ -195,6 +198,7 @@ def _pack(
 def pack_int8_kernel(
     payload: tl.int64,
     values: tl.int64,
+    exponents: tl.int64,
     residual: tl.int64,
     length: tl.int64,
     scale_bits: tl.int64,
@@ -205,19 +209,18 @@ def pack_int8_kernel(
     scale = scale_bits.to(tl.float64, bitcast=True).to(tl.float32)
     start, count = tiles.tile_of_vector(length, TILE)
     payload += _bytes_in(start, tl.uint8)
-    values += _bytes_in(start, VALUES)
+    source = operand_at(values, VALUES, start, exponents)
     residual += _bytes_in(start, tl.float32)
-    if is_fast(payload | values | residual, count, TILE):
-        _pack(Position(_offsets(TILE), count, True), (payload, values, residual), scale, VALUES, RESIDUAL)
+    if is_fast(payload | source.address | residual, count, TILE):
+        _pack(Position(_offsets(TILE), count, True), source, (payload, residual), scale, RESIDUAL)
     else:
-        while count > 0:
-            _pack(
-                Position(_offsets(_FRAME), count, False), (payload, values, residual), scale, VALUES, RESIDUAL
-            )
+        rest = count
+        while rest > 0:
+            frame = operand_at(source.address, VALUES, count - rest, source.exponents)
+            _pack(Position(_offsets(_FRAME), rest, False), frame, (payload, residual), scale, RESIDUAL)
             payload += _bytes_in(_FRAME, tl.uint8)
-            values += _bytes_in(_FRAME, VALUES)
             residual += _bytes_in(_FRAME, tl.float32)
-            count -= _FRAME
+            rest -= _FRAME
 
 
 def pack_int8(payload: Tensor, values: Tensor, scale: float, residual: Tensor | None) -> None:
@@ -225,8 +228,8 @@ def pack_int8(payload: Tensor, values: Tensor, scale: float, residual: Tensor | 
         pack_int8_kernel,
         values.device,
         -(-values.numel() // _TILE),
-        *(payload, values, residual, values.numel(), float_bits(scale)),
-        VALUES=DTYPES[values.dtype],
+        *(payload, *_addresses(values), residual, values.numel(), float_bits(scale)),
+        VALUES=DTYPES[format_of(values)],
         RESIDUAL=residual is not None,
         TILE=_TILE,
         num_warps=_WARPS,

@@ -38,6 +38,7 @@ from gradkit.core.transport.wires.protocol import Wire, payload_bytes
 from gradkit.kernels.internal import (
     FLOATS,
     ArgumentError,
+    Compact,
     DtypeError,
     StateError,
     check_dense,
@@ -302,7 +303,9 @@ class Transport:
         if self._closed:
             raise StateError("This transport is closed. Create a new one.")
         for tensor in tensors:
-            is_plain = isinstance(tensor, Tensor) and holds_own_elements(type(tensor))
+            is_plain = isinstance(tensor, Tensor) and (
+                holds_own_elements(type(tensor)) or isinstance(tensor, Compact)
+            )
             if not is_plain or tensor.layout is not torch.strided:
                 kind = tensor.layout if type(tensor) is Tensor else type(tensor).__name__
                 raise DtypeError(f"The transport takes plain, dense tensors, not {kind}.")
@@ -321,7 +324,9 @@ class Transport:
                 )
 
     def _travels_as_is(self, tensor: Tensor) -> bool:
-        return self.wire == CastWire(tensor.dtype) and self._pack_scale == 1
+        return (
+            self.wire == CastWire(tensor.dtype) and self._pack_scale == 1 and not isinstance(tensor, Compact)
+        )
 
     def _pack(self, runs: list[Tensor], bounds: Bounds, residuals: Residuals | None) -> Message:
         """A message with the runs at equal distances, and zeros between them."""

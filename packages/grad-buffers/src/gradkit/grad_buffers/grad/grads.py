@@ -29,6 +29,7 @@ from gradkit.grad_buffers.torch_private import (
     set_raw_grad,
     without_subclass_functions,
 )
+from gradkit.kernels.internal import memory_of
 
 if TYPE_CHECKING:
     from gradkit.grad_buffers.grad.backward import Backward
@@ -294,7 +295,7 @@ class Grads:
         local, own = local_tensor(grad), self._locals[number]
         if isinstance(local, StandIn):
             return self.expected[number] is not None and local.is_same_as(own)
-        result = self.members[number].shard
+        local, result = memory_of(local), memory_of(self.members[number].shard)
         is_plain = type(local) is Tensor and local.layout is torch.strided and local.numel() > 0
         return is_plain and not local.is_meta and local.data_ptr() == result.data_ptr()
 

@@ -4,7 +4,7 @@ A read changes nothing that is stored, since one rank may make it alone, and rep
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -30,9 +30,13 @@ class GradReader:
 
     def read(self, numbers: Sequence[int]) -> list[Tensor]:
         """Whole, in the buffers' dtype. Each may be the buffers' own memory: `put` it after any write."""
+        return list(self.read_each(numbers))
+
+    def read_each(self, numbers: Sequence[int]) -> Iterator[Tensor]:
+        """The same, with no copy made before its turn."""
         self.before_reading(numbers)
         self._gather(numbers)
-        return [times(*self.contents.whole(number)) for number in numbers]
+        return (times(*self.contents.whole(number)) for number in numbers)
 
     def norms(self, numbers: Sequence[int], p: float) -> Tensor:
         """Of each whole gradient, in fp64. They may be the kept ones, and so are only to be read."""

@@ -132,7 +132,7 @@ def _clamp(reader: GradReader, numbers: list[int], grad: object, min: Any = None
     if not contents.in_step:
         contents.progress.note_edit(f"clamp {min} {max}", shards.keys() - contents.spent.keys())
     others = [number for number in numbers if number not in shards]
-    for number, values in zip(others, reader.read(others), strict=True):
+    for number, values in zip(others, reader.read_each(others), strict=True):
         was_spent = {number: contents.spent[number]} if number in contents.spent else {}
         contents.put(number, values.clamp_(min, max))
         contents.spent.update(was_spent)

@@ -13,22 +13,25 @@ import torch
 from torch import Tensor
 
 from gradkit.core import StateError
-from gradkit.core.internal import is_dtensor, leaves_of, map_leaves
+from gradkit.core.internal import StandsForGradient, is_dtensor, leaves_of, map_leaves
 from gradkit.grad_buffers.grad.shortcuts import SHORTCUTS, ZEROING
 from gradkit.grad_buffers.layout.members import Member
 from gradkit.grad_buffers.torch_private import (
     DDPS_COPIES,
     NO_BACKWARD,
-    WithoutFunctionOverrides,
     backward_id,
+    take_foreach_way,
+)
+from gradkit.kernels.internal import (
+    WithoutFunctionOverrides,
+    as_plain,
     decomposed,
     is_view_operation,
-    take_foreach_way,
+    untraced,
     wait_if_collective,
     without_memory,
     written_by,
 )
-from gradkit.kernels.internal import untraced
 
 if TYPE_CHECKING:
     from gradkit.grad_buffers.grad.grads import Grads
@@ -37,7 +40,7 @@ aten = torch.ops.aten
 _PLAIN_ARGUMENTS = frozenset({Tensor, float, int, torch.dtype, type(None)})
 
 
-class StandIn(WithoutFunctionOverrides):
+class StandIn(WithoutFunctionOverrides, StandsForGradient):
     """Its shape, strides and offset say which elements of the whole gradient it shows."""
 
     _viewed: "StandIn | None" = None  # for a view, the one that is or was `.grad`
@@ -69,7 +72,9 @@ class StandIn(WithoutFunctionOverrides):
     def whole(self) -> Tensor:
         with torch.inference_mode(False), torch.no_grad():
             (values,) = _values_of([self._root])
-            return self._within(values if self.dtype == self._root.dtype else values.to(self._root.dtype))
+            return self._within(
+                values if self.dtype == self._root.dtype else as_plain(values, self._root.dtype)
+            )
 
     def plain(self) -> Tensor:
         """A plain tensor in its place: its own memory, if it has any."""
@@ -306,7 +311,7 @@ def _on_wholes(func: Any, args: Sequence[Any], kwargs: dict[str, Any], stand_ins
     written = {id(each._root) for each in written_by(func, args, kwargs) if isinstance(each, StandIn)}
     with torch.inference_mode(False), torch.no_grad():
         precise = dict(zip(map(id, roots), _values_of(roots), strict=True))
-        shown = {id(root): precise[id(root)].to(root.dtype) for root in roots}
+        shown = {id(root): as_plain(precise[id(root)], root.dtype) for root in roots}
         real = {id(each): each._within(shown[id(each._root)]) for each in stand_ins}
     real_args, real_kwargs = map_leaves(StandIn, lambda each: real[id(each)], (args, kwargs))
     result = func(*real_args, **real_kwargs)

@@ -17,7 +17,17 @@ from gradkit.core.internal import CastWire, Cut, Layout, Pending, Pool, profiled
 from gradkit.grad_buffers.layout.members import Member, Members
 from gradkit.grad_buffers.layout.placement import BucketPlan, default_bucket_bytes, plan_buckets
 from gradkit.grad_buffers.layout.settings import Settings
-from gradkit.kernels.internal import PreparedAccumulate, PreparedOne, PreparedPack, Views, packs_with_squares
+from gradkit.kernels.internal import (
+    PreparedAccumulate,
+    PreparedOne,
+    PreparedPack,
+    Views,
+    compact_bytes,
+    compact_over,
+    compact_zeros,
+    memory_of,
+    packs_with_squares,
+)
 
 _LAYOUT = attrgetter("layout")
 
@@ -37,7 +47,7 @@ class Bucket:
         self.plan, self.members, self._settings, self._pool = plan, members, settings, pool
         rank = settings.shard_team.index
         self.row = range(*plan.bounds[rank : rank + 2]) if settings.sharded else range(plan.numel)
-        self.result = self._zeros(len(self.row))
+        self.result = self._zeros(self.row)
         self.residuals, self.replica_residuals = Residuals(), Residuals()
         self.reduction: Pending[Tensor | None] | None = None  # the latest, until it is waited for
         self.has_result = False  # if not, the next reduction overwrites
@@ -138,7 +148,7 @@ class Bucket:
             pass
         elif isinstance(wire, CastWire) and all(held.layout is torch.strided for held in self.held.values()):
             flat = payload.view(wire.dtype)
-            squares = list[Tensor]() if measures and packs_with_squares(flat) else None
+            squares = list[Tensor]() if measures and packs_with_squares(flat, self.result) else None
             self._blaming_members(self._pack_fused, flat, scale, squares)
             if measures:
                 for each in squares or [kernels.sum_of_squares(flat)]:
@@ -272,7 +282,10 @@ class Bucket:
             return
         for view in self._views(flat, missing):
             view.zero_()
-        inner, tail = self._padding
+        self._zero_padding(flat)
+
+    def _zero_padding(self, flat: Tensor) -> None:
+        (inner, tail), flat = self._padding, memory_of(flat)
         if inner is not None:
             flat.index_fill_(0, inner, 0)
         if tail:
@@ -290,9 +303,7 @@ class Bucket:
             # Unsharded, the accumulator is also the result, and so is taken once a reduction has begun.
             taken = not settings.sharded and self.has_result
             if taken or settings.shards_accumulator:
-                nbytes = self.plan.numel * settings.dtype.itemsize
-                self._borrowed = self._pool.take(nbytes)
-                flat = self._borrowed[:nbytes].view(settings.dtype)
+                flat = self._borrow()
                 self._accumulator = flat, self._views(flat, range(len(self.members)))
             else:
                 if not settings.sharded:
@@ -303,7 +314,7 @@ class Bucket:
     @functools.cached_property
     def _own_accumulator(self) -> tuple[Tensor, list[Tensor]]:
         # Made on first use: with one microbatch a step, a sharded bucket never needs it.
-        flat = self._zeros(self.plan.numel) if self._settings.sharded else self.result
+        flat = self._zeros(range(self.plan.numel)) if self._settings.sharded else self.result
         return flat, Views(self._views(flat, range(len(self.members))))
 
     def _drop_unsent(self) -> None:
@@ -316,8 +327,25 @@ class Bucket:
     def _views(self, flat: Tensor, positions: Iterable[int]) -> list[Tensor]:
         return [self.members[p].view_in(flat, self.plan.offsets[p]) for p in positions]
 
-    def _zeros(self, numel: int) -> Tensor:
-        return torch.zeros(numel, dtype=self._settings.dtype, device=self.members[0].device)
+    def _borrow(self) -> Tensor:
+        """A whole accumulator from the pool, whose members hold anything."""
+        numel, settings = self.plan.numel, self._settings
+        nbytes = compact_bytes(numel) if settings.compact_sums else numel * settings.dtype.itemsize
+        self._borrowed = self._pool.take(nbytes)
+        if not settings.compact_sums:
+            return self._borrowed[:nbytes].view(settings.dtype)
+        flat = compact_over(self._borrowed, numel, self._ends_in(range(numel)))
+        self._zero_padding(flat)  # or it could decide the exponent of its block
+        return flat
+
+    def _zeros(self, elements: range) -> Tensor:
+        """Memory for these of the bucket's elements."""
+        if self._settings.compact_sums:
+            return compact_zeros(len(elements), self.members[0].device, self._ends_in(elements))
+        return torch.zeros(len(elements), dtype=self._settings.dtype, device=self.members[0].device)
+
+    def _ends_in(self, elements: range) -> frozenset[int]:
+        return frozenset(gap.start - elements.start for gap in self.plan.gaps())
 
 
 class Contributions:
@@ -380,4 +408,6 @@ def _add_sparse(view: Tensor, gradient: Tensor, scale: float, overwrite: bool) -
     if overwrite:
         view.zero_()
     wide = torch.promote_types(view.dtype, torch.float32)
-    view.add_(gradient.to_sparse_coo().to(wide).coalesce().to(view.dtype), alpha=scale)
+    term = gradient.to_sparse_coo().to(wide).coalesce().to(view.dtype)
+    # On a CPU, torch adds single elements, though not rows, at twice the view's offset.
+    view.add_(term if term.dense_dim() else term.to_dense(), alpha=scale)

@@ -23,7 +23,8 @@ LEAST_MEAN_ELEMENTS = 1024
 def can_keep(members: Members, settings: Settings) -> bool:
     """Whether a gradient that arrives once is the result."""
     is_alone = not (settings.communicates or members.by_shared_sum or settings.wire.error_feedback)
-    if not (members and is_alone and settings.scale == 1 and settings.dtype.itemsize >= 4):
+    is_wide = settings.dtype.itemsize >= 4 and not settings.compact_sums
+    if not (members and is_alone and settings.scale == 1 and is_wide):
         return False
     is_real = members.device.type != "meta" and not is_fake(members[0].parameter)
     is_worth_it = sum(member.shape.numel() for member in members) >= LEAST_MEAN_ELEMENTS * len(members)
@@ -169,6 +170,6 @@ class KeepingBucket(Bucket):
         self._kept.clear()
         self._not_ours.clear()
 
-    def _zeros(self, numel: int) -> Tensor:
+    def _zeros(self, elements: range) -> Tensor:
         """Its memory goes before anything reads it."""
-        return torch.empty(numel, dtype=self._settings.dtype, device=self.members[0].device)
+        return torch.empty(len(elements), dtype=self._settings.dtype, device=self.members[0].device)

@@ -36,6 +36,7 @@ class Settings:
     hosts: Hosts | None
     broadcast_buffers: bool | None
     static_graph: bool
+    compact_sums: bool
 
     def __post_init__(self) -> None:
         if self.zero_stage not in (1, 2):
@@ -48,6 +49,11 @@ class Settings:
             raise ArgumentError(f"split must be one of {SPLITS} or a callable, not {self.split!r}.")
         if self.dtype not in FLOATS:
             raise ArgumentError(f"dtype must be a floating-point dtype of 16 bits or more, not {self.dtype}.")
+        if self.compact_sums and self.dtype is not torch.float32:
+            raise ArgumentError(
+                f"Compact sums stand for fp32 ones, so they cannot have dtype={self.dtype}. Leave out dtype "
+                "or compact_sums."
+            )
         if not math.isfinite(self.scale):
             raise ArgumentError(f"scale must be a finite number, not {self.scale}.")
         if self.bucket_bytes is not None and not self.bucket_bytes > 0:

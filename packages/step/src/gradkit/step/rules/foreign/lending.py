@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradkit.core.internal import is_dtensor, local_tensor
-from gradkit.kernels.internal import check_dense, formats
+from gradkit.kernels.internal import Compact, check_dense, formats
 from gradkit.step.shards.description import MASTER, State, master_entries
 from gradkit.step.shards.shard import Shard, is_plain, precise_weight, round_to_weights
 from gradkit.step.torch_private import swapped
@@ -101,6 +101,8 @@ class StandIns:
         # torch's fused optimizers on the CPU silently assume that the strides match.
         if gradient.layout is not torch.strided:
             fitted = gradient.to(weight.dtype, copy=self._keeps_gradients)
+        elif isinstance(gradient, Compact):
+            fitted = torch.empty_like(weight).copy_(gradient)
         elif (gradient.dtype, gradient.stride()) == (weight.dtype, weight.stride()):
             fitted = gradient.clone() if self._keeps_gradients else gradient.detach()
         elif self._keeps_gradients or shard.stays_narrow:

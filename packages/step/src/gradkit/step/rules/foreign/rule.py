@@ -1,6 +1,6 @@
 """Any torch optimizer as a rule: what is known of it, and what is found out."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import optim
 
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor
+from gradkit.kernels.internal import Compact
 from gradkit.step.rules.foreign.instance import (
     ELEMENTWISE,
     TORCHS_OWN,
@@ -30,6 +31,8 @@ _OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_moment
 _PACKED_BY_BITSANDBYTES = "__bnb_optimizer_quant_state__"  # in the state dicts of its optimizers alone
 # A stored name. The first instance has its extras at the top of a state dict, as it would alone.
 _OF_ANOTHER = "gradkit_instance_{}"
+
+COPIED_ELEMENTS = 1 << 24  # 64 MiB in fp32
 
 
 class ForeignRule(Rule):
@@ -95,9 +98,21 @@ class ForeignRule(Rule):
 
     def _update_batch(self, options: Options, work: Work, pending: FactorAndSkip) -> None:
         assert self.instance is not None
-        if pending.skip is None and work.shards:
-            states = {shard.parameter: state for shard, state in zip(work.shards, work.states, strict=True)}
-            self.instance.step([Part(options, work.shards, work.grads_by_shard())], states)
+        if pending.skip is not None:
+            return
+        for part in _in_parts(work):
+            states = {shard.parameter: state for shard, state in zip(part.shards, part.states, strict=True)}
+            self.instance.step([Part(options, part.shards, part.grads_by_shard())], states)
+
+
+def _in_parts(work: Work) -> Iterator[Work]:
+    """The optimizer gets fp32 copies of compact gradients, and without ZeRO a batch is the whole model."""
+    start = copied = 0
+    for end, grad in enumerate(work.grads, 1):
+        copied += grad.numel() if isinstance(grad, Compact) else 0
+        if copied >= COPIED_ELEMENTS or end == len(work.grads):
+            yield Work._make(column[start:end] for column in work)
+            start, copied = end, 0
 
 
 def instances_of(rules: Sequence[Rule]) -> list[Instance]:
