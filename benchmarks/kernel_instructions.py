@@ -24,14 +24,18 @@ LIMIT = 10
 ROWS = [
     ("bf16 into fp32", calls.accumulate, (FP32, BF16, False)),
     ("fp32 over bf16", calls.accumulate, (BF16, FP32, True)),
+    ("bf16 into compact sums", calls.accumulate, (calls.COMPACT, BF16, False)),
     ("fp32 and bf16 to bf16", calls.add_cast, (BF16, FP32, BF16)),
+    ("compact sums and bf16 to bf16", calls.add_cast, (BF16, calls.COMPACT, BF16)),
     *((NAMES[dtype], calls.scale, (dtype,)) for dtype in (FP32, BF16)),
     *(
         (f"{NAMES[dtype]}, p = {p}", calls.power_sums, (dtype, p))
         for p in (2, math.inf, 3)
         for dtype in (FP32, BF16)
     ),
+    ("compact sums, p = 2", calls.power_sums, (calls.COMPACT, 2)),
     ("two bf16 rows into fp32", calls.sum_rows, (FP32, BF16, False)),
+    ("two bf16 rows into compact sums", calls.sum_rows, (calls.COMPACT, BF16, False)),
     ("two bf16 rows over bf16, no squares", calls.sum_rows_without_squares, (BF16, BF16, True)),
     ("two int8 rows over fp32", calls.sum_int8, (FP32, True)),
     ("fp32, with a residual", calls.pack_int8, (FP32, True)),
@@ -44,6 +48,8 @@ ROWS = [
     ),
     ("fp16 weights, int8 master and moments", calls.lean_adamw, (FP16, INT8, INT8)),
     ("AMSGrad, int8 master and moments", calls.lean_amsgrad, (BF16, INT8, INT8)),
+    ("compact sums, fp32 master and moments", calls.lean_adamw_on_compact_sums, (BF16, FP32, FP32)),
+    ("compact sums, int8 master and moments", calls.lean_adamw_on_compact_sums, (BF16, INT8, INT8)),
     ("join, int8 master", calls.masters, (BF16, INT8, False)),
     ("split, int8 master", calls.masters, (BF16, INT8, True)),
     *((f"{NAMES[moment]} momentum", calls.push_momenta, (moment, BF16)) for moment in MOMENTS),

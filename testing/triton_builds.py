@@ -21,7 +21,7 @@ import triton
 
 import gradkit.kernels
 from gradkit.kernels import AdamWSettings, AdamWTensors, int8_bytes
-from gradkit.kernels.internal import Descent, LeanTensors, Momenta
+from gradkit.kernels.internal import Descent, LeanTensors, Momenta, compact_zeros
 
 TARGETS = {
     "sm_80": ("cuda", 80, 32),
@@ -40,8 +40,23 @@ FIRST_INPUT = (3, 5000, 0, 0.3)
 OTHER_INPUTS = [(1, 1, 1, 0.0), (16, 4096, 3, 2.0), (17, 16, 0, 1e-300), (1, 2**31 + 8, 0, -1.5)]
 
 
+class CompactSums:
+    """In the place of a dtype."""
+
+    itemsize = 2
+
+    def __repr__(self):
+        return "compact"
+
+
+COMPACT = CompactSums()
+SUMS = (*FLOATS, COMPACT)
+
+
 def tensors(dtype, count, length, offset):
     device = "meta" if length > 2**31 else "cpu"
+    if dtype is COMPACT:
+        return [compact_zeros(length + -length % 64, device, {length})[:length] for _ in range(count)]
     return [torch.empty(offset + length, dtype=dtype, device=device)[offset:] for _ in range(count)]
 
 
@@ -114,11 +129,11 @@ def adamw(weight, grad, amsgrad, backend, shape, value):
     return [*written, grad], written
 
 
-def lean_adamw(weight, master, moment, backend, shape, value, amsgrad=False):
+def lean_adamw(weight, master, moment, backend, shape, value, amsgrad=False, grad=FP32):
     count, coded = shape[0], moment == torch.int8
     variance = torch.uint8 if coded else moment
     batch = LeanTensors(
-        *(tensors(dtype, *shape) for dtype in (weight, FP32, moment, variance)),
+        *(tensors(dtype, *shape) for dtype in (weight, grad, moment, variance)),
         steps=[torch.tensor(float(count)) for _ in range(count)],
         masters=master and tensors(master, *shape),
         max_exp_avg_sqs=tensors(variance, *shape) if amsgrad else None,
@@ -127,7 +142,11 @@ def lean_adamw(weight, master, moment, backend, shape, value, amsgrad=False):
     )
     backend.lean_adamw(batch, AdamWSettings(value), value, None)
     written = [dtype for dtype in (weight, master, moment, moment) if dtype] + [moment] * amsgrad
-    return [*written, FP32], written
+    return [*written, grad], written
+
+
+def lean_adamw_on_compact_sums(*arguments):
+    return lean_adamw(*arguments, grad=COMPACT)
 
 
 def lean_amsgrad(*arguments):
@@ -143,11 +162,11 @@ def masters(weight, master, splits, backend, shape, value):
     return ([FP32], [weight, master]) if splits else ([weight, master], [FP32])
 
 
-def push_momenta(momentum, direction, backend, shape, value):
+def push_momenta(momentum, direction, backend, shape, value, grad=FP32):
     count, coded = shape[0], momentum == torch.int8
     scales, steps = (tensors(FP32, count, 1, 0) if coded else None for _ in range(2))
     batch = Momenta(
-        tensors(FP32, *shape),
+        tensors(grad, *shape),
         tensors(momentum, *shape),
         scales,
         tensors(direction, *shape),
@@ -155,7 +174,11 @@ def push_momenta(momentum, direction, backend, shape, value):
         [7] * count,
     )
     backend.push_momenta(batch, value, True, scalar_like(value, count), None)
-    return [FP32, momentum], [direction, momentum]
+    return [grad, momentum], [direction, momentum]
+
+
+def push_momenta_on_compact_sums(*arguments):
+    return push_momenta(*arguments, grad=COMPACT)
 
 
 def descend(master, direction, backend, shape, value):
@@ -168,22 +191,28 @@ def descend(master, direction, backend, shape, value):
 
 # Each call's launches, and its representative and full choices of dtypes and modes.
 CALLS = {
-    accumulate: (1, [(FP32, BF16, False), (BF16, FP64, True)], [FLOATS, FLOATS, BOTH]),
-    add_cast: (1, [(BF16, FP32, BF16)], [FLOATS, FLOATS, FLOATS]),
-    scale: (1, [(FP16,)], [FLOATS]),
+    accumulate: (1, [(FP32, BF16, False), (BF16, FP64, True), (COMPACT, BF16, False)], [SUMS, SUMS, BOTH]),
+    add_cast: (1, [(BF16, FP32, BF16), (BF16, COMPACT, BF16)], [FLOATS, SUMS, FLOATS]),
+    scale: (1, [(FP16,)], [SUMS]),
     power_sums: (
         2,
-        [(FP16, 2), (FP32, 1), (FP32, -math.inf), (FP32, 3)],
-        [FLOATS, (0, 1, 2, 3, math.inf, -math.inf)],
+        [(FP16, 2), (FP32, 1), (FP32, -math.inf), (FP32, 3), (COMPACT, 2)],
+        [SUMS, (0, 1, 2, 3, math.inf, -math.inf)],
     ),
-    sum_rows: (2, [(FP32, BF16, False)], [FLOATS, FLOATS, BOTH]),
-    sum_rows_without_squares: (1, [(BF16, BF16, True)], [FLOATS, FLOATS, BOTH]),
-    sum_int8: (2, [(FP32, True)], [FLOATS[:3], BOTH]),
-    pack_int8: (1, [(FP32, True)], [FLOATS[:3], BOTH]),
-    adamw: (2, [(BF16, FP32, False)], [FLOATS, FLOATS, BOTH]),
+    sum_rows: (2, [(FP32, BF16, False), (COMPACT, BF16, False)], [SUMS, FLOATS, BOTH]),
+    sum_rows_without_squares: (1, [(BF16, BF16, True)], [SUMS, FLOATS, BOTH]),
+    sum_int8: (2, [(FP32, True)], [(*FLOATS[:3], COMPACT), BOTH]),
+    pack_int8: (1, [(FP32, True), (COMPACT, True)], [(*FLOATS[:3], COMPACT), BOTH]),
+    adamw: (2, [(BF16, FP32, False)], [FLOATS, SUMS, BOTH]),
     masters: (1, [(BF16, torch.int16, False), (BF16, torch.int8, True)], [(BF16, FP16), (torch.int8,), BOTH]),
     push_momenta: (1, [(torch.int8, BF16)], [(FP32, BF16, torch.int8), (BF16, FP32)]),
     descend: (1, [(FP32, BF16)], [(FP32, torch.int16, torch.int8, None), (BF16, FP32)]),
+    push_momenta_on_compact_sums: (1, [], [(FP32, BF16, torch.int8), (BF16,)]),
+    lean_adamw_on_compact_sums: (
+        2,
+        [(BF16, torch.int8, torch.int8)],
+        [(BF16,), (FP32, torch.int8, None), (FP32, BF16, torch.int8)],
+    ),
     lean_adamw: (
         2,
         [(BF16, torch.int8, torch.int8), (BF16, torch.int16, BF16), (BF16, None, torch.int8)],

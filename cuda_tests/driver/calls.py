@@ -5,7 +5,15 @@ import math
 import torch
 
 from gradkit import kernels
-from gradkit.kernels.internal import Descent, Momenta, PreparedMuon, StepScalars, split_master_
+from gradkit.kernels.compact_tensor import compact_of
+from gradkit.kernels.internal import (
+    Descent,
+    Momenta,
+    PreparedAccumulate,
+    PreparedMuon,
+    StepScalars,
+    split_master_,
+)
 from gradkit.kernels.ops.adamw.api import PreparedAdamW
 
 BF16, FP16, FP32, FP64, BYTES = torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.uint8
@@ -70,6 +78,20 @@ def accumulate(count):
     return lambda: kernels.cast_scale_accumulate_(dst, src, -1 / 3), [expected]
 
 
+def compact(length):
+    return compact_of(tensor(FP16, length), tensor(BYTES, -(-length // 64)), {length})
+
+
+@call
+def prepared_accumulate_from_compact_sums(count):
+    dst = column(BF16, count)
+    src, prepared = [compact(len(each)) for each in dst], PreparedAccumulate()
+    expected = elementwise("accumulate_kernel", 2048, [dst, [each.codes for each in src]], ONE, 0)
+    before = [each.exponents.data_ptr() for each in src] + [0] * len(dst)
+    expected["parameters"]["table"] = before + expected["parameters"]["table"], len(before)
+    return lambda: prepared(dst, src, 1.0, True), [expected]
+
+
 @call
 def add_cast(count):
     columns, scale = [column(dtype, count) for dtype in (BF16, FP32, BF16)], scalar(FP64, 0.1)
@@ -110,7 +132,8 @@ CALLS["least_magnitude"] = lambda count: power_sums(count, FP32, -math.inf, MINU
 def row_sum(dst, squares, **parameters):
     programs = tiles([dst], 4096)
     parts = f"float64[{programs}]" if squares else 0
-    adding = launch("sum_rows_kernel", programs, 256, parts=parts, dst=dst, length=len(dst), **parameters)
+    target = {"dst": getattr(dst, "codes", dst), "exponents": getattr(dst, "exponents", 0)}
+    adding = launch("sum_rows_kernel", programs, 256, parts=parts, **target, length=len(dst), **parameters)
     return [adding, launch("total_kernel", 1, 512, total="float64[]", parts=parts, count=programs)][
         : 1 + squares
     ]
@@ -133,6 +156,13 @@ def sum_rows_without_squares(count):
 
 
 @call
+def sum_rows_into_compact_sums(count):
+    dst, rows = compact(4097), tensor(BF16, 1, 4097)
+    expected = row_sum(dst, True, first=rows, others=rows, stride=0, other_count=0, scale_bits=ONE)
+    return lambda: kernels.sum_rows_(dst, rows), expected
+
+
+@call
 def sum_int8(count):
     dst, rows = tensor(FP32, 5000), tensor(BYTES, 3 + count, 5200)
     expected = row_sum(
@@ -144,7 +174,7 @@ def sum_int8(count):
 @call
 def pack_int8(count):
     payload, values, residual = tensor(BYTES, (2**22 + 1) * 1040), tensor(FP32, HUGE), tensor(FP32, HUGE)
-    addresses = {"payload": payload, "values": values, "residual": residual}
+    addresses = {"payload": payload, "values": values, "exponents": 0, "residual": residual}
     expected = launch("pack_int8_kernel", 2**20 + 1, 256, **addresses, length=HUGE, scale_bits=A_TENTH)
     return lambda: kernels.pack_int8_(payload, values, 0.1, residual=residual), [expected]
 

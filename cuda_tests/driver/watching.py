@@ -11,6 +11,7 @@ import triton
 from torch.overrides import TorchFunctionMode
 
 import gradkit.kernels
+from gradkit.kernels.internal import memory_of
 from gradkit.kernels.triton import tables
 
 SOURCES = {"gradkit": str(Path(gradkit.kernels.__file__).parent), "triton": str(Path(triton.__file__).parent)}
@@ -35,7 +36,10 @@ class Driver:
             calls = self.calls(run)
         meanings = dict(temporaries.names)
         for table in temporaries.uploads:
-            meanings[table.data_ptr()] = [temporaries.names.get(word, word) for word in table.tolist()]
+            words = [temporaries.names.get(word, word) for word in table.tolist()]
+            meanings[table.data_ptr()] = words
+            for at in range(1, len(words)):  # a kernel gets the table from after its exponents
+                meanings[table.data_ptr() + 8 * at] = words, at
         launches = [call for call in calls if call["call"] == "cuLaunchKernelEx"]
         found = [
             {**each, "parameters": [meanings.get(p, p) for p in each["parameters"]]} for each in launches
@@ -74,8 +78,11 @@ class Temporaries(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        given = [each.untyped_storage().data_ptr() for each in args if torch.is_tensor(each)]
-        if not (torch.is_tensor(result) and result.is_cuda) or result.untyped_storage().data_ptr() in given:
+        given = [memory_of(each).untyped_storage().data_ptr() for each in args if torch.is_tensor(each)]
+        if (
+            not (torch.is_tensor(result) and result.is_cuda)
+            or memory_of(result).untyped_storage().data_ptr() in given
+        ):
             return result
         if function.__name__ == "to" and args[0].is_cpu:
             assert args[0].is_pinned() and kwargs == {"non_blocking": True}, "the host would wait"  # noqa: PT018

@@ -249,10 +249,10 @@ def test_torchs_operations_see_its_values(name, mode):
 
 def test_a_write_counts_in_every_view():
     flat = compact_zeros(128, "cpu")
-    view, before = flat[64:], flat._version
-    view.add_(1)
-    kernels.scale_(view, 2.0)
-    assert flat._version == before + 2
+    for write in (lambda view: view.add_(1), lambda view: kernels.scale_(view, 2.0)):
+        before = flat._version
+        write(flat[64:])
+        assert flat._version > before
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def written_by_encoders(call, build):
     if build["name"] == "adamw_kernel" and call.endswith("torch.int8)"):
         elements = build["per_thread"] + build["per_thread"] // 4  # the masked path takes a quarter at a time
         return {"fma.rn": 4 * elements, "sqrt.approx": 3 * elements}
-    if call.startswith("push_momenta(torch.int8"):
+    if re.match(r"push_momenta\w*\(torch.int8", call):
         elements = 2 * build["per_thread"]
         return {"fma.rn": 2 * elements, "sqrt.approx": elements}
     return {}

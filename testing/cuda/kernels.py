@@ -18,7 +18,9 @@ from torch import Tensor
 
 from gradkit.kernels import ReferenceBackend, selection
 from gradkit.kernels.backends.triton import TritonBackend
-from gradkit.kernels.internal import Column, span_of
+from gradkit.kernels.compact import Compact
+from gradkit.kernels.compact_tensor import compact_of
+from gradkit.kernels.internal import Column, block_count, span_of
 from gradkit.kernels.triton import launch
 
 runtime = ctypes.CDLL("libcudart.so.13")
@@ -68,13 +70,23 @@ def _memory(address: int, count: int, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer((ctypes.c_byte * (count * dtype.itemsize)).from_address(address), dtype=dtype)
 
 
+def _compact_memory(address: int, count: int, exponents: int) -> Tensor:
+    codes = _memory(address, count, torch.float16)
+    return compact_of(codes, _memory(exponents, block_count(count), torch.uint8), {count})
+
+
 def _on_cpu(value: Any) -> Any:
+    if isinstance(value, Compact):
+        return _on_cpu([value])[0]
     if isinstance(value, Tensor):
         flat = _memory(value.data_ptr(), span_of(value) // value.itemsize, value.dtype)
         return flat.as_strided(value.shape, value.stride())
     if isinstance(value, list | tuple) and value and all(isinstance(each, Tensor) for each in value):
         column = Column.of(value)  # the table gets its addresses and lengths, which need not be its tensors'
         places = zip(array("q", column.address_words), array("q", column.length_words), strict=True)
+        if isinstance(column[0], Compact):
+            exponents = array("q", column.exponent_words)
+            return [_compact_memory(*place, first) for place, first in zip(places, exponents, strict=True)]
         return [_memory(*place, column[0].dtype) for place in places]
     if dataclasses.is_dataclass(value):
         return dataclasses.replace(value, **{name: _on_cpu(each) for name, each in vars(value).items()})

@@ -18,7 +18,6 @@ from gradkit.kernels.errors import StateError
 from gradkit.kernels.nested import leaves_of, map_leaves
 from gradkit.kernels.ops.elementwise.api import cast_scale_accumulate_
 from gradkit.kernels.torch_private import (
-    decomposed,
     is_view_operation,
     untraced,
     wait_if_collective,
@@ -50,8 +49,11 @@ def compact_zeros(numel: int, device: torch.device, ends: Collection[int] = ()) 
 def compact_over(room: Tensor, numel: int, ends: Collection[int] = ()) -> Tensor:
     """The same, in bytes that may hold anything. Zeroing its elements is then enough to make them zeros."""
     codes, exponents = room[: compact_bytes(numel)].split([2 * numel, numel // BLOCK])
-    codes = codes.view(torch.float16)
-    return _showing(codes, _Memory(codes, exponents.zero_(), ends))
+    return compact_of(codes.view(torch.float16), exponents.zero_(), ends)
+
+
+def compact_of(codes: Tensor, exponents: Tensor, ends: Collection[int]) -> Tensor:
+    return _showing(codes, _Memory(codes, exponents, ends))
 
 
 def as_plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -70,7 +72,8 @@ class CompactTensor(Compact):
         kwargs = kwargs or {}
         if len(types) > 1:
             return NotImplemented  # a DTensor or a `.grad` comes back with what it stands for
-        if (result := decomposed(func, args, kwargs)) is not NotImplemented:
+        # Below autograd, as in the answer to a `.grad`, operations such as `reshape` arrive whole.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if is_view_operation(func):
             return _view(func, args, kwargs)
@@ -81,10 +84,12 @@ class CompactTensor(Compact):
             return args[0]
         if func is aten.record_stream.default:
             return func(args[0].codes, *args[1:])
-        for way in (_by_kernel, _entry_by_entry, _part_by_part):
-            if (result := way(func, args, kwargs)) is not NotImplemented:
-                return result
-        return _on_copies(func, args, kwargs)
+        # Entering the mode again lets torch count writes, and break such operations up.
+        with torch.inference_mode(torch.is_inference_mode_enabled()), torch.no_grad():
+            for way in (_by_kernel, _entry_by_entry, _part_by_part):
+                if (result := way(func, args, kwargs)) is not NotImplemented:
+                    return result
+            return _on_copies(func, args, kwargs)
 
     # What torch would take from the memory, with no operation.
 
@@ -206,13 +211,12 @@ def _is_many(value: object) -> bool:
 
 def _on_copies(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     compact = {id(each): each for each in leaves_of((args, kwargs)) if isinstance(each, CompactTensor)}
-    with torch.inference_mode(False):
-        blocks = {key: each._blocks() for key, each in compact.items()}
-        copies = {key: each.clone() for key, each in blocks.items()}
-        shown = {
-            key: copies[key].as_strided(each.shape, each.stride(), each._run.start % BLOCK)
-            for key, each in compact.items()
-        }
+    blocks = {key: each._blocks() for key, each in compact.items()}
+    copies = {key: each.clone() for key, each in blocks.items()}
+    shown = {
+        key: copies[key].as_strided(each.shape, each.stride(), each._run.start % BLOCK)
+        for key, each in compact.items()
+    }
     real_args, real_kwargs = map_leaves(CompactTensor, lambda each: shown[id(each)], (args, kwargs))
     result = func(*real_args, **real_kwargs)
     wait_if_collective(func, result)

@@ -26,7 +26,6 @@ from gradkit.kernels.selection import check_mode
 from gradkit.kernels.torch_private import (
     NO_OVERRIDES,
     WithoutFunctionOverrides,
-    decomposed,
     form_check,
     holds_own_elements,
     is_fake,

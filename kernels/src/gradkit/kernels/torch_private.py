@@ -164,11 +164,6 @@ def without_memory(
     return tensor
 
 
-def decomposed(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Under inference mode, operations such as `reshape` arrive whole. Others give NotImplemented."""
-    return operation.decompose(*args, **kwargs) if torch.is_inference_mode_enabled() else NotImplemented
-
-
 def is_view_operation(operation: Any) -> bool:
     is_view = operation.is_view or operation.overloadpacket.__name__ in _UNDECLARED_VIEWS
     return bool(is_view or torch.Tag.inplace_view in operation.tags)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import compress, repeat
 from operator import add, attrgetter, itemgetter, mul
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ class Column(list[Tensor]):
     def _read_compact(self) -> None:
         self.formats, self.contiguous = set(map(format_of, self)), all(map(is_plain, self))
         self.addresses = [memory_of(tensor).data_ptr() for tensor in self]
-        self._compact_addresses = list(map(getattr, self, repeat("addresses"), repeat(None)))
+        self._compact_addresses: list[Any] = list(map(getattr, self, repeat("addresses"), repeat(None)))
 
     @classmethod
     def of(cls, tensors: Sequence[Tensor]) -> "Column":

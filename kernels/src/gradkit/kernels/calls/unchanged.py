@@ -3,6 +3,7 @@
 import struct
 import weakref
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 
 from torch import Tensor
 
@@ -53,7 +54,9 @@ class Unchanged:
 
 
 def _in_memory(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return list(map(memory_of, tensors)) if tensors and isinstance(tensors[0], Compact) else tensors
+    """`memory_of` each, with no Python for it."""
+    is_compact = tensors and isinstance(tensors[0], Compact)
+    return list(map(getattr, tensors, repeat("codes"), tensors)) if is_compact else tensors
 
 
 def _addresses_of(tensors: Sequence[Tensor]) -> bytes | None:

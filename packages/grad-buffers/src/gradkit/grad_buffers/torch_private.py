@@ -243,6 +243,11 @@ def take_foreach_way(kind: type[Tensor]) -> None:
         find(kinds).append(kind)
 
 
+def decomposed(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Under inference mode, operations such as `reshape` arrive whole. Others give NotImplemented."""
+    return operation.decompose(*args, **kwargs) if torch.is_inference_mode_enabled() else NotImplemented
+
+
 def _holders(parameter: Tensor) -> tuple[int, int, int]:
     """Of the gradient, of the tensor that it is a view of, and of its memory."""
     grad = raw_grad(parameter)

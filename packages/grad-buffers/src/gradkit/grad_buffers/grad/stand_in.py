@@ -20,12 +20,12 @@ from gradkit.grad_buffers.torch_private import (
     DDPS_COPIES,
     NO_BACKWARD,
     backward_id,
+    decomposed,
     take_foreach_way,
 )
 from gradkit.kernels.internal import (
     WithoutFunctionOverrides,
     as_plain,
-    decomposed,
     is_view_operation,
     untraced,
     wait_if_collective,

@@ -29,7 +29,7 @@ from gradkit.grad_buffers.layout.placement import Footprint
 from gradkit.grad_buffers.layout.settings import Settings
 from gradkit.grad_buffers.layout.weak import WeakList
 from gradkit.grad_buffers.torch_private import direct_contents
-from gradkit.kernels.internal import FLOATS, Unchanged, check_device, sharing_memory
+from gradkit.kernels.internal import FLOATS, Unchanged, check_device, is_fake, sharing_memory
 
 Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 
@@ -172,6 +172,11 @@ class Members(list[Member]):
         named, sparse, outside = chosen
         for device in {local_tensor(parameter).device for parameter in named.values()}:
             check_device(device)
+        if settings.compact_sums and any(map(is_fake, map(local_tensor, named.values()))):
+            raise ArgumentError(
+                "Compact sums need real or meta tensors, and these are fake. Count their memory with "
+                "`gradkit plan --compact-sums`."
+            )
         self.outside = frozenset(map(id, outside))
         self._root: Callable[[], nn.Module | None] = (lambda: None) if root is None else weakref.ref(root)
         self.has_modules, self._moves_weights = root is not None, settings.sharded
