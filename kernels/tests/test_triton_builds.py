@@ -71,9 +71,10 @@ def vector_bytes(code, operation):
 
 
 def test_one_kernel_builds_with_128_bit_accesses():
-    (call,) = record(COUNTED, "add_cast")
-    (build,) = call["builds"]
-    assert aligned_path(build["sass"]).wide_bytes == sum(wide_traffic(call, build))
+    plain, compact = record(COUNTED, "add_cast")
+    for call in (plain, compact):
+        (build,) = call["builds"]
+        assert aligned_path(build["sass"]).wide_bytes == sum(wide_traffic(call, build))
 
 
 @pytest.mark.slow

@@ -66,7 +66,8 @@ def backend_of(tensor: torch.Tensor, *others: torch.Tensor) -> Backend:
     check_mode(tensor)
     if _chosen is None:
         return _default(_CPU if tensor.is_cpu else tensor.device)
-    if any(isinstance(each, Compact) for each in (tensor, *others)) and _chosen not in loaded.values():
+    is_ours = uses_only_addresses(_chosen) or _chosen is loaded.get("reference")
+    if not is_ours and any(isinstance(each, Compact) for each in (tensor, *others)):
         return _default(tensor.device)
     return backend_for(tensor.device)
 

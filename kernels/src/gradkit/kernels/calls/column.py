@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import compress, repeat
 from operator import add, attrgetter, itemgetter, mul
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,8 +33,9 @@ class Column(list[Tensor]):
         self.devices = [_CPU] * len(self) if on_cpu else [tensor.device for tensor in self]
         self.fakeness = {False} if self and not maybe_fake else set(map(is_fake, self))
         self.is_known_writable = False
-        self.formats: set[object] = cast("set[object]", self.dtypes)
-        if any(issubclass(kind, Compact) for kind in set(map(type, self))):
+        self.formats: set[Any] = self.dtypes  # but for compact tensors, which show as fp32
+        self.itemsize = self[0].itemsize if self else 0  # as the first is stored
+        if any(map(issubclass, set(map(type, self)), repeat(Compact))):
             return self._read_compact()
         try:
             self.addresses = list(map(_address if maybe_fake else Tensor.data_ptr, self))
@@ -44,6 +45,7 @@ class Column(list[Tensor]):
 
     def _read_compact(self) -> None:
         self.formats, self.contiguous = set(map(format_of, self)), all(map(is_plain, self))
+        self.itemsize = memory_of(self[0]).itemsize
         self.addresses = [memory_of(tensor).data_ptr() for tensor in self]
         self._compact_addresses: list[Any] = list(map(getattr, self, repeat("addresses"), repeat(None)))
 
@@ -65,7 +67,7 @@ class Column(list[Tensor]):
     @cached_property
     def extents(self) -> list[int]:
         """The bytes of each, if all have one dtype and no gaps."""
-        return list(map(mul, self.lengths, repeat(memory_of(self[0]).element_size())))
+        return list(map(mul, self.lengths, repeat(self.itemsize)))
 
     @cached_property
     def is_apart(self) -> bool:

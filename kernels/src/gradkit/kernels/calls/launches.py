@@ -156,7 +156,7 @@ def _writes_collide(columns: Sequence[Column], written: int) -> bool:
     for column in columns:
         starts += column.addresses
         if column.contiguous and len(column.formats) == 1:
-            extents = map(mul, columns[0].lengths, repeat(memory_of(column[0]).element_size()))
+            extents = map(mul, columns[0].lengths, repeat(column.itemsize))
         else:
             extents = map(span_of, column)
         ends += map(add, column.addresses, extents)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gradkit.kernels.backend import Scalar, compute_dtype
 from gradkit.kernels.calls.column import Column
-from gradkit.kernels.compact import COMPACT, format_of, memory_of
+from gradkit.kernels.compact import COMPACT
 from gradkit.kernels.cpu.compiling import Dtypes, compiled
 from gradkit.kernels.cpu.spans import Loop
 
@@ -64,7 +64,7 @@ def run(
             if COMPACT in column.formats
             else [column.address_words]
         )
-    dtypes = [format_of(column[0]) if column else None for column in columns]
+    dtypes = [next(iter(column.formats)) if column else None for column in columns]
     if integers:
         words.append(array("q", integers).tobytes())
         dtypes.append(torch.int64)
@@ -103,7 +103,8 @@ def _help(kernel: Loop, call: tuple[Any, ...], columns: object) -> None:
 
 
 def outgrows_cache(outputs: Sequence[Tensor]) -> bool:
-    return sum(Column.of(outputs).lengths) * memory_of(outputs[0]).element_size() >= STREAMING_BYTES
+    column = Column.of(outputs)
+    return sum(column.lengths) * column.itemsize >= STREAMING_BYTES
 
 
 def read_scalar(scalar: Scalar) -> float:

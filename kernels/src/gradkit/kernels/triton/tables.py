@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.calls.column import Column
-from gradkit.kernels.compact import COMPACT, format_of
+from gradkit.kernels.compact import COMPACT
 from gradkit.kernels.triton import tiles
 from gradkit.kernels.triton.launch import DTYPES, device_function
 from gradkit.kernels.triton.tiles import Operand, operand_at, pointer_to
@@ -37,8 +37,9 @@ class Table:
         self._before = b""
         for number, column in enumerate(map(Column.of, (lead, *columns[1:]))):
             words.append(column.address_words)
-            dtypes.append(DTYPES[format_of(column[0])])
-            if COMPACT in column.formats:
+            (stored_as,) = column.formats
+            dtypes.append(DTYPES[stored_as])
+            if stored_as is COMPACT:
                 self._before = column.exponent_words + self._before.rjust(8 * number * self.entries, b"\0")
         self._content, self.dtypes = b"".join(words), tuple(dtypes)  # a kernel gets them for `operands_of`
 

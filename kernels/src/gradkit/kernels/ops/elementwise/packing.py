@@ -98,9 +98,9 @@ class PreparedOne:
         return is_alike and source.dtype in FLOATS and source.device == whole.device
 
 
-def packs_with_squares(flat: Tensor, source: Tensor) -> bool:
+def packs_with_squares(flat: Tensor, *sources: Tensor) -> bool:
     """Whether `PreparedPack` takes `squares` there. A CPU's does, which saves reading the payload back."""
-    return flat.element_size() < 8 and hasattr(backend_of(flat, source), "pack_with_squares")
+    return flat.element_size() < 8 and hasattr(backend_of(flat, *sources), "pack_with_squares")
 
 
 def _launch(columns: Sequence[Sequence[Tensor]], scale: float, squares: list[Tensor] | None) -> None:
