@@ -17,12 +17,21 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradkit.core import StateError
-from gradkit.step import ComposedOptimizer, WeightEMA, async_save_checkpoint, load_checkpoint, save_checkpoint
+from gradkit.step import (
+    ClipNorm,
+    ComposedOptimizer,
+    SkipNonFinite,
+    WeightEMA,
+    async_save_checkpoint,
+    compose,
+    load_checkpoint,
+    save_checkpoint,
+)
 from gradkit.step.internal import staging_bytes
 from gradkit.step.shards.pinned import Slab
 from gradkit.tools.bench.torch_private import keep_gpu_busy
 from testing.checkpoints import assert_identical, reloaded
-from testing.offload import LEAN, CautiousDecay, Grokfast, Training, small_slots
+from testing.offload import LEAN, CautiousDecay, Grokfast, Training, Weights, small_slots
 
 from .test_adapters import loss_of, regression, with_trainer
 
@@ -61,6 +70,15 @@ def test_stages_get_the_bits_of_resident_state_and_the_host_does_not_wait(elemen
                 training.train([2], never_waiting, is_poisoned=True).train([3], never_waiting, unused=[0])
         assert {value.is_pinned() for value in entries_of(training.optimizer)} == {offloads}
         found.append(training.outcome())
+    assert_identical(*found)
+
+
+def test_pieces_of_compact_sums_give_the_same_bits():
+    found = []
+    for offloads in (False, True):
+        with small_slots():
+            training = on_gpu(offloads, "compact sums", stages=[CautiousDecay(True)], muon=True, **LEAN)
+            found.append(training.train(range(2)).outcome())
     assert_identical(*found)
 
 
@@ -177,6 +195,35 @@ def peak_in(peaks, name):
     peaks[name] = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
+def bytes_a_parameter(offloads):
+    """Between steps and at the peak of one, with two microbatches and a clip. Staging is apart."""
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    model = Weights(torch.zeros(512, 512, dtype=torch.bfloat16, device="cuda") for _ in range(48))
+    count, adamw = 48 * 512 * 512, torch.optim.AdamW(model.parameters())
+    options = {"compact_sums": True, "offload_state": offloads, "bucket_bytes": 1 << 20, **LEAN}
+    optimizer = compose(model, adamw, stages=[SkipNonFinite(), ClipNorm(1.0)], **options)
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(2):
+        for context in (optimizer.no_sync, contextlib.nullcontext):
+            with context():
+                sum(weight.square().sum() + weight.sum() for weight in model).backward()
+        optimizer.step()
+    assert all(weight.any() for weight in model)
+    staging = staging_bytes(int(count * (3 + 8 / 64))) if offloads else 0
+    return [
+        (each - before - staging) / count
+        for each in (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated())
+    ]
+
+
+@pytest.mark.parametrize(("offloads", "least", "most"), [(False, 7.1, 7.2), (True, 4.0, 4.1)])
+def test_the_bytes_of_a_parameter_with_compact_sums_and_int8_state(offloads, least, most):
+    between_steps, peak = bytes_a_parameter(offloads)
+    assert least < between_steps < most
+    assert peak < between_steps + 0.25  # autograd's own gradients of a few weights
+
+
 def by_torch(training, folder):
     dcp.save(get_optimizer_state_dict(training.model, training.optimizer), checkpoint_id=folder)
 
@@ -233,9 +280,11 @@ def nothing_grows(path, folder, options):
     assert small["the first step"] >= 3 * slot
 
 
-@pytest.mark.parametrize("options", [{}, LEAN], ids=["fp32", "int8"])
-def test_staging_does_not_grow_with_the_largest_weight(tmp_path, options):
-    nothing_grows("no buffers", tmp_path, options)
+@pytest.mark.parametrize(
+    ("path", "options"), [("no buffers", {}), ("compact sums", LEAN)], ids=["fp32", "lean"]
+)
+def test_staging_does_not_grow_with_the_largest_weight(tmp_path, path, options):
+    nothing_grows(path, tmp_path, options)
 
 
 @pytest.mark.parametrize("path", ["zero-1", "fsdp"])
@@ -282,7 +331,7 @@ def test_torchs_background_save_and_its_full_state_dict(nccl_ranks, tmp_path, pa
 
 
 def trains_and_resumes_with_the_trainer(folder):
-    options = {"precision": "bf16", "zero_stage": 1}
+    options = {"precision": "bf16", "zero_stage": 1, "compact_sums": True}
     with (
         mock.patch("gc.collect"),
         mock.patch.object(Slab, "pin", autospec=True, side_effect=Slab.pin) as pins,

@@ -12,14 +12,16 @@ from gradkit.core.internal import streams_of
 from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, Muon, SkipNonFinite
 from gradkit.step.shards import ring
+from testing import resumable
 from testing.buffers import world_size
 from testing.checkpoints import whole
 from testing.device.streams import SimulatedStreams, Timeline
 from testing.narrow import BF16, INT8
-from testing.resumable import PATHS, gradient
 
 # In small slots, the first two are cut in every format, and end inside a block. The next is channels_last.
 SHAPES = [(67, 75), (5, 31, 5, 7), (6, 5, 3, 3), (3, 2), (0, 3), (9, 40), (130,), (1,)]
+PATHS = {**resumable.PATHS, "compact sums": {"compact_sums": True}}
+PATHS["compact zero-2"] = PATHS["zero-2"] | PATHS["compact sums"]
 SLOT_BYTES = 6 << 10
 LEAN = {"master_dtype": INT8, "moment_dtype": INT8}
 
@@ -84,7 +86,9 @@ class Training:
         self.optimizer = ComposedOptimizer(groups, stages=stages, offload_state=offloads, lr=2**-6, **options)
 
     def gradients(self, step, unused=(), is_poisoned=False):
-        grads = [gradient(step, at, p.shape).to(self.device, p.dtype) for at, p in enumerate(self.model)]
+        grads = [
+            resumable.gradient(step, at, p.shape).to(self.device, p.dtype) for at, p in enumerate(self.model)
+        ]
         if is_poisoned:
             grads[0].fill_(torch.nan)
         return [None if at in unused else grad for at, grad in enumerate(grads)]

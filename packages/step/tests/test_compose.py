@@ -319,3 +319,27 @@ def test_a_load_before_compose_that_has_rounded_the_masters_is_refused(kind, mas
     optimizer = compose(resumed, kind(resumed.parameters()), master_dtype=master_dtype)
     optimizer.load_state_dict(saved)
     assert_identical(optimizer.state_dict()["state"], trained.state_dict()["state"])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_compact_sums_reach_the_buffers(dtype):
+    """2049 is the first whole number that fp16 cannot hold."""
+    for compact_sums, expected in ((False, 2049), (True, 2048)):
+        model = nn.ParameterList([torch.zeros(64, dtype=dtype)])
+        optimizer = compose(model, torch.optim.AdamW(model.parameters()), compact_sums=compact_sums)
+        for part in (2048, 1):
+            (model[0] * part).sum().backward()
+        optimizer.step()
+        assert optimizer.report["grad_norm"] == 8 * expected
+
+
+def refuses_compact_sums_under_fsdp():
+    model = fully_shard(nn.Linear(2, 2), mesh=device_mesh(dp=2))
+    adamw = torch.optim.AdamW(model.parameters())
+    with pytest.raises(ArgumentError, match="no buffers to take compact_sums"):
+        compose(model, adamw, compact_sums=True)
+    assert compose(model, adamw, compact_sums=False, offload_state=True).buffers is None
+
+
+def test_compact_sums_are_refused_under_fsdp(ranks):
+    ranks(2, refuses_compact_sums_under_fsdp)

@@ -110,7 +110,12 @@ def test_stages_see_and_leave_the_same_bits(stages, is_lean):
     has_the_bits_of_resident_state(stages=STAGES[stages], muon=True, **(LEAN if is_lean else {}))
 
 
-@pytest.mark.parametrize("path", slow_except(["all-reduce", "zero-1", "zero-2", "overlap", "fsdp"], "zero-2"))
+@pytest.mark.parametrize(
+    "path",
+    slow_except(
+        ["all-reduce", "zero-1", "zero-2", "overlap", "fsdp", "compact sums", "compact zero-2"], "zero-2"
+    ),
+)
 def test_every_path_has_the_bits_of_resident_state(ranks, path):
     ranks(2, on_a_path, path, timeout=300)
 

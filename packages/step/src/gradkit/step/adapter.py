@@ -54,6 +54,7 @@ class Adapter:
         buffer_options: Mapping[str, Any] | None,
         master_dtype: torch.dtype | None,
         moment_dtype: torch.dtype,
+        compact_sums: bool,
         offload_state: bool,
     ) -> None:
         self._of_state = state_options(master_dtype, moment_dtype, offload_state)
@@ -61,7 +62,7 @@ class Adapter:
         check_zero_stage(zero_stage)
         if unknown := sorted(self._options.keys() - set(BUFFER_OPTIONS)):
             raise ArgumentError(f"buffer_options may hold {BUFFER_OPTIONS}. Remove {unknown}.")
-        self._zero_stage = zero_stage
+        self._zero_stage, self._compact_sums = zero_stage, compact_sums
         self._buffers: GradBuffers | None = None
 
     @property
@@ -101,6 +102,7 @@ class Adapter:
                 model,
                 optimizer,
                 zero_stage=self._zero_stage,
+                compact_sums=self._compact_sums,
                 stages=[*self._stages, FrameworkClip(self._stages)],
                 **{**as_ddp, **self._options, **self._of_state},
             )

@@ -35,6 +35,7 @@ def compose(
     pipeline: Pipeline | None = None,
     master_dtype: torch.dtype | None = torch.float32,
     moment_dtype: torch.dtype = torch.float32,
+    compact_sums: bool = False,
     offload_state: bool = False,
     **buffer_options: Any,
 ) -> ComposedOptimizer:
@@ -52,6 +53,7 @@ def compose(
         mesh, pipeline: Likewise. The buffers reduce over the mesh's "dp", unless `replicate` or `shard` says.
         master_dtype, moment_dtype: As for `FusedAdamW`. With `master_dtype=None`, any other optimizer gets
             16-bit weights as they are.
+        compact_sums: As for `GradBuffers`: microbatches add up in about two bytes an element.
         offload_state: As for `ComposedOptimizer`: the state lives in host memory.
         buffer_options: For `GradBuffers`, such as `wire=torch.bfloat16`.
 
@@ -72,6 +74,8 @@ def compose(
             f"compose has no option {unknown[0]!r}. Settings such as lr stay with the optimizer, and "
             f"those of the buffers are {', '.join(sorted(_BUFFER_OPTIONS))}."
         )
+    if compact_sums:
+        buffer_options["compact_sums"] = compact_sums
     wrappers, accelerated = Wrappers(model), Accelerated.if_it_is(optimizer, bool(zero_stage))
     optimizer = accelerated.inner if accelerated else optimizer
     names = {id(parameter): name for name, parameter in named_parameters(model).items()}

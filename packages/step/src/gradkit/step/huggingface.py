@@ -45,7 +45,7 @@ class ComposedTrainer(Trainer):
             static_graph and wire.
         master_dtype, moment_dtype: For AdamW, as for `FusedAdamW`. With `master_dtype=None`, any other
             optimizer gets 16-bit weights as they are.
-        offload_state: As for `ComposedOptimizer`: the state lives in host memory.
+        compact_sums, offload_state: As for `compose`.
     """
 
     optimizer: Any
@@ -60,10 +60,13 @@ class ComposedTrainer(Trainer):
         buffer_options: Mapping[str, Any] | None = None,
         master_dtype: torch.dtype | None = torch.float32,
         moment_dtype: torch.dtype = torch.float32,
+        compact_sums: bool = False,
         offload_state: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._adapter = Adapter(zero_stage, stages, buffer_options, master_dtype, moment_dtype, offload_state)
+        self._adapter = Adapter(
+            zero_stage, stages, buffer_options, master_dtype, moment_dtype, compact_sums, offload_state
+        )
         self._unlogged: dict[str, Tensor] = {}
         self._awaits_sharding = False
         super().__init__(*args, **kwargs)

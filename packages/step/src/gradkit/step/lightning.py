@@ -53,7 +53,7 @@ class ComposedStrategy(DDPStrategy):
             static_graph and wire.
         master_dtype, moment_dtype: For AdamW, as for `FusedAdamW`. With `master_dtype=None`, any other
             optimizer gets 16-bit weights as they are.
-        offload_state: As for `ComposedOptimizer`: the state lives in host memory.
+        compact_sums, offload_state: As for `compose`.
         kwargs: As for `DDPStrategy`, without its communication hooks.
     """
 
@@ -65,10 +65,13 @@ class ComposedStrategy(DDPStrategy):
         buffer_options: Mapping[str, Any] | None = None,
         master_dtype: torch.dtype | None = torch.float32,
         moment_dtype: torch.dtype = torch.float32,
+        compact_sums: bool = False,
         offload_state: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._adapter = Adapter(zero_stage, stages, buffer_options, master_dtype, moment_dtype, offload_state)
+        self._adapter = Adapter(
+            zero_stage, stages, buffer_options, master_dtype, moment_dtype, compact_sums, offload_state
+        )
         self._last_states: dict[Optimizer, dict[str, Any]] = {}
         self._before_clip: dict[str, torch.Tensor] = {}  # what the step will come too late to report
         super().__init__(**kwargs)

@@ -211,7 +211,8 @@ def _precision_for(parameters: Iterable[Tensor], options: Mapping[str, Any]) -> 
     """An fp64 model gets fp64 gradients. A few such parameters do not double the memory of the rest."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     wide = sum(parameter.numel() for parameter in trained if parameter.dtype is torch.float64)
-    if "dtype" in options or options.get("wire") or 2 * wide <= sum(map(Tensor.numel, trained)):
+    is_chosen = "dtype" in options or options.get("wire") or options.get("compact_sums")
+    if is_chosen or 2 * wide <= sum(map(Tensor.numel, trained)):
         return {}
     # As many elements as in fp32, so that each rank's saved shard of the state fits either.
     nbytes = options.get("bucket_bytes")
