@@ -17,7 +17,10 @@ PLANS = {
     "plan-v1-gloo.json": ["--model=tiny", "--mesh=dp=4", "--ranks-per-host=2", "--backend=gloo"],
     "plan-v2.json": ["--model=llama3-8b", "--mesh=dp=16"],
     "plan-v3.json": ["--model=mixtral-8x7b", "--expert-ranks=8", "--moment-dtype=int8", "--device-memory=80"],
+    "plan-v4.json": ["--model=llama3-8b", "--mesh=dp=2", "--compact-sums", "--device-memory=48"],
 }
+# Before version 4, staging was a rough estimate, and the total lacked autograd's gradients.
+CORRECTED_IN_4 = {"staging", "total"}
 BENCH, ELEMENTS = "bench-v1.json", 3000
 BENCH_STEP = "bench-v2.json"
 
@@ -75,7 +78,12 @@ def test_plan_has_the_figures_of_each_version(name):
     assert new["parameters"] == old["parameters"]
     costs = by(new["costs"], "path", "wire")
     for key, cost in by(old["costs"], "path", "wire").items():
-        assert {field: costs[key][field] for field in cost} == cost
+        assert types(costs[key], cost) == types(cost, cost)
+        same = cost.keys() - CORRECTED_IN_4 if old["format"] < 4 else cost.keys()
+        assert {field: costs[key][field] for field in same} == {field: cost[field] for field in same}
+    if "advice" in old:
+        for was, now in zip(old["advice"], new["advice"], strict=True):
+            assert {field: now[field] for field in was} == was
 
 
 def test_the_plan_of_version_1_is_in_bytes_of_one_rank():

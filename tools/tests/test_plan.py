@@ -11,9 +11,15 @@ from gradkit.core import Mesh
 from gradkit.core.transport import memory
 from gradkit.grad_buffers import GradBuffers
 from gradkit.grad_buffers.buffers import store_behind
+from gradkit.grad_buffers.reduce import intake
+from gradkit.grad_buffers.weights import broadcasts
 from gradkit.step import ComposedOptimizer, WeightEMA
+from gradkit.step.engine.plan import DEVICE_BATCH_ELEMENTS
+from gradkit.step.shards import ring
 from gradkit.tools.bench.peers.handover_model import handover_model
 from gradkit.tools.choices import WireName
+from gradkit.tools.plan import backward, state
+from gradkit.tools.plan.buffers import BROADCAST_BYTES
 from gradkit.tools.shapes import MODELS
 from testing.collectives import over_sockets, record_collectives
 from testing.command import gradkit
@@ -129,12 +135,46 @@ def test_totals_say_which_rows_fit():
     lean = costs_of("--mesh=dp=8", "--device-memory=40", "--master-dtype=int8", "--moment-dtype=int8")
     assert lean["replicate", "full"]["optimizer"] == 3.125 * 8_030_261_248
     for cost in wide.values():
-        assert cost["total"] == sum(cost[key] for key in (*STORED, "staging", "communicators"))
+        assert cost["total"] == sum(cost[key] for key in (*STORED, "staging", "communicators", "temporary"))
     assert [costs[path, "full"]["fits"] for costs in (wide, lean) for path in ("zero1", "zero2")] == [
         False,
         True,
     ] * 2
-    assert re.search(r"replicate +full .* no\b", gradkit("plan", "--mesh=dp=8", "--device-memory=40")[1])
+    table = gradkit("plan", "--mesh=dp=8", "--device-memory=40", "--table")[1]
+    assert re.search(r"replicate +full .* no\b", table)
+    assert not costs_of("--mesh=dp=8", "--device-memory=40", "--activations=10")["zero2", "full"]["fits"]
+
+
+def test_what_fits_a_step_but_not_set_up_does_not_fit():
+    cost = costs_of("--mesh=dp=64", "--device-memory=30")["zero2", "full"]
+    assert cost["total"] < 30 * 2**30 < cost["set_up"]
+    assert not cost["fits"]
+
+
+def test_one_device_gets_one_row():
+    table = gradkit("plan", "--mesh=dp=1")[1]
+    assert len(re.findall(r"\d%", table)) == 1
+    assert not re.search("zero|sdp|wire|sent", table)
+
+
+def test_the_new_options_bring_an_8b_model_to_four_bytes_a_parameter():
+    def bytes_a_parameter(*flags):
+        cost = costs_of("--mesh=dp=1", "--master-dtype=int8", "--moment-dtype=int8", *flags)[
+            "replicate", "full"
+        ]
+        names = (STORED, ["host"], ["pcie_each_way"])
+        return [sum(cost[name] for name in each) / 8_030_261_248 for each in names]
+
+    assert bytes_a_parameter() == [2 + 4 + 3.125, 0, 0]
+    assert bytes_a_parameter("--compact-sums") == [2 + 2 + 1 / 64 + 3.125, 0, 0]
+    assert bytes_a_parameter("--compact-sums", "--offload-state") == [2 + 2 + 1 / 64, 3.125, 3.125]
+    assert bytes_a_parameter("--offload-state", "--backend=gloo") == bytes_a_parameter()
+
+
+def test_the_constants_that_it_repeats_are_the_librarys():
+    assert backward.EARLY_BUCKETS == intake.EARLY_BUCKETS
+    assert BROADCAST_BYTES == broadcasts.BROADCAST_BYTES
+    assert (state.BATCH_ELEMENTS, state.SLOTS) == (DEVICE_BATCH_ELEMENTS, ring.SLOTS)
 
 
 def test_lora_trains_only_its_adapters():
@@ -218,6 +258,8 @@ def test_tensor_and_pipeline_axes_divide_the_model():
         ("--frozen=embed", "matches no parameter"),
         ("--frozen=.", "Nothing is left to train"),
         ("--device-memory=inf", "finite"),
+        ("--host-memory=inf", "finite --host-memory"),
+        ("--activations=8", "Pass --device-memory"),
     ],
 )
 def test_bad_flags_get_one_line(flag, message):

@@ -1,5 +1,6 @@
 import re
 import subprocess
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from gradkit.step import async_save_checkpoint, load_checkpoint
 from gradkit.tools.choices import MasterName, MomentName, OptimizerName, ReductionPath, WireName
 from gradkit.tools.errors import CommandError
-from gradkit.tools.train import saving
+from gradkit.tools.train import loop, saving
 from gradkit.tools.train.byte_gpt import ByteGPT
 from gradkit.tools.train.corpus import Corpus
 from gradkit.tools.train.options import Options
@@ -66,6 +67,24 @@ def test_narrow_state_follows_fp32_state_and_resumes_from_it(ranks, tmp_path):
         sum(each.stat().st_size for each in (tmp_path / name).rglob("*")) for name in ("first", "last")
     )
     assert last < 0.5 * first
+
+
+@pytest.mark.slow
+def test_compact_sums_and_offloaded_state_reach_the_library_and_follow_the_defaults(tmp_path):
+    def losses(*flags):
+        log = tmp_path / str(len(flags))
+        status, _, errors = gradkit("train", "--ranks=1", "--steps=4", *SMALL_FLAGS, "--metrics", log, *flags)
+        assert status == 0, errors
+        return [record["loss"] for record in logged(log).values()]
+
+    expected = losses()
+    with (
+        mock.patch.object(loop, "GradBuffers", wraps=loop.GradBuffers) as buffers,
+        mock.patch.object(loop, "ComposedOptimizer", wraps=loop.ComposedOptimizer) as optimizer,
+    ):
+        assert losses("--compact-sums", "--offload-state") == pytest.approx(expected, abs=0.005)
+    assert buffers.call_args.kwargs["compact_sums"]
+    assert optimizer.call_args.kwargs["offload_state"]
 
 
 @pytest.mark.slow

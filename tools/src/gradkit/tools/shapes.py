@@ -44,6 +44,7 @@ MODELS: dict[str, Callable[[], list[Layer]]] = {
     "llama3-70b": lambda: _llama3(80, 8192, 28672),
     "mixtral-8x7b": lambda: _mixtral(32, 4096, 14336, 8),
 }
+TIED = {"distilgpt2"}  # their first tensor is the output layer too
 
 
 def layers_of(model: str) -> list[Layer]:

@@ -1,1 +1,1 @@
-"""`gradkit plan`: the memory and traffic of each path and wire, worked out from shapes alone."""
+"""`gradkit plan`: the memory and traffic of each set-up, worked out from shapes alone, and which ones fit."""

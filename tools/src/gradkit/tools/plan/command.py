@@ -1,21 +1,21 @@
-"""The flags and the table of `gradkit plan`."""
+"""The flags of `gradkit plan`, and what it prints for them."""
 
 import json as json_module
 import math
 from enum import Enum
-from typing import Annotated, Any
+from typing import Annotated
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
-from typer import Option
+from typer import Context, Option
 
 from gradkit.tools.choices import MasterName, MomentName
 from gradkit.tools.errors import CommandError, printable
+from gradkit.tools.plan.job import Job, RankGroup, SetUp
 from gradkit.tools.plan.mesh import data_parallel_per_node, nest, parse_mesh
 from gradkit.tools.plan.model import local_layers, model_layers, with_frozen
 
-JSON_FORMAT = 3
+_OPTIONS = ("master_dtype", "moment_dtype", "compact_sums", "offload_state")
+_OF_THE_MESH = ("mesh", "ranks_per_host", "shards", "expert_ranks")
 
 
 class Backend(str, Enum):
@@ -24,11 +24,12 @@ class Backend(str, Enum):
 
 
 def plan(
+    context: Context,
     model: Annotated[
         str, Option(help="Built-in shapes such as llama3-70b, or a Hugging Face model.")
     ] = "llama3-8b",
     mesh: Annotated[
-        str, Option(help="Sizes of dp, tp and pp, in rank order, as in pp=2,dp=64,tp=8.")
+        str, Option(help="Sizes of dp, tp and pp, in rank order, as in pp=2,dp=64,tp=8. One GPU is dp=1.")
     ] = "dp=64",
     ranks_per_host: Annotated[int, Option(min=1, help="Consecutive ranks share a node.")] = 8,
     shards: Annotated[
@@ -37,11 +38,13 @@ def plan(
     microbatches: Annotated[int, Option(min=1, max=2**16, help="Backward passes a step.")] = 4,
     backend: Annotated[Backend, Option(help="It decides the algorithm and the bucket size.")] = Backend.nccl,
     bucket_bytes: Annotated[int | None, Option(min=1, help="As for GradBuffers.")] = None,
-    json: Annotated[bool, Option("--json", help="Print JSON, with exact bytes, instead of a table.")] = False,
+    json: Annotated[bool, Option("--json", help="Print JSON, with exact bytes.")] = False,
     master_dtype: Annotated[
         MasterName, Option(help="What each bf16 weight keeps beside it.")
     ] = MasterName.fp32,
     moment_dtype: Annotated[MomentName, Option(help="The format of AdamW's moments.")] = MomentName.fp32,
+    compact_sums: Annotated[bool, Option(help="Add up microbatches in two bytes an element.")] = False,
+    offload_state: Annotated[bool, Option(help="Keep the optimizer's state in host memory.")] = False,
     ema: Annotated[bool, Option("--ema", help="Count a WeightEMA too.")] = False,
     expert_ranks: Annotated[int, Option(min=1, help="Consecutive dp ranks that share out the experts.")] = 1,
     frozen: Annotated[
@@ -49,10 +52,19 @@ def plan(
     ] = None,
     lora: Annotated[int | None, Option(min=1, max=2**16, help="Train only adapters of this rank.")] = None,
     device_memory: Annotated[
-        float | None, Option(min=0, help="GiB of one device, to say which rows fit.")
+        float | None,
+        Option(
+            min=0, help="GiB of one device. Prints set-ups that fit, choosing the options that you do not."
+        ),
     ] = None,
+    activations: Annotated[
+        float | None, Option(min=0, help="GiB of the device to leave free: by default a tenth of it.")
+    ] = None,
+    host_memory: Annotated[float | None, Option(min=0, help="GiB that a node can spare for state.")] = None,
+    table: Annotated[bool, Option("--table", help="Print every path and wire instead of advice.")] = False,
 ) -> None:
-    """Each rank's memory and traffic on every path and wire, for bf16 weights and AdamW."""
+    """Each rank's memory and traffic for bf16 weights and AdamW, and the set-ups that fit a device."""
+    given = {name for name in context.params if _is_given(context, name)}
     sizes = parse_mesh(mesh)
     per_node = data_parallel_per_node(sizes, ranks_per_host)
     shards = shards or per_node
@@ -60,59 +72,84 @@ def plan(
         raise CommandError(
             f"Groups of {shards} do not fit {sizes['dp']} ranks with {per_node} a node. Change --shards."
         )
-    if device_memory is not None and not math.isfinite(device_memory * 2**30):
-        raise CommandError(f"No device has {device_memory} GiB. Pass a finite --device-memory.")
-    layers = local_layers(with_frozen(model_layers(model), frozen, lora), sizes, expert_ranks)
+    device, room = _in_bytes(device_memory, "--device-memory"), _in_bytes(activations, "--activations")
+    host = _in_bytes(host_memory, "--host-memory")
+    if device is None and (room, host) != (None, None):
+        raise CommandError("--activations and --host-memory say what fits. Pass --device-memory too.")
+    whole = with_frozen(model_layers(model), frozen, lora)
+    layers = local_layers(whole, sizes, expert_ranks)
     if not (nest(shards, expert_ranks) and nest(per_node, expert_ranks)):
         raise CommandError(
             f"Groups of {expert_ranks} lie unevenly on nodes or shards. Change --expert-ranks."
         )
-
-    from gradkit.tools.plan.costs import RankGroup, Setting, state_bytes
-    from gradkit.tools.plan.totals import rows
-
-    state = state_bytes(master_dtype, moment_dtype, ema)
-    setting = Setting(
-        RankGroup(sizes["dp"], per_node), shards, microbatches, backend.value, bucket_bytes, state
+    job = Job(
+        layers=layers,
+        mesh=sizes,
+        data_parallel=RankGroup(sizes["dp"], per_node),
+        ranks_per_host=min(ranks_per_host, math.prod(sizes.values())),
+        shards=shards,
+        expert_ranks=expert_ranks,
+        microbatches=microbatches,
+        backend=backend.value,
+        bucket_bytes=bucket_bytes,
+        has_average=ema,
     )
-    device_bytes = None if device_memory is None else int(device_memory * 2**30)
-    costs = list(rows(setting, layers, expert_ranks, device_bytes))
-    held = [p for layer in layers for p in layer]
-    counts = {"parameters": sum(p.numel for p in held), "trained": sum(p.numel for p in held if p.is_trained)}
-    if json:
-        print(json_module.dumps({"format": JSON_FORMAT, **counts, "costs": costs}, indent=2))
+    set_up = SetUp(
+        master_dtype=master_dtype,
+        moment_dtype=moment_dtype,
+        compact_sums=compact_sums,
+        offload_state=offload_state,
+    )
+    fixed = {name: getattr(set_up, name) for name in _OPTIONS if name in given}
+
+    from gradkit.tools.plan.advice import Choice, Limits
+    from gradkit.tools.plan.answer import Answer, wrapped
+    from gradkit.tools.plan.report import document, table_of, unit_of
+    from gradkit.tools.plan.state import state_bytes
+    from gradkit.tools.plan.totals import cost_of, on_every_path
+
+    limits = None if device is None else Limits(device, device // 10 if room is None else room, host)
+    if limits and not (json or table):
+        if given.isdisjoint(_OF_THE_MESH):  # whoever names no mesh may well have one GPU
+            print(wrapped(_heading(model, job.alone())), Answer(job.alone(), fixed, limits), sep="\n\n")
+            print("\n\nNo --mesh was given. That was for dp=1, and this is for the default, dp=64.\n")
+        print(wrapped(_heading(model, job)), Answer(job, fixed, limits), sep="\n\n")
         return
-    unit, name = (2**30, "GiB") if counts["parameters"] > 2**28 else (2**20, "MiB")
+    rows = [Choice(each, cost_of(job, each)) for each in on_every_path(set_up)]
+    as_stated = limits and limits._replace(activations=room or 0)
+    if json:
+        advice = Answer(job, fixed, limits).shown if limits else None
+        print(json_module.dumps(document(job, rows, advice, as_stated), indent=2))
+        return
     console = Console(markup=False, emoji=False, highlight=False)
-    console.width = max(console.width, 160)
+    console.width = max(console.width, 240)
+    hsdp = f" hsdp shards over {shards}." * (sizes["dp"] > 1)
     console.print(
-        f"{printable(model)}: {counts['parameters']:,} parameters in {len(held)} tensors on each of "
-        f"{sizes['dp']} data-parallel ranks, {per_node} a node. {counts['trained']:,} are trained, with "
-        f"{state:g} bytes of state each.\nhsdp shards over {shards}. {name} that a rank stores, and sends in "
-        f"a step of {microbatches} microbatches. Activations are not counted.",
-        _table(costs, unit, device_bytes),
+        f"{_heading(model, job)}\nEach has {state_bytes(job, set_up):g} bytes of state.{hsdp} "
+        f"{unit_of(job)[1]} of one rank, without activations. The total is the peak of a step.",
+        table_of(job, rows, as_stated),
     )
 
 
-def _table(costs: list[dict[str, Any]], unit: int, device_bytes: int | None) -> Table:
-    from gradkit.tools.plan.totals import SENT, STORED
+def _is_given(context: Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"  # Typer does not export the enum
 
-    amounts = (*STORED, "total", *SENT)
-    table = Table("path", "wire", "algorithm", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
-    for title in ("buckets", "padding", *amounts):
-        table.add_column(title.replace("_", "\n", 1).replace("_", " "), justify="right")
-    if device_bytes is not None:
-        table.add_column("fits,\nleaving", justify="right")
-    for cost in costs:
-        cells = [
-            cost["path"],
-            cost["wire"],
-            cost["algorithm"],
-            str(cost["buckets"]),
-            f"{cost['padding']:.1%}",
-        ]
-        cells += [f"{cost[column] / unit:.2f}" for column in amounts]
-        if device_bytes is not None:
-            cells.append(f"{(device_bytes - cost['total']) / unit:.2f}" if cost["fits"] else "no")
-        table.add_row(*cells)
-    return table
+
+def _in_bytes(gibibytes: float | None, flag: str) -> int | None:
+    if gibibytes is not None and not math.isfinite(gibibytes * 2**30):
+        raise CommandError(f"No machine has {gibibytes} GiB. Pass a finite {flag}.")
+    return None if gibibytes is None else int(gibibytes * 2**30)
+
+
+def _heading(model: str, job: Job) -> str:
+    held, trained = (sum(p.numel for p in each) for each in (job.parameters, job.trained))
+    ranks, per_node = job.data_parallel
+    where = f"each of {ranks} data-parallel ranks, {per_node} a node"
+    if ranks == 1:
+        where = "one device" if math.prod(job.mesh.values()) == 1 else "each device"
+    return (
+        f"{printable(model)}: {held:,} bf16 parameters in {len(job.parameters)} tensors on {where}. "
+        f"AdamW trains {'all' if trained == held else f'{trained:,}'}, in steps of {job.microbatches} "
+        f"microbatch{'es' * (job.microbatches > 1)}."
+    )

@@ -3,13 +3,14 @@
 import math
 import re
 import warnings
+from collections import Counter
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from gradkit.tools.errors import CommandError, cause_of
 from gradkit.tools.hugging_face.opening import import_transformers, opened_config
-from gradkit.tools.shapes import MODELS, layers_of
+from gradkit.tools.shapes import MODELS, TIED, layers_of
 
 
 class Parameter(NamedTuple):
@@ -18,6 +19,7 @@ class Parameter(NamedTuple):
     is_linear: bool = False  # a matrix inside a block, to which LoRA adds an adapter
     experts: int = 0  # how many its layer has, if it belongs to them
     is_trained: bool = True
+    is_tied: bool = False  # used by the first layer and the last, as an embedding that is also the head
 
     @property
     def numel(self) -> int:
@@ -37,7 +39,17 @@ def model_layers(model: str) -> list[Layer]:
             experts = shape[0] if len(shape) == 3 else 0
             layer.append(Parameter(f"{number}.{index}", shape, is_block and len(shape) == 2, experts))
         layers.append(layer)
+    layers[0][0] = layers[0][0]._replace(is_tied=model in TIED)
     return layers
+
+
+def backward_order(layer: Layer) -> list[Parameter]:
+    """The last comes first. But Llama and its kin list a block's norms at its end, and begin with one."""
+    order = layer[::-1]
+    norms = list(takewhile(lambda p: len(p.shape) == 1, order))
+    if len(norms) > 1 and len(layer[0].shape) > 1:
+        order.append(order.pop(len(norms) - 1))
+    return order
 
 
 def with_frozen(layers: list[Layer], pattern: str | None, lora: int | None) -> list[Layer]:
@@ -92,7 +104,8 @@ def local_layers(layers: list[Layer], mesh: Mapping[str, int], expert_ranks: int
         shape = (rows, -(-math.prod(rest) // mesh["tp"])) if rest else (rows,)
         if rest and math.prod(rest) % mesh["tp"]:  # then the rows are cut
             shape = (-(-rows * math.prod(rest) // mesh["tp"]),)
-        return p._replace(shape=shape, experts=p.experts if expert_ranks > 1 else 0)
+        experts, is_tied = p.experts if expert_ranks > 1 else 0, p.is_tied and mesh["pp"] == 1
+        return p._replace(shape=shape, experts=experts, is_tied=is_tied)
 
     cuts = [len(layers) * stage // mesh["pp"] for stage in range(mesh["pp"] + 1)]
     stages = [[list(map(local, layer)) for layer in layers[start:stop]] for start, stop in pairwise(cuts)]
@@ -106,6 +119,7 @@ def _hugging_face_layers(name: str) -> list[Layer]:
     with opened_config(name, way_out) as config, torch.device("meta"):
         model = _model_class(config).from_config(config, trust_remote_code=False)
     parameters, layers = dict(model.named_parameters()), dict[str, Layer]()
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     for path, parameter in parameters.items():
         shape, numbered = tuple(parameter.shape), re.match(r".*?\.\d+\.", path)
         expert = re.match(r"(.*\.experts)\.(?:expert_)?(\d+)?", path)
@@ -116,7 +130,8 @@ def _hugging_face_layers(name: str) -> list[Layer]:
         is_embedding = isinstance(model.get_submodule(path.rpartition(".")[0]), torch.nn.Embedding)
         is_linear = bool(numbered) and len(shape) == 2 and not (expert or is_embedding)
         layer = layers.setdefault(numbered[0] if numbered else path, [])
-        layer.append(Parameter(path, shape, is_linear, shape[0] if expert else 0))
+        experts, is_tied = shape[0] if expert else 0, uses[id(parameter)] > 1
+        layer.append(Parameter(path, shape, is_linear, experts, is_tied=is_tied))
     return list(layers.values())
 
 

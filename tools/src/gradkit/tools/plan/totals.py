@@ -1,47 +1,38 @@
-"""A row for each path and wire, over all that a rank holds: dense weights, experts and frozen ones."""
+"""A set-up's cost over all that a rank holds: dense weights, experts and frozen ones."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
 from gradkit.tools.choices import ReductionPath, WireName
 from gradkit.tools.plan import fsdp
-from gradkit.tools.plan.costs import WEIGHT_BYTES, Cost, Setting, cost_of, split
-from gradkit.tools.plan.model import Layer
-
-STORED = ("weights", "gradients", "optimizer", "staging", "communicators")
-SENT = ("sent_inside_hosts", "sent_between_hosts")
+from gradkit.tools.plan.buffers import Buffers
+from gradkit.tools.plan.cost import Cost
+from gradkit.tools.plan.job import FSDP2, WEIGHT_BYTES, Job, SetUp
 
 
-def rows(
-    setting: Setting, layers: Sequence[Layer], expert_ranks: int, device_bytes: int | None
-) -> Iterator[dict[str, Any]]:
+def on_every_path(set_up: SetUp) -> Iterator[SetUp]:
+    """And on every wire."""
+    for path in ReductionPath:
+        yield from (set_up._replace(path=path.value, wire=wire) for wire in WireName)
+    yield from (set_up._replace(path=FSDP2, wire=wire, compact_sums=False) for wire in fsdp.WIRES)
+
+
+def cost_of(job: Job, set_up: SetUp) -> Cost:
+    if set_up.path == FSDP2:
+        return sum((fsdp.fsdp_cost(part, set_up) for part in _parts(job)), Cost())
+    frozen = WEIGHT_BYTES * sum(p.numel for p in job.parameters if not p.is_trained)
+    costs = (Buffers(part, set_up).cost() for part in _parts(job) if part.trained)
+    return sum(costs, Cost(weights=frozen, set_up=frozen))
+
+
+def _parts(job: Job) -> Iterator[Job]:
     """Experts have buffers or units of their own, over the ranks that hold the same ones."""
     among_experts = replace(
-        setting,
-        data_parallel=split(setting.data_parallel, expert_ranks)[1],
-        shards=max(1, setting.shards // expert_ranks),
+        job,
+        data_parallel=job.data_parallel.split(job.expert_ranks)[1],
+        shards=max(1, job.shards // job.expert_ranks),
     )
-    kinds = []
-    for each, are_experts in ((setting, False), (among_experts, True)):
-        by_layer = ([p for p in layer if bool(p.experts) == are_experts] for layer in layers)
-        if own := list(filter(None, by_layer)):
-            kinds.append((each, own))
-    frozen = WEIGHT_BYTES * sum(p.numel for layer in layers for p in layer if not p.is_trained)
-    trained = [(each, [p.numel for layer in own for p in layer if p.is_trained]) for each, own in kinds]
-    for path in ReductionPath:
-        for wire in WireName:
-            costs = [cost_of(each, numels, path, wire) for each, numels in trained if numels]
-            yield _added(costs, frozen, device_bytes)
-    for wire in fsdp.WIRES:
-        yield _added([fsdp.fsdp_cost(each, own, wire) for each, own in kinds], 0, device_bytes)
-
-
-def _added(costs: Sequence[Cost], frozen: int, device_bytes: int | None) -> dict[str, Any]:
-    row = asdict(costs[0]) | {
-        name: sum(getattr(c, name) for c in costs) for name in ("buckets", *STORED, *SENT)
-    }
-    row["padding"] = max(cost.padding for cost in costs)
-    row["weights"] += frozen
-    row["total"] = sum(row[name] for name in STORED)
-    return row | {"fits": None if device_bytes is None else row["total"] <= device_bytes}
+    for part, are_experts in ((job, False), (among_experts, True)):
+        by_layer = ([p for p in layer if bool(p.experts) == are_experts] for layer in job.layers)
+        if layers := list(filter(None, by_layer)):
+            yield replace(part, layers=layers)

@@ -54,6 +54,12 @@ def train(
     optimizer: Annotated[
         OptimizerName, Option(help="muon leaves all but the hidden matrices to AdamW.")
     ] = Options.optimizer,
+    compact_sums: Annotated[
+        bool, Option("--compact-sums", help="Add up microbatches in two bytes an element.")
+    ] = Options.compact_sums,
+    offload_state: Annotated[
+        bool, Option("--offload-state", help="Keep the optimizer's state in host memory. For GPUs.")
+    ] = Options.offload_state,
 ) -> None:
     """Train a language model with bf16 weights, fp32 gradients, ZeRO-1, a bf16 wire and clipping."""
     if save_every and not save:
@@ -82,6 +88,8 @@ def train(
         master_dtype,
         moment_dtype,
         optimizer,
+        compact_sums,
+        offload_state,
     )
     check_keeps_metrics_file(metrics)
     content = read_text(text, encoding)

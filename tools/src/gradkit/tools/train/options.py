@@ -26,10 +26,14 @@ class Options:
     master_dtype: MasterName = MasterName.fp32
     moment_dtype: MomentName = MomentName.fp32
     optimizer: OptimizerName = OptimizerName.adamw
+    compact_sums: bool = False
+    offload_state: bool = False
 
     @property
     def formats(self) -> dict[str, object]:
-        return {"master_dtype": self.master_dtype.dtype, "moment_dtype": self.moment_dtype.dtype}
+        """How the optimizer keeps its state, and where."""
+        dtypes = {"master_dtype": self.master_dtype.dtype, "moment_dtype": self.moment_dtype.dtype}
+        return {**dtypes, "offload_state": self.offload_state}
 
     @property
     def resumes_in_place(self) -> bool:

@@ -100,7 +100,7 @@ def microbatches_of(corpus: Corpus, options: Options, step: int, device: torch.d
 
 def reduction_settings(options: Options, ranks: int) -> dict[str, Any]:
     """The arguments of `GradBuffers` that the flags stand for."""
-    settings: dict[str, Any] = {"wire": options.wire.dtype}
+    settings: dict[str, Any] = {"wire": options.wire.dtype, "compact_sums": options.compact_sums}
     if options.path is ReductionPath.replicate:
         return settings
     if options.path is not ReductionPath.hsdp:
@@ -184,6 +184,7 @@ def _headline(options: Options, model: nn.Module, tokens: int, device: torch.dev
         f"{ranks} rank{'s' * (ranks > 1)} on {device.type} ({dist.get_backend()}), "
         f"{options.path.value} path, {options.wire.value} wire. "
         f"Master: {options.master_dtype.value}. Moments: {options.moment_dtype.value}. "
-        f"Optimizer: {options.optimizer.value}.\n"
+        f"Optimizer: {options.optimizer.value}.{' Sums: compact.' * options.compact_sums}"
+        f"{' State: in host memory.' * options.offload_state}\n"
         f"Kernel back end: {backend} ({_LIBRARIES.get(backend, 'custom')})."
     )
