@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gradkit import kernels
+from gradkit.kernels.internal import BLOCK, compact_zeros
 from gradkit.step import FusedAdamW, Muon
 
 LENGTH = 70_001  # several blocks of every back end, and a ragged end
@@ -19,6 +20,28 @@ def accumulate(random: Random) -> list[Tensor]:
     kernels.cast_scale_accumulate_(total, source, 0.3)
     kernels.cast_scale_accumulate_(payload, total, total.new_tensor(0.7), overwrite=True)
     return [total, payload, source]
+
+
+def compact_sums(random: Random) -> list[Tensor]:
+    """Each kernel that writes or reads them."""
+    payload, source = random(torch.bfloat16), random(torch.bfloat16) * random(torch.bfloat16).mul(9).exp2()
+    total, weight = compact_like(source), random(torch.float32)
+    for overwrite in (True, False):
+        kernels.cast_scale_accumulate_(total, source, 0.3, overwrite=overwrite)
+    kernels.scale_(total, 0.7)
+    kernels.add_cast_(payload, total, source, 0.3)
+    packed = source.new_empty((1, kernels.int8_bytes(LENGTH)), dtype=torch.uint8)
+    kernels.pack_int8_(packed[0], total)
+    squares = [kernels.sum_int8_(total, packed), kernels.sum_rows_(total, source[None])]
+    state = [[torch.zeros_like(weight)] for _ in range(2)]
+    kernels.adamw_(
+        kernels.AdamWTensors([weight], [total], *state, [weight.new_zeros(())]), kernels.AdamWSettings()
+    )
+    return [total.clone(), payload, packed, *squares, kernels.sum_of_squares(total), *state[0], source]
+
+
+def compact_like(vector: Tensor) -> Tensor:
+    return compact_zeros(len(vector) + -len(vector) % BLOCK, vector.device, {len(vector)})[: len(vector)]
 
 
 def add_cast(random: Random) -> list[Tensor]:
@@ -90,6 +113,7 @@ def muon(random: Random) -> list[Tensor]:
 
 KERNELS: dict[str, Check] = {
     "accumulate": accumulate,
+    "compact sums": compact_sums,
     "add and cast": add_cast,
     "scale": scale,
     "norms": norms,

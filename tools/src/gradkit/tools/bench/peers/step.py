@@ -52,10 +52,13 @@ def gradkit(
     zero_stage: int = 1,
     wire: torch.dtype | None = torch.bfloat16,
     before_clip: Sequence[Callable[[], Stage]] = (),
+    compact_sums: bool = False,
     **formats: Any,
 ) -> Trainer:
     model = job.model()
-    buffers = GradBuffers(model, shard="dp", zero_stage=zero_stage, wire=wire, broadcast=False)
+    buffers = GradBuffers(
+        model, shard="dp", zero_stage=zero_stage, wire=wire, broadcast=False, compact_sums=compact_sums
+    )
     stages = [*(build() for build in before_clip), ClipNorm(job.hyperparameters.max_norm)]
     optimizer = ComposedOptimizer(model.parameters(), stages=stages, **job.hyperparameters.adamw, **formats)
 

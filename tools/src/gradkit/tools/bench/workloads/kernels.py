@@ -49,6 +49,29 @@ def accumulate(case: Case) -> Workload:
     return case.workload(name, contenders, on_fresh(sums + grads, error_of), 1e-6, traffic)
 
 
+def accumulate_compact(case: Case) -> Workload:
+    """Its peers keep sums in the gradients' dtype, which moves as many bytes and loses more."""
+    grads, narrow = case.random(case.dtype), case.random(case.dtype)
+    sums = [kernel_table.compact_like(grad.view(-1)).view_as(grad) for grad in grads]
+    contenders: dict[str, Run] = {
+        OURS: lambda: kernels.cast_scale_accumulate_(sums, grads, 0.25),
+        f"_foreach, sums in {case.dtype_name}": lambda: foreach_add_(narrow, grads, alpha=0.25),
+    }
+
+    def error_of(run: Run) -> float:
+        totals = sums if run is contenders[OURS] else narrow
+        for total in totals:
+            total.fill_(0.125)
+        run()
+        return relative_error(totals, [grad.double().mul_(0.25).add_(0.125) for grad in grads])
+
+    name, traffic = (
+        f"accumulate {case.dtype_name} into compact sums",
+        Traffic([case.dtype.itemsize], updated=[2]),
+    )
+    return case.workload(name, contenders, on_fresh(grads, error_of), 2**-11, traffic, 2**-8)
+
+
 def add_cast(case: Case) -> Workload:
     payloads, sums, grads = case.random(case.dtype), case.random(), case.random(case.dtype)
     contenders: dict[str, Run] = {
@@ -275,6 +298,7 @@ class Benchmark(NamedTuple):
 # By the name that `--only` takes. `bench state` and `bench muon` time the other kernels.
 BENCHMARKS = {
     "accumulate": Benchmark(accumulate, kernel_table.accumulate, takes_dtype=True),
+    "accumulate-compact": Benchmark(accumulate_compact, kernel_table.compact_sums, takes_dtype=True),
     "pack": Benchmark(pack, kernel_table.accumulate, takes_many=False, takes_dtype=True),
     "add-cast": Benchmark(add_cast, kernel_table.add_cast, takes_dtype=True),
     "scale": Benchmark(scale, kernel_table.scale),

@@ -30,6 +30,11 @@ GRADKIT: Contender[StepJob] = Contender(f"{OURS}, ZeRO-1", contenders.gradkit, _
 PEERS: dict[str, Contender[StepJob]] = {
     "default-wire": Contender(f"{OURS}, ZeRO-1, default wire", partial(contenders.gradkit, wire=None), _FULL),
     "zero2": Contender(f"{OURS}, ZeRO-2", partial(contenders.gradkit, zero_stage=2), _NARROW),
+    "compact": Contender(
+        f"{OURS}, ZeRO-1, compact sums",
+        partial(contenders.gradkit, compact_sums=True),
+        Numerics("bf16", "bf16 weights, compact sums, fp32 state"),
+    ),
     "lean": Contender(
         f"{OURS}, ZeRO-1, int8 state",
         partial(contenders.gradkit, master_dtype=torch.int8, moment_dtype=torch.int8),
