@@ -7,12 +7,15 @@ import numpy as np
 
 from gradkit.kernels.compact import BLOCK, BLOCK_BITS, LEAST_EXPONENT, TOP
 from gradkit.kernels.cpu import vectors
-from gradkit.kernels.cpu.intrinsics import from_bits, helper, magnitude_bits
-from gradkit.kernels.cpu.memory import store
+from gradkit.kernels.cpu.intrinsics import from_bits, helper, magnitude_bits, scratch_of
+from gradkit.kernels.cpu.memory import recall, stash, store
 from gradkit.kernels.cpu.spans import Loop, Span, named_after
-from gradkit.kernels.cpu.vectors import LANES, Rest, Whole, add_squares, bits_of, lanes_like, where_less
+from gradkit.kernels.cpu.vectors import LANES, Rest, Whole, bits_of, lanes_like, where_less
 
-_FRACTION_BITS, _BIAS = 23, 127
+# A block's exponent takes long to find. So this many values wait on the stack, while more are computed.
+_RUN = 256
+_scratch_for_run = scratch_of(_RUN)
+_FRACTION_BITS, _BIAS, _INF_BITS = 23, 127, 0x7F800000
 _ZERO = np.float32(0)
 
 
@@ -26,35 +29,41 @@ def over_blocks(squares: bool = False) -> Callable[[Callable[..., Any]], Loop]:
         values_at = helper(function)
 
         @helper
-        def write(totals: Any, places: Any, operands: Any, streaming: bool) -> Any:
-            first, second, third, fourth = places
-            a = lanes_like(_ZERO, values_at(first, *operands))
-            b = lanes_like(_ZERO, values_at(second, *operands))
-            c = lanes_like(_ZERO, values_at(third, *operands))
-            d = lanes_like(_ZERO, values_at(fourth, *operands))
-            (codes, exponents), exponent = operands[0], _exponent_for(a, b, c, d)
-            exponents[first.start >> BLOCK_BITS] = exponent
-            power, inverse = _power_of_two(exponent), _power_of_two(2 * _BIAS - exponent)
-            a = store(codes, first, a * inverse, streaming) * power
-            b = store(codes, second, b * inverse, streaming) * power
-            c = store(codes, third, c * inverse, streaming) * power
-            d = store(codes, fourth, d * inverse, streaming) * power
-            if squares:
-                return add_squares(add_squares(add_squares(add_squares(totals, a), b), c), d)
-            return totals
+        def compute(place: Any, start: int, length: int, operands: Any, room: Any) -> None:
+            largest, first = lanes_like(_ZERO, _ZERO), start & _RUN - 1
+            for i in range(0, BLOCK, LANES):
+                value = lanes_like(_ZERO, values_at(place(start + i, length - i), *operands))
+                stash(room, first + i, value)
+                largest = vectors.larger_magnitude(largest, value)
+            operands[0][1][start >> BLOCK_BITS] = _exponent_for(largest, room, first)
+
+        @helper
+        def write(place: Any, start: int, length: int, dst: Any, room: Any, streaming: bool) -> Any:
+            (codes, exponents), total = dst, lanes_like(_ZERO, _ZERO)
+            exponent = np.int32(exponents[start >> BLOCK_BITS])
+            for i in range(0, BLOCK, LANES):
+                value = recall(room, (start & _RUN - 1) + i) * _power_of_two(2 * _BIAS - exponent)
+                total = vectors.add_squares(
+                    total, store(codes, place(start + i, length - i), value, streaming)
+                )
+            # A code's square is exact in fp32, so only three sums have rounded.
+            return total * np.float64(_power_of_two(exponent)) ** 2
 
         @named_after(function)
-        def loop(span: Span, *operands: Any) -> Any:
+        def loop(span: Span, *arguments: Any) -> Any:
+            dst, operands, streaming, room = arguments[0], arguments[:-1], arguments[-1], _scratch_for_run()
             totals, left_over = lanes_like(0.0, 0.0), (span.stop - span.start) % BLOCK
-            last = span.stop - left_over
-            for i in range(span.start, last, BLOCK):
-                whole = Whole(i), Whole(i + LANES), Whole(i + 2 * LANES), Whole(i + 3 * LANES)
-                totals = write(totals, whole, operands[:-1], operands[-1])
+            end = span.stop - left_over
+            for first in range(span.start, end, _RUN):
+                blocks = range(first, min(first + _RUN, end), BLOCK)
+                for start in blocks:
+                    compute(_whole, start, BLOCK, operands, room)
+                for start in blocks:
+                    totals = totals + write(_whole, start, BLOCK, dst, room, streaming)
             if left_over:
-                rest = _part(last, 0, left_over), _part(last, 1, left_over)
-                rests = (*rest, _part(last, 2, left_over), _part(last, 3, left_over))
-                totals = write(totals, rests, operands[:-1], False)
-            return vectors.sum_lanes(totals)
+                compute(_rest, end, left_over, operands, room)
+                totals = totals + write(_rest, end, left_over, dst, room, False)
+            return vectors.sum_lanes(totals) if squares else 0.0
 
         return loop
 
@@ -62,26 +71,26 @@ def over_blocks(squares: bool = False) -> Callable[[Callable[..., Any]], Loop]:
 
 
 @helper
-def _part(block: int, number: int, length: int) -> Rest:
-    return Rest(block + number * LANES, max(0, min(length - number * LANES, LANES)))
+def _whole(start: int, length: int) -> Whole:
+    return Whole(start)
 
 
 @helper
-def _exponent_for(a: Any, b: Any, c: Any, d: Any) -> int:
-    raised = _larger(_larger(_raised(a), _raised(b)), _larger(_raised(c), _raised(d)))
-    largest = magnitude_bits(vectors.largest_magnitude(vectors.with_bits(raised))) >> _FRACTION_BITS
-    return int(max(largest - 1 - TOP, LEAST_EXPONENT))
+def _rest(start: int, length: int) -> Rest:
+    return Rest(start, max(0, min(length, LANES)))
 
 
 @helper
-def _raised(values: Any) -> Any:
-    """The bits of each exponent plus one, which for an inf or a NaN wraps to zero."""
-    return bits_of(values) + (1 << _FRACTION_BITS) & 0xFF << _FRACTION_BITS
-
-
-@helper
-def _larger(left: Any, right: Any) -> Any:
-    return where_less(left, right, right, left)
+def _exponent_for(largest: Any, room: Any, first: int) -> int:
+    bits = magnitude_bits(vectors.largest_magnitude(largest))
+    if bits >= _INF_BITS:
+        largest = zeros = lanes_like(_ZERO, _ZERO)
+        for i in range(0, BLOCK, LANES):
+            value = recall(room, first + i)
+            finite = where_less(bits_of(value) & _INF_BITS, _INF_BITS, value, zeros)
+            largest = vectors.larger_magnitude(largest, finite)
+        bits = magnitude_bits(vectors.largest_magnitude(largest))
+    return int(max(bits >> _FRACTION_BITS, TOP + LEAST_EXPONENT) - TOP)
 
 
 @helper
