@@ -41,6 +41,11 @@ def test_a_composed_script_has_no_race_on_the_simulated_device(ranks, size, seed
     run(ranks, size, seed, simulated=True)
 
 
+@pytest.mark.parametrize(("size", "seed"), slow_except(SEEDS if LONG else USUAL[::3], (1, 0), (2, 0)))
+def test_so_it_does_with_compact_sums(ranks, size, seed):
+    run(ranks, size, seed, compact_sums=True)
+
+
 @pytest.mark.skipif("GRADKIT_SCRIPT" not in os.environ, reason="set GRADKIT_SCRIPT=size,seed[,simulated]")
 def test_one_seed(ranks):
     size, seed, *flags = os.environ["GRADKIT_SCRIPT"].split(",")

@@ -36,7 +36,7 @@ def test_the_usual_seeds_follow_the_oracle_through_every_action_and_set_up(ranks
     assert {event.action for event in events} == set(ACTIONS)
     stepped = [event.set_up for event in events if event.action == "step"]
     sharded = [set_up for set_up in stepped if "shard" in (AXES["path"][set_up["path"]] or {})]
-    for axis in AXES.keys() - {"formats"}:
+    for axis in AXES.keys() - {"formats", "sums"}:
         # Some values mean nothing without shards, so only steps on shards count.
         reached = {set_up[axis] for set_up in (sharded if axis in LAYOUT and axis != "path" else stepped)}
         assert reached == set(choices(axis, size)), axis
@@ -47,6 +47,15 @@ def test_the_usual_seeds_follow_the_oracle_through_every_action_and_set_up(ranks
 def test_narrow_state_follows_the_oracle_too(ranks, size):
     events = [event for seed in range(60 if LONG else 6) for event in run(ranks, size, seed, lean=True)]
     assert {event.set_up["formats"] for event in events} == set(AXES["formats"]) - {"fp32"}
+    both = {(event.set_up["sums"], event.set_up["offload_state"]) for event in events}
+    assert both == set(itertools.product(AXES["sums"], AXES["offload_state"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", SIZES if LONG else [1, 2, 4])
+def test_compact_sums_follow_the_oracle_too(ranks, size):
+    for seed in range(60 if LONG else 3):
+        assert run(ranks, size, seed, sums="compact")[-1].action == "consolidate"
 
 
 @pytest.mark.slow
@@ -81,7 +90,7 @@ def on_the_simulated_device(seed, set_up, folder):
 def test_random_sequences_have_no_race_on_the_simulated_device(ranks, tmp_path, size, seed):
     set_up = set_up_of(seed, size)
     if seed % 3 == 2:  # or few seeds would have both the option and a rule that takes it
-        set_up |= {"offload_state": "on", "rules": "fused, amsgrad"}
+        set_up |= {"offload_state": "on", "rules": "fused, amsgrad", "sums": "compact"}
     assert ranks(size, on_the_simulated_device, seed, set_up, tmp_path, timeout=600)[0] == "consolidate"
 
 

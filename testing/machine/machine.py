@@ -32,7 +32,7 @@ class Machine:
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.trainer = trainer = Trainer(set_up)
         self.oracle = oracle_class(trainer["clip"].follow, trainer["loss_scale"])
-        self.tolerance = max(trainer["wire"].tolerance, trainer["formats"].tolerance)
+        self.tolerance = max(trainer[axis].tolerance for axis in ("wire", "formats", "sums"))
         self.master_dtype = trainer["formats"].options.get("master_dtype", torch.float32)
         self.slack = defaultdict(float)  # by name, what a narrow master may have added to a weight
         self.journal, self.digest, self.peaks = journal, hashlib.sha256(), defaultdict(float)

@@ -42,7 +42,7 @@ class Clip(NamedTuple):
 
 
 class Formats(NamedTuple):
-    options: dict  # for FusedAdamW's groups
+    options: dict  # for FusedAdamW's groups, or for the buffers
     tolerance: float = 0.0  # as a wire's
 
 
@@ -102,6 +102,7 @@ AXES = {
     },
     "loss_scale": {"off": False, "on": True},
     "offload_state": {"off": False, "on": True},  # of the groups that can
+    "sums": {"fp32": Formats({}), "compact": Formats({"compact_sums": True}, 2e-3)},
     "formats": {
         "fp32": Formats({}),
         "int16, bf16": _formats(torch.int16, torch.bfloat16, 2e-2),
@@ -124,13 +125,16 @@ def choices(axis, ranks):
 def set_up_of(seed, ranks, lean=False):
     """Consecutive seeds deal each axis like a pack of cards, so that a few of them reach every value.
 
-    Narrow state widens the tolerances, so only `lean` runs have it, and those always have a use for it.
+    Narrow state and compact sums widen the tolerances, so only `lean` runs draw them. Those always have
+    narrow state, and a use for it.
     """
     set_up = {}
     for axis in AXES:
         names = choices(axis, ranks)
         if axis == "formats" or (lean and axis == "dtype"):
             names = [name for name in names if (name != "fp32") == lean]
+        if axis == "sums" and not lean:
+            names = ["fp32"]
         if lean and axis == "rules":
             names = [name for name in names if AXES[axis][name][0].ours is FusedAdamW]
         deal, card = divmod(seed, len(names))

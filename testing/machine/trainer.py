@@ -93,7 +93,7 @@ class Trainer:
         whole = {parameters[name] for names, rule in self.groups if rule.needs_matrices for name in names}
         split = self["split"]
         options = {axis: self[axis] for axis in ("overlap", "overlap_gather", "bucket_bytes")}
-        options |= every_path()[self.set_up["path"]]
+        options |= every_path()[self.set_up["path"]] | self["sums"].options
         options["split"] = lambda parameter: "tensors" if parameter in whole else split(parameter)
         self.buffers.append(GradBuffers(block, wire=self["wire"].wire, **options))
 

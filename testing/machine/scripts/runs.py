@@ -17,6 +17,7 @@ from testing.ranks import RankFailure
 # As a share of a tensor's largest value, or of 1 if that is more, since sums cancel. One rounding to bf16 is
 # up to 2**-8, and each write may round. Over 900 scripts, `OtherDDP` was off by at most 3e-7 and 0.0097.
 TOLERANCES = {"fp32": 1e-5, "bf16": 2**-6}
+COMPACT_TOLERANCE = 2**-9  # likewise, for roundings of up to 2**-11
 
 
 class Mismatch(AssertionError):
@@ -40,7 +41,8 @@ def run(ranks, size, seed, candidate=Composed, *, simulated=False, script=None, 
         except RankFailure as failure:
             reached = [len(path.read_text().split()) for path in Path(folder).iterdir()]
             raise RankFailure(f"{failure}\n{history(min(reached, default=0) - 1)}") from None
-    if found := min(differences(results, TOLERANCES[set_up["dtype"]]), default=None):
+    tolerance = max(TOLERANCES[set_up["dtype"]], COMPACT_TOLERANCE * set_up.has_compact_sums)
+    if found := min(differences(results, tolerance), default=None):
         line, message = found
         raise Mismatch(f"{message}\n{history(line)}")
 

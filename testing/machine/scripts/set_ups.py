@@ -72,6 +72,11 @@ class SetUp(dict):
         return self.value("path").get("zero_stage", 0)
 
     @property
+    def has_compact_sums(self):
+        """No seed draws them, since they widen the tolerance. A test asks for them."""
+        return self.get("compact_sums", False)
+
+    @property
     def dtypes(self):
         """A plain optimizer has no masters, so only on fp32 weights can it follow the reference."""
         return {

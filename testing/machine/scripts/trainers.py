@@ -37,6 +37,7 @@ class Composed(Trainer):
     def __init__(self, set_up):
         super().__init__(set_up, set_up.dtypes)
         options = set_up.value("path") | set_up.value("bucket_bytes") | set_up.value("overlap")
+        options["compact_sums"] = set_up.has_compact_sums
         if "replicate" in options:
             options["mesh"] = mesh_of(outer=2, dp=2)
         if set_up["ddp"] == "dropped":
