@@ -63,7 +63,7 @@ PARTS = [*CHECKS, "tests", "doctor", "train", "time-ranks"]
 # With no part named: what only a real GPU can show, and then one check of each route, on at most two ranks.
 _WHOLE_BY_DEFAULT = ("kernels", "time-kernels", "time-step")
 _BY_DEFAULT = {
-    ("step", 1): ["no buffers", "all-reduce, bf16 wire, bf16 weights"],
+    ("step", 1): ["no buffers", "all-reduce, bf16 wire, bf16 weights", "all-reduce, compact_sums=True"],
     ("offload", 1): ["no buffers, AdamW, int8 state"],
     ("capture", 1): ["all-reduce"],
     ("streams", 2): ["direct, bf16 wire"],

@@ -35,7 +35,7 @@ PATHS: dict[str, dict[str, Any]] = {
 }
 FSDP, FSDP_REPLICAS, FSDP_OFFLOAD = "FSDP2", "FSDP2 with replicas", "FSDP2 with CPUOffloadPolicy"
 NO_BUFFERS = "no buffers"
-STATIC = {"static_graph": True}
+STATIC, COMPACT = {"static_graph": True}, {"compact_sums": True}
 
 
 def paths_for(ranks: int) -> list[str]:
@@ -63,7 +63,8 @@ class SetUp:
     @property
     def error(self) -> float:
         """That allowed in a gradient."""
-        return max(ERRORS[WIRES[self.wire]], ERRORS[self.dtype])
+        sums = torch.float16 if self.options.get("compact_sums") else None
+        return max(ERRORS[WIRES[self.wire]], ERRORS[self.dtype], ERRORS[sums])
 
 
 class Spread:

@@ -7,7 +7,7 @@ import torch
 from gpu_checks import cuda
 from gpu_checks.model import batch_of
 from gpu_checks.oracle import norm_of
-from gpu_checks.set_ups import STATIC, WIRES, SetUp, Spread, paths_for
+from gpu_checks.set_ups import COMPACT, STATIC, WIRES, SetUp, Spread, paths_for
 from gpu_checks.trial import Check, Trial
 from gradkit.core import StateError
 from gradkit.norms import grad_norm
@@ -73,6 +73,8 @@ def checks(ranks: int) -> list[Check]:
         SetUp("all-reduce", options={"algorithm": "direct"}),
         SetUp("ZeRO-1", options=STATIC),
         SetUp("ZeRO-2", "bf16", options=STATIC),
+        *(SetUp(path, options=COMPACT) for path in paths_for(ranks)),
+        SetUp("ZeRO-1", "int8", options=COMPACT),
         SetUp("ZeRO-1", large=True),
         SetUp("all-reduce", "bf16", large=True),
     ]

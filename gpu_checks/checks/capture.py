@@ -8,7 +8,7 @@ import torch
 
 from gpu_checks import cuda
 from gpu_checks.model import Batch, batch_of
-from gpu_checks.set_ups import NO_BUFFERS, STATIC, SetUp
+from gpu_checks.set_ups import COMPACT, NO_BUFFERS, STATIC, SetUp
 from gpu_checks.training import Training
 from gpu_checks.trial import Check, Trial
 from gradkit.core import StateError
@@ -92,7 +92,7 @@ def _expect_refusal(trial: Trial, attempt: Callable[[], object]) -> None:
 
 
 def checks(ranks: int) -> list[Check]:
-    set_ups = [SetUp("all-reduce"), SetUp("ZeRO-1", "bf16", torch.bfloat16)]
+    set_ups = [SetUp("all-reduce"), SetUp("ZeRO-1", "bf16", torch.bfloat16), SetUp("ZeRO-2", options=COMPACT)]
     refusals = {"only the backward": refuses_backward_alone, "only the step": refuses_step_alone}
     if ranks == 1:
         set_ups.append(SetUp(NO_BUFFERS))

@@ -9,6 +9,7 @@ import torch
 from gpu_checks.trial import Check, Trial
 from gradkit import kernels
 from gradkit.step import ComposedOptimizer, FusedAdamW, ShardView
+from gradkit.tools import kernel_table
 from gradkit.tools.bench.harness.workload import OURS
 from gradkit.tools.bench.workloads.case import Case
 from gradkit.tools.bench.workloads.kernels import BENCHMARKS
@@ -137,6 +138,12 @@ def has_the_references_codes(trial: Trial) -> None:
         )
 
 
+def has_the_references_compact_sums(trial: Trial) -> None:
+    """Several threads read each exponent and one writes it, so only a GPU can show a race there."""
+    wrong = kernel_table.disagreement(kernel_table.compact_sums, trial.device)
+    trial.holds(f"every kernel agrees with the reference: {wrong}", wrong is None)
+
+
 def lends_narrow_masters_to_stages(trial: Trial) -> None:
     class Nudge:
         def after_update(self, shards: list[ShardView]) -> None:
@@ -161,5 +168,6 @@ def checks(ranks: int) -> list[Check]:
         *(Check(f"four steps of AdamW on {dtype}", partial(follows_adamw, dtype)) for dtype in DTYPES),
         *(Check(f"AdamW on narrow state: {each}", partial(keeps_lean_state, *each)) for each in LEAN),
         Check("8-bit moments have the reference's codes", has_the_references_codes),
+        Check("compact sums are the reference's", has_the_references_compact_sums),
         Check("a stage reads and writes 8-bit masters", lends_narrow_masters_to_stages),
     ]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gpu_checks import cuda
 from gpu_checks.model import Batch, batch_of
 from gpu_checks.oracle import MAX_NORM, Clip, norm_of
-from gpu_checks.set_ups import NO_BUFFERS, STATIC, SetUp, paths_for
+from gpu_checks.set_ups import COMPACT, NO_BUFFERS, STATIC, SetUp, paths_for
 from gpu_checks.training import WARM_FROM, Training, trains
 from gpu_checks.trial import Check, Trial
 from gradkit.clip import AutoClip
@@ -142,6 +142,7 @@ def checks(ranks: int) -> list[Check]:
     bf16, paths = torch.bfloat16, paths_for(ranks) if ranks > 1 else [NO_BUFFERS, "all-reduce"]
     set_ups = [SetUp(path) for path in paths]
     set_ups += [SetUp(path, "full" if path == NO_BUFFERS else "bf16", bf16) for path in paths]
+    set_ups.append(SetUp("all-reduce", options=COMPACT))
     if ranks > 1:
         set_ups += [
             SetUp("ZeRO-1", "int8"),

@@ -35,6 +35,10 @@ def bf16_step(size: str, trial: Trial) -> None:
     _measure(whole_step(TOY if trial.short else size, 1, ["flat", "ddp"], trial.device), trial)
 
 
+def four_microbatches(size: str, trial: Trial) -> None:
+    _measure(whole_step(TOY if trial.short else size, 4, ["compact", "flat"], trial.device), trial)
+
+
 def _case(size: str, dtype: torch.dtype, trial: Trial, compile: bool) -> Case:
     if compile:
         torch.compiler.reset()  # or a function that it has seen at another size would get dynamic shapes
@@ -70,6 +74,7 @@ def of_the_step(ranks: int) -> list[Check]:
             for size in sizes
         ),
         Check(f"backward-and-step in bf16, {MODEL}", partial(bf16_step, MODEL)),
+        Check(f"four microbatches, also in compact sums, {MODEL}", partial(four_microbatches, MODEL)),
         Check(f"each format of AdamW's state, {MODEL}", partial(lean_state, MODEL)),
         *(Check(f"offloaded {name} state", partial(offload.overlap, name)) for name in offload.FORMATS),
     ]

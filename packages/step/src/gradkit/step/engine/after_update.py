@@ -12,6 +12,7 @@ from gradkit.core.internal import (
     is_dtensor,
     streams_of,
 )
+from gradkit.kernels.internal import Compact
 from gradkit.step.engine.plan import DEVICE_BATCH_ELEMENTS
 from gradkit.step.engine.views import Declared, ShardView, StageAccess, Viewer
 from gradkit.step.rules.rule import FactorAndSkip, Work
@@ -60,7 +61,8 @@ class AfterUpdates:
         if not self._viewer.plan.on_device:  # torch's optimizers may overwrite one, as SGD does for Nesterov
             gradients = list(gradients)
             for index in indices:
-                if (local := gradients[index].local) is not None:
+                local = gradients[index].local
+                if local is not None and not isinstance(local, Compact):  # of which they get a copy
                     gradients[index] = gradients[index]._replace(local=local.clone())
         yield
         if self._failures:

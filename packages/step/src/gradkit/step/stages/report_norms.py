@@ -1,16 +1,20 @@
 """Per-group norms in the report."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradkit import kernels
 from gradkit.core import ArgumentError
 from gradkit.core.internal import Parameters, distinct_tensors
 from gradkit.kernels.internal import is_capturing
+from gradkit.norms.internal import checked_order
 from gradkit.step.engine.gradients import Gradients
 from gradkit.step.engine.sequence import asks_before_writing
+
+CHUNK_ELEMENTS = 1 << 25
 
 
 @asks_before_writing
@@ -50,7 +54,7 @@ class ReportNorms:
         self._grads = grads
         _report(grads, "grad_norm", grads.norms(self._groups, self._norm_type, names=self._names))
         if self._updates:
-            for parameter, weight in self._weights(grads).items():
+            for parameter, weight in self._weights(grads):
                 if parameter not in self._before or self._before[parameter].shape != weight.shape:
                     self._before[parameter] = torch.empty_like(weight)
                 self._before[parameter].copy_(weight)
@@ -60,15 +64,20 @@ class ReportNorms:
         self._steps += 1
         if grads is None:
             return
-        measured = {"weight_norm": self._weights(grads)}
+        order = checked_order(self._norm_type)
+        measured: dict[str, dict[Tensor, Tensor]] = {"weight_norm": {}}
         if self._updates:
-            measured["update_norm"] = {
-                p: self._before[p].sub_(now) for p, now in measured["weight_norm"].items()
-            }
-        for tensors in measured.values():
-            grads.expect_norms(self._groups, self._norm_type, names=self._names or [], of=tensors)
-        for kind, tensors in measured.items():
-            _report(grads, kind, grads.norms(self._groups, self._norm_type, names=self._names, of=tensors))
+            measured["update_norm"] = {}
+        for weights in _in_chunks(self._weights(grads)):
+            measured["weight_norm"] |= _norm_of_each(weights, order)
+            if self._updates:
+                updates = {p: self._before[p].sub_(now) for p, now in weights.items()}
+                measured["update_norm"] |= _norm_of_each(updates, order)
+        order = order or 1.0  # counts add up
+        for norms in measured.values():
+            grads.expect_norms(self._groups, order, names=self._names or [], of=norms)
+        for kind, norms in measured.items():
+            _report(grads, kind, grads.norms(self._groups, order, names=self._names, of=norms))
 
     def discard(self) -> None:
         self._grads = None
@@ -83,8 +92,26 @@ class ReportNorms:
     def _is_due(self) -> bool:
         return (self._steps + 1) % self._every == 0 or is_capturing()  # a replay cannot count
 
-    def _weights(self, grads: Gradients) -> dict[Tensor, Tensor]:
-        return {parameter: weight for parameter, weight in grads.weights() if parameter in self._members}
+    def _weights(self, grads: Gradients) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((parameter, weight) for parameter, weight in grads.weights() if parameter in self._members)
+
+
+def _in_chunks(weights: Iterable[tuple[Tensor, Tensor]]) -> Iterator[dict[Tensor, Tensor]]:
+    """A narrow or offloaded master is read as an fp32 copy, and all of those may not fit the device."""
+    chunk, elements = dict[Tensor, Tensor](), 0
+    for parameter, weight in weights:
+        if chunk and (elements >= CHUNK_ELEMENTS or weight.device != next(iter(chunk.values())).device):
+            yield chunk
+            chunk, elements = {}, 0
+        if weight.numel():
+            chunk[parameter], elements = weight, elements + weight.numel()
+    if chunk:
+        yield chunk
+
+
+def _norm_of_each(tensors: dict[Tensor, Tensor], order: float) -> dict[Tensor, Tensor]:
+    sums = kernels.power_sums([[tensor] for tensor in tensors.values()], order)
+    return dict(zip(tensors, kernels.norm_from_power_sums(sums, order).unbind(), strict=True))
 
 
 def _report(grads: Gradients, kind: str, norms: Mapping[str, Tensor]) -> None:
