@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 COMPACT, OFFLOAD, EMA = "--compact-sums", "--offload-state", "--ema"
 ON_CUDA = torch.cuda.is_available()
-WIDTH = 256 if ON_CUDA else 768  # the resident set is the coarser measure
+WIDTH = 256 if ON_CUDA else 1024  # the resident set is the coarser measure
 PATHS = {
     1: ["replicate"],
     2: ["replicate", "zero1", "zero2", "fsdp2"],
@@ -262,7 +262,7 @@ def main() -> None:
 
 def _worst(pairs: Iterable[tuple[int, int]]) -> str:
     errors = [plan / real - 1 for plan, real in pairs]
-    return f"{max(errors, key=abs):+.1%}" if errors else ""
+    return f"{max(errors, key=abs):+.1%}".replace("-0.0%", "0.0%") if errors else ""
 
 
 if __name__ == "__main__":

@@ -76,13 +76,15 @@ def _in_flight(job: Job, root: _Unit, units: Sequence[_Unit], widening: int) -> 
     ranks, (waiting, summing) = job.data_parallel.ranks, tied_bytes(job.trained)
     # A step's first backward is still making the shards of the gradients.
     missing = (root.gradients + sum(unit.gradients for unit in units)) // ranks * (job.microbatches == 1)
+    reduced_copies = 2 if job.backend == "gloo" else 1  # gloo all-reduces a clone to scatter it
     peak = sending = 0
     for unit, before in pairwise([*reversed(units), _Unit(0, 0)]):
         copying_out = 2 * unit.weights + sending
         computing = unit.weights + unit.gradients + before.weights + sending
         sending = widening * unit.gradients
         packing = unit.gradients + sending + before.weights
-        peak = max(peak, max(copying_out, computing, packing) + root.weights + waiting - missing)
+        reducing = sending * reduced_copies + sending // ranks + before.weights
+        peak = max(peak, max(copying_out, computing, packing, reducing) + root.weights + waiting - missing)
         missing -= unit.gradients // ranks * (job.microbatches == 1)
     at_the_end = max(root.weights + waiting + summing + sending, (1 + widening) * root.gradients)
     return max(peak, at_the_end - missing)

@@ -49,11 +49,9 @@ def scratch_bytes(backend: str, wire: Wire, group: RankGroup, numel: int, is_sha
     if kind.sums_by_node:
         regrouped = max(payload, WEIGHT_BYTES * numel * is_sharded)
         node_sums = SUM_BYTES * numel // group.per_node
-        inbox = payload  # of both levels
-        if backend == "gloo":  # inside a node, the regrouped rows are copied into shared memory
-            run = payload // group.per_node
-            inbox = payload - run + _inbox(backend, RankGroup(group.nodes, 1), run)
-        return own_sum + regrouped + node_sums + inbox
+        # Both levels share an inbox. Inside a node, gloo takes as much for a copy in shared memory instead.
+        across = _inbox(backend, RankGroup(group.nodes, 1), payload // group.per_node)
+        return own_sum + regrouped + node_sums + payload + (across if backend == "gloo" else 0)
     return own_sum + _inbox(backend, group, payload)
 
 
