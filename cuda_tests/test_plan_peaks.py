@@ -16,10 +16,18 @@ CASES = [
 ]
 
 
+@pytest.fixture(scope="module")
+def own_ranks(nccl_ranks):
+    """A measurement changes the settings of malloc, and those of cuBLAS before its first use."""
+    nccl_ranks.close()
+    yield nccl_ranks
+    nccl_ranks.close()
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.ranks} {case.path} {case.embedding}")
-def test_the_plan_is_within_three_percent_of_the_peaks(nccl_ranks, case):
+def test_the_plan_is_within_three_percent_of_the_peaks(own_ranks, case):
     pytest.importorskip("transformers")
-    found = compared(nccl_ranks, case, with_loads=case.ranks == 1)
+    found = compared(own_ranks, case, with_loads=case.ranks == 1)
     # These come from the resident set, which in a first load grows mostly by imports.
     found = {name: pair for name, pair in found.items() if not name.startswith("host_load")}
     assert ("host" in found) == (OFFLOAD in case.switches)
