@@ -24,7 +24,7 @@ def accumulate(random: Random) -> list[Tensor]:
 
 def compact_sums(random: Random) -> list[Tensor]:
     """Each kernel that writes or reads them."""
-    payload, source = random(torch.bfloat16), random(torch.bfloat16) * random(torch.bfloat16).mul(9).exp2()
+    payload, source = random(torch.bfloat16), random(torch.bfloat16) * random(torch.bfloat16).mul(6).exp()
     total, weight = compact_like(source), random(torch.float32)
     for overwrite in (True, False):
         kernels.cast_scale_accumulate_(total, source, 0.3, overwrite=overwrite)
