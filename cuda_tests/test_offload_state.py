@@ -129,6 +129,43 @@ def test_so_does_that_of_a_dtensor(nccl_ranks):
     nccl_ranks(2, reads_behind_a_busy_gpu, "fsdp", timeout=300)
 
 
+def snapshots_stay(path):
+    training = on_gpu(True, path, shapes=[(40, 50)]).train([0])
+    model, optimizer = training.model, training.optimizer
+    options = [StateDictOptions(cpu_offload=True, full_state_dict=full) for full in (False, True)]
+    states = [get_optimizer_state_dict(model, optimizer, options=each).get("state", {}) for each in options]
+    taken = [own["exp_avg"] for state in states for own in state.values()]
+    if path != "fsdp":
+        live = optimizer.state_dict()["state"][0]["exp_avg"]
+        taken += [live.detach().cpu(), live.to("cpu"), optimizer.state[model[0]]["master"].to(device="cpu")]
+    taken = [getattr(each, "_local_tensor", getattr(each, "local", each)) for each in taken]
+    before = [each.clone() for each in taken]
+    training.train([1])
+    torch.cuda.synchronize()
+    assert_identical([each.clone() for each in taken], before)
+    training.close()
+
+
+@pytest.mark.parametrize("path", ["all-reduce", "zero-1", "fsdp"])
+def test_state_that_a_script_moves_to_the_cpu_is_a_copy(nccl_ranks, path):
+    nccl_ranks(2, snapshots_stay, path, timeout=300)
+
+
+def has_empty_shards(path):
+    shapes, found = [(1, 71), (0, 3), (9, 40)][:: 2 if path == "fsdp" else 1], []
+    for offloads in (False, True):
+        stages = [CautiousDecay(True), WeightEMA(0.5)]
+        training = on_gpu(offloads, path, shapes=shapes, stages=stages, muon=path == "fsdp", **LEAN)
+        found.append(training.train(range(2)).outcome())
+        training.close()
+    assert_identical(*found)
+
+
+@pytest.mark.parametrize("path", ["zero-1", "fsdp"])
+def test_a_rank_may_have_no_elements_of_a_weight(nccl_ranks, path):
+    nccl_ranks(2, has_empty_shards, path, timeout=300)
+
+
 class Crossings(TorchDispatchMode):
     """The bytes of every copy between host and device."""
 
@@ -338,7 +375,9 @@ def trains_and_resumes_with_the_trainer(folder):
     ):
         resident = with_trainer(folder / "resident", **options)
         assert not pins.called
-        offloaded = with_trainer(folder / "offloaded", offload_state=True, **options)
+        # With that, a second train() would take all state to the device.
+        with mock.patch("accelerate.optimizer.move_to_device", side_effect=AssertionError):
+            offloaded = with_trainer(folder / "offloaded", offload_state=True, **options)
         resumed = with_trainer(
             folder / "again", resume=folder / "offloaded/checkpoint-6", offload_state=True, **options
         )

@@ -14,6 +14,7 @@ from gradkit.step.engine.sequence import Stage
 from gradkit.step.integrations.accelerated import report_skips
 from gradkit.step.integrations.wrappers import fsdp_modules
 from gradkit.step.optimizers.composed import ComposedOptimizer
+from gradkit.step.shards.description import OFFLOAD_STATE
 from gradkit.step.stages.clipping import ClipNorm
 
 _INSTALL = "Install the extra `hf`: pip install 'gradkit[hf]', or 'gradkit-step[hf]' for the package alone."
@@ -110,6 +111,9 @@ class ComposedTrainer(Trainer):
             placement = False if fsdp_modules(model) else None
             model = self.accelerator.prepare_model(model, device_placement=placement, evaluation_mode=True)
         self.optimizer = self._begin()
+        if any(group.get(OFFLOAD_STATE) for group in self.optimizer.param_groups):
+            # Left to the Trainer, that would take an earlier run's state to the device.
+            self.optimizer = self.accelerator.prepare(self.optimizer, device_placement=[False])
         return model
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:

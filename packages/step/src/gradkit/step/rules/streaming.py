@@ -89,6 +89,8 @@ class Streamer:
                 if (location := location_of(local_tensor(state[name]))) is not None
             }
             ring = self._rings[weight.device] if shard in self._described else None
+            if ring and not weight.numel():  # nothing travels, but a kernel wants all on one device
+                state = state | {name: _beside(weight, state[name]) for name in self._described[shard]}
             by_ring.setdefault(ring, []).append(_Run(shard, weight, grad, other, state, staged))
         for ring, runs in by_ring.items():
             for number, load in enumerate(self._loads(runs, ring.slot_bytes) if ring else [runs]):
@@ -139,6 +141,11 @@ class Streamer:
         if key not in self._kept or self._kept[key][0] != forms:
             self._kept[key] = forms, {}
         return self._kept[key][1]
+
+
+def _beside(weight: Tensor, entry: Tensor) -> Tensor:
+    local = local_tensor(entry)
+    return local if local.numel() else torch.empty_like(local, device=weight.device)
 
 
 def _laid_out(runs: Sequence[_Run]) -> tuple[list[Copy], dict[tuple[int, str], int], int]:

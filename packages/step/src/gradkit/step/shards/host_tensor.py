@@ -58,7 +58,10 @@ class HostTensor(Tensor):
         if getattr(func, "__name__", "").partition(".")[0] not in _NOT_WAITING:
             for _, location in given:
                 location.slab.wait()
-        return _map(func(*args, **kwargs), _wrap, given)
+        result = func(*args, **kwargs)
+        if _names_a_device(func, args, kwargs) and result is args[0]:
+            return result.clone()  # a script takes its snapshot so, since state is usually on a GPU
+        return _map(result, _wrap, given)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -108,6 +111,11 @@ def _copy_in_turn(target: Tensor, source: Tensor, slab: Slab, device: torch.devi
         stream.wait_event(slab.last_copy)
     target.copy_(source, non_blocking=True)
     slab.last_copy = stream.record_event()
+
+
+def _names_a_device(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    given = (*args[1:], *kwargs.values())
+    return func is Tensor.cpu or (func is Tensor.to and any(isinstance(x, str | torch.device) for x in given))
 
 
 def _map(value: Any, change: Callable[[Any, Any], Any], given: object) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError
-from gradkit.core.internal import is_dtensor, warn_caller, world_rank
+from gradkit.core.internal import is_dtensor, local_tensor, map_leaves, warn_caller, world_rank
 from gradkit.kernels.internal import FLOATS_AND_COMPLEX
 from gradkit.step.rules.foreign.rows import make_momenta_dense
 from gradkit.step.rules.foreign.rule import extras_of
@@ -26,6 +26,7 @@ from gradkit.step.rules.rule import (
     shards_in,
 )
 from gradkit.step.shards.description import CODES, MASTER, NARROW, SCALES, State
+from gradkit.step.shards.host_tensor import HostTensor
 from gradkit.step.shards.shard import Shard, is_plain
 from gradkit.step.state.consolidation import consolidated_state
 from gradkit.step.state.loading import Saved, restored, saved_in_memory
@@ -91,6 +92,8 @@ class ComposedState:
             if export:
                 if whole is not None:
                     saved["state"] = {number: _in_row_order(own) for number, own in saved["state"].items()}
+                elif export.on_cpu:
+                    saved["state"] = map_leaves(Tensor, _own_copy_if_offloaded, saved["state"])
                 self.placeholders.hand_out(saved, param_groups, state, export.on_cpu)
                 _complete_for_torch(saved, param_groups, stages.state_dict(), extras)
             else:
@@ -224,6 +227,11 @@ def _check_record(record: Record, groups: Sequence[Group]) -> None:
     theirs = [_NAMES_IN_FORMAT_1.get(name, name) for name in record["optimizers"]]
     if theirs != (ours := [group.rule.name for group in groups]):
         raise ArgumentError(f"The saved groups use {theirs}, and these {ours}. Build the same groups.")
+
+
+def _own_copy_if_offloaded(value: Tensor) -> Tensor:
+    """torch moves each to the CPU, which would leave a DTensor that is there showing later steps."""
+    return value.clone() if is_dtensor(value) and isinstance(local_tensor(value), HostTensor) else value
 
 
 def _in_row_order(state: State) -> State:
