@@ -43,11 +43,18 @@ def test_an_8b_model_fits_one_gpu_of_48_gb():
     assert not re.search("zero|sdp|wire|ranks", printed(*ONE_GPU), re.IGNORECASE)
 
 
-def test_a_set_up_that_would_fill_the_device_while_it_is_built_is_not_advised():
-    """With one microbatch, one GPU needs no sums, but `compose` makes their fp32 memory for a moment."""
-    for gibibytes, is_compact in [(45, True), (48, False)]:
-        first = advice("--mesh=dp=1", f"--device-memory={gibibytes}", "--microbatches=1")[0]
-        assert first["compact_sums"] == is_compact
+def test_one_microbatch_on_one_gpu_needs_no_sums():
+    assert not advice("--mesh=dp=1", "--device-memory=45", "--microbatches=1")[0]["compact_sums"]
+
+
+def test_on_several_gpus_it_says_what_else_the_script_must_change():
+    sharded, whole = (
+        words(f"--model={model}", "--mesh=dp=8", "--device-memory=80")
+        for model in ("llama3-8b", "distilgpt2")
+    )
+    assert "Leave DDP out: compose does its work, and its buckets would add 15.0 GiB" in sharded
+    assert "consolidate_state_dict(to=0)" in sharded
+    assert ("zero_stage=" in whole) == ("consolidate_state_dict" in whole)
 
 
 def test_without_a_mesh_one_gpu_comes_first_and_then_the_default():
@@ -118,7 +125,7 @@ def test_the_host_must_hold_the_state_of_all_its_ranks():
             "optimizer state",
             "Leave out --no-offload-state, and",
         ),
-        (["--host-memory=16"], "pins at least 23.4 GiB", "--lora"),
+        (["--host-memory=16"], "with a master that fit the device pin at least 23.4 GiB", "--lora"),
     ],
 )
 def test_when_nothing_fits_it_says_what_is_too_large_and_the_way_out(flags, cause, way_out):

@@ -33,11 +33,11 @@ def compact_sums(random: Random) -> list[Tensor]:
     packed = source.new_empty((1, kernels.int8_bytes(LENGTH)), dtype=torch.uint8)
     kernels.pack_int8_(packed[0], total)
     squares = [kernels.sum_int8_(total, packed), kernels.sum_rows_(total, source[None])]
-    state = [[torch.zeros_like(weight)] for _ in range(2)]
+    mean, variance, step = torch.zeros_like(weight), torch.zeros_like(weight), weight.new_zeros(())
     kernels.adamw_(
-        kernels.AdamWTensors([weight], [total], *state, [weight.new_zeros(())]), kernels.AdamWSettings()
+        kernels.AdamWTensors([weight], [total], [mean], [variance], [step]), kernels.AdamWSettings()
     )
-    return [total.clone(), payload, packed, *squares, kernels.sum_of_squares(total), *state[0], source]
+    return [total.clone(), payload, packed, *squares, kernels.sum_of_squares(total), mean, source]
 
 
 def compact_like(vector: Tensor) -> Tensor:

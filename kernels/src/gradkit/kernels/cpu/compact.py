@@ -94,5 +94,5 @@ def _exponent_for(largest: Any, room: Any, first: int) -> int:
 
 
 @helper
-def _power_of_two(exponent: int) -> Any:
+def _power_of_two(exponent: Any) -> Any:
     return from_bits(np.int32(exponent << _FRACTION_BITS))

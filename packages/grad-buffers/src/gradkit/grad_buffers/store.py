@@ -18,7 +18,6 @@ from gradkit.grad_buffers.grad.backward import Backward
 from gradkit.grad_buffers.grad.factors import Factor
 from gradkit.grad_buffers.grad.grads import Grads
 from gradkit.grad_buffers.interop.ddp import BeforeForward, ddps_in, give_back
-from gradkit.grad_buffers.layout.keeping import KeepingBucket
 from gradkit.grad_buffers.layout.members import Member, Members
 from gradkit.grad_buffers.layout.placement import Spread
 from gradkit.grad_buffers.layout.settings import Settings
@@ -75,11 +74,9 @@ class Buffers(GradientStore):
         self._settling = Settling(self._grads, self._main_grads, self.module_buffers, self.before_forward)
         views = self._main_grads.views
         self._attachments = [Attachment(m.parameter, self, owner, views.get(m.number)) for m in members]
-        self._is_guarded = any(isinstance(bucket, KeepingBucket) for bucket in self.buckets)
+        self._is_guarded = not self.is_flat
         if self._is_guarded:
             self._main_grads.guard(weakly(self.lay_out))
-            for bucket in self.buckets:
-                cast(KeepingBucket, bucket).free_result()
         self.has_plain_layouts = all(member.layout == REPLICATED for member in members)
 
     def __del__(self) -> None:

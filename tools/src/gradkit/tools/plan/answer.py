@@ -8,7 +8,7 @@ from typing import Any
 from gradkit.tools.choices import MasterName, MomentName
 from gradkit.tools.plan.advice import Choice, Limits, choices, few_of, fitting
 from gradkit.tools.plan.cost import STORED
-from gradkit.tools.plan.job import FSDP2, Job
+from gradkit.tools.plan.job import FSDP2, WEIGHT_BYTES, Job
 from gradkit.tools.plan.lines import code_for, imports_for
 from gradkit.tools.plan.report import unit_of
 
@@ -79,6 +79,14 @@ class Answer:
         if job.microbatches > 1 and job.data_parallel.ranks > 1 and paths - {FSDP2, "zero2"}:
             but = ", but not under FSDP2" * (FSDP2 in paths)
             yield f"Run all but a step's last microbatch inside optimizer.no_sync(){but}."
+        if job.data_parallel.ranks > 1 and paths - {FSDP2}:
+            buckets = self._size(WEIGHT_BYTES * sum(p.numel for p in job.trained))
+            yield f"Leave DDP out: compose does its work, and its buckets would add {buckets} to set-up."
+        if paths & {"zero1", "zero2"}:
+            yield (
+                "With zero_stage, call optimizer.consolidate_state_dict(to=0) on every rank before one saves "
+                "the optimizer, or torch.save fails and leaves its file empty."
+            )
         if FSDP2 in paths:
             yield "`layers` are the blocks, and the embedding and the head unless those are tied."
             yield "Make the optimizer after fully_shard. Build a model that is too large on the meta device."
@@ -92,7 +100,8 @@ class Answer:
         job, limits = self._job, self._limits
         if on_device := fitting(job, self._all, limits._replace(host=None)):
             host = min(cost.host for _, cost in on_device) * job.ranks_per_host
-            return f"Nothing fits: whatever fits the device pins at least {self._size(host)} on a node."
+            which = "set-ups" if "master_dtype" in self._fixed else "set-ups with a master"
+            return f"Nothing fits: {which} that fit the device pin at least {self._size(host)} on a node."
         cost = min((cost for _, cost in self._all), key=lambda cost: cost.needs(limits.activations))
         parts = sorted(((getattr(cost, name), name) for name in (*STORED, "temporary")), reverse=True)
         listed = ", ".join(f"{_PARTS.get(name, name)} {self._size(size)}" for size, name in parts if size)

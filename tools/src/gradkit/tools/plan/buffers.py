@@ -67,8 +67,10 @@ class Buffers:
 
     def _keeping(self, cost: Cost) -> Cost:
         """One process keeps autograd's tensors as they are, until a second microbatch needs a wider sum."""
-        if self._job.device_type == "cpu":  # set-up makes the result and frees it, but touches no page
-            cost = replace(cost, set_up=cost.weights)
+        # Set-up makes each bucket's result and frees it, which on a CPU touches no page.
+        cost = replace(
+            cost, set_up=cost.weights + SUM_BYTES * self._largest * (self._job.device_type != "cpu")
+        )
         if self._job.microbatches == 1:
             kept = WEIGHT_BYTES * self._numel
             return replace(cost, gradients=kept, freed=kept, autograd=tied_bytes(self._job.trained)[1])
@@ -120,7 +122,7 @@ class Buffers:
         return total
 
     def _set_up_copies(self) -> int:
-        """ZeRO moves the weights into flat tensors. Before that, the first rank's are sent in batches."""
+        """ZeRO moves the weights a bucket at a time. Before that, the first rank's are sent in batches."""
         if not self._sends:
             return 0
         sizes = [WEIGHT_BYTES * p.numel for p in self._job.parameters]
@@ -128,7 +130,7 @@ class Buffers:
         rehearsal = self._staging(rounds=0) if self._rehearsed else 0
         if self._wire.error_feedback and self._is_sharded and not self._is_zero2:
             rehearsal += self._sum_bytes(sum(self._rehearsed))
-        return rehearsal + max(broadcast, WEIGHT_BYTES * self._numel * self._is_sharded)
+        return rehearsal + max(broadcast, WEIGHT_BYTES * self._largest * self._is_sharded)
 
     def _passes(self) -> list[tuple[RankGroup, int]]:
         """An all-reduce is a reduce-scatter and a gather, and each of those sends as much as the other."""

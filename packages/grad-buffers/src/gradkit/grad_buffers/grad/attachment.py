@@ -75,11 +75,12 @@ class MainGrads:
     def __init__(self, members: Members, buckets: Sequence[Bucket]) -> None:
         self._members, self._results = members, [bucket.result.data for bucket in buckets]
         self.views: dict[int, Tensor] = {}  # of the members that this rank has all of
-        for member in members:
-            if member.start is None:
-                view = buckets[member.bucket].shard_in(self._results[member.bucket], member)
-                attach_layout(view, member.shard_layout)
-                self.views[member.number] = view
+        for bucket, result in zip(buckets, self._results, strict=True):
+            with bucket.making_views():
+                for member in bucket.members:
+                    if member.start is None:
+                        self.views[member.number] = view = bucket.shard_in(result, member)
+                        attach_layout(view, member.shard_layout)
         self._seen = self.writes()
         self.writable: Sequence[bool] | None = None  # by member, from `finish()` until the last step
 

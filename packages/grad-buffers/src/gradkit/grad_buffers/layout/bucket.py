@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -124,6 +125,10 @@ class Bucket:
         if member.position in self.held and not self._settings.communicates:
             self.accumulate()
         return member.shard
+
+    def making_views(self) -> AbstractContextManager[None]:
+        """Surrounds the making of views of `result`, at set-up."""
+        return nullcontext()
 
     def widen(self) -> None:
         """From now on, all its gradients are stored in the buffers' dtype."""
@@ -384,10 +389,12 @@ def make_buckets(members: Members, settings: Settings, pool: Pool, kind: type[Bu
     for index, bucket in enumerate(buckets):
         for position, member in enumerate(bucket.members):
             member.bucket, member.position, member.offset = index, position, bucket.plan.offsets[position]
-            member.shard, owned = bucket.shard_in(bucket.result, member), bucket.owned(member)
-            member.values = member.shard
+            owned = bucket.owned(member)
             member.start = None if len(owned) == member.shape.numel() else owned.start
             member.shard_layout = layouts.setdefault(member.layout, _layout_of_shard(member.layout, settings))
+        with bucket.making_views():
+            for member in bucket.members:
+                member.values = member.shard = bucket.shard_in(bucket.result, member)
         bucket.layout = members[max(bucket.plan.members)].shard_layout
     return buckets
 

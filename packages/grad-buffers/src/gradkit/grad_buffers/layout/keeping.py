@@ -1,7 +1,8 @@
 """Buckets of a rank that has no others to reduce over. They keep each gradient where autograd made it."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import compress
 
 import torch
@@ -37,6 +38,8 @@ class KeepingBucket(Bucket):
     From then on it is like any other bucket.
     """
 
+    is_flat = False
+
     def __init__(self, plan: BucketPlan, members: Sequence[Member], settings: Settings, pool: Pool) -> None:
         super().__init__(plan, members, settings, pool)
         self._kept: dict[int, Tensor] = {}
@@ -48,10 +51,12 @@ class KeepingBucket(Bucket):
     def has_all(self) -> bool:
         return super().has_all or len(self._kept) == len(self.members)
 
-    def free_result(self) -> None:
-        """Once all views of it are made."""
+    @contextmanager
+    def making_views(self) -> Iterator[None]:
+        """torch makes none without memory. One bucket has that at a time, or set-up would need it all."""
+        self.result.untyped_storage().resize_(self.result.nbytes)
+        yield
         self.result.untyped_storage().resize_(0)
-        self.is_flat = False
 
     def lay_out(self) -> None:
         if self.is_flat:
@@ -171,5 +176,6 @@ class KeepingBucket(Bucket):
         self._not_ours.clear()
 
     def _zeros(self, elements: range) -> Tensor:
-        """Its memory goes before anything reads it."""
-        return torch.empty(len(elements), dtype=self._settings.dtype, device=self.members[0].device)
+        result = torch.empty(len(elements), dtype=self._settings.dtype, device=self.members[0].device)
+        result.untyped_storage().resize_(0)
+        return result

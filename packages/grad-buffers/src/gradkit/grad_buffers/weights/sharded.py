@@ -105,12 +105,10 @@ class ShardedWeights:
             return
         for flat in self._flats:
             flat.isolate_strays()
-        self._flats = self._flats or [
-            FlatWeights(bucket, self._transport, partial(weakly(self._on_use), index))
-            for index, bucket in enumerate(self._buckets)
-        ]
-        for flat in self._flats:
-            flat.adopt()
+        for index, bucket in enumerate(self._buckets):
+            if index == len(self._flats):  # only now, so that the weights never exist twice
+                self._flats.append(FlatWeights(bucket, self._transport, partial(weakly(self._on_use), index)))
+            self._flats[index].adopt()
         self._addresses = self._current_addresses()
 
     def shard(self, parameter: Tensor) -> Tensor:
