@@ -146,8 +146,9 @@ def test_totals_say_which_rows_fit():
 
 
 def test_what_fits_a_step_but_not_set_up_does_not_fit():
-    cost = costs_of("--mesh=dp=64", "--device-memory=30")["zero2", "full"]
-    assert cost["total"] < 30 * 2**30 < cost["set_up"]
+    """Set-up sends the frozen weights too."""
+    cost = costs_of("--mesh=dp=2", "--lora=8", "--device-memory=16")["replicate", "full"]
+    assert cost["total"] < 16 * 2**30 < cost["set_up"]
     assert not cost["fits"]
 
 
