@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.kernels.torch_private import WithoutFunctionOverrides
+from gradkit.kernels.torch_private import Dispatched
 
 BLOCK_BITS = 6
 BLOCK = 1 << BLOCK_BITS
@@ -22,7 +22,7 @@ LEAST_EXPONENT = 1
 COMPACT = "compact"  # stands beside the dtypes, wherever those choose a kernel
 
 
-class Compact(WithoutFunctionOverrides):
+class Compact(Dispatched):
     """It shows as an fp32 tensor, and has no address of its own."""
 
     codes: Tensor  # with its shape, strides and offset

@@ -104,21 +104,6 @@ class CompactTensor(Compact):
     def __dlpack__(self, **options: Any) -> Any:
         raise _no_fp32_memory("memory to share")
 
-    def tolist(self) -> Any:
-        return self.clone().tolist()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return memo.setdefault(id(self), self.clone())  # type: ignore[no-any-return]
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
-
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return repr(self.clone())
-
-    def __format__(self, spec: str) -> str:
-        return format(self.clone(), spec)
-
     @property
     def _run(self) -> range:
         """From its first element to its last, among those of its memory."""

@@ -25,7 +25,7 @@ from gradkit.kernels.private_names import find, has, require
 from gradkit.kernels.selection import check_mode
 from gradkit.kernels.torch_private import (
     NO_OVERRIDES,
-    WithoutFunctionOverrides,
+    Dispatched,
     form_check,
     holds_own_elements,
     is_fake,

@@ -149,8 +149,25 @@ _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 NO_OVERRIDES = vars(nn.Parameter)["__torch_function__"]
 
 
-class WithoutFunctionOverrides(Tensor):
+class Dispatched(Tensor):
+    """Its `__torch_dispatch__` gives its values. Where torch would read its memory instead, it is cloned."""
+
     __torch_function__ = NO_OVERRIDES
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), self.clone())  # type: ignore[no-any-return]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return repr(self.clone())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.clone(), spec)
 
 
 def without_memory(

@@ -141,11 +141,8 @@ def _start_alike(first: Tensor, second: Tensor) -> bool:
 
 
 def _partly_overlap(first: Tensor, second: Tensor) -> bool:
-    same_view = _start_alike(first, second) and (first.stride(), first.dtype) == (
-        second.stride(),
-        second.dtype,
-    )
-    return not same_view and overlap(first, second)
+    same_view = _start_alike(first, second) and first.stride() == second.stride()
+    return not (same_view and first.dtype == second.dtype) and overlap(first, second)
 
 
 def _writes_collide(columns: Sequence[Column], written: int) -> bool:

@@ -24,7 +24,7 @@ from gradkit.grad_buffers.torch_private import (
     take_foreach_way,
 )
 from gradkit.kernels.internal import (
-    WithoutFunctionOverrides,
+    Dispatched,
     as_plain,
     is_view_operation,
     untraced,
@@ -40,7 +40,7 @@ aten = torch.ops.aten
 _PLAIN_ARGUMENTS = frozenset({Tensor, float, int, torch.dtype, type(None)})
 
 
-class StandIn(WithoutFunctionOverrides, StandsForGradient):
+class StandIn(Dispatched, StandsForGradient):
     """Its shape, strides and offset say which elements of the whole gradient it shows."""
 
     _viewed: "StandIn | None" = None  # for a view, the one that is or was `.grad`
@@ -131,23 +131,8 @@ class StandIn(WithoutFunctionOverrides, StandsForGradient):
     def __dlpack__(self, **options: Any) -> Any:
         return self._mirrored().__dlpack__(**options)
 
-    def tolist(self) -> Any:
-        return self.clone().tolist()
-
     def share_memory_(self) -> "StandIn":
         return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return memo.setdefault(id(self), self.clone())  # type: ignore[no-any-return]
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
-
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return repr(self.clone())
-
-    def __format__(self, spec: str) -> str:
-        return format(self.clone(), spec)
 
     @property
     def _root(self) -> "StandIn":
