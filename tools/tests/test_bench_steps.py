@@ -35,6 +35,7 @@ def test_every_row_of_the_step_names_its_wire_and_precision(ranks, tmp_path):
         "gradkit, ZeRO-1": "bf16",
         "gradkit, ZeRO-1, default wire": "fp32",
         "gradkit, ZeRO-2": "bf16",
+        "gradkit, ZeRO-1, compact sums": "bf16",
         "gradkit, ZeRO-1, int8 state": "bf16",
         "tuned ZeRO-1 in torch": "bf16",
         "flat fp32 buffers in torch": "fp32",
