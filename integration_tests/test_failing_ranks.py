@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 import os
 import random
 import signal
@@ -21,7 +22,7 @@ from gradkit.grad_buffers import GradBuffers
 from gradkit.step import ClipNorm, ComposedOptimizer, SkipNonFinite
 from gradkit.step.engine import plan
 from testing.marks import slow_except
-from testing.memory import live_bytes
+from testing.memory import live_bytes, open_segments
 from testing.ranks import RankFailure
 
 LONG = os.environ.get("GRADKIT_LONG") == "1"
@@ -129,11 +130,12 @@ def train_through_poison(wire, settings, steps):
         assert bool(optimizer.report["skipped"]) == poisoned == torch.equal(weights(model), before), step
         del poison
         if step in (steps // 4, steps - 1):
-            memory.append((live_bytes(without=torch.uint8), live_bytes()))
-    (early, all_early), (late, all_late) = memory
+            memory.append((live_bytes(), {each.st_ino: each.st_blocks * 512 for each in open_segments()}))
+    (early, shared_early), (late, shared_late) = memory
     assert late <= early, memory
-    # Payloads are bytes. How many a rank keeps depends on how far its peers lag behind.
-    assert all_late <= all_early + BUCKETS_IN_FLIGHT * BUCKET_BYTES, memory
+    # How many payloads a rank keeps in shared memory depends on how far its peers lag behind.
+    spare = BUCKETS_IN_FLIGHT * (BUCKET_BYTES + mmap.PAGESIZE)
+    assert all(size <= shared_early[segment] + spare for segment, size in shared_late.items()), memory
     return weights(model)
 
 

@@ -27,6 +27,7 @@ from gradkit.step import ClipNorm, ComposedOptimizer
 from testing.buffers import batch, every_path, give, mlp, weights
 from testing.checkpoints import assert_identical, rank
 from testing.collectives import over_sockets, record_collectives
+from testing.memory import open_segments, shared_mappings
 from testing.ranks import RankFailure
 from testing.user_wire import Fp24Wire
 
@@ -75,7 +76,7 @@ def trained(**options):
     for step in range(3):
         model(batch(step, rank(), dtype=torch.bfloat16)).square().sum().backward()
         optimizer.step()
-    assert not any(p.data_ptr() in each for each in mappings() for p in model.parameters())
+    assert not any(p.data_ptr() in each for each in shared_mappings() for p in model.parameters())
     buffers.close()
     return model.state_dict(), optimizer.report
 
@@ -118,22 +119,9 @@ def test_memory_is_not_reused_before_a_slow_peer_has_read_it(ranks):
     ranks(2, one_rank_reads_late)
 
 
-def mappings():
-    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:gradkit" in line]
-    return [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
-
-
-def open_segments():
-    found = []
-    for entry in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            found += [entry.stat()] if "memfd:gradkit" in os.readlink(entry) else []
-    return found
-
-
 def lifetimes():
     gc.collect()
-    before = len(mappings()), {each.st_ino for each in open_segments()}
+    before = len(shared_mappings()), {each.st_ino for each in open_segments()}
     transport = Transport(None, "cpu")
     for length in (1 << 18, 1 << 19, *[1 << 20] * 5):
         transport.reduce_scatter(torch.empty(length // 2), torch.ones(length)).wait()
@@ -142,7 +130,7 @@ def lifetimes():
     assert [(each.st_nlink, each.st_mode & 0o777) for each in ours] == [(0, 0o600)] * 2
     assert all(each.st_blocks * 512 <= 2 * 4 * (1 << 20) for each in ours)
     transport.close()
-    assert (len(mappings()), {each.st_ino for each in open_segments()}) == before
+    assert (len(shared_mappings()), {each.st_ino for each in open_segments()}) == before
 
 
 def test_segments_are_private_nameless_bounded_and_end_with_their_transport(ranks):
