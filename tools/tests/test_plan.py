@@ -172,10 +172,10 @@ def test_the_new_options_bring_an_8b_model_to_four_bytes_a_parameter():
     assert bytes_a_parameter("--offload-state", "--backend=gloo") == bytes_a_parameter()
 
 
-def test_the_constants_that_it_repeats_are_the_librarys():
+def test_its_constants_are_the_librarys():
     assert backward.EARLY_BUCKETS == intake.EARLY_BUCKETS
     assert BROADCAST_BYTES == broadcasts.BROADCAST_BYTES
-    assert (state.BATCH_ELEMENTS, state.SLOTS) == (DEVICE_BATCH_ELEMENTS, ring.SLOTS)
+    assert (state.DEVICE_BATCH_ELEMENTS, state.SLOTS) == (DEVICE_BATCH_ELEMENTS, ring.SLOTS)
 
 
 def test_lora_trains_only_its_adapters():

@@ -26,6 +26,9 @@ class Limits(NamedTuple):
     activations: int  # to be left free on it
     host: int | None  # of a node
 
+    def device_holds(self, cost: Cost) -> bool:
+        return cost.needs(self.activations) <= self.device
+
 
 class Choice(NamedTuple):
     set_up: SetUp
@@ -48,7 +51,7 @@ def fitting(job: Job, among: list[Choice], limits: Limits) -> list[Choice]:
     return [
         choice
         for choice in among
-        if choice.cost.needs(limits.activations) <= limits.device
+        if limits.device_holds(choice.cost)
         and (limits.host is None or choice.cost.host * job.ranks_per_host <= limits.host)
     ]
 

@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradkit.grad_buffers.internal import Footprint, plan_buckets
+from gradkit.grad_buffers.internal import EARLY_BUCKETS, Footprint, plan_buckets
 from gradkit.tools.plan.job import WEIGHT_BYTES, Job
 from gradkit.tools.plan.model import Parameter, backward_order
-
-EARLY_BUCKETS = 2  # the intake's
 
 
 class Bucket(NamedTuple):

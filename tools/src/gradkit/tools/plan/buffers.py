@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 
 from gradkit.core.internal import ALGORITHMS, as_wire, payload_bytes
-from gradkit.grad_buffers.internal import default_bucket_bytes
+from gradkit.grad_buffers.internal import BROADCAST_BYTES, default_bucket_bytes
 from gradkit.kernels.internal import compact_bytes
 from gradkit.tools.choices import ReductionPath, WireName
 from gradkit.tools.plan.backward import buckets_of, follow_backward, tied_bytes
@@ -14,9 +14,7 @@ from gradkit.tools.plan.cost import Cost
 from gradkit.tools.plan.job import WEIGHT_BYTES, Job, RankGroup, SetUp
 from gradkit.tools.plan.network import algorithm_of, communicator_bytes, sent_bytes
 from gradkit.tools.plan.staging import SUM_BYTES, payloads_bytes, scratch_bytes
-from gradkit.tools.plan.state import BATCH_ELEMENTS, batched, state_cost
-
-BROADCAST_BYTES = 16 << 20  # in which the buffers send the first rank's weights
+from gradkit.tools.plan.state import batched, largest_batch, state_cost
 
 
 class Buffers:
@@ -82,7 +80,7 @@ class Buffers:
         shards, trained = self._shards, self._job.trained
         largest = max(min(p.numel, b.numel // shards) for b in self._buckets for p in b.members)
         rows = [bucket.numel // shards for bucket in reversed(self._buckets)]
-        batch = max(batched(rows if self._is_sharded else [p.numel for p in trained], BATCH_ELEMENTS))
+        batch = largest_batch(rows if self._is_sharded else [p.numel for p in trained])
         return state_cost(self._job, self._set_up, min(self._padded // shards, self._numel), largest, batch)
 
     def _accumulators(self) -> int:

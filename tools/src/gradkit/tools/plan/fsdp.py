@@ -11,7 +11,7 @@ from gradkit.tools.plan.cost import Cost
 from gradkit.tools.plan.job import WEIGHT_BYTES, Job, SetUp
 from gradkit.tools.plan.model import Layer, Parameter
 from gradkit.tools.plan.network import communicator_bytes, sent_bytes
-from gradkit.tools.plan.state import BATCH_ELEMENTS, batched, state_cost
+from gradkit.tools.plan.state import largest_batch, state_cost
 
 WIRES = {WireName.full: 4, WireName.bf16: 2}  # the bytes of its `reduce_dtype`
 
@@ -44,7 +44,7 @@ def fsdp_cost(job: Job, set_up: SetUp) -> Cost:
     weights, gradients = whole.weights // team.ranks, whole.gradients // team.ranks
     communicators = communicator_bytes(job.backend, "native", team)
     shards = [padded(p) // team.ranks for p in job.trained]
-    batch = max(batched((p.numel for p in job.trained), BATCH_ELEMENTS)) // team.ranks
+    batch = largest_batch(p.numel for p in job.trained) // team.ranks
     state = state_cost(job, set_up, sum(shards), max(shards), batch) if shards else Cost()
     in_flight = _in_flight(job, root, units, widening)  # which is gone before the update
     return replace(state, update=max(0, state.update - in_flight)) + Cost(

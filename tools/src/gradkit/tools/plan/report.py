@@ -38,7 +38,7 @@ def document(
 ) -> dict[str, Any]:
     def record(choice: Choice) -> dict[str, Any]:
         names = ("algorithm", "buckets", "padding", *_PEAKS, *_HOST, *_SENT)
-        fits = None if limits is None else choice.cost.needs(limits.activations) <= limits.device
+        fits = None if limits is None else limits.device_holds(choice.cost)
         return choice.set_up._asdict() | {name: getattr(choice.cost, name) for name in names} | {"fits": fits}
 
     def with_code(choice: Choice) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def table_of(job: Job, rows: Sequence[Choice], limits: Limits | None) -> Table:
         cells += [str(cost.buckets), f"{cost.padding:.1%}"]
         cells += [f"{getattr(cost, name) / unit:.2f}" for name in amounts]
         if limits:
-            fits = cost.needs(limits.activations) <= limits.device
+            fits = limits.device_holds(cost)
             cells.append(f"{(limits.device - cost.total) / unit:.2f}" if fits else "no")
         table.add_row(*cells)
     return table

@@ -4,14 +4,12 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from gradkit.step.internal import AdamW, bytes_per_element, staging_bytes
+from gradkit.step.internal import DEVICE_BATCH_ELEMENTS, SLOTS, AdamW, bytes_per_element, staging_bytes
 from gradkit.tools.choices import MasterName
 from gradkit.tools.plan.cost import Cost
 from gradkit.tools.plan.job import Job, SetUp
 
 AVERAGE_BYTES = 4
-BATCH_ELEMENTS = 1 << 25  # what the step shows a stage at once
-SLOTS = 3  # of the staging for offloaded state
 
 
 def state_bytes(job: Job, set_up: SetUp) -> float:
@@ -29,6 +27,11 @@ def batched(sizes: Iterable[int], limit: int) -> Iterator[int]:
             yield total
             total = 0
     yield total
+
+
+def largest_batch(numels: Iterable[int]) -> int:
+    """The most elements that the step shows a stage at once."""
+    return max(batched(numels, DEVICE_BATCH_ELEMENTS))
 
 
 def state_cost(job: Job, set_up: SetUp, numel: int, largest: int, batch: int) -> Cost:
