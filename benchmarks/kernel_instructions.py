@@ -84,7 +84,7 @@ def main():
             else:
                 small.setdefault(build["name"], build)
     for name, build in small.items():
-        print_row(build, "for each tensor" if name == "coefficients_kernel" else "for each tile's sum", None)
+        print_row(build, "for each tensor" if name == "numbers_kernel" else "for each tile's sum", None)
 
 
 if __name__ == "__main__":

@@ -20,8 +20,12 @@ import torch
 import triton
 
 import gradkit.kernels
+from examples.own_rules import AdEMAMix, Lion
 from gradkit.kernels import AdamWSettings, AdamWTensors, int8_bytes
-from gradkit.kernels.internal import Descent, LeanTensors, Momenta, compact_zeros
+from gradkit.kernels.internal import ADAMW, AMSGRAD, Momenta, UpdateTensors, compact_zeros
+from gradkit.step.internal import formula_of
+from gradkit.step.rules.muon.rule import DESCENT
+from testing.rules import EveryOperation
 
 TARGETS = {
     "sm_80": ("cuda", 80, 32),
@@ -33,7 +37,8 @@ DOUBLED = "sm_80"  # also built with twice the elements for each thread
 COUNTED = "sm_90"  # whose instructions are counted
 BF16, FP16, FP32, FP64 = FLOATS = torch.bfloat16, torch.float16, torch.float32, torch.float64
 BOTH = False, True
-SMALL_KERNELS = {"coefficients_kernel", "merge_kernel", "total_kernel"}  # they read no gradient
+MASTERS, MOMENTS = (FP32, torch.int16, torch.int8, None), (FP32, BF16, torch.int8)
+SMALL_KERNELS = {"numbers_kernel", "merge_kernel", "total_kernel"}  # they read no gradient
 
 # (tensors, length, offset, scalar). Triton would specialise on 1, on multiples of 16, and on needing 64 bits.
 FIRST_INPUT = (3, 5000, 0, 0.3)
@@ -123,26 +128,49 @@ def adamw(weight, grad, amsgrad, backend, shape, value):
         max_exp_avg_sqs=tensors(wide, *shape) if amsgrad else None,
     )
     scalar = scalar_like(value, count)
-    settings = AdamWSettings(scalar, beta1=value / 4, weight_decay=value, maximize=count == 1)
+    settings = AdamWSettings(scalar, beta1=value / 4, weight_decay=value)
     backend.adamw(batch, settings, scalar, torch.tensor(False) if count > 3 else None)
     written = [weight] + [wide] * (2 + amsgrad + (weight != wide))
     return [*written, grad], written
 
 
-def lean_adamw(weight, master, moment, backend, shape, value, amsgrad=False, grad=FP32):
-    count, coded = shape[0], moment == torch.int8
-    variance = torch.uint8 if coded else moment
-    batch = LeanTensors(
-        *(tensors(dtype, *shape) for dtype in (weight, grad, moment, variance)),
-        steps=[torch.tensor(float(count)) for _ in range(count)],
-        masters=master and tensors(master, *shape),
-        max_exp_avg_sqs=tensors(variance, *shape) if amsgrad else None,
-        random_offsets=[2**32 - 1] * count,
-        scales=[tensors(FP32, count, 1, 0) if coded else None] * (2 + amsgrad) + [None] * (not amsgrad),
+def traced(formula, options, weight, master, moment, backend, shape, grad=FP32):
+    count, coded, wide = shape[0], moment == torch.int8, FP64 if weight == FP64 else FP32
+    moments = [torch.uint8 if coded and not is_signed else moment for is_signed in formula.moments.values()]
+    is_lean = (weight.itemsize == 2 and master != FP32) or moment != wide
+    batch = UpdateTensors(
+        tensors(weight, *shape),
+        tensors(grad, *shape),
+        master and tensors(master, *shape),
+        [tensors(dtype, *shape) for dtype in moments],
+        [torch.tensor(float(count)) for _ in range(count)],
+        [tensors(FP32, count, 1, 0) for _ in moments if coded],
+        [2**32 - 1] * count * is_lean,
     )
-    backend.lean_adamw(batch, AdamWSettings(value), value, None)
-    written = [dtype for dtype in (weight, master, moment, moment) if dtype] + [moment] * amsgrad
+    defaults = {name: each.default for name, each in formula.options.items()}
+    backend.traced_update(batch, *formula.bound(defaults | options, wide, options["lr"]), None)
+    written = [dtype for dtype in (weight, master, *moments) if dtype]
     return [*written, grad], written
+
+
+def lean_adamw(weight, master, moment, backend, shape, value, amsgrad=False, grad=FP32):
+    options = vars(AdamWSettings(value))
+    return traced(AMSGRAD if amsgrad else ADAMW, options, weight, master, moment, backend, shape, grad)
+
+
+def lion(*arguments):
+    *arguments, shape, value = arguments
+    return traced(formula_of(Lion), {"lr": scalar_like(value, shape[0])}, *arguments, shape)
+
+
+def ademamix(*arguments):
+    *arguments, value = arguments
+    return traced(formula_of(AdEMAMix), {"lr": value, "warmup": 100}, *arguments)
+
+
+def every_operation(*arguments):
+    *arguments, value = arguments
+    return traced(formula_of(EveryOperation), {"lr": value}, *arguments)
 
 
 def lean_adamw_on_compact_sums(*arguments):
@@ -182,11 +210,8 @@ def push_momenta_on_compact_sums(*arguments):
 
 
 def descend(master, direction, backend, shape, value):
-    weights, masters, count = tensors(BF16, *shape), master and tensors(master, *shape), shape[0]
-    batch = Descent(weights, masters, tensors(direction, *shape), tensors(FP32, count, 1, 0), [7] * count)
-    backend.descend(batch, scalar_like(value, count), value, None)
-    written = [BF16, master] if master else [BF16]
-    return [*written, direction], written
+    options = {"lr": scalar_like(value, shape[0]), "weight_decay": value}
+    return traced(DESCENT, options, BF16, master, FP32, backend, shape, direction)
 
 
 # Each call's launches, and its representative and full choices of dtypes and modes.
@@ -206,7 +231,10 @@ CALLS = {
     adamw: (2, [(BF16, FP32, False)], [FLOATS, SUMS, BOTH]),
     masters: (1, [(BF16, torch.int16, False), (BF16, torch.int8, True)], [(BF16, FP16), (torch.int8,), BOTH]),
     push_momenta: (1, [(torch.int8, BF16)], [(FP32, BF16, torch.int8), (BF16, FP32)]),
-    descend: (1, [(FP32, BF16)], [(FP32, torch.int16, torch.int8, None), (BF16, FP32)]),
+    descend: (2, [(FP32, BF16)], [MASTERS, (BF16, FP32)]),
+    lion: (2, [(BF16, torch.int8, torch.int8)], [(BF16,), MASTERS, MOMENTS]),
+    ademamix: (2, [(BF16, torch.int8, torch.int8)], [(BF16,), MASTERS, MOMENTS]),
+    every_operation: (2, [(BF16, FP32, FP32)], [(BF16,), MASTERS, MOMENTS]),
     push_momenta_on_compact_sums: (1, [], [(FP32, BF16, torch.int8), (BF16,)]),
     lean_adamw_on_compact_sums: (
         2,

@@ -2,7 +2,8 @@
 
 import torch
 
-from gradkit.kernels.internal import LeanTensors, block_count
+from gradkit.kernels.internal import block_count
+from testing.adamw import LeanTensors
 
 from .values import FP32
 

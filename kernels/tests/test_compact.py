@@ -12,13 +12,13 @@ from gradkit.kernels import GradkitError
 from gradkit.kernels.internal import (
     Momenta,
     PreparedAccumulate,
-    PreparedAdamW,
-    PreparedMuon,
+    PreparedMomenta,
     PreparedPowerSums,
     StepScalars,
     compact_over,
     compact_zeros,
 )
+from testing.adamw import PreparedAdamW
 from testing.user_backend import StrictBackend
 
 from .narrow_state import INT8, assert_same, everything, fresh
@@ -172,7 +172,7 @@ def lean_adamw(grads):
 def muon(grads):
     momenta, directions = ([torch.ones_like(grad) for grad in grads] for _ in range(2))
     tensors = Momenta(grads, momenta, None, directions, None, [0] * len(grads))
-    PreparedMuon().push_momenta(tensors, 0.75, True, StepScalars.of(0.5, None))
+    PreparedMomenta()(tensors, 0.75, True, StepScalars.of(0.5, None))
     return momenta + directions
 
 

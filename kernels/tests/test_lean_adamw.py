@@ -9,12 +9,12 @@ import torch
 
 from gradkit.kernels import AdamWSettings, GradkitError, use_backend
 from gradkit.kernels.internal import (
-    PreparedAdamW,
     StepScalars,
     formats,
     join_master_,
     split_master_,
 )
+from testing.adamw import PreparedAdamW
 
 from .narrow_state import INT8, INT16, assert_same, everything, fresh, moment_of, spacing, value_of
 from .values import BF16, FP16, FP32

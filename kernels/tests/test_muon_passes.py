@@ -5,7 +5,15 @@ import math
 import pytest
 import torch
 
-from gradkit.kernels.internal import Descent, Momenta, PreparedMuon, StepScalars
+from gradkit.kernels.internal import (
+    Momenta,
+    PreparedMomenta,
+    PreparedUpdate,
+    StepScalars,
+    UpdateTensors,
+    traced_kernel,
+)
+from gradkit.step.rules.muon.rule import DESCENT
 
 from .narrow_state import INT8, INT16, assert_same, everything, fresh, moment_of, spacing, value_of
 from .values import BF16, FP16, FP32, FP64, slow_except
@@ -22,8 +30,10 @@ def passes(prepared, tensors, directions, nesterov, skip):
     rest = directions, tensors.steps, tensors.random_offsets
     factor = tensors.steps[0].new_tensor(0.5)
     momenta = Momenta(tensors.grads, tensors.exp_avgs, tensors.scales[0], *rest)
-    prepared.push_momenta(momenta, 0.75, nesterov, StepScalars.of(factor, skip))
-    prepared.descend(Descent(tensors.weights, tensors.masters, *rest), 0.01, 2.0, skip)
+    push, descend = prepared
+    push(momenta, 0.75, nesterov, StepScalars.of(factor, skip))
+    descent = UpdateTensors(tensors.weights, directions, tensors.masters, [], tensors.steps, (), rest[-1])
+    descend(descent, traced_kernel(DESCENT, {"lr": 0.01, "weight_decay": 2.0}), StepScalars.of(1.0, skip))
 
 
 @pytest.mark.parametrize(
@@ -36,7 +46,7 @@ def test_they_follow_fp64_and_a_skip_changes_nothing(device, dtype, master, mome
         [torch.randn(length + 1).to(device, dtype)[1:] for length in (0, 1, 70, 2100)], master, moment
     )
     directions = [torch.zeros_like(weight, dtype=direction) for weight in tensors.weights]
-    prepared = PreparedMuon()
+    prepared = PreparedMomenta(), PreparedUpdate([], lean=True)
     for nesterov in (True, False):
         before = [(value_of(tensors, at), moment_of(tensors, 0, at)[0]) for at in range(4)]
         grads = [grad.normal_().cpu().double() / 2 for grad in tensors.grads]

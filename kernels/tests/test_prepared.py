@@ -11,7 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from gradkit import kernels
 from gradkit.kernels import AdamWSettings, AdamWTensors, GradkitError, ReferenceBackend, use_backend
 from gradkit.kernels.calls import checks
-from gradkit.kernels.internal import Column, PreparedAccumulate, PreparedAdamW, StepScalars
+from gradkit.kernels.internal import Column, PreparedAccumulate, StepScalars
+from testing.adamw import PreparedAdamW
 
 from .values import BF16, FP16, FP32
 

@@ -14,13 +14,20 @@ from gradkit.kernels.errors import ArgumentError, DtypeError, StateError
 from gradkit.kernels.formats import reference as formats
 from gradkit.kernels.formats.definition import BLOCK, CODES, MEAN_CODE, VARIANCE_CODE, block_count
 from gradkit.kernels.nested import leaves_of, map_leaves
-from gradkit.kernels.ops.adamw.api import LeanTensors, PreparedAdamW
 from gradkit.kernels.ops.elementwise.api import PreparedAccumulate
 from gradkit.kernels.ops.elementwise.packing import PreparedOne, PreparedPack, copy_bytes_, packs_with_squares
 from gradkit.kernels.ops.masters.api import join_master_, split_master_
-from gradkit.kernels.ops.muon.api import Descent, Momenta, PreparedMuon
+from gradkit.kernels.ops.muon.api import Momenta, PreparedMomenta
 from gradkit.kernels.ops.norms.each import PreparedPowerSums
 from gradkit.kernels.ops.norms.pairs import merge_ragged_power_sums
+from gradkit.kernels.ops.update.adamw import ADAMW, AMSGRAD, adamw, adamw_kernel
+from gradkit.kernels.ops.update.api import (
+    Kernel,
+    PreparedUpdate,
+    UpdateTensors,
+    checked_option,
+    traced_kernel,
+)
 from gradkit.kernels.private_names import find, has, require
 from gradkit.kernels.selection import check_mode
 from gradkit.kernels.torch_private import (
@@ -37,3 +44,4 @@ from gradkit.kernels.torch_private import (
     without_memory,
     written_by,
 )
+from gradkit.kernels.tracing.formula import Formula

@@ -3,15 +3,16 @@
 import torch
 
 from gradkit.kernels.cpu import streams
-from gradkit.kernels.ops.adamw import cpu as adamw
 from gradkit.kernels.ops.elementwise import cpu as elementwise
 from gradkit.kernels.ops.masters import cpu as masters
 from gradkit.kernels.ops.muon import cpu as muon
 from gradkit.kernels.ops.norms import cpu as norms
 from gradkit.kernels.ops.rows import cpu as rows
+from gradkit.kernels.ops.update import cpu as update
+from gradkit.kernels.ops.update.adamw import TracedAdamW
 
 
-class CpuBackend:
+class CpuBackend(TracedAdamW):
     """Numba loops over the tensors' own memory."""
 
     name = "cpu"
@@ -27,11 +28,10 @@ class CpuBackend:
     sum_rows = staticmethod(rows.sum_rows)
     pack_int8 = staticmethod(rows.pack_int8)
     sum_int8 = staticmethod(rows.sum_int8)
-    lean_adamw = adamw = staticmethod(adamw.adamw)
+    traced_update = staticmethod(update.traced_update)
     join_master = staticmethod(masters.join_master)
     split_master = staticmethod(masters.split_master)
     push_momenta = staticmethod(muon.push_momenta)
-    descend = staticmethod(muon.descend)
     ways_to_move = staticmethod(streams.ways_to_move)  # for benchmarks
 
     def serves(self, device: torch.device) -> bool:

@@ -10,16 +10,17 @@ import torch
 import triton
 import triton.language as tl
 
-from gradkit.kernels.ops.adamw import triton as adamw
 from gradkit.kernels.ops.elementwise import triton as elementwise
 from gradkit.kernels.ops.masters import triton as masters
 from gradkit.kernels.ops.muon import triton as muon
 from gradkit.kernels.ops.norms import triton as norms
 from gradkit.kernels.ops.rows import triton as rows
+from gradkit.kernels.ops.update import triton as update
+from gradkit.kernels.ops.update.adamw import TracedAdamW
 from gradkit.kernels.triton.launch import INTERPRETED, kernel, launch
 
 
-class TritonBackend:
+class TritonBackend(TracedAdamW):
     """Launches on the current stream of the tensors' device, and never waits for it."""
 
     name = "triton"
@@ -32,11 +33,10 @@ class TritonBackend:
     sum_rows = staticmethod(rows.sum_rows)
     pack_int8 = staticmethod(rows.pack_int8)
     sum_int8 = staticmethod(rows.sum_rows)
-    lean_adamw = adamw = staticmethod(adamw.adamw)
+    traced_update = staticmethod(update.traced_update)
     join_master = staticmethod(masters.join_master)
     split_master = staticmethod(masters.split_master)
     push_momenta = staticmethod(muon.push_momenta)
-    descend = staticmethod(muon.descend)
 
     def serves(self, device: torch.device) -> bool:
         return device.type == "cuda" or (INTERPRETED and device.type == "cpu")

@@ -118,22 +118,30 @@ def scratch_of(size: int) -> Callable[..., Any]:
 
     @instruction(types.CPointer(types.float32))
     def scratch(builder: Any) -> Any:
-        memory = cgutils.alloca_once(builder, ir.FloatType(), size=size)
-        memory.align = CACHE_LINE
-        return memory
+        return _on_stack(builder, size)
 
     return scratch
+
+
+def scratches_of(size: int, count: int) -> Callable[..., Any]:
+    """`scratches()`: a tuple of `count` such pointers."""
+
+    @instruction(types.UniTuple(types.CPointer(types.float32), count))
+    def scratches(builder: Any) -> Any:
+        return cgutils.pack_array(builder, [_on_stack(builder, size) for _ in range(count)])
+
+    return scratches
+
+
+def _on_stack(builder: Any, size: int) -> Any:
+    memory = cgutils.alloca_once(builder, ir.FloatType(), size=size)
+    memory.align = CACHE_LINE
+    return memory
 
 
 @instruction(types.void)
 def fence(builder: Any) -> None:
     builder.fence("seq_cst")
-
-
-@instruction(lambda model, _: model(model, model))
-def like(builder: Any, model: Any, value: Any) -> Any:
-    """`value` converted to the type of `model`."""
-    return value
 
 
 @instruction(lambda *_: types.float64(types.float64, types.float64))

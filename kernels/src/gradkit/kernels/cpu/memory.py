@@ -106,6 +106,20 @@ def store_words(_: Any, pointer: Any, at: Any, words: Any) -> Emitter:
     return types.void(pointer, at, words), emit
 
 
+@intrinsic
+def zero_past_end(_: Any, values: Any, at: Any) -> Emitter:
+    """The lanes that a `Rest` does not store become zero."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        if at.instance_class is not Rest:
+            return args[0]
+        length = context.cast(builder, builder.extract_value(args[1], 1), at[1], WORDS)
+        exists = builder.icmp_signed("<", length.type(list(range(LANES))), length)
+        return builder.select(exists, args[0], args[0].type(None))
+
+    return values(values, at), emit
+
+
 @instruction(lambda scratch, *_: types.void(scratch, types.int64, FLOATS))
 def stash(builder: Any, scratch: Any, index: Any, value: Any) -> None:
     """Puts an fp32 vector into the stack's memory, for a later loop to `recall`."""

@@ -113,13 +113,6 @@ def lanes_like(builder: Any, model: Any, value: Any) -> Any:
     return value
 
 
-@instruction(_like_first)
-def larger(builder: Any, left: Any, right: Any) -> Any:
-    """Lane by lane. A NaN on either side wins."""
-    is_nan = builder.fcmp_unordered("uno", left, left)
-    return builder.select(builder.or_(builder.fcmp_ordered(">", left, right), is_nan), left, right)
-
-
 @instruction(lambda left, right, chosen, otherwise: otherwise(left, left, otherwise, otherwise))
 def where_less(builder: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> Any:
     """Lane by lane, on signed words or on fp32. `right` and `chosen` may be numbers."""

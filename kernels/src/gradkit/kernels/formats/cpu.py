@@ -161,7 +161,7 @@ def _coded(code: definition.Code) -> Moment:
     def encode(at: Position, codes: Any, values: Any, inverses: Any, randoms: Any) -> None:
         i = at.start & RUN - 1
         value, random = recall(values, i), bits_of(recall(randoms, i))
-        share = (_magnitude(value) if is_mean else value) * inverses[i >> _BLOCK_BITS]
+        share = _magnitude(value) * inverses[i >> _BLOCK_BITS]
         wanted = where_less(share, _ONE, share, lanes_like(_ONE, _ONE)) * top
         chance = vectors.as_floats(random & 0xFFFF if is_mean else random >> 16) * _CHANCE
         if is_mean:

@@ -1,16 +1,15 @@
 """The formats inside a Triton kernel. The dtype of what is stored chooses among them."""
 
 import torch
-import triton
 import triton.language as tl
 
 from gradkit.kernels.backend import TINY
 from gradkit.kernels.formats import definition
 from gradkit.kernels.formats.definition import HALVES, MEAN_CODE, VARIANCE_CODE
 from gradkit.kernels.triton import tiles
-from gradkit.kernels.triton.launch import INTERPRETED, device_function
+from gradkit.kernels.triton.launch import device_function
 from gradkit.kernels.triton.tables import Tile, word_of
-from gradkit.kernels.triton.tiles import ROUNDER, Operand, Position, load_stored, narrow, store, widen
+from gradkit.kernels.triton.tiles import ROUNDER, Operand, Position, fma, load_stored, narrow, store, widen
 
 BLOCK, _TINY = tl.constexpr(definition.BLOCK), tl.constexpr(TINY)
 _FIRST, _SECOND = tl.constexpr(definition.FIRST_MULTIPLIER), tl.constexpr(definition.SECOND_MULTIPLIER)
@@ -23,8 +22,6 @@ _MEAN_TOP, _VARIANCE_TOP = (tl.constexpr(float(code.top**code.power)) for code i
 
 # The last bit of 128.0 is worth 2^-16. So with 16 random bits as its low half, it is 128 plus a chance.
 _LIFT, _LIFT_BITS = tl.constexpr(128.0), tl.constexpr(0x43000000)
-# Older interpreters round the product inside an fma.
-_LACKS_FMA = tl.constexpr(INTERPRETED and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9))
 
 
 @device_function
@@ -174,7 +171,7 @@ def store_moment(
 def _mean_codes(values: tl.tensor, share: tl.tensor, random: tl.tensor) -> tl.tensor:
     chance = random.to(tl.float32) * 2.0**-16
     # This rounds as `chance * (1 - chance)` does, since that difference is exact.
-    wanted = share * _MEAN_TOP - _fma(chance * -1.0, chance, chance)
+    wanted = share * _MEAN_TOP - fma(chance * -1.0, chance, chance)
     # If `wanted` is negative, the upper level is at most 1, and is not reached.
     lower, least = _two_levels(tl.sqrt(tl.abs(wanted)), chance, 0)
     least -= 2.0**-25  # a sum this far below 1 rounds up to it; for higher levels this changes nothing
@@ -215,16 +212,7 @@ def _moved(values: tl.tensor, steps: tl.tensor) -> tl.tensor:
 @device_function
 def _exceeds(value: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """1 where `value` is above the exact product of the others, and else 0."""
-    return _as_bits(_fma(left, right, value * -1.0)) >> 31 & 1
-
-
-@device_function
-def _fma(left: tl.tensor, right: tl.tensor, addend: tl.tensor) -> tl.tensor:
-    if _LACKS_FMA:  # the product is exact in fp64
-        result = (left.to(tl.float64) * right.to(tl.float64) + addend.to(tl.float64)).to(tl.float32)
-    else:
-        result = tl.fma(left, right, addend)
-    return result
+    return _as_bits(fma(left, right, value * -1.0)) >> 31 & 1
 
 
 @device_function

@@ -1,6 +1,8 @@
 """Makes Triton's interpreter treat a launch as a GPU does."""
 
 import threading
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,3 +18,18 @@ def interpret(function: Any, programs: int, words: list[int], constants: dict[st
     typed = [tl.tensor(TensorHandle(np.array([word], np.int64), tl.int64), tl.int64) for word in words]
     with _one_at_a_time, np.errstate(all="ignore"):
         function[(programs,)](*typed, **constants)
+
+
+def _by_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*tensors: Any) -> Any:
+        first = tensors[0]
+        return tl.tensor(
+            TensorHandle(function(*(each.handle.data for each in tensors)), first.dtype), first.type
+        )
+
+    return call
+
+
+# The interpreter cannot call the GPU's library of functions.
+_FUNCTIONS = {"exp": np.exp, "log": np.log, "pow": np.power, "tanh": np.tanh, "atan2": np.arctan2}
+libdevice = SimpleNamespace(**{name: _by_numpy(function) for name, function in _FUNCTIONS.items()})

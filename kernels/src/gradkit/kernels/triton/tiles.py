@@ -6,10 +6,11 @@ kernel has its body twice, `FAST` and not, and each program branches once on `is
 
 from typing import NamedTuple
 
+import triton
 import triton.language as tl
 
 from gradkit.kernels import compact
-from gradkit.kernels.triton.launch import DTYPES, compile_time_function, device_function
+from gradkit.kernels.triton.launch import DTYPES, INTERPRETED, compile_time_function, device_function
 
 # A kernel gets the registers of its hungrier path. Taking a whole tile at once, the masked path would need up
 # to twice those of the fast one, and so halve the programs in flight. So it takes a tile in pieces.
@@ -17,6 +18,9 @@ PIECES = tl.constexpr(4)
 
 # Adding this to a small fp32 value rounds it to the nearest even integer, and leaves that in the low bits.
 ROUNDER = tl.constexpr(1.5 * 2**23)
+
+# Older interpreters round the product inside an fma.
+_LACKS_FMA = tl.constexpr(INTERPRETED and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9))
 
 COMPACT = tl.constexpr(DTYPES[compact.COMPACT])
 _BLOCK, _TOP, _LEAST_EXPONENT = map(tl.constexpr, (compact.BLOCK, compact.TOP, compact.LEAST_EXPONENT))
@@ -221,3 +225,12 @@ def magnitude_bits(values: tl.tensor) -> tl.tensor:
 @device_function
 def is_finite(values: tl.tensor) -> tl.tensor:
     return values - values == 0
+
+
+@device_function
+def fma(left: tl.tensor, right: tl.tensor, addend: tl.tensor) -> tl.tensor:
+    if _LACKS_FMA:  # a product of fp32 values is exact in fp64
+        result = (left.to(tl.float64) * right.to(tl.float64) + addend.to(tl.float64)).to(left.dtype)
+    else:
+        result = tl.fma(left, right, addend)
+    return result

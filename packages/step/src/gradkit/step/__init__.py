@@ -9,6 +9,7 @@ from gradkit.step.engine.views import ShardView
 from gradkit.step.engine.weights import Weights
 from gradkit.step.optimizers.adamw import FusedAdamW
 from gradkit.step.optimizers.composed import ComposedOptimizer
+from gradkit.step.optimizers.fused import fused_optimizer
 from gradkit.step.optimizers.muon import Muon, muon_groups
 from gradkit.step.optimizers.schedulers import OwnClassGroup as _OwnClassGroup
 from gradkit.step.stages.check_replicas import CheckReplicas
@@ -44,6 +45,7 @@ __all__ = [
     "Weights",
     "async_save_checkpoint",
     "compose",
+    "fused_optimizer",
     "load_checkpoint",
     "muon_groups",
     "save_checkpoint",

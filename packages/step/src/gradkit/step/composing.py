@@ -46,13 +46,13 @@ def compose(
     work as before. All ranks must call it, once for each optimizer.
 
     Args:
-        optimizer: A torch optimizer, a composed one, or one that Accelerate has prepared. torch's `AdamW`
-            and `Muon` become gradkit's.
+        optimizer: A torch optimizer, a composed one, or one that Accelerate has prepared. torch's `AdamW`,
+            `Adam`, `SGD` and `Muon` become gradkit's fused ones.
         zero_stage: 0 shards nothing, 1 the optimizer state, and 2 the gradients too.
         stages: As for `ComposedOptimizer`.
         mesh, pipeline: Likewise. The buffers reduce over the mesh's "dp", unless `replicate` or `shard` says.
-        master_dtype, moment_dtype: As for `FusedAdamW`. With `master_dtype=None`, any other optimizer gets
-            16-bit weights as they are.
+        master_dtype, moment_dtype: As for `FusedAdamW`. With `master_dtype=None`, an optimizer that is not
+            fused gets 16-bit weights as they are.
         compact_sums: As for `GradBuffers`: microbatches add up in about two bytes an element.
         offload_state: As for `ComposedOptimizer`: the state lives in host memory.
         buffer_options: For `GradBuffers`, such as `wire=torch.bfloat16`.
@@ -81,7 +81,7 @@ def compose(
     names = {id(parameter): name for name, parameter in named_parameters(model).items()}
     wrappers.check(optimizer, names.keys(), [*(["zero_stage"] if zero_stage else []), *buffer_options])
 
-    composed = composed_like(optimizer, state_options(master_dtype, moment_dtype, offload_state))
+    composed = composed_like(optimizer, model, state_options(master_dtype, moment_dtype, offload_state))
     engine, buffers = composed.gradkit_engine, None
     with contextlib.ExitStack() as undo:
         undo.callback(engine.set_stages, composed.stages, engine.mesh, engine.pipeline)

@@ -1,1 +1,1 @@
-"""The two passes of Muon, before and after the orthogonalisation. Only gradkit's step calls them."""
+"""Muon's pass before the orthogonalisation. It writes a direction and no weight, so is no traced rule."""

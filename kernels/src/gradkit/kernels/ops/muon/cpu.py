@@ -1,4 +1,4 @@
-"""Muon's passes on the CPU."""
+"""Muon's first pass on the CPU."""
 
 import functools
 from typing import Any
@@ -13,7 +13,7 @@ from gradkit.kernels.cpu.spans import Loop, Span, over_span
 from gradkit.kernels.cpu.vectors import Position, lanes_like, with_bits
 from gradkit.kernels.formats import cpu as formats
 from gradkit.kernels.formats.cpu import RUN, random_words, scratch_for_run
-from gradkit.kernels.ops.muon.api import Descent, Momenta
+from gradkit.kernels.ops.muon.api import Momenta
 
 
 def push_momenta(
@@ -31,14 +31,6 @@ def push_momenta(
             bool(nesterov),
             integers=random_offsets,
         )
-
-
-def descend(tensors: Descent, lr: Scalar, weight_decay: float, skip: Tensor | None) -> None:
-    if skip is None or not read_scalar(skip):
-        weights, masters, directions, steps, random_offsets = tensors
-        numbers = (operand(number, weights[0]) for number in (1 - read_scalar(lr) * weight_decay, lr))
-        loop = _descending(formats.master_format(weights[0].dtype, masters[0].dtype if masters else None))
-        run(loop, weights, [masters, directions, steps], *numbers, integers=random_offsets)
 
 
 @helper
@@ -87,30 +79,3 @@ def _pushing(moments: formats.Moment) -> Loop:
         update(span, tensors, numbers, _counters(random_offset, step))
 
     return _push
-
-
-@functools.cache
-def _descending(masters: formats.Master) -> Loop:
-    load_master, store_master = masters
-
-    @helper
-    @over_span()
-    def move(
-        at: Position, weight: Any, master: Any, direction: Any, decay: float, lr: float, counters: Any
-    ) -> None:
-        value = load_master(weight, master, at) * decay - lanes_like(lr, load(direction, at)) * lr
-        store_master(weight, master, at, value, random_words(counters, at.start))
-
-    def _descend(
-        span: Span,
-        weight: Any,
-        master: Any,
-        direction: Any,
-        step: Any,
-        random_offset: int,
-        decay: float,
-        lr: float,
-    ) -> None:
-        move(span, weight, master, direction, decay, lr, _counters(random_offset, step))
-
-    return _descend

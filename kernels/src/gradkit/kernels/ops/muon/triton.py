@@ -1,18 +1,18 @@
-"""Muon's passes in Triton."""
+"""Muon's first pass in Triton."""
 
 import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.backend import Scalar
 from gradkit.kernels.formats import triton as formats
-from gradkit.kernels.ops.muon.api import Descent, Momenta
+from gradkit.kernels.ops.muon.api import Momenta
 from gradkit.kernels.triton.launch import device_function, kernel, launch
 from gradkit.kernels.triton.scalars import float_bits, read_flag, read_scalar, scalar_arguments
 from gradkit.kernels.triton.tables import Table, Tile, locate, operands_of, word_of
 from gradkit.kernels.triton.tiles import Position, load, over_whole_tile, pointer_to, store, wide_for
 
 _TILE = 1024
-# The columns of both tables, after three that have a value for each element.
+# The columns of the table, after three that have a value for each element.
 _SCALES, _STEPS, _ORIGINS = map(tl.constexpr, (3, 4, 5))
 
 
@@ -61,36 +61,6 @@ def push_momenta_kernel(
     over_whole_tile(_push, operands, (scales, numbers, NESTEROV), tile.length, TILE)
 
 
-@device_function
-def _descend(at: Position, operands: tl.tuple, decay: tl.tensor, lr: tl.tensor, counters: tl.tensor) -> None:
-    weights, masters, directions = operands
-    value = formats.load_value(weights, masters, at, lr.dtype) * decay - load(directions, at, lr.dtype) * lr
-    _, _, random = formats.random_bits(counters)
-    formats.store_value(weights, masters, at, value, random)
-
-
-@kernel
-def descend_kernel(
-    table: tl.int64,
-    entries: tl.int64,
-    lr_word: tl.int64,
-    lr_size: tl.int64,
-    weight_decay_bits: tl.int64,
-    skip: tl.int64,
-    DTYPES: tl.constexpr,
-    HAS_STEPS: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    if read_flag(skip):
-        return
-    WIDE: tl.constexpr = wide_for(DTYPES[0])
-    tile = locate(table, entries, TILE)
-    operands, lr = operands_of(tile, DTYPES), read_scalar(lr_word, lr_size)
-    decay = (1 - lr * weight_decay_bits.to(tl.float64, bitcast=True)).to(WIDE)
-    others = decay, lr.to(WIDE), _counters(tile, HAS_STEPS, TILE)
-    over_whole_tile(_descend, operands, others, tile.length, TILE)
-
-
 def push_momenta(
     tensors: Momenta, momentum: float, nesterov: bool, factor: Scalar, skip: Tensor | None
 ) -> None:
@@ -104,21 +74,6 @@ def push_momenta(
         *(table.upload(), table.entries, *scalar_arguments(factor), float_bits(momentum), skip),
         DTYPES=table.dtypes[:3],
         NESTEROV=bool(nesterov),
-        HAS_STEPS=bool(steps),
-        TILE=_TILE,
-    )
-
-
-def descend(tensors: Descent, lr: Scalar, weight_decay: float, skip: Tensor | None) -> None:
-    weights, masters, directions, steps, random_offsets = tensors
-    table = Table([weights, masters or weights, directions, weights, steps or weights], _TILE)
-    table.append(random_offsets)
-    launch(
-        descend_kernel,
-        table.device,
-        table.tiles,
-        *(table.upload(), table.entries, *scalar_arguments(lr), float_bits(weight_decay), skip),
-        DTYPES=table.dtypes[:3],
         HAS_STEPS=bool(steps),
         TILE=_TILE,
     )

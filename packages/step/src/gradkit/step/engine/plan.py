@@ -201,11 +201,15 @@ class Plan:
         failures: list[Exception] = []
         with ExitStack() as stack:
             streaming = None
-            if self._offload is not None:
-                try:
+            try:
+                for batch, works in zip(self._batches, work, strict=True):
+                    for group, own in zip(batch.groups, works, strict=True):
+                        rule, options = self.groups[group.number].rule, param_groups[group.number]
+                        stack.enter_context(rule.updating(options, own, pending))
+                if self._offload is not None:
                     streaming = stack.enter_context(self._streaming(work, param_groups, state, watch))
-                except Exception as error:
-                    failures.append(error)
+            except Exception as error:
+                failures.append(error)
             for (groups, buckets), works in zip(self._batches, work, strict=True):
                 try:
                     if not failures:

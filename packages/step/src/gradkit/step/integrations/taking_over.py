@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from gradkit.core import ArgumentError, StateError
@@ -13,6 +14,7 @@ from gradkit.kernels.internal import untraced
 from gradkit.step.optimizers.adamw import FusedAdamW
 from gradkit.step.optimizers.composed import ComposedOptimizer
 from gradkit.step.optimizers.muon import Muon
+from gradkit.step.optimizers.torchs import FusedAdam, FusedSGD
 from gradkit.step.rules.choice import OptimizerFactory, Prebuilt, accepted_by, own_rule
 from gradkit.step.rules.foreign.methods import as_itself, cover, has_own_zero_grad
 from gradkit.step.rules.foreign.rule import instances_of
@@ -24,6 +26,7 @@ from gradkit.step.shards.description import (
     OFFLOAD_STATE,
     check_formats,
 )
+from gradkit.step.shards.shard import is_plain
 from gradkit.step.state.shard_tensor import refusal_to_write
 from gradkit.step.torch_private import (
     has_patched_step,
@@ -36,7 +39,12 @@ from gradkit.step.torch_private import (
 _SUCCESSOR = "_gradkit_successor"
 
 _FORWARDED = ("add_param_group", "train", "eval", "zero_grad", "state_dict", "load_state_dict")
-_REPLACEMENTS: dict[type, OptimizerFactory] = {torch.optim.AdamW: FusedAdamW, torch.optim.Muon: Muon}
+_REPLACEMENTS: dict[type, OptimizerFactory] = {
+    torch.optim.AdamW: FusedAdamW,
+    torch.optim.Adam: FusedAdam,
+    torch.optim.SGD: FusedSGD,
+    torch.optim.Muon: Muon,
+}
 
 
 def state_options(
@@ -54,7 +62,9 @@ def successor_of(optimizer: Optimizer) -> Optimizer:
     return optimizer if successor is None else _owning(successor, optimizer)
 
 
-def composed_like(optimizer: Optimizer, own_options: Mapping[str, Any]) -> ComposedOptimizer:
+def composed_like(
+    optimizer: Optimizer, model: nn.Module, own_options: Mapping[str, Any]
+) -> ComposedOptimizer:
     """The same rule on copies of the groups. `optimizer` stays as it is until `hand_over`."""
     if isinstance(built := successor_of(optimizer), ComposedOptimizer):
         arguments = {**built.gradkit_engine.arguments, OFFLOAD_STATE: built.gradkit_engine.offloads}
@@ -64,9 +74,14 @@ def composed_like(optimizer: Optimizer, own_options: Mapping[str, Any]) -> Compo
     _check_masters_were_not_cast(optimizer)
     kind = type(optimizer)
     ours = kind if own_rule(kind) else _REPLACEMENTS.get(kind)
-    factory = ours if ours and not has_patched_step(optimizer) else Prebuilt(optimizer)
+    reason = ours and _why_not_replaced(optimizer, model)
+    if reason and (unmet := sorted(own_options.keys() - {MASTER_DTYPE})):
+        raise ArgumentError(f"This {kind.__name__} is not fused, since {reason}. Drop {unmet[0]}.")
+    factory = ours if ours and not reason else Prebuilt(optimizer)
     if MOMENT_DTYPE in own_options and not accepted_by(factory, {MOMENT_DTYPE: None}, by_name_only=True):
-        raise ArgumentError(f"{kind.__name__} has no moment_dtype. Drop it, or train with AdamW.")
+        raise ArgumentError(
+            f"{kind.__name__} has no moment_dtype. Drop it, or write its rule with fused_optimizer."
+        )
     inherited = {name: optimizer.defaults.get(name, ...) for name in own_options}
     groups = [
         {k: v for k, v in g.items() if k not in inherited or v != inherited[k]}
@@ -116,6 +131,19 @@ def redirect(schedulers: Iterable[Any], optimizer: Optimizer) -> None:
     for scheduler in schedulers:
         scheduler.optimizer = optimizer
         redirect(inner_schedulers(scheduler), optimizer)
+
+
+def _why_not_replaced(optimizer: Optimizer, model: nn.Module) -> str | None:
+    if has_patched_step(optimizer):
+        return "its step was replaced"
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.SGD):
+        return None
+    if not all(is_plain(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+        return "some weights are of a class that kernels cannot write"
+    tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+    if type(optimizer) is torch.optim.SGD and any(table.sparse for table in tables):
+        return "the model has a sparse table, of which torch's updates only some rows"
+    return None
 
 
 def _check_masters_were_not_cast(optimizer: Optimizer) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradkit.core import ArgumentError
 from gradkit.step.optimizers.base import RuleOptimizer
-from gradkit.step.rules.adamw import AdamW
+from gradkit.step.rules.adam import AdamW
 from gradkit.step.shards.description import (
     MASTER_DTYPE,
     MOMENT_DTYPE,

@@ -45,7 +45,7 @@ class ComposedOptimizer(UnderGradScaler, torch.optim.Optimizer):
         mesh, pipeline: As for `gradkit.norms.total_norm`.
         elementwise: Declares that the optimizer treats each element on its own, so that it may run on shards.
         offload_state: Keeps masters, moments and the stages' state in pinned host memory, and streams them
-            through the GPU in each step. It is for AdamW and Muon, and changes nothing on a CPU.
+            through the GPU in each step. It is for fused optimizers, and changes nothing on a CPU.
         defaults: For `optimizer_class`. If that has no `master_dtype`, then `master_dtype=None` gives it
             16-bit weights as they are, with no masters.
 

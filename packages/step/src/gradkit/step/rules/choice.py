@@ -126,7 +126,7 @@ def request_for(group: Options, factory: OptimizerFactory, arguments: Options, e
     master_dtype = default if is_its_own else group.pop(MASTER_DTYPE, default)
     if master_dtype not in (torch.float32, None):
         raise ArgumentError(
-            f"Only FusedAdamW and Muon have master_dtype={master_dtype!r}. For any other "
+            f"Only fused optimizers have master_dtype={master_dtype!r}. For any other "
             "optimizer_class it must be torch.float32, or None for no masters."
         )
     arguments = {name: value for name, value in arguments.items() if name != MASTER_DTYPE}

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import compress, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from gradkit.core import ArgumentError
 from gradkit.core.internal import leaves_of, local_tensor, local_tensors
+from gradkit.kernels.internal import CODES as CODE_DTYPES
 from gradkit.kernels.internal import StepScalars
 from gradkit.step.shards.description import (
     CODES,
@@ -167,6 +169,12 @@ class Rule(ABC):
     def check(self, options: Options, parameters: Sequence[Tensor]) -> None:  # noqa: B027
         """Refuses a group that it cannot update."""
 
+    def updating(
+        self, options: Options, work: Work, pending: FactorAndSkip
+    ) -> AbstractContextManager[object]:
+        """Surrounds all of a step's updates, for each batch. It is entered before any state is made."""
+        return nullcontext()
+
     def can_be_replayed(self, options: Options) -> bool:
         """Whether the update keeps nothing on the host, which a CUDA graph would leave as it is."""
         return True
@@ -207,24 +215,26 @@ class Rule(ABC):
 class KernelRule(Rule):
     """A rule of our own, whose kernel keeps moments and masters in any format.
 
-    A new one gives its `name` and its moments, and writes `prepare`.
+    A new one gives its `name` and its `moments`, and writes `prepare`.
     """
 
     on_device = True
     unsaved_options: tuple[str, ...] = (*FORMAT_OPTIONS, OFFLOAD_STATE)
-    mean: str  # the name of its signed moment
-    counts_steps = True  # if not, only narrow formats count them, for their random bits
 
-    def squares(self, options: Options) -> Sequence[str]:
-        """The names of its other moments, which are means of squares."""
-        return ()
+    @abstractmethod
+    def moments(self, options: Options) -> Mapping[str, bool]:
+        """Their names, and whether each is signed. The others are means of squares."""
+
+    def counts_steps(self, options: Options) -> bool:
+        """If not, only narrow formats count them, for their random bits."""
+        return False
 
     def declare(self, options: Options, dtype: torch.dtype) -> Description:
         master_dtype, moment_dtype = formats_of(options)
-        is_counted = self.counts_steps or is_lean(options, dtype)
+        is_counted = self.counts_steps(options) or is_lean(options, dtype)
         entries = {STEP: Entry(Extent.TENSOR, torch.float32)} if is_counted else {}
-        for name in (self.mean, *self.squares(options)):
-            entries |= moment_entries(name, dtype, moment_dtype, is_signed=name == self.mean)
+        for name, is_signed in self.moments(options).items():
+            entries |= moment_entries(name, dtype, moment_dtype, is_signed)
         return {**entries, **master_entries(dtype, master_dtype)}
 
     def check(self, options: Options, parameters: Sequence[Tensor]) -> None:
@@ -247,15 +257,23 @@ class KernelRule(Rule):
         """Refuses state that was made in other formats than the group has now."""
         dtypes = [weight.dtype for weight in work.weights]
         declared = {dtype: self.declare(options, dtype) for dtype in set(dtypes)}
+        moment = next(iter(self.moments(options)), "")
         for shard, state, dtype in zip(work.shards, work.states, dtypes, strict=True):
-            check_state(shard.name, state, declared[dtype], self.mean, dtype)
+            check_state(shard.name, state, declared[dtype], moment, dtype)
 
     def could_have_saved(self, options: Options, names: set[str]) -> bool:
         """Whether these options and entries, without masters and those of stages, may be its own."""
-        return self.mean in names or names <= {STEP}
+        found, wanted = (
+            {name.removesuffix(CODES).removesuffix(SCALES) for name in names},
+            self.moments(options),
+        )
+        lacks_count = self.counts_steps(options) and STEP not in found
+        return found <= {STEP} or (found - {STEP} == wanted.keys() and not lacks_count)
 
     def accept_saved(self, shard: Shard, options: Options, saved: State) -> State:
-        lacks_scales = getattr(saved.get(self.mean), "dtype", None) == torch.int8
+        lacks_scales = any(
+            getattr(saved.get(name), "dtype", None) in CODE_DTYPES for name in self.moments(options)
+        )
         if lacks_scales or not self.could_have_saved(options, {*rule_entries(saved), *coded_moments(saved)}):
             raise ArgumentError(
                 f"The saved state of {shard.name}, {sorted(saved)}, is not {type(self).name}'s. "
@@ -292,7 +310,7 @@ def check_offload(rule: Rule, options: Options) -> None:
     if not isinstance(rule, KernelRule):
         raise ArgumentError(
             f"offload_state streams the state of gradkit's own rules, and {rule.name} steps by itself on "
-            "whole tensors. Train with AdamW or Muon, or give this group offload_state=False."
+            "whole tensors. Train with a fused optimizer, or give this group offload_state=False."
         )
     for kind in {local_tensor(p).device.type for p in options["params"]} - {"cpu", "cuda", "meta"}:
         raise ArgumentError(f"offload_state pins memory for CUDA and ROCm, and not for {kind}. Drop it.")

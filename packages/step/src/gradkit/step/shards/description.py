@@ -93,10 +93,10 @@ def check_formats(options: Mapping[str, Any], dtypes: Iterable[torch.dtype] = ()
             )
 
 
-def check_state(name: str, state: State, declared: Description, mean: str, dtype: torch.dtype) -> None:
-    """Refuses state that was made under other options. `mean` names a moment, and `dtype` is the weight's."""
+def check_state(name: str, state: State, declared: Description, moment: str, dtype: torch.dtype) -> None:
+    """Refuses state that was made under other options. `moment` names one, and `dtype` is the weight's."""
     masters = {key for key in MASTERS.values() if key in state and dtype in NARROW}
-    stored = next((key for key in (mean, mean + CODES) if key in state), None)
+    stored = next((key for key in (moment, moment + CODES) if key in state), None)
     fits = stored is None or (
         stored in declared
         and (state[stored].dtype == torch.bfloat16) == (declared[stored].dtype == torch.bfloat16)

@@ -2,17 +2,25 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradkit import kernels
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor, layout_of
-from gradkit.kernels.internal import Descent, Momenta, PreparedMuon, refuse_capture
+from gradkit.kernels.internal import (
+    Formula,
+    Momenta,
+    PreparedMomenta,
+    PreparedUpdate,
+    StepScalars,
+    checked_option,
+    refuse_capture,
+    traced_kernel,
+)
 from gradkit.step.rules.muon import schedule
 from gradkit.step.rules.muon.exchange import Directions, Exchange
 from gradkit.step.rules.muon.holdings import check_cuts, everyones_holdings, teams_of
@@ -29,7 +37,8 @@ from gradkit.step.rules.rule import (
     Update,
     Work,
 )
-from gradkit.step.shards.description import CODES, MASTERS, SCALES
+from gradkit.step.rules.traced import update_tensors
+from gradkit.step.shards.description import CODES, MASTERS, SCALES, is_lean
 from gradkit.step.shards.replicas import in_agreed_order
 from gradkit.step.shards.shard import Shard
 
@@ -37,13 +46,19 @@ _MOMENTUM = "momentum_buffer"
 _OF_MOMENTUM = _MOMENTUM, _MOMENTUM + CODES, _MOMENTUM + SCALES
 
 _Columns = dict[str, list[Tensor]]  # each entry of some shards' state
-_Pass = Callable[[PreparedMuon, Work, _Columns, list[Tensor]], None]  # the last are their directions
+_Calls = dict[object, Any]  # the prepared ones
+_Pass = Callable[[_Calls, Work, _Columns, list[Tensor]], None]  # the last are their directions
+
+
+def descend(weight: Tensor, direction: Tensor, *, lr: float, weight_decay: float) -> Tensor:
+    return weight * (1 - lr * weight_decay) - direction * lr
+
+
+DESCENT = Formula(descend, [])
 
 
 class MuonRule(KernelRule):
     name = "Muon"
-    mean = _MOMENTUM
-    counts_steps = False
     piecewise = False
     unsaved_options = (*KernelRule.unsaved_options, MATMUL_DTYPE)
 
@@ -51,7 +66,13 @@ class MuonRule(KernelRule):
         # They outlive a plan, since building them takes all ranks.
         self._exchanges: list[Exchange] = []
         self._built_for: object = None
-        self.calls: defaultdict[object, PreparedMuon] = defaultdict(PreparedMuon)
+        self.calls: defaultdict[object, _Calls] = defaultdict(dict)
+
+    def moments(self, options: Options) -> Mapping[str, bool]:
+        return {_MOMENTUM: True}
+
+    def could_have_saved(self, options: Options, names: set[str]) -> bool:
+        return _MOMENTUM in names or names <= {STEP}
 
     def check(self, options: Options, parameters: Sequence[Tensor]) -> None:
         cutting, _ = checked_options(options)
@@ -142,30 +163,29 @@ class _Passes(NamedTuple):
     def descend(self, directions: Directions) -> None:
         self._run(self._descend, directions, without=_OF_MOMENTUM, is_last=True)
 
-    def _push(self, call: PreparedMuon, work: Work, state: _Columns, own: list[Tensor]) -> None:
+    def _push(self, calls: _Calls, work: Work, state: _Columns, own: list[Tensor]) -> None:
         momenta, scales = state.get(_MOMENTUM) or state[_MOMENTUM + CODES], state.get(_MOMENTUM + SCALES)
         random_offsets = [shard.random_offset for shard in work.shards]
         tensors = Momenta(work.grads, momenta, scales, own, state.get(STEP), random_offsets)
         momentum, scalars = float(self.options["momentum"]), self.pending.on(own[0].device)
-        call.push_momenta(tensors, momentum, self.options["nesterov"], scalars)
+        calls.setdefault(_MOMENTUM, PreparedMomenta())(tensors, momentum, self.options["nesterov"], scalars)
 
-    def _descend(self, call: PreparedMuon, work: Work, state: _Columns, own: list[Tensor]) -> None:
-        masters = next((state[name] for name in MASTERS.values() if name in state), None)
-        random_offsets = [shard.random_offset for shard in work.shards]
-        tensors = Descent(work.weights, masters, own, state.get(STEP), random_offsets)
-        lr, scalars = self.options["lr"], self.pending.on(own[0].device)
-        lr = lr.to(own[0].device) if isinstance(lr, Tensor) and not lr.is_cpu else lr
-        call.descend(tensors, lr, float(self.options["weight_decay"]), scalars.skip)
-        if steps := tensors.steps:
-            kernels.cast_scale_accumulate_(steps, [steps[0].new_ones(())] * len(steps), scalars.advance)
+    def _descend(self, calls: _Calls, work: Work, state: _Columns, own: list[Tensor]) -> None:
+        lean = is_lean(self.options, work.weights[0].dtype)
+        random_offsets = [shard.random_offset for shard in work.shards] if lean else []
+        lr = checked_option("lr", self.options["lr"], work.weights[0])
+        kernel = traced_kernel(DESCENT, {"lr": lr, "weight_decay": float(self.options["weight_decay"])})
+        _, skip, advance = self.pending.on(own[0].device)  # the factor is in the directions
+        tensors = update_tensors(work.weights, own, state, [], random_offsets)
+        calls.setdefault(lean, PreparedUpdate([], lean=lean))(
+            tensors, kernel, StepScalars(1.0, skip, advance)
+        )
 
     def _run(self, one_pass: _Pass, directions: Directions, without: Collection[str], is_last: bool) -> None:
         """Runs a pass on the shards that can share a launch. It does not need the entries `without`."""
 
         def on_load(load: Load) -> None:
-            if PreparedMuon not in load.kept:
-                load.kept[PreparedMuon] = PreparedMuon()
-            one_pass(load.kept[PreparedMuon], load.work, self._columns(load.work), load.beside)
+            one_pass(load.kept, load.work, self._columns(load.work), load.beside)
 
         work, kinds = self.work, dict[object, dict[int, Tensor]]()
         for index, direction in directions.items():
