@@ -35,7 +35,7 @@ class Eager(torch.optim.Optimizer):
             for weight in (each for each in group["params"] if each.grad is not None):
                 state, options = self.state[weight], {name: group[name] for name in formula.options}
                 if formula.counts_steps:
-                    options["step"] = state["step"] = state.get("step", 0) + 1
+                    options["step"] = int(state.setdefault("step", torch.tensor(0.0)).add_(1))
                 moments = [state.get(name, torch.zeros_like(weight)) for name in formula.moments]
                 results = formula.function(weight.clone(), weight.grad.clone(), *moments, **options)
                 new, *moments = [results] if torch.is_tensor(results) else results

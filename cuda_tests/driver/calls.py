@@ -7,14 +7,17 @@ import torch
 from gradkit import kernels
 from gradkit.kernels.compact_tensor import compact_of
 from gradkit.kernels.internal import (
-    Descent,
     Momenta,
     PreparedAccumulate,
-    PreparedMuon,
+    PreparedMomenta,
+    PreparedUpdate,
     StepScalars,
+    UpdateTensors,
     split_master_,
+    traced_kernel,
 )
-from gradkit.kernels.ops.adamw.api import PreparedAdamW
+from gradkit.step.rules.muon.rule import DESCENT
+from testing.adamw import PreparedAdamW
 
 BF16, FP16, FP32, FP64, BYTES = torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.uint8
 HUGE = 2**32 + 8
@@ -179,6 +182,21 @@ def pack_int8(count):
     return lambda: kernels.pack_int8_(payload, values, 0.1, residual=residual), [expected]
 
 
+def traced(columns, words, numbers, options, sizes, skip):
+    """The two launches of an update. `options` are in the order that its arithmetic first needs them."""
+    entries = len(columns[0])
+    shared = {
+        "numbers": f"float32[{entries}, {numbers}]",
+        "table": table(1024, *columns) + words,
+        "entries": entries,
+    }
+    given = {f"w{index}": word for index, word in enumerate(options + [0] * (16 - len(options)))}
+    return [
+        launch("numbers_kernel", math.ceil(entries / 128), 128, **shared, sizes=sizes, **given),
+        launch("update_kernel", tiles(columns[0], 1024), 128, **shared, skip=skip),
+    ]
+
+
 def adamw(count, on_device, prepared=None):
     weights, (grads, means, variances, masters) = column(BF16, count), (column(FP32, count) for _ in range(4))
     steps, entries = [tensor(FP32) for _ in weights], len(weights)
@@ -187,28 +205,15 @@ def adamw(count, on_device, prepared=None):
     )
     tensors = kernels.AdamWTensors(weights, grads, means, variances, steps, masters)
     settings = kernels.AdamWSettings(lr, 0.5, 0.75, eps=2**-30, weight_decay=0.25, maximize=on_device)
-    words = table(1024, weights, grads, means, variances, masters, variances, *[steps] * 4) + [0] * entries
-    shared = {"coefficients": f"float32[{entries}, 8]", "table": words, "entries": entries}
-    coefficients = launch(
-        "coefficients_kernel",
-        math.ceil(entries / 128),
-        128,
-        **shared,
-        lr_word="float32(0.5)" if on_device else A_TENTH,
-        lr_size=4 if on_device else 0,
-        factor_word=(factor if prepared else "float64(3.0)") if on_device else THREE,
-        factor_size=8 if on_device else 0,
-        sign=2**64 - 1 if on_device else 1,
-        beta1_bits=0x3FE0 << 48,
-        beta2_bits=0x3FE8 << 48,
-        eps_bits=0x3E10 << 48,
-        weight_decay_bits=0x3FD0 << 48,
-    )
-    update = launch("adamw_kernel", tiles(weights, 1024), 128, **shared, skip=skip if on_device else 0)
+    rate, decay = "float32(0.5)" if on_device else A_TENTH, 0x3FD0 << 48
+    scale = (factor if prepared else "float64(3.0)") if on_device else THREE
+    options = [rate, decay, 0x3FE0 << 48, scale, 0x3FE8 << 48, 0x3E10 << 48]
+    columns = weights, grads, masters, means, variances, steps
+    updates = traced(columns, [], 8, options, 0b10_00_00_01 * on_device, skip if on_device else 0)
     advance = ("float32(1.0)", 4) if on_device else (ONE, 0)
     counting = elementwise("accumulate_kernel", 2048, [steps], *advance)
     counting["parameters"]["table"] += ["float32(1.0)"] * entries  # each step gains the same 1
-    expected = [coefficients, update, counting]
+    expected = [*updates, counting]
     if prepared:
         return lambda: prepared(tensors, settings, StepScalars.of(factor, skip)), expected
     return lambda: kernels.adamw_(tensors, settings, factor=factor, skip=skip), expected
@@ -247,19 +252,14 @@ def push_momenta(count):
     expected = launch(
         "push_momenta_kernel", tiles(grads, 1024), 128, table=words, entries=len(grads), **numbers
     )
-    prepared = PreparedMuon()
-    return lambda: prepared.push_momenta(tensors, 0.5, True, scalars), [expected]
+    prepared = PreparedMomenta()
+    return lambda: prepared(tensors, 0.5, True, scalars), [expected]
 
 
 @call
 def descend(count):
     weights, masters, directions = (column(dtype, count) for dtype in (BF16, FP32, BF16))
-    steps, skip = [tensor(FP32) for _ in weights], tensor(torch.bool)
-    tensors = Descent(weights, masters, directions, steps, [9] * len(weights))
-    words = [*table(1024, weights, masters, directions, weights, steps), *tensors.random_offsets]
-    numbers = {"lr_word": A_TENTH, "lr_size": 0, "weight_decay_bits": TWO, "skip": skip}
-    expected = launch(
-        "descend_kernel", tiles(weights, 1024), 128, table=words, entries=len(weights), **numbers
-    )
-    prepared = PreparedMuon()
-    return lambda: prepared.descend(tensors, 0.1, 2.0, skip), [expected]
+    skip, kernel = tensor(torch.bool), traced_kernel(DESCENT, {"lr": 0.1, "weight_decay": 2.0})
+    tensors, prepared = UpdateTensors(weights, directions, masters, [], None), PreparedUpdate([])
+    expected = traced((weights, directions, masters, weights), [], 3, [A_TENTH, TWO, ONE], 0, skip)
+    return lambda: prepared(tensors, kernel, StepScalars(1.0, skip, 1.0)), expected

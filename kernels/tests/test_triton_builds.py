@@ -61,7 +61,9 @@ def test_lengths_counts_alignments_and_scalars_neither_compile_nor_launch_more(c
 def wide_traffic(call, build):
     """The bytes that one thread should load and store in 128-bit accesses: all but those of 8-bit state."""
     shares = [[size * build["per_thread"] for size in sizes] for sizes in call["traffic"]]
-    is_state = call["call"].startswith(("lean_adamw", "masters", "push_momenta", "descend"))
+    is_state = call["call"].startswith(
+        ("lean_adamw", "lion", "ademamix", "every_operation", "masters", "push_momenta", "descend")
+    )
     return [sum(share for share in each if not (is_state and share == 8)) for each in shares]
 
 
@@ -114,11 +116,20 @@ def inexact_operations(code):
     return counts
 
 
-def written_by_encoders(call, build):
-    """The fmas and approximate roots that make 8-bit moments. test_triton_formats.py shows them harmless."""
-    if build["name"] == "adamw_kernel" and call.endswith("torch.int8)"):
+def written_on_purpose(call, build):
+    """The fmas of a rule's `lerp`, and the fmas and approximate roots that make 8-bit moments.
+
+    test_triton_formats.py shows the latter harmless.
+    """
+    if build["name"] == "update_kernel":
+        lerps, means, variances = {"lion": (2, 1, 0), "ademamix": (3, 2, 1)}.get(
+            call.split("(")[0], (0, 1, 1)
+        )
+        if not call.endswith("torch.int8)"):
+            means = variances = 0
         elements = build["per_thread"] + build["per_thread"] // 4  # the masked path takes a quarter at a time
-        return {"fma.rn": 4 * elements, "sqrt.approx": 3 * elements}
+        counts = {"fma.rn": lerps + 2 * means + 2 * variances, "sqrt.approx": means + 2 * variances}
+        return {kind: count * elements for kind, count in counts.items() if count}
     if re.match(r"push_momenta\w*\(torch.int8", call):
         elements = 2 * build["per_thread"]
         return {"fma.rn": 2 * elements, "sqrt.approx": elements}
@@ -130,7 +141,10 @@ def written_by_encoders(call, build):
 def test_nvidia_builds_have_no_atomics_and_round_as_ieee_does(calls, target):
     for call, build in builds(calls, target):
         assert not re.search(r"\b(atom|red)\.", build["code"]), call
-        assert inexact_operations(build["code"]) == written_by_encoders(call, build), call
+        if build["name"] != "numbers_kernel" and not call.startswith(
+            "every_operation"
+        ):  # they call libdevice
+            assert inexact_operations(build["code"]) == written_on_purpose(call, build), call
 
 
 @pytest.mark.slow

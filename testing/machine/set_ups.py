@@ -1,16 +1,20 @@
 """The axes along which runs differ."""
 
 import contextlib
+import functools
 import random
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
+from examples.own_rules import AdEMAMix
 from gradkit.clip import AutoClip
 from gradkit.step import ClipAdaptive, ClipNorm, ClipUnitwise, ClipValue, FusedAdamW, Muon
+from gradkit.step.optimizers.torchs import FusedAdam, FusedSGD
 from testing.buffers import HSDP_PATHS, PATHS
 from testing.muon import ExactMuon
+from testing.rules import Eager
 from testing.sizes import as_if_large
 from testing.user_wire import Fp24Wire
 
@@ -34,6 +38,10 @@ class Rule(NamedTuple):
     options: dict
     needs_matrices: bool = False
 
+    @property
+    def has_formats(self):
+        return self.ours in (FusedAdamW, FusedAdam, FusedSGD, AdEMAMix)
+
 
 class Clip(NamedTuple):
     stages: Callable  # makes gradkit's
@@ -42,7 +50,7 @@ class Clip(NamedTuple):
 
 
 class Formats(NamedTuple):
-    options: dict  # for FusedAdamW's groups, or for the buffers
+    options: dict  # for the groups that have formats, or for the buffers
     tolerance: float = 0.0  # as a wire's
 
 
@@ -56,6 +64,11 @@ FUSED = Rule(FusedAdamW, torch.optim.AdamW, ADAMW)
 AMSGRAD = Rule(FusedAdamW, torch.optim.AdamW, {**ADAMW, "amsgrad": True})
 TORCH_ADAMW = Rule(torch.optim.AdamW, torch.optim.AdamW, ADAMW)
 SGD = Rule(torch.optim.SGD, torch.optim.SGD, {"lr": 0.1, "momentum": 0.7})
+# As `compose` builds them, with all of torch's options.
+ADAM = Rule(FusedAdam, torch.optim.Adam, torch.optim.Adam([torch.ones(1)], **ADAMW).defaults)
+DAMPENED = Rule(FusedSGD, torch.optim.SGD, torch.optim.SGD([torch.ones(1)], 0.1, 0.7, 0.25, 0.1).defaults)
+MIXED = {**ADAMW, "betas": (0.8, 0.6, 0.9), "alpha": 0.5, "warmup": 3}
+OWN = Rule(AdEMAMix, functools.partial(Eager, fused=AdEMAMix), MIXED)
 ADAFACTOR = Rule(torch.optim.Adafactor, torch.optim.Adafactor, {"lr": 0.1, "eps": (0.3, 0.5)}, True)
 # A gentle iteration, since the usual one magnifies a wire's rounding 500 times.
 GENTLE = {"lr": 0.1, "momentum": 0.7, "ns_coefficients": (1.5, -0.5, 0.1), "ns_steps": 2, "eps": 1.0}
@@ -89,6 +102,8 @@ AXES = {
         "SGD": [SGD],
         "Adafactor": [ADAFACTOR],
         "fused, amsgrad": [FUSED, AMSGRAD],
+        "a user's, Adam": [OWN, ADAM],
+        "dampened SGD, a user's": [DAMPENED, OWN],
         "fused, SGD": [FUSED, SGD],
         "Adafactor, amsgrad, torch's AdamW": [ADAFACTOR, AMSGRAD, TORCH_ADAMW],
     },
@@ -136,7 +151,7 @@ def set_up_of(seed, ranks, lean=False):
         if axis == "sums" and not lean:
             names = ["fp32"]
         if lean and axis == "rules":
-            names = [name for name in names if AXES[axis][name][0].ours is FusedAdamW]
+            names = [name for name in names if AXES[axis][name][0].has_formats]
         deal, card = divmod(seed, len(names))
         set_up[axis] = random.Random(f"{axis} {ranks} {deal}").sample(names, len(names))[card]
     return set_up

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ComposedOptimizer, FusedAdamW, LossScale, Muon
+from gradkit.step import ComposedOptimizer, LossScale, Muon
 from testing.buffers import every_path
 from testing.machine.set_ups import AXES, BLOCKS, LOSS_SCALE, ON_REQUEST
 from testing.optimizers import skip_beside_any_clip
@@ -114,8 +114,12 @@ class Trainer:
             "params": [self.parameters[name] for name in names],
             "optimizer_class": rule.ours,
             **rule.options,
-            **(self["formats"].options if rule.ours is FusedAdamW else {}),
-            **({"offload_state": True} if self["offload_state"] and rule.ours in (FusedAdamW, Muon) else {}),
+            **(self["formats"].options if rule.has_formats else {}),
+            **(
+                {"offload_state": True}
+                if self["offload_state"] and (rule.has_formats or rule.ours is Muon)
+                else {}
+            ),
         }
 
     def build_optimizer(self):

@@ -11,6 +11,7 @@ from numba.core import cgutils
 from gradkit.kernels.cpu.intrinsics import Emitter, call_llvm, intrinsic
 from gradkit.kernels.cpu.series import SERIES
 from gradkit.kernels.cpu.vectors import FLOATS, LANES, Vector
+from gradkit.kernels.float_bits import float_from
 from gradkit.kernels.tracing.program import NUMBER, Listing, listing_of
 from gradkit.kernels.tracing.terms import CONSTANT, OPTION, STEP, TENSOR, leaf
 
@@ -85,7 +86,7 @@ def _table(context: Any, builder: Any, kind: Any) -> dict[str, Callable[..., Any
 
     function = by_series if kind == FLOATS else functools.partial(_by_libm, builder)
     table: dict[str, Callable[..., Any]] = {
-        CONSTANT: lambda text: constant(float.fromhex(text)),
+        CONSTANT: lambda bits: constant(float_from(bits)),
         **{name: getattr(builder, f"f{name}") for name in ("add", "sub", "mul", "div", "neg")},
         **{name: calling(theirs) for name, theirs in _INTRINSICS.items()},
         **{name: comparing(symbol) for name, symbol in _COMPARISONS.items()},

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from gradkit.kernels.float_bits import float_from
 from gradkit.kernels.tracing.terms import (
     CONSTANT,
     Term,
@@ -45,7 +46,7 @@ def _sqrt(input: Term) -> Term:
 
 
 def _pow(input: Term, exponent: Term) -> Term:
-    known = float.fromhex(exponent.operands[0]) if exponent.operation == CONSTANT else math.nan
+    known = float_from(exponent.operands[0]) if exponent.operation == CONSTANT else math.nan
     square = input * input
     powers = {0.5: _sqrt(input), 1.0: input, 2.0: square, 3.0: square * input, 4.0: square * square}
     if known in (-0.5, -1, -2):

@@ -1,4 +1,4 @@
-"""Terms as lists of instructions. They are tuples of text and integers, so builds can be cached by them."""
+"""Terms as lists of instructions. They are tuples of names and integers, so builds can be cached by them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar

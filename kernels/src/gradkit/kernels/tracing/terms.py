@@ -9,7 +9,9 @@ import functools
 import weakref
 from typing import Any, TypeAlias
 
-# These have no terms as operands: a float in hexadecimal, an index, an index, and nothing.
+from gradkit.kernels.float_bits import float_bits
+
+# These have no terms as operands: a float's bits, an index, an index, and nothing.
 LEAVES = CONSTANT, OPTION, TENSOR, STEP = "constant", "option", "tensor", "step"
 
 Operand: TypeAlias = "Term | float"
@@ -57,7 +59,7 @@ def leaf(operation: str, *operands: Any) -> Term:
 
 
 def constant(value: float) -> Term:
-    return leaf(CONSTANT, float(value).hex())  # as text, -0.0 differs from 0.0, and a NaN equals itself
+    return leaf(CONSTANT, float_bits(value))
 
 
 def apply(operation: str, *operands: Operand) -> Term:

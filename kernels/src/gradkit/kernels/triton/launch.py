@@ -48,11 +48,19 @@ device_function: Callable[[Callable[..., Any]], Any] = triton.jit
 compile_time_function: Callable[[Callable[..., Any]], Any] = triton.constexpr_function
 
 
-@functools.cache
 def register_budget(registers: int = 168) -> dict[str, int]:
     """Launch options for heavy kernels, which ptxas otherwise spills to fit in more programs."""
-    nvidia = not INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "cuda"
-    return {"maxnreg": registers} if nvidia else {}
+    return {"maxnreg": registers} if _is_nvidia() else {}
+
+
+def keeping_denormals() -> dict[str, bool]:
+    """Launch options for kernels that call libdevice, which would otherwise take such numbers for zero."""
+    return {"enable_reflect_ftz": False} if _is_nvidia() else {}
+
+
+@functools.cache
+def _is_nvidia() -> bool:
+    return not INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "cuda"
 
 
 @functools.cache

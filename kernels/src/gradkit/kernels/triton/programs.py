@@ -1,11 +1,12 @@
 """A traced program inside a Triton kernel. It is a constant, so the loop over it is unrolled."""
 
+import functools
 from typing import Any
 
 import triton.language as tl
 
+from gradkit.kernels.tracing.program import Listing
 from gradkit.kernels.triton.launch import INTERPRETED, compile_time_function, device_function
-from gradkit.kernels.triton.scalars import float_bits
 from gradkit.kernels.triton.tiles import fma
 
 if INTERPRETED:
@@ -14,20 +15,28 @@ else:
     from triton.language.extra import libdevice  # type: ignore[no-redef]
 
 
+@functools.cache
+def calls_libdevice(listing: Listing) -> bool:
+    return any(operation in ("exp", "log", "pow", "tanh", "atan2") for operation, *_ in listing.instructions)
+
+
 @device_function
-def results_of(LISTING: tl.constexpr, inputs: tl.tuple, numbers: tl.tuple, like: tl.tensor) -> tl.tuple:
-    """`inputs` are the tensors or the options, and `numbers` the numbers or the step, each as `like`."""
+def results_of(LISTING: tl.constexpr, inputs: tl.tuple, numbers: tl.tensor) -> tl.tuple:
+    """`inputs` are the tensors, beside a pointer to the `numbers`. Or they are the step, then the options."""
+    like = inputs[0]
     values: tl.tuple = ()
     for index in tl.static_range(_length(LISTING, 0)):
         if _part(LISTING, index, 0) == "constant":
-            bits = tl.full(like.shape, _bits_in(LISTING, index), tl.int64)
+            bits = tl.full(like.shape, _part(LISTING, index, 1), tl.int64)
             value = bits.to(tl.float64, bitcast=True).to(like.dtype)
-        elif _part(LISTING, index, 0) == "tensor" or _part(LISTING, index, 0) == "option":
+        elif _part(LISTING, index, 0) == "tensor":
             value = inputs[_part(LISTING, index, 1)]
         elif _part(LISTING, index, 0) == "number":
-            value = numbers[_part(LISTING, index, 1)]
+            value = tl.broadcast_to(tl.load(numbers + _part(LISTING, index, 1)), like.shape)
         elif _part(LISTING, index, 0) == "step":
-            value = numbers[0]
+            value = inputs[0]
+        elif _part(LISTING, index, 0) == "option":
+            value = inputs[1 + _part(LISTING, index, 1)]
         else:
             x, y, z = (
                 values[_part(LISTING, index, 1)],
@@ -95,11 +104,6 @@ def _part(listing: Any, index: int, position: int) -> Any:
     """Of an instruction. Past its end, it is the last."""
     instruction = listing[0][index]
     return instruction[min(position, len(instruction) - 1)]
-
-
-@compile_time_function
-def _bits_in(listing: Any, index: int) -> int:
-    return float_bits(float.fromhex(listing[0][index][1]))
 
 
 @compile_time_function

@@ -1,18 +1,12 @@
 """How a number reaches a kernel, whose arguments are all int64: as its bits, or as its address."""
 
-import struct
-
 import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.backend import Scalar
+from gradkit.kernels.float_bits import float_bits
 from gradkit.kernels.triton.launch import device_function
 from gradkit.kernels.triton.tiles import pointer_to
-
-
-def float_bits(value: float) -> int:
-    bits: int = struct.unpack("q", struct.pack("d", value))[0]
-    return bits
 
 
 def scalar_arguments(scalar: Scalar) -> tuple[Tensor | int, int]:

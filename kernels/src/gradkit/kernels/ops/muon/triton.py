@@ -4,10 +4,11 @@ import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.backend import Scalar
+from gradkit.kernels.float_bits import float_bits
 from gradkit.kernels.formats import triton as formats
 from gradkit.kernels.ops.muon.api import Momenta
 from gradkit.kernels.triton.launch import device_function, kernel, launch
-from gradkit.kernels.triton.scalars import float_bits, read_flag, read_scalar, scalar_arguments
+from gradkit.kernels.triton.scalars import read_flag, read_scalar, scalar_arguments
 from gradkit.kernels.triton.tables import Table, Tile, locate, operands_of, word_of
 from gradkit.kernels.triton.tiles import Position, load, over_whole_tile, pointer_to, store, wide_for
 

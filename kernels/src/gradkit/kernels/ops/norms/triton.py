@@ -14,9 +14,9 @@ from torch import Tensor
 
 from gradkit.kernels.backend import compute_dtype
 from gradkit.kernels.calls.column import OneEach
+from gradkit.kernels.float_bits import float_bits
 from gradkit.kernels.triton import tiles
 from gradkit.kernels.triton.launch import device_function, kernel, launch, register_budget, warps_for
-from gradkit.kernels.triton.scalars import float_bits
 from gradkit.kernels.triton.sums import MERGE_TILING, THREADS, sum_of_parts, sum_of_powers
 from gradkit.kernels.triton.tables import Table, locate, operands_of
 from gradkit.kernels.triton.tiles import Position, is_finite, load, over_whole_tile, pointer_to, wide_for

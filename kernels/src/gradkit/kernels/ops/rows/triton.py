@@ -6,9 +6,9 @@ from torch import Tensor
 
 from gradkit.kernels.backend import INT8_BLOCK, INT8_FRAME, INT8_FRAME_BYTES, compute_dtype
 from gradkit.kernels.compact import addresses_of, format_of
+from gradkit.kernels.float_bits import float_bits
 from gradkit.kernels.triton import tiles
 from gradkit.kernels.triton.launch import DTYPES, device_function, kernel, launch, register_budget, warps_for
-from gradkit.kernels.triton.scalars import float_bits
 from gradkit.kernels.triton.sums import MERGE_TILING, THREADS, sum_of_parts, sum_of_powers
 from gradkit.kernels.triton.tiles import ROUNDER, Operand, Position, is_fast, load, operand_at, store
 

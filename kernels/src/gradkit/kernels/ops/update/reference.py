@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradkit.kernels.backend import Scalar, compute_dtype
+from gradkit.kernels.float_bits import float_from
 from gradkit.kernels.formats import reference as formats
 from gradkit.kernels.formats.definition import blocks_of
 from gradkit.kernels.ops.update.api import UpdateTensors
@@ -78,8 +79,8 @@ def _update(
     formats.store_master(weight, master, value, for_weight, skip)
 
 
-def _constants(dtype: torch.dtype, device: torch.device) -> Callable[[str], Tensor]:
-    return functools.cache(lambda text: _as_tensor(float.fromhex(text), torch.float64, device).to(dtype))
+def _constants(dtype: torch.dtype, device: torch.device) -> Callable[[int], Tensor]:
+    return functools.cache(lambda bits: _as_tensor(float_from(bits), torch.float64, device).to(dtype))
 
 
 def _as_tensor(scalar: Scalar, dtype: torch.dtype, device: torch.device) -> Tensor:

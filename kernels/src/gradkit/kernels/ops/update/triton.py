@@ -13,8 +13,15 @@ from gradkit.kernels.backend import Scalar, compute_dtype
 from gradkit.kernels.formats import triton as formats
 from gradkit.kernels.ops.update.api import UpdateTensors
 from gradkit.kernels.tracing.program import MOST_OPTIONS, Program
-from gradkit.kernels.triton.launch import DTYPES, device_function, kernel, launch, register_budget
-from gradkit.kernels.triton.programs import results_of
+from gradkit.kernels.triton.launch import (
+    DTYPES,
+    device_function,
+    keeping_denormals,
+    kernel,
+    launch,
+    register_budget,
+)
+from gradkit.kernels.triton.programs import calls_libdevice, results_of
 from gradkit.kernels.triton.scalars import read_flag, read_scalar, scalar_arguments
 from gradkit.kernels.triton.tables import Table, Tile, locate, operands_of, word_of
 from gradkit.kernels.triton.tiles import Position, load, over_tile, pointer_to, wide_for
@@ -23,7 +30,8 @@ from gradkit.kernels.triton.tiles import Position, load, over_tile, pointer_to, 
 # state gets 64-bit accesses, since 16 values a thread would take 200 registers.
 _TILE = 1024
 _ENTRIES_A_PROGRAM = 128
-_REGISTERS_FOR_CODES = 128  # left alone, ptxas stops at 64 on sm_80, and spills
+# For up to two 8-bit moments, and for more. Left alone, ptxas may stop at 48 or 64, and spill.
+_REGISTERS_FOR_CODES = 128, 168
 
 # The table's columns: weights, gradients, masters, each moment, steps, any scales, and any random offsets.
 _MOMENTS = tl.constexpr(3)
@@ -47,10 +55,10 @@ def numbers_kernel(
     if STEPS:
         step = word_of(Tile(pointer_to(table, tl.int64), entries, entry), STEPS)
         count = tl.load(pointer_to(step, tl.float32)).to(tl.float64) + 1
-    options: tl.tuple = ()
+    inputs: tl.tuple = (count,)
     for index in tl.static_range(OPTIONS):
-        options += (tl.broadcast_to(read_scalar(words[index], (sizes >> 2 * index & 3) * 4), (TILE,)),)
-    results = results_of(LISTING, options, (count,), count)
+        inputs += (tl.broadcast_to(read_scalar(words[index], (sizes >> 2 * index & 3) * 4), (TILE,)),)
+    results = results_of(LISTING, inputs, numbers)
     for index in tl.static_range(len(results)):
         tl.store(pointer_to(numbers, WIDE) + entry * len(results) + index, results[index])
 
@@ -63,7 +71,6 @@ def _update(
     own: tl.tensor,
     counter: tl.tensor,
     LISTING: tl.constexpr,
-    NUMBERS: tl.constexpr,
     SIGNED: tl.constexpr,
 ) -> None:
     weights, grads, masters = operands[:3]
@@ -72,11 +79,8 @@ def _update(
     inputs: tl.tuple = formats.load_value(weights, masters, at, WIDE), load(grads, at, WIDE)
     for index in tl.static_range(len(scales)):
         inputs += (formats.load_moment(operands[_MOMENTS + index], scales[index], at, WIDE),)
-    numbers: tl.tuple = ()
-    for index in tl.static_range(NUMBERS):
-        numbers += (tl.broadcast_to(tl.load(own + index), at.offsets.shape),)
 
-    results = results_of(LISTING, inputs, numbers, inputs[0])
+    results = results_of(LISTING, inputs, own)
 
     for_mean, for_variance, for_weight = formats.random_bits(counter + at.offsets.to(tl.uint32))
     formats.store_value(weights, masters, at, results[0], for_weight)
@@ -114,7 +118,7 @@ def update_kernel(
         step = tl.load(pointer_to(word_of(tile, STEPS), tl.float32))
         counter = formats.first_counter(word_of(tile, STEPS + 1 + SCALES) + tile.start, step)
     own = pointer_to(numbers, wide_for(DTYPES[0])) + tile.entry * NUMBERS
-    over_tile(_update, operands, (scales, own, counter, LISTING, NUMBERS, SIGNED), tile.length, TILE)
+    over_tile(_update, operands, (scales, own, counter, LISTING, SIGNED), tile.length, TILE)
 
 
 def traced_update(
@@ -153,5 +157,6 @@ def traced_update(
         IS_RANDOM=bool(random_offsets),
         DTYPES=table.dtypes[: len(columns)],
         TILE=_TILE,
-        **(register_budget(_REGISTERS_FOR_CODES) if len(scales) == 2 else {}),
+        **(keeping_denormals() if calls_libdevice(program.elements) else {}),  # it slows the encoders' roots
+        **(register_budget(_REGISTERS_FOR_CODES[len(scales) > 2]) if scales else {}),
     )
