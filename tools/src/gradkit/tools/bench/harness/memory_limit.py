@@ -47,9 +47,17 @@ def _fastest_loop(elements: int, traffic: Traffic, device: torch.device) -> Run:
         return _copy(elements, traffic, device)
     with kernels.use_backend("cpu") as backend:
         ways_to_move = cast(Any, backend).ways_to_move
-    ways: list[Run] = ways_to_move(elements, *([round(size) for size in kind] for kind in traffic))
+    whole = Traffic(*([width for size in kind for width in _widths(size)] for kind in traffic))
+    # The length makes up for the parts of a byte that were rounded away, such as the scales of blocks.
+    ways: list[Run] = ways_to_move(max(1, round(elements * traffic.total / whole.total)), *whole)
     times = [list(map(_seconds, ways)) for _ in range(_TRIALS)]
     return min(zip(ways, map(min, *times), strict=True), key=lambda pair: pair[1])[0]
+
+
+def _widths(size: float) -> list[int]:
+    """The loops take elements of 4, 2 and 1 bytes, so a wider one counts as several."""
+    fours, rest = divmod(round(size), 4)
+    return [4] * fours + [2] * (rest // 2) + [1] * (rest % 2)
 
 
 def _seconds(run: Run) -> float:
