@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGE = ROOT / "docs/api.md"
 PARTS = ("kernels", "core", "norms", "clip", "grad_buffers", "comm_hooks", "step")
 MODULES = [f"gradkit.{name}" for name in (*PARTS, "step.huggingface", "step.lightning")]
+LISTED = [*MODULES, "gradkit.tools"]  # which exported nothing in the last release, and so has no record yet
 
 _STAGES = "ClipAdaptive|ClipNorm|LossScale|ReportNorms|SkipNonFinite|TokenMean"
 # Members that look public, but that only gradkit itself or a framework calls.
@@ -41,10 +42,12 @@ Any other module, name or member may change in any release, even if it has no un
 one of torch's or a framework's also has that class's interface. The types are in the source's annotations."""
 
 GRADKIT = griffe.load(
-    "gradkit", search_paths=[ROOT / "kernels/src", *ROOT.glob("packages/*/src")], allow_inspection=False
+    "gradkit",
+    search_paths=[ROOT / "kernels/src", *ROOT.glob("packages/*/src"), ROOT / "tools/src"],
+    allow_inspection=False,
 )
 LOADED = GRADKIT.modules_collection
-EXPORTED = {name for module in MODULES for name in LOADED[module].exports}
+EXPORTED = {name for module in LISTED for name in LOADED[module].exports}
 
 
 class Entry(NamedTuple):
@@ -134,8 +137,8 @@ def markdown(entry: Entry) -> Iterator[str]:
 
 
 def page() -> str:
-    blocks = [INTRODUCTION, "\n".join(f"- [`{module}`](#{module.replace('.', '')})" for module in MODULES)]
-    for module in MODULES:
+    blocks = [INTRODUCTION, "\n".join(f"- [`{module}`](#{module.replace('.', '')})" for module in LISTED)]
+    for module in LISTED:
         blocks += [f"## `{module}`", doc(LOADED[module])]
         blocks += [block for entry in entries(module) for block in markdown(entry)]
     return "\n\n".join(blocks) + "\n"

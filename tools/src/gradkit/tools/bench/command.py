@@ -1,5 +1,6 @@
 """The flags of `gradkit bench`."""
 
+import ast
 import functools
 import importlib.util
 import os
@@ -7,9 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option, Typer
+from typer import Argument, Option, Typer
 
-from gradkit.tools.choices import Device
+from gradkit.tools.choices import Device, MasterName, MomentName
 from gradkit.tools.errors import CommandError
 from gradkit.tools.limits import MOST_RANKS, MOST_THREADS, beginning_of, check_writable
 
@@ -25,14 +26,16 @@ Threads = Annotated[int | None, Option(min=1, max=MOST_THREADS, help="CPU thread
 Backend = Annotated[str | None, Option(help="triton, cpu, reference, or your own as module:Class.")]
 Json = Annotated[Path | None, Option(help="Also write the results to this file.")]
 Plot = Annotated[Path | None, Option(help="Also draw them into this PNG, SVG or PDF.")]
+Sizes = Annotated[list[str], Option(help="Elements (64M), tensors (2000x1K) or a model. May be repeated.")]
+Target = Annotated[str, Argument(help="module:Name or path/to/file.py:Name.", show_default=False)]
+Options = Annotated[list[str] | None, Option(help="A keyword argument, such as lr=3e-4. May be repeated.")]
+Compile = Annotated[bool, Option(help="Whether to time torch.compile, which is slow to start.")]
 
 
 @app.command()
 def kernels(
     only: Only = None,
-    size: Annotated[
-        list[str], Option(help="Elements (64M), tensors (2000x1K) or a model. May be repeated.")
-    ] = ["64M", "2000x1K", "distilgpt2"],
+    size: Sizes = ["64M", "2000x1K", "distilgpt2"],
     dtype: Annotated[
         list[str], Option(help="bf16, fp16 or fp32, for gradients and weights. May be repeated.")
     ] = ["bf16"],
@@ -47,27 +50,57 @@ def kernels(
     plot: Plot = None,
 ) -> None:
     """The kernels and clipping, beside eager and chunked torch, _foreach and fused AdamW."""
-    from gradkit.tools.launch import under_launcher
+    arguments = only or [], size, dtype, compile
+    _run("kernel_suite", arguments, _one_rank(), device, repeats, threads, backend, json, plot)
 
-    ranks = None if under_launcher() else 1
-    _run(
-        "kernel_suite",
-        (only or [], size, dtype, compile),
-        ranks,
-        device,
-        repeats,
-        threads,
-        backend,
-        json,
-        plot,
-    )
+
+@app.command()
+def rule(
+    target: Target,
+    size: Sizes = ["32M"],
+    dtype: Annotated[
+        list[str], Option(help="bf16, fp16 or fp32, for gradients and weights. May be repeated.")
+    ] = ["bf16"],
+    option: Options = None,
+    master_dtype: Annotated[
+        MasterName, Option(help="What each 16-bit weight keeps beside it.")
+    ] = MasterName.fp32,
+    moment_dtype: Annotated[MomentName, Option(help="The format of the rule's state.")] = MomentName.fp32,
+    compile: Compile = True,
+    device: Where = Device.auto,
+    repeats: Repeats = 11,
+    threads: Threads = None,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """Your own @fused_optimizer, beside its function in eager torch and under torch.compile."""
+    arguments = target, size, dtype, _keywords(option or []), master_dtype, moment_dtype, compile
+    _run("own_rule_suite", arguments, _one_rank(), device, repeats, threads, None, json, plot)
+
+
+@app.command()
+def kernel(
+    target: Target,
+    size: Sizes = ["32M"],
+    dtype: Annotated[
+        list[str], Option(help="bf16, fp16 or fp32, which its `arguments` is given. May be repeated.")
+    ] = ["bf16"],
+    option: Options = None,
+    compile: Compile = True,
+    device: Where = Device.auto,
+    repeats: Repeats = 11,
+    threads: Threads = None,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """Your own gradkit.tools.Kernel, beside its reference in eager torch and under torch.compile."""
+    arguments = target, size, dtype, _keywords(option or []), compile
+    _run("own_kernel_suite", arguments, _one_rank(), device, repeats, threads, None, json, plot)
 
 
 @app.command()
 def state(
-    size: Annotated[
-        list[str], Option(help="Elements (64M), tensors (2000x1K) or a model. May be repeated.")
-    ] = ["blocks"],
+    size: Sizes = ["blocks"],
     device: Where = Device.auto,
     repeats: Repeats = 11,
     threads: Threads = None,
@@ -75,9 +108,7 @@ def state(
     plot: Plot = None,
 ) -> None:
     """AdamW's time and memory with each format of its state, beside bitsandbytes and torchao if installed."""
-    from gradkit.tools.launch import under_launcher
-
-    _run("state_suite", (size,), None if under_launcher() else 1, device, repeats, threads, None, json, plot)
+    _run("state_suite", (size,), _one_rank(), device, repeats, threads, None, json, plot)
 
 
 @app.command()
@@ -248,6 +279,27 @@ def overhead(
         run.run_at_scale(model, as_rank_of, run.Settings(repeats or 21, threads, None, json, plot))
     except GradkitError as error:
         raise CommandError(str(error)) from error
+
+
+def _one_rank() -> int | None:
+    """Or as many as torchrun started."""
+    from gradkit.tools.launch import under_launcher
+
+    return None if under_launcher() else 1
+
+
+def _keywords(options: list[str]) -> dict[str, Any]:
+    keywords = {}
+    for option in options:
+        name, _, value = option.partition("=")
+        try:
+            keywords[name.strip()] = ast.literal_eval(value.strip())
+        except (SyntaxError, TypeError, ValueError):
+            raise CommandError(
+                f"Cannot read --option {option!r}. Pass a name and a Python literal, "
+                "such as lr=3e-4 or 'betas=(0.9, 0.99)'."
+            ) from None
+    return keywords
 
 
 def _run(

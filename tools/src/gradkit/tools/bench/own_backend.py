@@ -1,8 +1,5 @@
 """A user's back end: loading it, and entering it beside the built-in one."""
 
-import importlib
-import os
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,6 +7,7 @@ import torch
 
 from gradkit import kernels
 from gradkit.tools.bench.harness.workload import OURS, Workload
+from gradkit.tools.bench.own.loading import load
 from gradkit.tools.bench.workloads.kernels import BENCHMARKS
 from gradkit.tools.errors import CommandError, cause_of
 from gradkit.tools.kernel_table import KERNELS, disagreement
@@ -19,10 +17,8 @@ def load_backend(name: str) -> str | kernels.Backend:
     """A built-in one stays a name."""
     if ":" not in name:
         return name
-    module, _, attribute = name.partition(":")
-    sys.path.insert(0, os.getcwd())
+    found = load(name, "back end")
     try:
-        found = getattr(importlib.import_module(module), attribute)
         backend: kernels.Backend = found() if isinstance(found, type) else found
     except Exception as error:  # the user's own code runs here
         raise CommandError(

@@ -5,15 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from gradkit.tools.bench.harness.workload import Workload
+from gradkit.tools.bench.own.kernel import Kernel
+from gradkit.tools.bench.own.loading import load
 from gradkit.tools.bench.peers.trainer import chosen
 from gradkit.tools.bench.workloads.case import Case
 from gradkit.tools.bench.workloads.kernels import BENCHMARKS
+from gradkit.tools.choices import MasterName, MomentName
 from gradkit.tools.errors import CommandError
 from gradkit.tools.limits import MOST, check_memory
 from gradkit.tools.shapes import MODELS, layers_of, numel_of
@@ -61,6 +64,46 @@ def kernel_suite(
     if not tasks:
         raise CommandError("Those kernels take one flat tensor. Pass a --size such as 64M.")
     return tasks
+
+
+def own_rule_suite(
+    target: str,
+    sizes: Sequence[str],
+    dtypes: Sequence[str],
+    options: Mapping[str, Any],
+    master: MasterName,
+    moment: MomentName,
+    compile: bool,
+    device: torch.device,
+) -> list[Task]:
+    from gradkit.tools.bench.own.rule_check import Formats
+    from gradkit.tools.bench.own.rule_contest import RuleContest
+
+    rule, cases = load(target, "rule"), cases_of(sizes, dtypes, device, compile)
+    contests = [RuleContest(rule, case, options, Formats(master.dtype, moment.dtype)) for case in cases]
+    return [Task(contest.name, contest.workload) for contest in contests]
+
+
+def own_kernel_suite(
+    target: str,
+    sizes: Sequence[str],
+    dtypes: Sequence[str],
+    options: Mapping[str, Any],
+    compile: bool,
+    device: torch.device,
+) -> list[Task]:
+    from gradkit.tools.bench.own.kernel_contest import KernelContest
+
+    kernel, name = load(target, "kernel"), target.rpartition(":")[2]
+    if not isinstance(kernel, Kernel):
+        raise CommandError(
+            f"{name} is a {type(kernel).__name__}. Describe it as gradkit.tools.Kernel(run, reference, "
+            "arguments), or use `gradkit bench rule` for a @fused_optimizer."
+        )
+    contests = [
+        KernelContest(kernel, name, case, options) for case in cases_of(sizes, dtypes, device, compile)
+    ]
+    return [Task(contest.name, contest.workload) for contest in contests]
 
 
 def state_suite(sizes: Sequence[str], device: torch.device) -> list[Task]:
@@ -186,6 +229,11 @@ def shapes_of(size: str, device: torch.device = CPU) -> list[tuple[int, ...]]:
     elements = int(length) * _UNITS[unit]
     _check_size(int(count or 1), elements, device)
     return [(elements,)] * int(count or 1)
+
+
+def cases_of(sizes: Sequence[str], dtypes: Sequence[str], device: torch.device, compile: bool) -> list[Case]:
+    kinds = [dtype for _, dtype in _choose(DTYPES, dtypes)]
+    return [Case(size, shapes_of(size, device), dtype, device, compile) for size in sizes for dtype in kinds]
 
 
 def _check_model(model: str, device: torch.device) -> None:

@@ -16,12 +16,12 @@ from rich.table import Table
 
 from gradkit import kernels
 from gradkit.tools.bench.harness.timing import Result
-from gradkit.tools.bench.harness.workload import OURS
+from gradkit.tools.bench.harness.workload import OURS, YOURS
 from gradkit.tools.errors import printable
 
 JSON_FORMAT = 2
 
-_MEANING = "In brackets: a bar's time over that of the top bar, gradkit's. Above 1, gradkit is faster."
+_MEANING = "In brackets: a bar's time over that of the top bar. Above 1, {} is faster."
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "wire": ("wire", str),
     "precision": ("precision", str),
@@ -84,12 +84,17 @@ def _table(workload: str, results: Sequence[Result]) -> Table:
     shown = [field for field in _COLUMNS if any(getattr(result, field) is not None for result in results)]
     table = Table(workload, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for field in shown:
-        table.add_column(_COLUMNS[field][0], justify="right", no_wrap=field != "precision")
+        heading = f"{_first_of(results)} is" if field == "ratio" else _COLUMNS[field][0]
+        table.add_column(heading, justify="right", no_wrap=field != "precision")
     for index, result in enumerate(results):
         # The first is gradkit's, to which the ratios are.
         cells = ["" if field == "ratio" and not index else _cell(result, field) for field in shown]
         table.add_row(printable(result.contender), *cells)
     return table
+
+
+def _first_of(results: Sequence[Result]) -> str:
+    return YOURS if results[0].contender == YOURS else OURS
 
 
 def write_json(path: Path, results: Sequence[Result], machine: dict[str, object]) -> None:
@@ -104,10 +109,10 @@ def write_plot(path: Path, results: Sequence[Result], machine: dict[str, object]
     height = 0.36 if any(result.wire for result in results) else 0.22  # those labels have two lines
     figure = Figure(figsize=(8, 0.7 + height * len(results) + 0.3 * len(groups)), layout="constrained")
     figure.suptitle(_caption(machine), fontsize=8)
-    figure.supxlabel(_MEANING, fontsize=8)
+    figure.supxlabel(_MEANING.format(_first_of(results)), fontsize=8)
     panels = figure.subplots(len(groups), squeeze=False, height_ratios=[len(rows) for rows in groups])[:, 0]
     for panel, rows in zip(panels, groups, strict=True):
-        colours = ["#1f6feb" if row.contender.startswith(OURS) else "#afb8c1" for row in rows]
+        colours = ["#1f6feb" if row.contender.startswith((OURS, YOURS)) else "#afb8c1" for row in rows]
         bars = panel.barh(list(map(_label, rows)), [row.seconds for row in rows], color=colours)
         ratios = ["", *(f" ({row.ratio:.2f}x)" for row in rows[1:])]
         labels = [f" {row.seconds * 1e3:.4g} ms{ratio}" for row, ratio in zip(rows, ratios, strict=True)]

@@ -13,6 +13,7 @@ from gradkit.tools.errors import CommandError
 Run = Callable[[], object]
 
 OURS = "gradkit"
+YOURS = "yours"  # a user's own kernel, which stands first in gradkit's place
 
 # Workloads log here what they are about to do, and `progress.py` shows it. Rounds, which can be very short,
 # are DEBUG. Going through a logger keeps workloads free of rich, which `gpu_check.py` may lack.
