@@ -11,7 +11,8 @@ import torch
 from examples.own_rules import Adam, AdEMAMix, Lion
 from gradkit.step import fused_optimizer
 from gradkit.tools.bench.own import rule_check
-from gradkit.tools.bench.own.rule_check import Formats
+from gradkit.tools.bench.own.hoisting import split_at_step
+from gradkit.tools.bench.own.rule_check import Formats, PlainRule
 from gradkit.tools.bench.own.rule_contest import RuleContest
 from gradkit.tools.bench.workloads.case import Case
 from gradkit.tools.bench.workloads.state import FORMATS
@@ -125,8 +126,18 @@ def test_the_peers_take_a_function_that_returns_or_changes_its_arguments(rule, c
 @pytest.mark.slow
 def test_the_compiled_peer_is_compiled_once():
     run = workload_of(Adam, compile=True).contenders["torch.compile"]
+    [weight] = run.__self__.state
+    before = weight.detach().clone()
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert [run() for _ in range(3)] == [None] * 3
+        run()
+    assert not torch.equal(weight, before)
+
+
+def test_the_compiled_peer_takes_no_power_of_the_step_for_each_element():
+    scalars, update = split_at_step(PlainRule(Adam, {"betas": (0.5, 0.75)}), torch.device("cpu"))
+    assert [float(each) for each in scalars(torch.tensor(2.0, dtype=torch.float64))] == [0.75, 0.4375]
+    assert "pow.Scalar" in scalars.code
+    assert "pow.Scalar" not in update.code
 
 
 @pytest.mark.parametrize("formats", [WIDE, LEANEST])

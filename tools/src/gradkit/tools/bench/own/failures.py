@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradkit.core import GradkitError
 from gradkit.tools.errors import CommandError, cause_of
 
 
@@ -29,6 +30,8 @@ def naming(who: str, call: str) -> Iterator[None]:
         raise FailedCheck(who, f"is wrong: {error}", call) from None
     except CommandError:
         raise
+    except GradkitError as error:  # its words are whole, and name the way out
+        raise FailedCheck(who, f"was refused: {str(error).rstrip('.')}", call) from error
     except Exception as error:  # the user's own code runs here
         kind = type(error).__name__
         cause = cause_of(error).removeprefix(kind).strip()

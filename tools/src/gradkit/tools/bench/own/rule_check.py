@@ -4,7 +4,6 @@ Each step is compared with the function of the very state that it started from. 
 format does not add up, and an element that took the other side of a jump does not stay wrong.
 """
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -41,7 +40,7 @@ class PlainRule:
     """The function of a `fused_optimizer`, with a value for each of its options."""
 
     def __init__(self, rule: Any, options: Mapping[str, Any]) -> None:
-        formula = formula_of(rule) if isinstance(rule, type) else None
+        formula = formula_of(rule)
         if formula is None:
             raise CommandError(
                 f"{getattr(rule, '__name__', 'That')} is no rule. Decorate its function with "
@@ -49,15 +48,14 @@ class PlainRule:
             )
         self.name, self.moments = formula.name, formula.moments
         self._function, self._counts_steps = formula.function, formula.counts_steps
-        parameters = inspect.signature(formula.function).parameters.values()
-        known = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "step"}
+        known = {name: parameter.default for name, parameter in formula.options.items()}
         if unknown := options.keys() - known.keys():
             raise CommandError(
                 f"{self.name} has no option {min(unknown)!r}. Choose from {', '.join(known) or 'none'}."
             )
         self.options = known | dict(options)
         for name, value in self.options.items():
-            if value is inspect.Parameter.empty:
+            if value is formula.options[name].empty:
                 raise CommandError(f"{self.name} has no default for {name}. Pass it as an option.")
 
     def __call__(self, tensors: Sequence[Tensor], step: Tensor) -> list[Tensor]:

@@ -11,10 +11,10 @@ from gradkit.kernels.internal import BLOCK
 from gradkit.tools.bench.harness.memory_limit import Traffic
 from gradkit.tools.bench.harness.workload import OURS, Run
 from gradkit.tools.bench.own.contest import EAGER, RAGGED_LENGTHS, Contest, Entries
-from gradkit.tools.bench.own.failures import describe
 from gradkit.tools.bench.own.rule_check import Formats, PlainRule, RuleCheck, varied
 from gradkit.tools.bench.own.rule_peers import CompiledRule, EagerRule
 from gradkit.tools.bench.workloads.case import Case
+from gradkit.tools.choices import MasterName, MomentName
 
 # Short tensors take enough steps to pass a switch such as RAdam's, which comes at the sixth.
 RAGGED_STEPS, TIMED_STEPS = 8, 2
@@ -25,7 +25,9 @@ class RuleContest(Contest):
 
     def __init__(self, rule: Any, case: Case, options: Mapping[str, Any], formats: Formats) -> None:
         plain = PlainRule(rule, options)
-        stored = "{} master, {} moments, ".format(*map(describe, formats)).lower()
+        master = next(name for name in MasterName if name.dtype == formats.master_dtype)
+        moment = next(name for name in MomentName if name.dtype == formats.moment_dtype)
+        stored = f"{master.value} master, {moment.value} moments, "
         self.name = f"{plain.name} on {case.dtype_name}, {'' if formats == Formats() else stored}{case.label}"
         self.case, self._arguments = case, (rule, plain, case, formats)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gradkit.tools.bench.own.contest import compiled
+from gradkit.tools.bench.own.hoisting import split_at_step
 from gradkit.tools.bench.own.rule_check import PlainRule
 
 
@@ -41,19 +42,20 @@ class CompiledRule(EagerRule):
     def __init__(self, rule: PlainRule, weights: Sequence[Tensor]) -> None:
         super().__init__(rule, weights)
         self._tensors = [(weight.detach(), weight.grad, state) for weight, state in self.state.items()]
+        self._scalars, self._for_each_element = split_at_step(rule, weights[0].device)
         self._compiled_update = compiled(self._update)
 
     def step(self) -> None:
         self._step += 1
-        self._compiled_update()
+        self._compiled_update(self._scalars(self._step))
 
-    def _update(self) -> None:
+    def _update(self, scalars: list[Tensor]) -> None:
         for weight, grad, state in self._tensors:
             assert grad is not None
             targets = [state.get("master", weight), *(state[name] for name in self._rule.moments)]
             # These copies cost nothing once compiled, and let the function return or change its arguments.
             master, *moments = (target.clone() for target in targets)
-            new = self._rule([master, grad.to(torch.float32, copy=True), *moments], self._step)
+            new = self._for_each_element(*scalars, master, grad.to(torch.float32, copy=True), *moments)
             for target, value in zip(targets, new, strict=True):
                 target.copy_(value)
             if "master" in state:
