@@ -17,7 +17,13 @@ Part = Callable[..., list[Tensor]]
 def split_at_step(rule: PlainRule, device: torch.device) -> tuple[Part, Part]:
     """`scalars(step)`, and `update(*scalars, weight, grad, *state)`, which together are the rule."""
     toys = [torch.ones(2, device=device) for _ in range(2 + len(rule.moments))]
-    traced = make_fx(lambda step, *tensors: rule(tensors, step))(torch.ones((), dtype=torch.float64), *toys)
+    trace = make_fx(lambda step, *tensors: rule(tensors, step))
+    try:
+        traced = trace(torch.ones((), dtype=torch.float64), *toys)
+    except RuntimeError as error:
+        if "get value out of" not in str(error):
+            raise
+        raise ValueError("a rule that branches on `step`, or gives it to `math`, is not one graph") from error
     step, *tensors = traced.graph.find_nodes(op="placeholder")
     [output] = traced.graph.find_nodes(op="output")
     for_each_element = set(tensors)

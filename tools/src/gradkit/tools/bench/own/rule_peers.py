@@ -53,8 +53,9 @@ class CompiledRule(EagerRule):
         for weight, grad, state in self._tensors:
             assert grad is not None
             targets = [state.get("master", weight), *(state[name] for name in self._rule.moments)]
-            # These copies cost nothing once compiled, and let the function return or change its arguments.
-            master, *moments = (target.clone() for target in targets)
+            # Copies let the function return or change its arguments, and stay in registers. torch 2.13 drops
+            # a `clone` here even if the original is then overwritten, so each is negated twice instead.
+            master, *moments = (-(-target) for target in targets)
             new = self._for_each_element(*scalars, master, grad.to(torch.float32, copy=True), *moments)
             for target, value in zip(targets, new, strict=True):
                 target.copy_(value)
