@@ -55,7 +55,7 @@ class CompiledRule(EagerRule):
             targets = [state.get("master", weight), *(state[name] for name in self._rule.moments)]
             # Copies let the function return or change its arguments, and stay in registers. torch 2.13 drops
             # a `clone` here even if the original is then overwritten, so each is negated twice instead.
-            master, *moments = (-(-target) for target in targets)
+            master, *moments = (target.neg().neg() for target in targets)
             new = self._for_each_element(*scalars, master, grad.to(torch.float32, copy=True), *moments)
             for target, value in zip(targets, new, strict=True):
                 target.copy_(value)
