@@ -12,6 +12,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils._pytree import tree_map_only
 
+from examples.own_rules import AdEMAMix, Lion
 from gpu_checks import cuda
 from gpu_checks.checks import capture
 from gpu_checks.set_ups import WIRES, SetUp, paths_for
@@ -39,6 +40,7 @@ from gradkit.step import (
     load_checkpoint,
     save_checkpoint,
 )
+from gradkit.step.optimizers.torchs import FusedSGD
 from gradkit.tools.bench.torch_private import keep_gpu_busy
 from testing.checkpoints import assert_identical, rank
 
@@ -114,11 +116,15 @@ def torchs_clip(run):
 
 
 LEAN = {"dtype": torch.bfloat16, "master_dtype": torch.int8, "moment_dtype": torch.int8}
+DAMPENED = optim.SGD([torch.ones(1)], momentum=0.5, dampening=0.5).defaults
 WORKS = {
     "every stage that remembers": lambda: {"stages": remembering},
     "clips by value and by unit": lambda: {"stages": [ClipValue(0.5), ClipUnitwise(0.1)]},
     "narrow state, which draws new bits": lambda: {"stages": [WeightEMA(0.5)], **LEAN},
     "Muon": lambda: {"kind": Muon, "stages": [SkipNonFinite()]},
+    "a user's rule that branches on the step": lambda: {"kind": AdEMAMix, "stages": remembering, "warmup": 5},
+    "a user's rule on narrow state": lambda: {"kind": Lion, "lr": on_gpu(0.01), **LEAN},
+    "compose's SGD": lambda: {"kind": FusedSGD, "stages": remembering, **DAMPENED},
     "torch's SGD": lambda: {"kind": optim.SGD, "stages": [ClipNorm(1.0)], "momentum": 0.5},
     "torch's capturable Adam": lambda: {"kind": optim.Adam, "capturable": True},
     "torch's clip": lambda: {"script": torchs_clip},

@@ -14,6 +14,7 @@ from gpu_checks.checks import (
     kernels,
     muon,
     offload,
+    rules,
     step,
     streams,
     timings,
@@ -45,6 +46,7 @@ class Job(NamedTuple):
 # Each part's checks, and the numbers of ranks that they run on.
 CHECKS: dict[str, tuple[Callable[[int], list[Check]], tuple[int, ...]]] = {
     "kernels": (kernels.checks, (1,)),
+    "rules": (rules.checks, (1,)),
     "streams": (streams.checks, (1, 2, 4)),
     "buffers": (buffers.checks, (2, 4)),
     "hooks": (hooks.checks, (2, 4)),
@@ -61,7 +63,7 @@ CHECKS: dict[str, tuple[Callable[[int], list[Check]], tuple[int, ...]]] = {
 PARTS = [*CHECKS, "tests", "doctor", "train", "time-ranks"]
 
 # With no part named: what only a real GPU can show, and then one check of each route, on at most two ranks.
-_WHOLE_BY_DEFAULT = ("kernels", "time-kernels", "time-step")
+_WHOLE_BY_DEFAULT = ("kernels", "rules", "time-kernels", "time-step")
 _BY_DEFAULT = {
     ("step", 1): ["no buffers", "all-reduce, bf16 wire, bf16 weights", "all-reduce, compact_sums=True"],
     ("offload", 1): ["no buffers, AdamW, int8 state"],

@@ -22,8 +22,7 @@ def names_in(script):
     return runpy.run_path(str(EXAMPLES / script))
 
 
-def printed_by(script, ranks, *arguments):
-    """A row of step, loss and norm for each line."""
+def output_of(script, ranks, *arguments):
     launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     with (
@@ -32,6 +31,12 @@ def printed_by(script, ranks, *arguments):
     ):
         out, errors = process.communicate(timeout=400)
     assert process.returncode == 0, errors
+    return out
+
+
+def printed_by(script, ranks, *arguments):
+    """A row of step, loss and norm for each line."""
+    out = output_of(script, ranks, *arguments)
     return torch.tensor(
         [list(map(float, row)) for row in re.findall(r"step (\d+) loss (\S+) norm (\S+)", out)]
     )
@@ -112,3 +117,20 @@ def test_lora_with_lean_state(tmp_path):
     saved = peft.PeftModel.from_pretrained(base(), tmp_path / "adapter")
     assert loss_of(0, 0, saved).item() == pytest.approx(loss_of(0, 0, model).item(), rel=1e-2)
     assert loss_of(0, 0, saved) < 0.9 * expected[0, 1]
+
+
+def test_the_page_on_rules_leads_from_a_formula_to_a_sharded_run_and_its_benchmark(tmp_path):
+    page = (EXAMPLES.parent / "docs/own-rules.md").read_text(encoding="utf-8")
+    script = tmp_path / "lion.py"
+    script.write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    losses = re.findall(r"loss ([\d.]+)", output_of(script, 2))
+    assert len(losses) == 2
+    assert max(map(float, losses)) < 0.1  # it starts near 0.33
+
+    command = re.search(r"```sh\ngradkit (.*)", page)[1].replace("lion.py", str(script)).split()
+    with started(
+        [sys.executable, "-m", "gradkit.tools", *command, "--size", "64K", "--no-compile"]
+    ) as process:
+        out, errors = process.communicate(timeout=400)
+    assert process.returncode == 0, errors
+    assert "eager torch" in out

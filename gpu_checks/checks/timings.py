@@ -1,13 +1,17 @@
 """The workloads of `gradkit bench` on one rank, with device time and Python time apart."""
 
 from functools import partial
+from typing import Any
 
 import torch
 
+from examples.own_rules import Adam, Lion
 from gpu_checks.checks import offload
 from gpu_checks.trial import Check, Trial
 from gradkit.tools.bench.harness.timing import measure_apart
 from gradkit.tools.bench.harness.workload import OURS, Workload
+from gradkit.tools.bench.own.rule_check import Formats
+from gradkit.tools.bench.own.rule_contest import RuleContest
 from gradkit.tools.bench.workloads import overhead
 from gradkit.tools.bench.workloads.case import Case
 from gradkit.tools.bench.workloads.kernels import BENCHMARKS
@@ -21,6 +25,10 @@ WITHOUT_PEERS = ("pack-int8", "unpack-int8")
 
 def kernel(name: str, size: str, trial: Trial, *, compile: bool = False) -> None:
     _measure(BENCHMARKS[name].build(_case(size, torch.bfloat16, trial, compile)), trial)
+
+
+def own_rule(rule: Any, size: str, trial: Trial, *, compile: bool = False) -> None:
+    _measure(RuleContest(rule, _case(size, torch.bfloat16, trial, compile), {}, Formats()).workload(), trial)
 
 
 def fp32_step(name: str, size: str, trial: Trial, *, compile: bool = False) -> None:
@@ -76,6 +84,10 @@ def of_the_step(ranks: int) -> list[Check]:
         Check(f"backward-and-step in bf16, {MODEL}", partial(bf16_step, MODEL)),
         Check(f"four microbatches, also in compact sums, {MODEL}", partial(four_microbatches, MODEL)),
         Check(f"each format of AdamW's state, {MODEL}", partial(lean_state, MODEL)),
+        *(
+            Check(f"the rule {rule.__name__}, {MODEL}", partial(own_rule, rule, MODEL))
+            for rule in (Lion, Adam)
+        ),
         *(Check(f"offloaded {name} state", partial(offload.overlap, name)) for name in offload.FORMATS),
     ]
 
@@ -84,6 +96,7 @@ def beside_compiled_peers(ranks: int) -> list[Check]:
     """A part of its own, and the last, since compiling takes most of its time."""
     return [
         Check(f"step in fp32, {MODEL}", partial(fp32_step, "step", MODEL, compile=True)),
+        Check(f"the rule Lion, {FLAT}", partial(own_rule, Lion, FLAT, compile=True)),
         *(
             Check(f"{name}, {FLAT}", partial(kernel, name, FLAT, compile=True))
             for name in BENCHMARKS

@@ -16,8 +16,7 @@ import griffe
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = ROOT / "docs/api.md"
 PARTS = ("kernels", "core", "norms", "clip", "grad_buffers", "comm_hooks", "step")
-MODULES = [f"gradkit.{name}" for name in (*PARTS, "step.huggingface", "step.lightning")]
-LISTED = [*MODULES, "gradkit.tools"]  # which exported nothing in the last release, and so has no record yet
+MODULES = [f"gradkit.{name}" for name in (*PARTS, "step.huggingface", "step.lightning", "tools")]
 
 _STAGES = "ClipAdaptive|ClipNorm|LossScale|ReportNorms|SkipNonFinite|TokenMean"
 # Members that look public, but that only gradkit itself or a framework calls.
@@ -47,7 +46,7 @@ GRADKIT = griffe.load(
     allow_inspection=False,
 )
 LOADED = GRADKIT.modules_collection
-EXPORTED = {name for module in LISTED for name in LOADED[module].exports}
+EXPORTED = {name for module in MODULES for name in LOADED[module].exports}
 
 
 class Entry(NamedTuple):
@@ -137,8 +136,8 @@ def markdown(entry: Entry) -> Iterator[str]:
 
 
 def page() -> str:
-    blocks = [INTRODUCTION, "\n".join(f"- [`{module}`](#{module.replace('.', '')})" for module in LISTED)]
-    for module in LISTED:
+    blocks = [INTRODUCTION, "\n".join(f"- [`{module}`](#{module.replace('.', '')})" for module in MODULES)]
+    for module in MODULES:
         blocks += [f"## `{module}`", doc(LOADED[module])]
         blocks += [block for entry in entries(module) for block in markdown(entry)]
     return "\n\n".join(blocks) + "\n"

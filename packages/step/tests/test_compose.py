@@ -258,7 +258,11 @@ def test_narrow_state_is_narrow_and_keeps_the_moments_that_it_was_given():
         (OPTIMIZERS["adamw"], {"shard": "dp"}, "needs zero_stage"),
         (OPTIMIZERS["adamw"], {"stages": [ClipNorm]}, "not a stage"),
         (OPTIMIZERS["adamw"], {"wire": "bf16"}, "wire"),
-        (OPTIMIZERS["sgd"], {"moment_dtype": torch.int8}, "SGD has no moment_dtype"),
+        (
+            lambda model: torch.optim.RMSprop(model.parameters()),
+            {"moment_dtype": torch.int8},
+            "has no moment_dtype",
+        ),
         (lambda _: OPTIMIZERS["sgd"](mlp()), {}, "not those of this model"),
     ],
 )

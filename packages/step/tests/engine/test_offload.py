@@ -442,9 +442,9 @@ def test_on_a_cpu_it_changes_nothing():
 
 def test_what_cannot_be_streamed_is_refused_at_set_up():
     model = nn.Linear(2, 2)
-    sgd = torch.optim.SGD(model.parameters())
-    with pytest.raises(ArgumentError, match="SGD steps by itself"):
-        compose(model, sgd, offload_state=True)
+    unfused = torch.optim.RMSprop(model.parameters())
+    with pytest.raises(ArgumentError, match="RMSprop steps by itself"):
+        compose(model, unfused, offload_state=True)
     with pytest.raises(ArgumentError, match="True or False"):
         ComposedOptimizer(model, offload_state="cpu")
     with pytest.raises(ArgumentError, match="Build it with that offload_state"):
@@ -455,7 +455,7 @@ def test_what_cannot_be_streamed_is_refused_at_set_up():
         optimizer.add_param_group(group)
     optimizer.add_param_group({**group, "offload_state": False})
     assert len(optimizer.param_groups) == 2
-    sgd.step()  # which nothing has taken over
+    unfused.step()  # which nothing has taken over
 
 
 # Planted faults

@@ -195,7 +195,7 @@ def test_formats_reach_a_fused_adamw_and_are_refused_where_they_could_not(tmp_pa
     with use_backend("reference"):
         (trainer := given(FusedAdamW)).train()
     assert {own["exp_avg"].dtype for own in trainer.optimizer.state.values()} == {torch.bfloat16}
-    for kind in (ComposedOptimizer, torch.optim.SGD):
+    for kind in (ComposedOptimizer, torch.optim.RMSprop):
         with pytest.raises(GradkitError, match="moment_dtype"):
             given(kind).train()
 

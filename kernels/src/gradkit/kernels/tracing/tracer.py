@@ -25,6 +25,10 @@ _ELEMENTWISE = (
     "A fused rule treats each element on its own, with arithmetic, powers and roots, sign, abs, lerp, clamp, "
     f"minimum, maximum, comparisons, where, exp, log, tanh and atan2. Use those. {_OTHER_WAY}"
 )
+_HAS_NO_SHAPE = (
+    "but it sees single elements of flat shards. Put parameters that differ in groups with different "
+    f"options. {_OTHER_WAY}"
+)
 _FROM_OUTSIDE = "Pass a number as an option, and list a tensor with the weight's shape in `state`."
 _CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.half, "bfloat16": torch.bfloat16}
 _OF_SHAPE = {"shape", "size", "ndim", "dim", "numel", "nelement"}
@@ -57,10 +61,7 @@ class Proxy(fx.Proxy):
 
     def __getattr__(self, name: str) -> Any:
         if name in _OF_SHAPE:
-            raise Untraceable(
-                f"reads `{name}`, but it sees single elements of flat shards. Put parameters that differ in "
-                f"groups with different options. {_OTHER_WAY}"
-            )
+            raise Untraceable(f"reads `{name}`, {_HAS_NO_SHAPE}")
         if name.startswith("__"):
             raise AttributeError(name)
         known = {"dtype": self.tracer.dtype, "device": _DEVICE, "data": self, "is_sparse": False}
@@ -69,6 +70,9 @@ class Proxy(fx.Proxy):
         if not callable(getattr(Tensor, name, None)):
             raise Untraceable(f"reads `{name}`. {_ELEMENTWISE}")
         return super().__getattr__(name)
+
+    def __len__(self) -> NoReturn:
+        raise Untraceable(f"reads `len`, {_HAS_NO_SHAPE}")
 
     def __float__(self) -> NoReturn:
         raise Untraceable(

@@ -56,6 +56,11 @@ def traced_kernel(formula: Formula, options: Mapping[str, Any]) -> Kernel:
     def launch(tensors: UpdateTensors, factor: Scalar, skip: Tensor | None) -> None:
         weight = tensors.weights[0]
         program, numbers = formula.bound(options, compute_dtype(weight), factor)
+        if (
+            tensors.scales
+            and tuple(each[0].dtype is torch.int8 for each in tensors.moments) != program.signed
+        ):
+            raise DtypeError("In the 8-bit format, signed moments are int8, and means of squares are uint8.")
         built_in_kernel("traced_update", weight)(tensors, program, numbers, skip)
 
     return launch

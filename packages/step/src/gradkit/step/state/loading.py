@@ -220,6 +220,8 @@ def _convert_moments(state: State, declared: Description, arithmetic: torch.dtyp
         if name + CODES not in declared:
             dtype = declared[name].dtype if name in declared else arithmetic
             state[name] = int8_moments.decoded(codes, scales).to(dtype)
+        elif codes.dtype != declared[name + CODES].dtype:  # a user's rule has changed its `squares`
+            state[name] = int8_moments.decoded(codes, scales)
         elif (vector := int8_moments.for_each_block(codes, scales)) is not None:
             state[name + CODES], state[name + SCALES] = codes, vector
         else:

@@ -1,0 +1,3 @@
+# Written by test_public_interface.py.
+# ruff: noqa
+# fmt: off
