@@ -40,20 +40,24 @@ ROWS = [
     ("two int8 rows over fp32", calls.sum_int8, (FP32, True)),
     ("fp32, with a residual", calls.pack_int8, (FP32, True)),
     ("bf16, with no residual", calls.pack_int8, (BF16, False)),
-    ("fp32 weights and moments", calls.adamw, (FP32, FP32, False)),
+    ("AdamW, fp32 weights and moments", calls.adamw, (FP32, FP32, False)),
     *(
-        (f"{NAMES[master]} master, {NAMES[moment]} moments", calls.lean_adamw, (BF16, master, moment))
+        (f"AdamW, {NAMES[master]} master, {NAMES[moment]} moments", calls.lean_adamw, (BF16, master, moment))
         for moment in MOMENTS
         for master in MASTERS
     ),
-    ("fp16 weights, int8 master and moments", calls.lean_adamw, (FP16, INT8, INT8)),
+    ("AdamW, fp16 weights, int8 master and moments", calls.lean_adamw, (FP16, INT8, INT8)),
     ("AMSGrad, int8 master and moments", calls.lean_amsgrad, (BF16, INT8, INT8)),
-    ("compact sums, fp32 master and moments", calls.lean_adamw_on_compact_sums, (BF16, FP32, FP32)),
-    ("compact sums, int8 master and moments", calls.lean_adamw_on_compact_sums, (BF16, INT8, INT8)),
+    ("AdamW, compact sums, fp32 master and moments", calls.lean_adamw_on_compact_sums, (BF16, FP32, FP32)),
+    ("AdamW, compact sums, int8 master and moments", calls.lean_adamw_on_compact_sums, (BF16, INT8, INT8)),
+    ("Lion, fp32 master and moment", calls.lion, (BF16, FP32, FP32)),
+    ("Lion, int8 master and moment", calls.lion, (BF16, INT8, INT8)),
+    ("AdEMAMix, fp32 master and moments", calls.ademamix, (BF16, FP32, FP32)),
+    ("AdEMAMix, int8 master and moments", calls.ademamix, (BF16, INT8, INT8)),
     ("join, int8 master", calls.masters, (BF16, INT8, False)),
     ("split, int8 master", calls.masters, (BF16, INT8, True)),
     *((f"{NAMES[moment]} momentum", calls.push_momenta, (moment, BF16)) for moment in MOMENTS),
-    *((f"{NAMES[master]} master", calls.descend, (master, BF16)) for master in MASTERS),
+    *((f"Muon's descent, {NAMES[master]} master", calls.descend, (master, BF16)) for master in MASTERS),
 ]
 
 

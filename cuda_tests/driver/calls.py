@@ -207,9 +207,9 @@ def adamw(count, on_device, prepared=None):
     settings = kernels.AdamWSettings(lr, 0.5, 0.75, eps=2**-30, weight_decay=0.25, maximize=on_device)
     rate, decay = "float32(0.5)" if on_device else A_TENTH, 0x3FD0 << 48
     scale = (factor if prepared else "float64(3.0)") if on_device else THREE
-    options = [rate, decay, 0x3FE0 << 48, scale, 0x3FE8 << 48, 0x3E10 << 48]
+    options = [scale, 0x3FE8 << 48, 0x3E10 << 48, 0x3FE0 << 48, rate, decay]
     columns = weights, grads, masters, means, variances, steps
-    updates = traced(columns, [], 8, options, 0b10_00_00_01 * on_device, skip if on_device else 0)
+    updates = traced(columns, [], 8, options, 0b01_00_00_00_10 * on_device, skip if on_device else 0)
     advance = ("float32(1.0)", 4) if on_device else (ONE, 0)
     counting = elementwise("accumulate_kernel", 2048, [steps], *advance)
     counting["parameters"]["table"] += ["float32(1.0)"] * entries  # each step gains the same 1
@@ -261,5 +261,5 @@ def descend(count):
     weights, masters, directions = (column(dtype, count) for dtype in (BF16, FP32, BF16))
     skip, kernel = tensor(torch.bool), traced_kernel(DESCENT, {"lr": 0.1, "weight_decay": 2.0})
     tensors, prepared = UpdateTensors(weights, directions, masters, [], None), PreparedUpdate([])
-    expected = traced((weights, directions, masters, weights), [], 3, [A_TENTH, TWO, ONE], 0, skip)
+    expected = traced((weights, directions, masters, weights), [], 2, [A_TENTH, TWO], 0, skip)
     return lambda: prepared(tensors, kernel, StepScalars(1.0, skip, 1.0)), expected

@@ -33,7 +33,7 @@ def passes(prepared, tensors, directions, nesterov, skip):
     push, descend = prepared
     push(momenta, 0.75, nesterov, StepScalars.of(factor, skip))
     descent = UpdateTensors(tensors.weights, directions, tensors.masters, [], tensors.steps, (), rest[-1])
-    descend(descent, traced_kernel(DESCENT, {"lr": 0.01, "weight_decay": 2.0}), StepScalars.of(1.0, skip))
+    descend(descent, traced_kernel(DESCENT, {"lr": 0.01, "weight_decay": 2.0}), StepScalars.of(factor, skip))
 
 
 @pytest.mark.parametrize(

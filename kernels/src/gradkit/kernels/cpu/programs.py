@@ -1,7 +1,7 @@
 """A traced program as LLVM's instructions: its numbers on fp64 values, and its elements on vectors."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -10,6 +10,7 @@ from numba.core import cgutils
 
 from gradkit.kernels.cpu.intrinsics import Emitter, call_llvm, intrinsic
 from gradkit.kernels.cpu.series import SERIES
+from gradkit.kernels.cpu.spans import Loop
 from gradkit.kernels.cpu.vectors import FLOATS, LANES, Vector
 from gradkit.kernels.float_bits import float_from
 from gradkit.kernels.tracing.program import NUMBER, Listing, listing_of
@@ -42,23 +43,26 @@ def computing_numbers(listing: Listing, is_fp64: bool) -> Callable[..., Any]:
     return intrinsic(numbers)
 
 
-def computing_elements(listing: Listing, is_fp64: bool) -> Callable[..., Any]:
-    """`elements(numbers, tensors)`: a tuple of vectors, from one of vectors."""
+def computing_elements(listing: Listing, loads: Sequence[Loop], is_fp64: bool) -> Callable[..., Any]:
+    """`elements(numbers, tensors, at)`: some vectors. `loads[i](tensors, at)` runs at its first use."""
     wide = Vector(types.float64) if is_fp64 else FLOATS
     result = types.UniTuple(wide, len(listing.results))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def taking(position: int) -> Callable[[int], Any]:
-            kinds, given = signature.args[position], args[position]
-            return lambda index: context.cast(
-                builder, builder.extract_value(given, index), kinds[index], wide
-            )
+        def number(index: int) -> Any:
+            return context.cast(builder, builder.extract_value(args[0], index), wide.dtype, wide)
 
-        values = listing.run(_table(context, builder, wide) | {NUMBER: taking(0), TENSOR: taking(1)})
+        def tensor(index: int) -> Any:
+            load = types.Dispatcher(loads[index])
+            called = context.typing_context.resolve_function_type(load, signature.args[1:], {})
+            values = context.get_function(load, called)(builder, args[1:])
+            return context.cast(builder, values, called.return_type, wide)
+
+        values = listing.run(_table(context, builder, wide) | {NUMBER: number, TENSOR: tensor})
         return context.make_tuple(builder, result, values)
 
-    def elements(_: Any, numbers: Any, tensors: Any) -> Emitter:
-        return result(numbers, tensors), emit
+    def elements(_: Any, numbers: Any, tensors: Any, at: Any) -> Emitter:
+        return result(numbers, tensors, at), emit
 
     return intrinsic(elements)
 

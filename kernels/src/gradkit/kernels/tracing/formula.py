@@ -47,9 +47,13 @@ class Formula:
     """`function(weight, grad, *state, **options)`, which returns the new weight and the new state."""
 
     def __init__(
-        self, function: Callable[..., Any], state: Sequence[str], squares: Sequence[str] = ()
+        self,
+        function: Callable[..., Any],
+        state: Sequence[str],
+        squares: Sequence[str] = (),
+        takes_factor: bool = True,
     ) -> None:
-        self.function, self.name = function, function.__name__
+        self.function, self.name, self.takes_factor = function, function.__name__, takes_factor
         self.moments = {name: name not in squares for name in state}  # and whether each is signed
         parameters = inspect.signature(function).parameters.values()
         keywords = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
@@ -152,7 +156,8 @@ class _Tracing(NamedTuple):
 
         def arguments() -> tuple[list[Any], dict[str, Any]]:
             terms = [leaf(TENSOR, index) for index in range(2 + len(formula.moments))]
-            terms[1] *= leaf(OPTION, 0)
+            if formula.takes_factor:
+                terms[1] *= leaf(OPTION, 0)
             indices = itertools.count(1)
             options = dict(zip(formula.options, _with_inputs(self.forms, tracer, indices), strict=True))
             if formula.counts_steps:

@@ -22,9 +22,9 @@ class Term:
 
     def __init__(self, operation: str, operands: tuple[Any, ...]) -> None:
         self.operation, self.operands = operation, operands
-        self.per_element: bool = (
-            operation == TENSOR if operation in LEAVES else any(each.per_element for each in operands)
-        )
+        terms = () if operation in LEAVES else operands
+        self.per_element: bool = operation == TENSOR or any(each.per_element for each in terms)
+        self.depth: int = max((each.depth + 1 for each in terms if each.per_element), default=0)
 
     def __add__(self, other: Operand) -> "Term":
         return apply("add", self, other)

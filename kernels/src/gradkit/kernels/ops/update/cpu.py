@@ -41,20 +41,20 @@ def _composed(
     load_master, store_master = formats.master_format(dtype, master_dtype)
     moments = list(map(formats.moment_format, dtypes, program.signed))
     is_coded, count = any(moment.is_coded for moment in moments), len(moments)
-    load_moments, store_moments = _loading(moments), _storing(moments)
-    numbers_of = computing_numbers(program.numbers, dtype == torch.float64)
-    elements_of = computing_elements(program.elements, dtype == torch.float64)
+    store_moments = _storing(moments)
 
     @helper
-    def results_at(at: Position, tensors: Any, numbers: Any) -> Any:
-        weight, master, grad, stored, scales = tensors
-        first = load_master(weight, master, at), load(grad, at)
-        return elements_of(numbers, first + load_moments(stored, scales, at))
+    def load_weight(tensors: Any, at: Position) -> Any:
+        return load_master(tensors[0], tensors[1], at)
+
+    loads = [load_weight, _load_grad, *map(_loading, moments, range(count))]
+    numbers_of = computing_numbers(program.numbers, dtype == torch.float64)
+    results_at = computing_elements(program.elements, loads, dtype == torch.float64)
 
     @helper
     @over_span()
     def on_floats(at: Position, tensors: Any, numbers: Any, counters: Any) -> None:
-        results, random = results_at(at, tensors, numbers), random_words(counters, at.start)
+        results, random = results_at(numbers, tensors, at), random_words(counters, at.start)
         store_master(tensors[0], tensors[1], at, results[0], random)
         store_moments(tensors[3], at, results[1:], random)
 
@@ -63,7 +63,7 @@ def _composed(
     def stash_results(
         at: Position, tensors: Any, numbers: Any, counters: Any, room: Any, randoms: Any
     ) -> None:
-        results, i = results_at(at, tensors, numbers), at.start & RUN - 1
+        results, i = results_at(numbers, tensors, at), at.start & RUN - 1
         for index in range(1 + count):
             stash(room[index], i, zero_past_end(results[index], at))
         stash(randoms, i, with_bits(random_words(counters, at.start)))
@@ -107,22 +107,24 @@ def _count_in(step: Any) -> Any:
     return 0.0 if step is None else step[0]
 
 
-# Numba cannot loop over a tuple of different types. So these take its first, and call on for the rest.
+@helper
+def _load_grad(tensors: Any, at: Position) -> Any:
+    return load(tensors[2], at)
 
 
-def _loading(moments: Sequence[formats.Moment]) -> Loop:
-    if not moments:
-        return _nothing
-    load_first, load_rest = moments[0].load, _loading(moments[1:])
+@functools.cache
+def _loading(moment: formats.Moment, index: int) -> Loop:
+    load_stored = moment.load
 
     @helper
-    def load_each(stored: Any, scales: Any, at: Position) -> Any:
-        return (load_first(stored[0], scales[0], at),) + load_rest(stored[1:], scales[1:], at)  # noqa: RUF005
+    def load_moment(tensors: Any, at: Position) -> Any:
+        return load_stored(tensors[3][index], tensors[4][index], at)
 
-    return load_each
+    return load_moment
 
 
 def _storing(moments: Sequence[formats.Moment]) -> Loop:
+    """Numba cannot loop over different types. So each helper stores the first, and calls the next."""
     if not moments:
         return _nothing
     store_first, store_rest = moments[0].store, _storing(moments[1:])

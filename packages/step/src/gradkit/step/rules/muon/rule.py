@@ -16,7 +16,6 @@ from gradkit.kernels.internal import (
     Momenta,
     PreparedMomenta,
     PreparedUpdate,
-    StepScalars,
     checked_option,
     refuse_capture,
     traced_kernel,
@@ -54,7 +53,7 @@ def descend(weight: Tensor, direction: Tensor, *, lr: float, weight_decay: float
     return weight * (1 - lr * weight_decay) - direction * lr
 
 
-DESCENT = Formula(descend, [])
+DESCENT = Formula(descend, [], takes_factor=False)  # which is in the momentum already
 
 
 class MuonRule(KernelRule):
@@ -175,11 +174,8 @@ class _Passes(NamedTuple):
         random_offsets = [shard.random_offset for shard in work.shards] if lean else []
         lr = checked_option("lr", self.options["lr"], work.weights[0])
         kernel = traced_kernel(DESCENT, {"lr": lr, "weight_decay": float(self.options["weight_decay"])})
-        _, skip, advance = self.pending.on(own[0].device)  # the factor is in the directions
         tensors = update_tensors(work.weights, own, state, [], random_offsets)
-        calls.setdefault(lean, PreparedUpdate([], lean=lean))(
-            tensors, kernel, StepScalars(1.0, skip, advance)
-        )
+        calls.setdefault(lean, PreparedUpdate([], lean=lean))(tensors, kernel, self.pending.on(own[0].device))
 
     def _run(self, one_pass: _Pass, directions: Directions, without: Collection[str], is_last: bool) -> None:
         """Runs a pass on the shards that can share a launch. It does not need the entries `without`."""
