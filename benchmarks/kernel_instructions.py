@@ -85,10 +85,10 @@ def main():
         for build in record["builds"]:
             if build["tile"]:
                 print_row(build, label, sum(map(sum, record["traffic"])))
-            else:
+            elif build["name"] != "numbers_kernel":  # whose powers are calls
                 small.setdefault(build["name"], build)
-    for name, build in small.items():
-        print_row(build, "for each tensor" if name == "numbers_kernel" else "for each tile's sum", None)
+    for build in small.values():
+        print_row(build, "for each tile's sum", None)
 
 
 if __name__ == "__main__":

@@ -205,7 +205,7 @@ def adamw(count, on_device, prepared=None):
     )
     tensors = kernels.AdamWTensors(weights, grads, means, variances, steps, masters)
     settings = kernels.AdamWSettings(lr, 0.5, 0.75, eps=2**-30, weight_decay=0.25, maximize=on_device)
-    rate, decay = "float32(0.5)" if on_device else A_TENTH, 0x3FD0 << 48
+    rate, decay = (lr if prepared else "float32(0.5)") if on_device else A_TENTH, 0x3FD0 << 48
     scale = (factor if prepared else "float64(3.0)") if on_device else THREE
     options = [scale, 0x3FE8 << 48, 0x3E10 << 48, 0x3FE0 << 48, rate, decay]
     columns = weights, grads, masters, means, variances, steps

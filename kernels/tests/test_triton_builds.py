@@ -119,7 +119,7 @@ def inexact_operations(code):
 def written_on_purpose(call, build):
     """The fmas of a rule's `lerp`, and the fmas and approximate roots that make 8-bit moments.
 
-    test_triton_formats.py shows the latter harmless.
+    All means share one of their two fmas. test_triton_formats.py shows those of the encoders harmless.
     """
     if build["name"] == "update_kernel":
         lerps, means, variances = {"lion": (2, 1, 0), "ademamix": (3, 2, 1)}.get(
@@ -128,7 +128,7 @@ def written_on_purpose(call, build):
         if not call.endswith("torch.int8)"):
             means = variances = 0
         elements = build["per_thread"] + build["per_thread"] // 4  # the masked path takes a quarter at a time
-        counts = {"fma.rn": lerps + 2 * means + 2 * variances, "sqrt.approx": means + 2 * variances}
+        counts = {"fma.rn": lerps + means + bool(means) + 2 * variances, "sqrt.approx": means + 2 * variances}
         return {kind: count * elements for kind, count in counts.items() if count}
     if re.match(r"push_momenta\w*\(torch.int8", call):
         elements = 2 * build["per_thread"]

@@ -28,6 +28,7 @@ from gradkit.kernels.ops.update.api import (
     checked_option,
     traced_kernel,
 )
+from gradkit.kernels.ops.update.trial import check_trace
 from gradkit.kernels.private_names import find, has, require
 from gradkit.kernels.selection import check_mode
 from gradkit.kernels.torch_private import (

@@ -4,8 +4,10 @@ import copy
 import functools
 import inspect
 import io
+import itertools
 import math
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -22,7 +24,7 @@ from gradkit.step import ComposedOptimizer, fused_optimizer
 from gradkit.step.internal import formula_of
 from testing.rules import Eager
 
-OUTSIDE = torch.tensor(0.5)
+OUTSIDE, COUNTER = torch.tensor(0.5), itertools.count(1)
 
 
 @pytest.fixture(autouse=True)
@@ -136,7 +138,7 @@ def test_it_is_traced_again_only_for_another_branch_and_has_one_program_for_each
 
     @fused_optimizer()
     def Descent(w, g, *, lr=0.1, decay=0.0):
-        calls.append(None)
+        calls.append(torch.is_tensor(w))
         return w - lr * (g + decay * w if decay else g)
 
     weight, programs = torch.ones(3), set()
@@ -145,7 +147,8 @@ def test_it_is_traced_again_only_for_another_branch_and_has_one_program_for_each
         optimizer.param_groups[0].update(lr=0.1 / step, decay=step * (step % 2) / 100)
         optimizer.step()
         programs.add(formula_of(Descent).bound(optimizer.param_groups[0], torch.float32)[0])
-    assert len(calls) == len(programs) == 2
+    assert calls == [False, True] * 2  # each trace is compared with one eager run
+    assert len(programs) == 2
 
 
 def test_branches_on_the_step_add_no_work_for_each_element():
@@ -181,6 +184,7 @@ REFUSED = [
     (lambda w, g, m: (w - g.bfloat16(), m), "casts to torch.bfloat16"),
     (lambda w, g, m: (w - g.double(), m), "casts to torch.float64"),
     (lambda w, g, m: (w - g, m.__setitem__(g > 0, 0)), "assigns to an index"),
+    (lambda w, g, m: (setattr(w, "data", w - g) or w, m), "assigns to `.data`"),
     (lambda w, g, m, *, lr=0.1: (w - float(lr) * g, m), "Leave out float"),
     (lambda w, g, m, *, lr=0.1: (w - np.float32(lr) * g, m), "NumPy"),
     (lambda w, g, m, *, step: (w - math.cos(step) * g, m), "uses `cos`.*pass it as an option"),
@@ -204,6 +208,20 @@ def test_anything_else_is_refused_with_its_line_when_the_optimizer_is_built(func
 def test_it_must_return_a_tensor_for_the_weight_and_each_entry(returned):
     with pytest.raises(ArgumentError, match="return new_weight, new_m"):
         with_one_entry(lambda w, g, m: returned(w, m))([torch.ones(3)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w, g, m: (w - 1e-6 * (g.clamp(-0.1, 0.1) if torch.is_tensor(g) else g), m),
+        lambda w, g, m: (w, m + next(COUNTER) * g),
+        lambda w, g, m: (w - random.random() * g, m),
+    ],
+)
+def test_what_a_trace_cannot_see_is_found_by_an_eager_run(function):
+    random.seed(0)
+    with pytest.raises(ArgumentError, match="when it runs eagerly than when it is traced"):
+        with_one_entry(function)([torch.ones(3)])
 
 
 def test_a_branch_that_is_refused_later_changes_no_group():
@@ -281,7 +299,7 @@ def test_another_thread_may_run_a_model_during_a_trace():
         return w - g
 
     Waiting(model.parameters())
-    assert outputs == [2 * model(torch.ones(2))]
+    assert outputs[0] == 2 * model(torch.ones(2))
 
 
 BUILDING = """

@@ -10,7 +10,7 @@ import inspect
 import itertools
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from types import FunctionType, NoneType
@@ -42,6 +42,10 @@ class _Trace(NamedTuple):
     program: Program
     options: list[int]  # the indices of the numbers that it reads
 
+    def holds_for(self, numbers: Sequence[Any]) -> bool:
+        """In order, since one guard may be what keeps the next from dividing by zero."""
+        return not self.guards or all(ask(compute(numbers)) == answer for compute, ask, answer in self.guards)
+
 
 class Formula:
     """`function(weight, grad, *state, **options)`, which returns the new weight and the new state."""
@@ -66,9 +70,9 @@ class Formula:
     ) -> tuple[Program, list[Scalar]]:
         """The program for arithmetic in `dtype` on `grad * factor`, and the numbers that it reads."""
         numbers: list[Any] = [factor]
-        forms = tuple([self._form_of(name, options[name], numbers) for name in self.options])
+        forms = self._forms_of(self.options, map(options.__getitem__, self.options), numbers)
         for trace in self._traces.get((dtype, forms), ()):
-            if all(question(compute(numbers)) == answer for compute, question, answer in trace.guards):
+            if trace.holds_for(numbers):
                 break
         else:
             with _one_at_a_time:
@@ -76,22 +80,32 @@ class Formula:
             self._traces.setdefault((dtype, forms), []).append(trace)
         return trace.program, [numbers[index] for index in trace.options]
 
-    def _form_of(self, name: str, value: Any, numbers: list[Any]) -> Any:
-        """The option with a class in the place of each number, which goes to `numbers`."""
-        if type(value) in (float, int):
-            numbers.append(value)
-            return type(value)
+    def _forms_of(self, names: Iterable[str], values: Iterable[Any], numbers: list[Any]) -> tuple[Any, ...]:
+        """The options, with a class in the place of each number, which goes to `numbers`."""
+        forms: list[Any] = []
+        for name, value in zip(names, values, strict=False):
+            if type(value) not in (float, int, bool, tuple):
+                value = self._plain(name, value)
+            if type(value) is tuple:
+                forms.append(self._forms_of(itertools.repeat(name), value, numbers))
+            elif type(value) in (float, int) or isinstance(value, Tensor):
+                forms.append(Tensor if isinstance(value, Tensor) else type(value))
+                numbers.append(value)
+            else:
+                forms.append(value)
+        return tuple(forms)
+
+    def _plain(self, name: str, value: Any) -> Any:
         if isinstance(value, _FIXED):
             return value
-        if type(value).__module__ == "numpy":
-            return self._form_of(name, value.tolist(), numbers)
-        if isinstance(value, Real):  # such as the floats of ruamel.yaml
-            return self._form_of(name, int(value) if isinstance(value, int) else float(value), numbers)
         if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-            numbers.append(value)
-            return Tensor
+            return value
+        if type(value).__module__ == "numpy":
+            return self._plain(name, value.tolist())
+        if isinstance(value, Real):  # such as the floats of ruamel.yaml
+            return int(value) if isinstance(value, int) else float(value)
         if isinstance(value, Sequence):
-            return tuple([self._form_of(name, each, numbers) for each in value])
+            return tuple(value)
         given = (
             f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
         )

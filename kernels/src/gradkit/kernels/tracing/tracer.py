@@ -31,6 +31,7 @@ _HAS_NO_SHAPE = (
 )
 _FROM_OUTSIDE = "Pass a number as an option, and list a tensor with the weight's shape in `state`."
 _CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.half, "bfloat16": torch.bfloat16}
+_CASTS |= {"int": torch.int32, "long": torch.int64}
 _OF_SHAPE = {"shape", "size", "ndim", "dim", "numel", "nelement"}
 _DEVICE = torch.device("meta")  # one trace serves every device
 
@@ -70,6 +71,11 @@ class Proxy(fx.Proxy):
         if not callable(getattr(Tensor, name, None)):
             raise Untraceable(f"reads `{name}`. {_ELEMENTWISE}")
         return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(Tensor, name):
+            raise Untraceable(f"assigns to `.{name}`. Use copy_(), or return the new value.")
+        super().__setattr__(name, value)
 
     def __len__(self) -> NoReturn:
         raise Untraceable(f"reads `len`, {_HAS_NO_SHAPE}")

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gradkit.kernels.backend import Scalar, compute_dtype
+from gradkit.kernels.float_bits import float_bits
 from gradkit.kernels.formats import triton as formats
 from gradkit.kernels.ops.update.api import UpdateTensors
 from gradkit.kernels.tracing.program import MOST_OPTIONS, Program
@@ -22,7 +23,7 @@ from gradkit.kernels.triton.launch import (
     register_budget,
 )
 from gradkit.kernels.triton.programs import calls_libdevice, results_of
-from gradkit.kernels.triton.scalars import read_flag, read_scalar, scalar_arguments
+from gradkit.kernels.triton.scalars import read_flag, read_scalar
 from gradkit.kernels.triton.tables import Table, Tile, locate, operands_of, word_of
 from gradkit.kernels.triton.tiles import Position, load, over_tile, pointer_to, wide_for
 
@@ -87,7 +88,7 @@ def _update(
     for index in tl.static_range(len(scales)):
         # What a rule makes of the zeros past the end must not count in a block's scale.
         values = results[1 + index] if at.FAST else tl.where(at.offsets < at.length, results[1 + index], 0)
-        random = for_mean if SIGNED >> index & 1 else for_variance
+        random = for_mean if SIGNED[index] else for_variance
         formats.store_moment(operands[_MOMENTS + index], scales[index], at, values, random)
 
 
@@ -130,17 +131,20 @@ def traced_update(
     table.append(random_offsets)
     words, wide, count = table.upload(), compute_dtype(weights[0]), len(program.numbers.results)
     numbers = torch.empty((table.entries, count), dtype=wide, device=table.device)
-    given = [scalar_arguments(option if isinstance(option, Tensor) else float(option)) for option in options]
-    sizes = sum(size // 4 << 2 * index for index, (_, size) in enumerate(given))
+    given, sizes = [0] * MOST_OPTIONS, 0
+    for index, option in enumerate(options):
+        if isinstance(option, Tensor):
+            given[index], sizes = option.data_ptr(), sizes | option.itemsize // 4 << 2 * index
+        else:
+            given[index] = float_bits(option)
     launch(
         numbers_kernel,
         table.device,
         -(-table.entries // _ENTRIES_A_PROGRAM),
         *(numbers, words, table.entries, sizes),
-        *(word for word, _ in given),
-        *[0] * (MOST_OPTIONS - len(given)),
+        *given,
         LISTING=tuple(program.numbers),
-        OPTIONS=len(given),
+        OPTIONS=len(options),
         STEPS=len(columns) if program.reads_step else 0,
         WIDE=DTYPES[wide],
         TILE=_ENTRIES_A_PROGRAM,
@@ -152,7 +156,7 @@ def traced_update(
         *(words, table.entries, numbers, skip),
         LISTING=tuple(program.elements),
         NUMBERS=count,
-        SIGNED=sum(is_signed << index for index, is_signed in enumerate(program.signed)),
+        SIGNED=program.signed,
         SCALES=len(scales),
         IS_RANDOM=bool(random_offsets),
         DTYPES=table.dtypes[: len(columns)],

@@ -96,7 +96,7 @@ def _class_for(formula: Formula) -> type[Any]:
     signature = _signature_for(formula)
 
     class Rule(UsersRule):
-        name, own_formula = formula.name, formula
+        name, own_formula, checked = formula.name, formula, set()
 
     class Fused(RuleOptimizer):
         _rule_class, function = Rule, staticmethod(formula.function)

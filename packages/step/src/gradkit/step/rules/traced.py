@@ -15,6 +15,7 @@ from gradkit.kernels.internal import (
     Kernel,
     PreparedUpdate,
     UpdateTensors,
+    check_trace,
     checked_option,
     traced_kernel,
 )
@@ -95,6 +96,7 @@ class UsersRule(TracedRule):
     """`fused_optimizer` makes a subclass for each function."""
 
     own_formula: Formula
+    checked: set[object]  # the programs that agree with the function
 
     def formula(self, options: Options) -> Formula:
         return self.own_formula
@@ -107,14 +109,20 @@ class UsersRule(TracedRule):
                     f"{self.name} updates real weights, and one is {dtype}. Put it in a group with "
                     "optimizer_class=FusedAdamW, or store torch.view_as_real() of it."
                 )
-            self.own_formula.bound(options, wide(dtype))
+            self._trace(options, wide(dtype))
 
     def updating(
         self, options: Options, work: Work, pending: FactorAndSkip
     ) -> AbstractContextManager[object]:
         """Options that have changed may lead to a branch that is refused."""
-        self.own_formula.bound(options, wide(work.weights[0].dtype) if work.weights else torch.float32)
+        self._trace(options, wide(work.weights[0].dtype) if work.weights else torch.float32)
         return nullcontext()
+
+    def _trace(self, options: Options, dtype: torch.dtype) -> None:
+        program, _ = self.own_formula.bound(options, dtype)
+        if program not in self.checked:
+            check_trace(self.own_formula, options, dtype)
+            self.checked.add(program)
 
 
 def update_tensors(

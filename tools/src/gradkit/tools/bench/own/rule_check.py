@@ -4,6 +4,7 @@ Each step is compared with the function of the very state that it started from. 
 format does not add up, and an element that took the other side of a jump does not stay wrong.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -70,7 +71,12 @@ def varied(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Te
     A small weight shows the least update in any format, and a small gradient shows what `eps` does.
     """
     exponents = torch.empty(shape, device=device).uniform_(-_OCTAVES, _OCTAVES).clamp_(max=0)
-    values = exponents.exp2_().clamp_(min=torch.finfo(dtype).tiny).mul_(torch.rand_like(exponents) + 1)
+    values = (
+        exponents.mul_(math.log(2))
+        .exp_()
+        .clamp_(min=torch.finfo(dtype).tiny)
+        .mul_(torch.rand_like(exponents) + 1)
+    )
     return values.copysign_(torch.rand_like(values) - 0.5).to(dtype)
 
 
