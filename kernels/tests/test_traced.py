@@ -51,14 +51,30 @@ SUMS = [  # which may cancel
     *("a.addcmul(b, c, value=n)", "a.addcdiv(b, c, value=n)"),
 ]
 EXPRESSIONS = EXACT + ROUNDED + POWERS + WITH_TIES + SUMS
-NUMBERS = ["0.375", "-2.5", "x", "y", "x * y + step", "min(step / 4, 1)", "(x if step > 2 else y)"]
+NUMBERS = [
+    "0.375",
+    "-2.5",
+    "x",
+    "y",
+    "x * y + step",
+    "min(step / 4, 1)",
+    "math.ceil(9 * math.cos(step))",
+    "(x if step > 2 else y)",
+]
 OPTIONS = {"x": 0.75, "y": -1.25}
 LENGTH = 8  # of a rule, in expressions
 SEEDS = 200 if os.environ.get("GRADKIT_LONG") == "1" else 4
 
 
 def evaluate(text, operands, number, **names):
-    return eval(text, {"torch": torch, "n": eval(number, names), **dict(zip("abc", operands, strict=True))})
+    return eval(
+        text,
+        {
+            "torch": torch,
+            "n": eval(number, {"math": math, **names}),
+            **dict(zip("abc", operands, strict=True)),
+        },
+    )
 
 
 def rule_of(lines):
@@ -121,7 +137,8 @@ def inputs_for(dtype):
 @pytest.mark.parametrize("first", range(0, len(EXPRESSIONS), 2 * LENGTH))
 @pytest.mark.slow_when_interpreted
 def test_each_operation_on_special_values(device, dtype, first):
-    lines = [(text, (0, 1, 2), "x") for text in EXPRESSIONS[first : first + 2 * LENGTH]]
+    chosen = EXPRESSIONS[first : first + 2 * LENGTH]
+    lines = [(text, (0, 1, 2), number) for text, number in zip(chosen, itertools.cycle(NUMBERS))]
     check(lines, inputs_for(dtype), device)
 
 

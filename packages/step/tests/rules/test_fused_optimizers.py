@@ -121,6 +121,23 @@ def test_sgd_may_gain_and_lose_its_momentum():
     torch.testing.assert_close(list(model), list(twin))
 
 
+@pytest.mark.parametrize("dampening", [0, 0.5])
+def test_a_script_may_reset_sgds_buffers_to_none_and_save(dampening, tmp_path):
+    model, twin = weights_in(FP32), weights_in(FP32)
+    make = partial(optim.SGD, lr=0.1, momentum=0.9, dampening=dampening)
+    for own, optimizer in ((twin, make(twin.parameters())), (model, composed(model, make))):
+        train(own, optimizer, range(3))
+        optimizer.state[own[0]]["momentum_buffer"] = None
+        train(own, optimizer, range(3, 5))
+        optimizer.state[own[1]]["momentum_buffer"] = None
+        save_checkpoint(tmp_path, own, optimizer)
+        load_checkpoint(tmp_path, own, optimizer)
+        optimizer.state[own[2]]["momentum_buffer"] = None
+        optimizer.load_state_dict(optimizer.state_dict())
+        train(own, optimizer, [5])
+    torch.testing.assert_close(list(model), list(twin))
+
+
 def test_sgd_stays_torchs_beside_a_sparse_table_and_says_so():
     table = nn.Embedding(5, 2, sparse=True)
     with pytest.raises(

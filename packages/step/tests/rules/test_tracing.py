@@ -86,12 +86,22 @@ def lookahead(w, g, m, *, step, lr=0.1, period=3):
     return (m.lerp(w, 0.5),) * 2 if step % period == 0 and not step < 4 else (w, m)
 
 
-def with_fixed_options(w, g, m, *, step, kind="sign", limit=None, repeats=2, schedule=lambda t: 1 / t):
+def with_fixed_options(w, g, m, *, step, kind="sign", limit=None, repeats=2):
     for _ in range(repeats):
         m = 0.5 * m + (g.sign() if kind == "sign" else g)
     if isinstance(limit, int | float):
         m = m.clamp(max=limit)
-    return w - schedule(step) * m, m
+    return w - {2: 0.5, 3: 0.25}.get(repeats, 1) * (1 + math.cos(step / 3)) / step * m, m
+
+
+def as_older_code_is(w, g, m, *, step):
+    before = w.data
+    if step in (1, 5) and not (torch.is_complex(g) or w.is_complex()):
+        m[:] = g * g.conj()
+    g[g > 1] = 1
+    w.data = w.data - divmod(step, 2)[1] * g - m * ((g < 0).long() + ~torch.zeros_like(g > 0))
+    (+m).add_(before)
+    return w, m
 
 
 def with_casts(w, g, m, *, eps=0.25):
@@ -102,7 +112,16 @@ def with_casts(w, g, m, *, eps=0.25):
 
 
 @pytest.mark.parametrize(
-    "function", [in_place, numbers_are_not_changed_in_place, radam, lookahead, with_fixed_options, with_casts]
+    "function",
+    [
+        in_place,
+        numbers_are_not_changed_in_place,
+        radam,
+        lookahead,
+        with_fixed_options,
+        as_older_code_is,
+        with_casts,
+    ],
 )
 def test_it_means_what_it_does_eagerly(function):
     assert_follows_its_function(with_one_entry(function))
@@ -183,12 +202,17 @@ REFUSED = [
     (lambda w, g, m: (w - g * OUTSIDE.item(), m), "none of its arguments"),
     (lambda w, g, m: (w - g.bfloat16(), m), "casts to torch.bfloat16"),
     (lambda w, g, m: (w - g.double(), m), "casts to torch.float64"),
-    (lambda w, g, m: (w - g, m.__setitem__(g > 0, 0)), "assigns to an index"),
-    (lambda w, g, m: (setattr(w, "data", w - g) or w, m), "assigns to `.data`"),
+    (lambda w, g, m: (w - g, m.__setitem__(g > 0, g)), "assigns to an index"),
+    (lambda w, g, m: (setattr(w, "grad", g) or w, m), "assigns to `.grad`"),
     (lambda w, g, m, *, lr=0.1: (w - float(lr) * g, m), "Leave out float"),
     (lambda w, g, m, *, lr=0.1: (w - np.float32(lr) * g, m), "NumPy"),
-    (lambda w, g, m, *, step: (w - math.cos(step) * g, m), "uses `cos`.*pass it as an option"),
-    (lambda w, g, m, *, step: (w - sum(g for _ in range(step)), m), "Python number"),
+    (lambda w, g, m, *, step: (w - math.erf(step) * g, m), "uses `erf`.*set an option"),
+    (lambda w, g, m, *, step: (w - g if step in {1, 2} else w, m), "or a key. Compare it"),
+    (lambda w, g, m, *, step: (w - g / (step - 1) ** -1, m), "raised ZeroDivisionError"),
+    (lambda w, g, m, *, step, warmup=0: (w - min(step / warmup, 1) * g, m), "raised ZeroDivisionError"),
+    (lambda w, g, m, *, step: (w - round(step / 2) * g, m), "uses `round`"),
+    (lambda w, g, m: (w.add(-0.1, g), m), "alpha= or value="),
+    (lambda w, g, m, *, step: (w - sum(g for _ in range(step)), m), "a length"),
     (lambda w, g, m, *, step: (w - sum(g for n in range(9) if step > n), m), "more than 6 branches"),
     (lambda w, g, m: (w - g / undefined, m), "raised NameError"),  # noqa: F821
 ]
@@ -210,11 +234,20 @@ def test_it_must_return_a_tensor_for_the_weight_and_each_entry(returned):
         with_one_entry(lambda w, g, m: returned(w, m))([torch.ones(3)])
 
 
+def catching(w, g, m, *, step, warmup=0):
+    try:
+        return w - step / warmup * g, m
+    except ZeroDivisionError:
+        return w - g, m
+
+
 @pytest.mark.parametrize(
     "function",
     [
         lambda w, g, m: (w - 1e-6 * (g.clamp(-0.1, 0.1) if torch.is_tensor(g) else g), m),
         lambda w, g, m: (w, m + next(COUNTER) * g),
+        lambda w, g, m, *, lr=0.1: (w - (lr if type(lr) is float else 1) * g, m),
+        catching,
         lambda w, g, m: (w - random.random() * g, m),
     ],
 )
@@ -254,6 +287,8 @@ def mixed_up(w, g, v, m): ...
         (lambda: with_one_entry(lambda w, g, m, lr=0.1: w), "after the star"),
         (lambda: with_one_entry(lambda w, g, m, **options: w), "after the star"),
         (lambda: with_one_entry(lambda w, g, m, *, master_dtype: w), "Rename it"),
+        (lambda: with_one_entry(lambda w, g, m, *, stages=2: w), "Rename it"),
+        (lambda: Lion([torch.ones(1)], lr=lambda step: 0.1), "lr is function"),
         (lambda: with_one_entry(functools.partial(radam, lr=1)), "takes a function"),
         (lambda: Lion([torch.ones(1)], lr=torch.ones(2)), r"lr is a tensor of shape \(2,\)"),
         (lambda: Lion([torch.ones(1)], lr={"a": 1}), "lr is dict"),

@@ -95,6 +95,7 @@ def _table(context: Any, builder: Any, kind: Any) -> dict[str, Callable[..., Any
         **{name: calling(theirs) for name, theirs in _INTRINSICS.items()},
         **{name: comparing(symbol) for name, symbol in _COMPARISONS.items()},
         **{name: functools.partial(function, name) for name in SERIES},
+        "cos": functools.partial(_by_libm, builder, "cos"),
         "where": where,
     }
     return table

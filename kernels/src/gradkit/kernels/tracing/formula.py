@@ -5,7 +5,6 @@ of it. An `if` on an option is answered as the options are now, and asked again 
 step count, or on an option that is a tensor, would need a wait for the device, so both its sides are traced.
 """
 
-import enum
 import inspect
 import itertools
 import threading
@@ -13,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
-from types import FunctionType, NoneType
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -25,9 +24,9 @@ from gradkit.kernels.tracing.program import MOST_OPTIONS, Program, program_of
 from gradkit.kernels.tracing.terms import OPTION, STEP, TENSOR, Term, either, leaf
 from gradkit.kernels.tracing.tracer import OnHost, Tracer, Untraceable, Value
 
-_FIXED = NoneType, bool, str, enum.Enum, torch.dtype, FunctionType
+_FIXED = NoneType, bool, str, torch.dtype  # which every way to save can store
 _MOST_BRANCHES = 6  # on one way through the function. Each may double the number of ways
-_NOT_THE_USERS = Path(__file__).parent, Path(torch.__file__).parent
+_NOT_THE_USERS = Path(__file__).parents[1], Path(torch.__file__).parent
 _one_at_a_time = threading.RLock()  # torch.fx changes `math` while it traces
 
 
@@ -111,7 +110,7 @@ class Formula:
         )
         raise ArgumentError(
             f"{self.name}'s option {name} is {given}. Pass a number, a tensor with one real element, a bool, "
-            "None, a string or a function, or a tuple of those."
+            "None or a string, or a tuple of those."
         )
 
 
@@ -132,10 +131,10 @@ class _Tracing(NamedTuple):
         formula, guards = self.formula, list[_Guard]()
         try:
             results = self._all_ways({}, guards)
+        except Untraceable as error:
+            raise refusal(formula, error) from None
         except Exception as error:
-            what = str(error) if isinstance(error, Untraceable) else f"raised {type(error).__name__}: {error}"
-            cause = None if isinstance(error, Untraceable) else error
-            raise ArgumentError(f"The rule {formula.name} {what}{_lines_of(error)}") from cause
+            raise refusal(formula, error) from error
         program, options = program_of(results, list(formula.moments.values()))
         if len({*options, 0}) > MOST_OPTIONS:
             raise ArgumentError(
@@ -197,8 +196,10 @@ def _with_inputs(form: Any, tracer: Tracer, indices: Iterator[int]) -> Any:
     return tracer.input(Value(leaf(OPTION, index), on_host=lambda numbers: numbers[index]), form)
 
 
-def _lines_of(error: Exception) -> str:
-    """The user's own, from the error's traceback."""
+def refusal(formula: Formula, error: BaseException) -> ArgumentError:
+    """With the user's own lines from the error's traceback."""
+    what = str(error) if isinstance(error, Untraceable) else f"raised {type(error).__name__}: {error}"
     frames = traceback.extract_tb(error.__traceback__)
     own = [each for each in frames if not any(map(Path(each.filename).is_relative_to, _NOT_THE_USERS))]
-    return "".join(f"\n  {each.filename}, line {each.lineno}: {each.line}" for each in own)
+    lines = "".join(f"\n  {each.filename}, line {each.lineno}: {each.line}" for each in own)
+    return ArgumentError(f"The rule {formula.name} {what}{lines}")

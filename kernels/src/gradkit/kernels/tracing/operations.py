@@ -90,7 +90,6 @@ ARITHMETIC = _with_aliases(
         "addcmul": lambda input, tensor1, tensor2, *, value=_ONE: fma(value * tensor1, tensor2, input),
         "addcdiv": lambda input, tensor1, tensor2, *, value=_ONE: input + value * tensor1 / tensor2,
         "neg negative": lambda input: -input,
-        "pos positive": lambda input: input,
         "abs absolute fabs": lambda input: abs(input),
         "sign sgn": lambda input: where(input > 0, 1, where(input < 0, -1, 0)),
         "reciprocal": lambda input: _ONE / input,
@@ -149,14 +148,15 @@ ON_MASKS = _with_aliases(
         "and bitwise_and mul multiply minimum": TESTS["logical_and"],
         "or bitwise_or maximum": TESTS["logical_or"],
         "xor bitwise_xor": TESTS["logical_xor"],
-        "where": ARITHMETIC["where"],
-        "clone": ARITHMETIC["clone"],
+        **{name: ARITHMETIC[name] for name in ("where", "clone", "zeros_like", "ones_like")},
     }
 )
 
-# For counting steps. On elements, torch's forms round in other ways.
+# For schedules and counting steps.
 ON_NUMBERS = _with_aliases(
     {
+        "item": lambda input: input,
+        "cos": lambda input: apply("cos", input),
         "floor": floor,
         "ceil": lambda input: -floor(-input),
         "floordiv": lambda input, other: floor(input / other),

@@ -1,8 +1,8 @@
 """Expressions in the few operations that every back end has.
 
 They are `add`, `sub`, `mul`, `div`, `fma`, `neg`, `abs`, `floor`, `sqrt`, `exp`, `log`, `pow`, `tanh`,
-`atan2`, `lt`, `le`, `eq` and `where`. All values are floats: a comparison gives 0 or 1, and `where` takes any
-but 0 for true. Compilers fold that back into masks.
+`atan2`, `lt`, `le`, `eq`, `where`, and for numbers alone `cos`. All values are floats: a comparison gives 0
+or 1, and `where` takes any but 0 for true. Compilers fold that back into masks.
 """
 
 import functools

@@ -36,8 +36,8 @@ _OF_SHAPE = {"shape", "size", "ndim", "dim", "numel", "nelement"}
 _DEVICE = torch.device("meta")  # one trace serves every device
 
 
-class Untraceable(Exception):
-    """It says what the rule did, and the way out."""
+class Untraceable(BaseException):
+    """It says what the rule did, and the way out. The rule's own `except Exception` must not catch it."""
 
 
 @dataclass(eq=False)
@@ -65,7 +65,14 @@ class Proxy(fx.Proxy):
             raise Untraceable(f"reads `{name}`, {_HAS_NO_SHAPE}")
         if name.startswith("__"):
             raise AttributeError(name)
-        known = {"dtype": self.tracer.dtype, "device": _DEVICE, "data": self, "is_sparse": False}
+        known = {
+            "dtype": self.tracer.dtype,
+            "device": _DEVICE,
+            "is_sparse": False,
+            "is_complex": lambda: False,
+        }
+        if name == "data":
+            return self.detach()
         if name in known:
             return known[name]
         if not callable(getattr(Tensor, name, None)):
@@ -73,6 +80,9 @@ class Proxy(fx.Proxy):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data" and (other := self.tracer.value_of(value)) and other.is_tensor:
+            self.tracer.values[self.node] = other
+            return
         if hasattr(Tensor, name):
             raise Untraceable(f"assigns to `.{name}`. Use copy_(), or return the new value.")
         super().__setattr__(name, value)
@@ -90,11 +100,33 @@ class Proxy(fx.Proxy):
         self.__float__()
 
     def __index__(self) -> int:
-        value = self.tracer.values[self.node]
-        return self.__float__() if value.on_host is None else int(self.tracer.ask(value, operator.index))
+        return self._fixed(operator.index)
 
-    def __setitem__(self, *_: object) -> NoReturn:
-        raise Untraceable("assigns to an index. Use torch.where(mask, new, old).")
+    def __hash__(self) -> int:
+        return id(self) if self.tracer.values[self.node].is_tensor else self._fixed(hash)
+
+    def __round__(self, *_: object) -> NoReturn:
+        raise Untraceable("uses `round`. On a number, use math.floor(x + 0.5).")
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return operator.floordiv(self, other), operator.mod(self, other)
+
+    def __setitem__(self, index: Any, new: Any) -> None:
+        where, what = self.tracer.value_of(index), self.tracer.value_of(new)
+        if index is ... or (type(index) is slice and index == slice(None)):
+            self.copy_(new)
+        elif where and where.is_mask and what and not what.is_tensor:
+            self.masked_fill_(index, new)
+        else:
+            raise Untraceable("assigns to an index. Use torch.where(mask, new, old).")
+
+    def _fixed(self, question: Callable[[Any], int]) -> int:
+        if (value := self.tracer.values[self.node]).on_host is None:
+            raise Untraceable(
+                "uses the step count, or a tensor, as an index, a length or a key. Compare it instead, as "
+                "`step == 2` and `step in (1, 2)` do."
+            )
+        return int(self.tracer.ask(value, question))
 
 
 def _in_place(name: str, function: Callable[[Any, Any], Any]) -> Callable[[Proxy, Any], Any]:
@@ -115,7 +147,7 @@ for _symbol, _method in {
 
 
 class Tracer(fx.Tracer):
-    """`ask(value, bool)` answers each `if` on a number, and `ask(value, operator.index)` each `range`."""
+    """`ask(value, bool)` answers each `if` on a number, and with other questions each `range` or key."""
 
     def __init__(self, dtype: torch.dtype, ask: Callable[[Value, Callable[[Any], Any]], Any]) -> None:
         super().__init__()
@@ -189,7 +221,7 @@ class Tracer(fx.Tracer):
         out = kwargs.pop("out", None)
         if kwargs.pop("inplace", False) or (spelled != name and not is_pythons):
             out = args[0]
-        if name in (*_CASTS, "to", "type", "type_as", "detach", "contiguous"):
+        if name in (*_CASTS, "to", "type", "type_as", "detach", "contiguous", "conj", "pos"):
             return self._cast(name, args, kwargs)
         if name == "where" and isinstance(target, str):
             args[:2] = args[1::-1]
@@ -223,14 +255,17 @@ class Tracer(fx.Tracer):
         function = next((table[name] for table in tables if name in table), None)
         if function is None:
             way_out = (
-                "Compute it outside, and pass it as an option." if given and not is_tensor else _ELEMENTWISE
+                "Let a scheduler compute that, and set an option."
+                if given and not is_tensor
+                else _ELEMENTWISE
             )
             raise Untraceable(f"uses `{'indexing' if name == 'getitem' else name}`. {way_out}")
         # With a number, `max` is a reduction along that dimension.
         is_reduction = name in ("max", "min") and is_tensor and not all(each.is_tensor for each in given)
         terms, keywords = [each and each.term for each in args], {k: v and v.term for k, v in named.items()}
         if is_reduction or not _takes(function, terms, keywords):
-            raise Untraceable(f"uses a form of `{name}` that no kernel has. {_ELEMENTWISE}")
+            hint = "Pass a factor as alpha= or value=." if name.startswith(("add", "sub")) else _ELEMENTWISE
+            raise Untraceable(f"uses a form of `{name}` that no kernel has. {hint}")
         return Value(function(*terms, **keywords), is_tensor, is_mask)
 
     def _cast(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Value:
@@ -277,6 +312,8 @@ class _MakingTensors(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.tensor, torch.as_tensor, torch.scalar_tensor):
             return self._tracer.create_proxy("call_function", func, args, kwargs or {})
+        if func is torch.is_complex:
+            return False
         for argument in args:
             self._tracer.value_of(argument)  # refuses a real tensor
         result = func(*args, **(kwargs or {}))

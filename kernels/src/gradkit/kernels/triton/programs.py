@@ -82,6 +82,8 @@ def _apply(OPERATION: tl.constexpr, x: tl.tensor, y: tl.tensor, z: tl.tensor) ->
         value = libdevice.tanh(x)
     elif OPERATION == "atan2":
         value = libdevice.atan2(x, y)
+    elif OPERATION == "cos":
+        value = tl.cos(x)
     elif OPERATION == "lt":
         value = tl.where(x < y, 1.0, 0.0).to(x.dtype)
     elif OPERATION == "le":

@@ -18,7 +18,7 @@ from gradkit.kernels.tracing.terms import CONSTANT, OPTION, STEP, TENSOR
 
 _ALIKE = "add", "sub", "mul", "div", "neg", "abs", "floor", "sqrt", "exp", "log", "pow", "tanh", "atan2"
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(torch, name) for name in _ALIKE},
+    **{name: getattr(torch, name) for name in (*_ALIKE, "cos")},
     "lt": lambda left, right: (left < right).to(left.dtype),
     "le": lambda left, right: (left <= right).to(left.dtype),
     "eq": lambda left, right: (left == right).to(left.dtype),

@@ -15,6 +15,7 @@ from gradkit.step.rules.traced import UsersRule
 from gradkit.step.shards.description import FORMAT_OPTIONS, MASTER, OFFLOAD_STATE, check_formats
 
 _GROUPS_OWN = {"params", "param_names", "optimizer_class", "elementwise", OFFLOAD_STATE, *FORMAT_OPTIONS}
+_STEPS_OWN = {"stages", "mesh", "pipeline"}
 
 
 def fused_optimizer(
@@ -88,8 +89,8 @@ def _check_arguments(function: Callable[..., Any], state: Sequence[str]) -> None
         )
     if {*tensors[2:]} == {*state} and tensors[2:] != state:
         raise ArgumentError(f"{name} takes {tensors[2:]}, and state lists {state}. Put them in one order.")
-    if taken := sorted(_GROUPS_OWN & (parameters.keys() - tensors)):
-        raise ArgumentError(f"{name} has an option {taken[0]}, which gradkit reads in each group. Rename it.")
+    if taken := sorted((_GROUPS_OWN | _STEPS_OWN) & (parameters.keys() - tensors)):
+        raise ArgumentError(f"{name} has an option {taken[0]}, which is one of gradkit's own. Rename it.")
 
 
 def _class_for(formula: Formula) -> type[Any]:

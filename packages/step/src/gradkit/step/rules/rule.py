@@ -194,6 +194,9 @@ class Rule(ABC):
         """Stand-ins for the undeclared entries and options that a first update would add. Nothing changes."""
         return {}, {}
 
+    def tidy(self, state: State) -> None:  # noqa: B027
+        """Brings one parameter's state into a form that can be saved, and means the same."""
+
     def accept_saved(self, shard: Shard, options: Options, saved: State) -> State:
         """The entries to load. It refuses entries or options that another rule saved."""
         return saved

@@ -50,6 +50,16 @@ class SGD(TracedRule):
     def formula(self, options: Options) -> Formula:
         return _WITH_MOMENTUM if options["momentum"] != 0 else _PLAIN
 
+    def tidy(self, state: State) -> None:
+        """As in torch, a script may reset a buffer by setting it to None."""
+        if state.get(_MOMENTUM, ...) is None:
+            del state[_MOMENTUM]
+
+    def check_states(self, options: Options, work: Work) -> None:
+        for state in work.states:
+            self.tidy(state)
+        super().check_states(options, work)
+
     def could_have_saved(self, options: Options, names: set[str]) -> bool:
         return super().could_have_saved(options, names - {*_OF_MOMENTUM})
 
@@ -63,7 +73,8 @@ class SGD(TracedRule):
         if options["dampening"] == 0 or options["momentum"] == 0:
             return nullcontext()
         return self._noting_starts(
-            work.where([own.keys().isdisjoint(_OF_MOMENTUM) for own in work.states]), pending
+            work.where([all(own.get(name) is None for name in _OF_MOMENTUM[:2]) for own in work.states]),
+            pending,
         )
 
     def prepare(self, shards: Sequence[Shard]) -> Update:

@@ -96,7 +96,7 @@ class UsersRule(TracedRule):
     """`fused_optimizer` makes a subclass for each function."""
 
     own_formula: Formula
-    checked: set[object]  # the programs that agree with the function
+    checked: set[object]  # the programs that agree with the function, alone and with a new group's numbers
 
     def formula(self, options: Options) -> Formula:
         return self.own_formula
@@ -109,20 +109,24 @@ class UsersRule(TracedRule):
                     f"{self.name} updates real weights, and one is {dtype}. Put it in a group with "
                     "optimizer_class=FusedAdamW, or store torch.view_as_real() of it."
                 )
-            self._trace(options, wide(dtype))
+            program, numbers = self.own_formula.bound(options, wide(dtype))
+            self._check_once(
+                options, wide(dtype), (program, *(n for n in numbers if not isinstance(n, Tensor)))
+            )
+            self.checked.add(program)
 
     def updating(
         self, options: Options, work: Work, pending: FactorAndSkip
     ) -> AbstractContextManager[object]:
         """Options that have changed may lead to a branch that is refused."""
-        self._trace(options, wide(work.weights[0].dtype) if work.weights else torch.float32)
+        dtype = wide(work.weights[0].dtype) if work.weights else torch.float32
+        self._check_once(options, dtype, self.own_formula.bound(options, dtype)[0])
         return nullcontext()
 
-    def _trace(self, options: Options, dtype: torch.dtype) -> None:
-        program, _ = self.own_formula.bound(options, dtype)
-        if program not in self.checked:
+    def _check_once(self, options: Options, dtype: torch.dtype, key: object) -> None:
+        if key not in self.checked:
             check_trace(self.own_formula, options, dtype)
-            self.checked.add(program)
+            self.checked.add(key)
 
 
 def update_tensors(

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from gradkit.core import ArgumentError
 from gradkit.core.internal import is_dtensor, local_tensor, map_leaves, warn_caller, world_rank
 from gradkit.kernels.internal import FLOATS_AND_COMPLEX
-from gradkit.step.rules.foreign.rows import make_momenta_dense
 from gradkit.step.rules.foreign.rule import extras_of
 from gradkit.step.rules.rule import (
     EXTRAS_OPTION,
@@ -62,7 +61,7 @@ class ComposedState:
     def consolidate(
         self, optimizer: Optimizer, groups: Sequence[Group], stages: "Stateful", to: int | None
     ) -> None:
-        make_momenta_dense(groups, optimizer.state)
+        _tidy(groups, optimizer.state)
         whole = consolidated_state(groups, optimizer.param_groups, optimizer.state, stages.state_dict(), to)
         self.whole, self.consolidated_for = whole, (to,)
 
@@ -70,7 +69,7 @@ class ComposedState:
         self, optimizer: Optimizer, groups: Sequence[Group], stages: "Stateful", as_shard: bool
     ) -> dict[str, Any]:
         param_groups, state = optimizer.param_groups, optimizer.state
-        make_momenta_dense(groups, state)
+        _tidy(groups, state)
         export = None if as_shard else wanted_export()
         whole = None if as_shard or export else self.whole
         if export:
@@ -204,6 +203,12 @@ def taken_over(
 
 def are_sharded(groups: Sequence[Group]) -> bool:
     return any(shard.team for group in groups for shard in group.shards)
+
+
+def _tidy(groups: Sequence[Group], state: Mapping[Any, State]) -> None:
+    for rule, shards, _ in groups:
+        for shard in shards:
+            rule.tidy(state.get(shard.parameter, {}))
 
 
 def _record(groups: Sequence[Group], stages: Mapping[str, Any], is_whole: bool) -> dict[str, Any]:

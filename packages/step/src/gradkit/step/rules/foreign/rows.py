@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkit.step.rules.rule import Group, Part
+from gradkit.step.rules.rule import Part
 from gradkit.step.shards.description import State
 from gradkit.step.shards.shard import Shard
 
@@ -33,9 +33,7 @@ def fitted_to_rows(
     return grads, rows
 
 
-def make_momenta_dense(groups: Sequence[Group], state: Mapping[Any, State]) -> None:
+def make_momentum_dense(state: State) -> None:
     """Before a save, so that it loads on any layout and through torch's checkpoints. A step undoes it."""
-    for shard in (shard for rule, shards, _ in groups if rule.updates_rows for shard in shards):
-        own = state.get(shard.parameter, {})
-        if getattr(own.get(_MOMENTUM), "is_sparse", False):
-            own[_MOMENTUM] = own[_MOMENTUM].to_dense()
+    if getattr(state.get(_MOMENTUM), "is_sparse", False):
+        state[_MOMENTUM] = state[_MOMENTUM].to_dense()

@@ -16,6 +16,7 @@ from gradkit.step.rules.foreign.instance import (
     Instance,
     is_before_first_step,
 )
+from gradkit.step.rules.foreign.rows import make_momentum_dense
 from gradkit.step.rules.foreign.trial import check_under_zero, probe
 from gradkit.step.rules.rule import FactorAndSkip, Group, Options, Part, Rule, Update, Work, options_of
 from gradkit.step.shards.description import Description, Entry, Extent, State, master_entries, rule_entries
@@ -88,6 +89,10 @@ class ForeignRule(Rule):
         if self.instance is None or not options["params"] or (self.piecewise and not shards):
             return {}, {}
         return probe(self.instance.optimizer, self.instance.first_states, options, shards)
+
+    def tidy(self, state: State) -> None:
+        if self.updates_rows:
+            make_momentum_dense(state)
 
     def accept_saved(self, shard: Shard, options: Options, saved: State) -> State:
         entries = {**saved, **saved.get(_PACKED_BY_BITSANDBYTES, {})}
