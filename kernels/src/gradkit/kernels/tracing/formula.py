@@ -20,9 +20,10 @@ from torch import Tensor
 
 from gradkit.kernels.backend import Scalar
 from gradkit.kernels.errors import ArgumentError
+from gradkit.kernels.tracing.calls import OnHost, Untraceable, Value
 from gradkit.kernels.tracing.program import MOST_OPTIONS, Program, program_of
 from gradkit.kernels.tracing.terms import OPTION, STEP, TENSOR, Term, either, leaf
-from gradkit.kernels.tracing.tracer import OnHost, Tracer, Untraceable, Value
+from gradkit.kernels.tracing.tracer import Tracer
 
 _FIXED = NoneType, bool, str, torch.dtype  # which every way to save can store
 _MOST_BRANCHES = 6  # on one way through the function. Each may double the number of ways

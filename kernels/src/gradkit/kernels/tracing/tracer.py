@@ -5,8 +5,7 @@ So an operation that no kernel has raises inside the user's own line.
 
 import inspect
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from numbers import Real
 from types import FunctionType
 from typing import Any, NoReturn
@@ -15,39 +14,17 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from gradkit.kernels.tracing import operations
-from gradkit.kernels.tracing.terms import Term, constant
+from gradkit.kernels.tracing.calls import ELEMENTWISE, OTHER_WAY, Untraceable, Value, result_of
+from gradkit.kernels.tracing.terms import constant
 
-OnHost = Callable[[Sequence[Any]], Any]  # gets the numbers among the options
-
-_OTHER_WAY = "Or write a torch.optim.Optimizer, which compose() also takes."
-_ELEMENTWISE = (
-    "A fused rule treats each element on its own, with arithmetic, powers and roots, sign, abs, lerp, clamp, "
-    f"minimum, maximum, comparisons, where, exp, log, tanh and atan2. Use those. {_OTHER_WAY}"
-)
 _HAS_NO_SHAPE = (
     "but it sees single elements of flat shards. Put parameters that differ in groups with different "
-    f"options. {_OTHER_WAY}"
+    f"options. {OTHER_WAY}"
 )
 _FROM_OUTSIDE = "Pass a number as an option, and list a tensor with the weight's shape in `state`."
-_CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.half, "bfloat16": torch.bfloat16}
-_CASTS |= {"int": torch.int32, "long": torch.int64}
 _OF_SHAPE = {"shape", "size", "ndim", "dim", "numel", "nelement"}
-_DEVICE = torch.device("meta")  # one trace serves every device
-
-
-class Untraceable(BaseException):
-    """It says what the rule did, and the way out. The rule's own `except Exception` must not catch it."""
-
-
-@dataclass(eq=False)
-class Value:
-    """What a name in the rule stands for. An operation in place changes its `term`, for all its names."""
-
-    term: Term
-    is_tensor: bool = False  # or a number, the same for all elements
-    is_mask: bool = False
-    on_host: OnHost | None = None  # computes it, if it is a number that the host knows
+# One trace serves every device.
+_OF_EVERY_TENSOR = {"device": torch.device("meta"), "is_sparse": False, "is_complex": lambda: False}
 
 
 class Proxy(fx.Proxy):
@@ -65,18 +42,14 @@ class Proxy(fx.Proxy):
             raise Untraceable(f"reads `{name}`, {_HAS_NO_SHAPE}")
         if name.startswith("__"):
             raise AttributeError(name)
-        known = {
-            "dtype": self.tracer.dtype,
-            "device": _DEVICE,
-            "is_sparse": False,
-            "is_complex": lambda: False,
-        }
         if name == "data":
             return self.detach()
-        if name in known:
-            return known[name]
+        if name == "dtype":
+            return torch.bool if self.tracer.values[self.node].is_mask else self.tracer.dtype
+        if name in _OF_EVERY_TENSOR:
+            return _OF_EVERY_TENSOR[name]
         if not callable(getattr(Tensor, name, None)):
-            raise Untraceable(f"reads `{name}`. {_ELEMENTWISE}")
+            raise Untraceable(f"reads `{name}`. {ELEMENTWISE}")
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -190,7 +163,9 @@ class Tracer(fx.Tracer):
         return Proxy(node, self)
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Any:
-        value = self._result(target, list(args), dict(kwargs))
+        given = [self.value_of(each) or each for each in args]
+        named = {key: self.value_of(each) or each for key, each in kwargs.items()}
+        value = result_of(target, given, named, self.dtype)
         node = self.graph.create_node(kind, target)  # it needs no operands, since the terms have them
         self.values[node] = value
         return self.proxy(node)
@@ -204,7 +179,7 @@ class Tracer(fx.Tracer):
         return bool(self.ask(value, bool))
 
     def iter(self, proxy: fx.Proxy) -> NoReturn:
-        raise Untraceable(f"loops over a tensor. {_ELEMENTWISE}")
+        raise Untraceable(f"loops over a tensor. {ELEMENTWISE}")
 
     # While it traces, torch.fx also shows it the modules that other threads run.
 
@@ -213,93 +188,6 @@ class Tracer(fx.Tracer):
 
     def getattr(self, name: str, value: Any, cache: Any) -> Any:
         return value
-
-    def _result(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Value:
-        spelled = target if isinstance(target, str) else target.__name__
-        module = getattr(target, "__module__", None)
-        name, is_pythons = spelled.rstrip("_"), module in ("_operator", "math")
-        out = kwargs.pop("out", None)
-        if kwargs.pop("inplace", False) or (spelled != name and not is_pythons):
-            out = args[0]
-        if name in (*_CASTS, "to", "type", "type_as", "detach", "contiguous", "conj", "pos"):
-            return self._cast(name, args, kwargs)
-        if name == "where" and isinstance(target, str):
-            args[:2] = args[1::-1]
-        dtype = kwargs.pop("dtype", None)
-        for ignored in ("device", "memory_format"):
-            kwargs.pop(ignored, None)
-        kwargs = {key: each for key, each in kwargs.items() if each is not None}
-        result = self._applied(name, list(map(self.value_of, args)), kwargs, is_math=module == "math")
-        if dtype is not None:
-            result = self._in_dtype(result, dtype)
-        hosts = [value.on_host if value else None for value in map(self.value_of, args)]
-        if is_pythons and all(hosts):
-            result.on_host = lambda numbers: target(*(host(numbers) for host in filter(None, hosts)))
-        if (written := self.value_of(out)) is None:
-            return result
-        written.term = operations.TESTS["bool"](result.term) if written.is_mask else result.term
-        written.on_host = None
-        return written
-
-    def _applied(self, name: str, args: list[Value | None], kwargs: dict[str, Any], is_math: bool) -> Value:
-        named = {key: self.value_of(each) for key, each in kwargs.items()}
-        given = [value for value in (*args, *named.values()) if value is not None]
-        is_tensor, are_masks = any(each.is_tensor for each in given), all(each.is_mask for each in given)
-        if is_math and is_tensor:
-            raise Untraceable(f"gives math.{name} a tensor. Use torch's function.")
-        if name == "add" and is_tensor and are_masks:
-            name = "or"  # though Python's booleans do add up
-        tables = [operations.TESTS, operations.ON_MASKS if are_masks else {}]
-        is_mask = any(name in table for table in tables)
-        tables += [operations.arithmetic_in(self.dtype), {} if is_tensor else operations.ON_NUMBERS]
-        function = next((table[name] for table in tables if name in table), None)
-        if function is None:
-            way_out = (
-                "Let a scheduler compute that, and set an option."
-                if given and not is_tensor
-                else _ELEMENTWISE
-            )
-            raise Untraceable(f"uses `{'indexing' if name == 'getitem' else name}`. {way_out}")
-        # With a number, `max` is a reduction along that dimension.
-        is_reduction = name in ("max", "min") and is_tensor and not all(each.is_tensor for each in given)
-        terms, keywords = [each and each.term for each in args], {k: v and v.term for k, v in named.items()}
-        if is_reduction or not _takes(function, terms, keywords):
-            hint = "Pass a factor as alpha= or value=." if name.startswith(("add", "sub")) else _ELEMENTWISE
-            raise Untraceable(f"uses a form of `{name}` that no kernel has. {hint}")
-        return Value(function(*terms, **keywords), is_tensor, is_mask)
-
-    def _cast(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Value:
-        value, others = self.values[args[0].node], [*args[1:], *kwargs.values()]
-        dtypes = [each for each in (_CASTS.get(name), *others) if type(each) is torch.dtype]
-        dtypes += [
-            torch.bool if self.values[p.node].is_mask else self.dtype for p in others if type(p) is Proxy
-        ]
-        if any(type(each) is str for each in others) or kwargs.get("copy"):
-            raise Untraceable(f"uses a form of `{name}` that no kernel has. Give it a dtype, or use clone().")
-        return self._in_dtype(value, dtypes[0]) if dtypes else value
-
-    def _in_dtype(self, value: Value, dtype: torch.dtype) -> Value:
-        if dtype is torch.bool:
-            return (
-                value if value.is_mask else Value(operations.TESTS["bool"](value.term), value.is_tensor, True)
-            )
-        is_exact = value.is_mask or (dtype is torch.float64 and not value.is_tensor)
-        if dtype not in (torch.float32, self.dtype) and not is_exact:
-            raise Untraceable(
-                f"casts to {dtype}, but a fused rule computes in {self.dtype} alone. Leave the cast out: "
-                "master_dtype and moment_dtype choose what is stored."
-            )
-        return Value(value.term, value.is_tensor) if value.is_mask else value
-
-
-def _takes(function: Callable[..., Term], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """An argument that is no number or tensor is None here, which only a bound of `clamp` may be."""
-    signature = inspect.signature(function)
-    try:
-        given = signature.bind(*args, **kwargs).arguments
-    except TypeError:
-        return False
-    return all(value is not None or signature.parameters[key].default is None for key, value in given.items())
 
 
 class _MakingTensors(TorchFunctionMode):
@@ -320,6 +208,6 @@ class _MakingTensors(TorchFunctionMode):
         if isinstance(result, Tensor):
             raise Untraceable(
                 f"makes a tensor with `{func.__name__}`, which a kernel would keep for ever. For a constant, "
-                f"use a number or full_like. {_OTHER_WAY}"
+                f"use a number or full_like. {OTHER_WAY}"
             )
         return result
