@@ -178,7 +178,7 @@ def noise_scales():
         backward(model, 0, rank())
         optimizer.step()
         found.append(optimizer.report["noise_scale"])
-    torch.testing.assert_close(*found)
+    torch.testing.assert_close(*found, rtol=1e-5, atol=0)  # fp64, but of fp32 norms summed in two orders
 
 
 def test_the_noise_scale_counts_a_table(ranks):

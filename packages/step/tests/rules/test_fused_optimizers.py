@@ -81,6 +81,7 @@ def composed(model, make, **options):
 pytestmark = pytest.mark.filterwarnings("ignore:.*skip")
 
 
+@pytest.mark.filterwarnings("ignore:This state dict has lost")  # torch's has no stages
 @pytest.mark.parametrize("make", TORCHS, ids=lambda make: f"{make.func.__name__}{make.keywords}")
 @pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
 def test_torchs_classes_give_torchs_results_and_state_dicts_both_ways(make, backend):
