@@ -72,6 +72,32 @@ def test_a_run_killed_on_three_ranks_continues_on_two(ranks, tmp_path):
         assert record["loss"] == pytest.approx(undisturbed[step]["loss"], abs=0.01), step
 
 
+KILLED_LAST = """
+import os, signal, time
+import torch.distributed as dist
+from gradkit.core import StateError
+from gradkit.tools.choices import Device
+from gradkit.tools.launch import run_on_ranks
+
+def main(device):
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    dist.barrier()
+    if dist.get_rank() == 0:
+        raise StateError("Connection closed by peer")
+    time.sleep(60)
+
+if __name__ == "__main__":
+    run_on_ranks(main, 2, Device.cpu)
+"""
+
+
+def test_a_killed_rank_is_named_even_if_another_exits_first(tmp_path):
+    (tmp_path / "script.py").write_text(KILLED_LAST)
+    with started([sys.executable, tmp_path / "script.py"]) as process:
+        errors = process.communicate(timeout=60)[1]
+    assert "Rank 1 failed: signal 9" in errors.splitlines()[-1], errors
+
+
 def test_ctrl_c_ends_every_rank(tmp_path):
     with started(
         [*GRADKIT, "train", "--steps=100000", *SMALL_FLAGS, f"--metrics={tmp_path / 'log'}"]

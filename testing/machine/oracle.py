@@ -35,6 +35,13 @@ class Oracle:
         self.state_of(name).clear()
         self.weights[name].copy_(self.shown[name])
 
+    def start_momenta(self):
+        """As torch's checkpoint code does. Only a dampened SGD can tell zeros from no state."""
+        for optimizer in self.optimizers:
+            [group] = optimizer.param_groups
+            for weight in group["params"] if group.get("dampening") else ():
+                optimizer.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+
     def backward(self, gradients_by_rank):
         for gradients in gradients_by_rank:
             for name, gradient in gradients.items():

@@ -67,7 +67,7 @@ def test_the_checks_pass_on_torch_and_the_standard_library_alone(tmp_path):
 @pytest.mark.slow
 def test_the_default_has_every_kernel_and_timing_and_each_named_check_on_at_most_two_ranks(tmp_path):
     chosen = [job for job in all_jobs("cuda", 1, tmp_path, short=False) if job.is_default]
-    named = [job for job in chosen if job.part not in ("kernels", "time-kernels", "time-step")]
+    named = [job for job in chosen if job.part not in ("kernels", "rules", "time-kernels", "time-step")]
     assert len(named) == sum(map(len, parts._BY_DEFAULT.values()))  # so no name is misspelt
     assert max(job.ranks for job in chosen) == 2
     assert gpu_check("--list").stdout.splitlines() == list(map(str, chosen))

@@ -27,8 +27,9 @@ DOUBLE = Kernel(lambda x: x + x, lambda x: 2 * x, lambda shape, dtype, device: [
 
 
 @pytest.mark.slow
-def test_a_users_file_gets_the_check_the_group_and_the_share(tmp_path):
+def test_a_users_file_gets_the_check_the_group_and_the_share(tmp_path, monkeypatch):
     pytest.importorskip("pytest_benchmark")
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # or pytest-benchmark would time nothing
     (tmp_path / "test_mine.py").write_text(USERS_FILE)
     command = [sys.executable, "-m", "pytest", "--benchmark-json=out.json"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout

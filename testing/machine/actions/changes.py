@@ -49,6 +49,8 @@ def change_option(m):
     ours, theirs = m.trainer.optimizer.param_groups[number], m.oracle.optimizers[number].param_groups[0]
     key = m.random.choice([key for key in OPTIONS if key in theirs])
     value = m.random.choice(OPTIONS[key])
+    if key == "betas":
+        value += tuple(theirs[key][2:])  # AdEMAMix has a third
     m.note("group", number, key, value)
     ours[key], theirs[key] = copy.deepcopy(value), value.item() if torch.is_tensor(value) else value
 

@@ -60,6 +60,7 @@ def _save_with_torch(m):
         given = {"model_state_dict": saved["m"], "optim_state_dict": saved["o"]}
         set_state_dict(m.trainer.model, m.trainer.optimizer, **given, options=options)
         m.consolidated = False
+        m.oracle.start_momenta()
 
     dcp.save(dicts(), checkpoint_id=m.folder / "torch")
     return load

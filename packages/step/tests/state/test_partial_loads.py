@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 from gradkit.core import GradkitError
 from gradkit.grad_buffers import GradBuffers
-from gradkit.step import ComposedOptimizer, FusedAdamW, WeightEMA, load_checkpoint, save_checkpoint
+from gradkit.step import ComposedOptimizer, FusedAdamW, WeightEMA, compose, load_checkpoint, save_checkpoint
 from testing.checkpoints import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -92,6 +92,19 @@ def test_a_parameter_that_the_checkpoint_lacks_starts_afresh(tmp_path, sets):
     del optimizer.state[model.bias]
     resumed, _ = trained(*load(tmp_path, *built(seed=1, **options), sets=sets))
     assert_identical(resumed.state_dict(), trained(model, optimizer)[0].state_dict())
+
+
+def test_a_dampened_sgd_that_was_saved_before_its_first_step_resumes_as_torchs_does(tmp_path):
+    def make(seed, fused):
+        model, optimizer = built(torch.optim.SGD, seed, momentum=0.9, dampening=0.5)
+        return model, compose(model, optimizer) if fused else optimizer
+
+    def resumed(fused):
+        save(tmp_path / str(fused), *make(0, fused))
+        return trained(*load(tmp_path / str(fused), *make(1, fused)), steps=2)[0].weight
+
+    torch.testing.assert_close(resumed(fused=True), torchs := resumed(fused=False))
+    assert not torch.allclose(torchs, trained(*make(0, fused=False), steps=2)[0].weight)  # it loaded zeros
 
 
 @pytest.mark.parametrize("steps", [0, 2])

@@ -72,6 +72,7 @@ def _start_ranks(main: RankMain, ranks: int, kind: str) -> None:
             while not context.join():
                 pass
         except (ProcessExitedException, ProcessRaisedException) as error:
+            _check_none_was_killed([process.exitcode for process in context.processes])
             refusals = [path.read_text(encoding="utf-8") for path in sorted(Path(folder).glob("refusal-*"))]
             if refusals:
                 raise CommandError(refusals[0]) from None
@@ -83,6 +84,15 @@ def _start_ranks(main: RankMain, ranks: int, kind: str) -> None:
             for process in context.processes:
                 process.kill()
                 process.join()
+
+
+def _check_none_was_killed(exit_codes: list[int | None]) -> None:
+    """Such a rank is the cause, even if another has reported the broken connection first."""
+    consequences = (signal.SIGTERM, signal.SIGABRT)  # torch ends the others, and gloo may abort
+    for rank, code in enumerate(exit_codes):
+        if code is not None and code < 0 and -code not in consequences:
+            cause = f"signal {-code} ({signal.strsignal(-code)}) ended it."
+            raise CommandError(f"Rank {rank} failed: {cause}") from None
 
 
 def _child(rank: int, main: RankMain, ranks: int, kind: str, threads: int, folder: str) -> None:
