@@ -13,6 +13,8 @@ from testing.machine.trainer import Planned
 
 
 def _backward(m, names_by_rank, sync=True, poison=None):
+    if idle(m) and not any(names_by_rank):  # or `.grad` would still show what the last step used, as in torch
+        m.trainer.optimizer.zero_grad()
     gradients = m.gradients(names_by_rank)
     if poison is not None:
         rank = m.random.randrange(m.ranks)
