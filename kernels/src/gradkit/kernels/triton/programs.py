@@ -1,7 +1,6 @@
 """A traced program inside a Triton kernel. It is a constant, so the loop over it is unrolled."""
 
 import functools
-from typing import Any
 
 import triton.language as tl
 
@@ -96,19 +95,20 @@ def _apply(OPERATION: tl.constexpr, x: tl.tensor, y: tl.tensor, z: tl.tensor) ->
     return value
 
 
+# Triton refuses `typing.Any` in these on Python 3.10, where it is no class.
 @compile_time_function
-def _length(listing: Any, field: int) -> int:
+def _length(listing: Listing, field: int) -> int:
     return len(listing[field])
 
 
 @compile_time_function
-def _part(listing: Any, index: int, position: int) -> Any:
+def _part(listing: Listing, index: int, position: int) -> str | int:
     """Of an instruction. Past its end, it is the last."""
     instruction = listing[0][index]
-    return instruction[min(position, len(instruction) - 1)]
+    part: str | int = instruction[min(position, len(instruction) - 1)]
+    return part
 
 
 @compile_time_function
-def _result(listing: Any, index: int) -> int:
-    found: int = listing[1][index]
-    return found
+def _result(listing: Listing, index: int) -> int:
+    return listing[1][index]
