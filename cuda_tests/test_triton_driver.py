@@ -24,7 +24,9 @@ def rounds_of(driver, call):
 
     def made_on(device, count):
         with torch.cuda.device(device):
-            return call(count)
+            made = call(count)
+            torch.cuda.synchronize()  # other streams read its scalars
+        return made
 
     def seen(run, expected, stream):
         with torch.cuda.stream(stream), torch.cuda.device(0):
