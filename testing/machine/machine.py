@@ -157,7 +157,7 @@ class Machine:
                 self.compare_weight(f"the master of {name}", master, name)
             if expected.keys() - found.keys():
                 raise Mismatch(f"{name} has the state {sorted(found)}, not {sorted(expected)}")
-            if "momentum_buffer" in expected and "step" not in expected:
+            if self.trainer["formats"].options and "momentum_buffer" in expected and "step" not in expected:
                 found.pop("step", None)  # a narrow SGD counts steps for its random bits, and torch's does not
             for key, value in sorted(found.items()):
                 # A fused step that is skipped may already have made its zeros.
